@@ -1,0 +1,1 @@
+//! Streams, events and memory on the host or a GPU.

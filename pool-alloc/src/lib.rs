@@ -1,0 +1,1 @@
+//! A best-fit memory pool.

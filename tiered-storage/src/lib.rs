@@ -1,0 +1,1 @@
+//! Buffers that move between device, host and file.

@@ -1,0 +1,3 @@
+//! Runs the project's commands.
+
+fn main() {}
