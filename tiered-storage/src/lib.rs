@@ -1,1 +1,5 @@
 //! Buffers that move between device, host and file.
+
+mod error;
+
+pub use error::{Error, Result};

@@ -1,0 +1,78 @@
+//! What can go wrong on a device.
+
+use crate::ByteSize;
+
+/// The result of an operation on a device.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation on a device failed.
+///
+/// The variants can be built from outside, because other crates' backends return them.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The backend isn't compiled in, its driver is missing, or the machine has no card for it.
+    #[error("the {backend} backend is unavailable: {reason}")]
+    Unavailable {
+        /// The backend that was asked for.
+        backend: String,
+        /// What is missing, and what to change.
+        reason: String,
+    },
+
+    /// The machine has devices, but none with this ordinal.
+    #[error("there is no {backend} device {ordinal}: this machine has {count}, numbered from 0")]
+    NoSuchDevice {
+        /// The backend that was asked for.
+        backend: &'static str,
+        /// The ordinal that was asked for.
+        ordinal: usize,
+        /// How many devices there are.
+        count: usize,
+    },
+
+    /// The driver or the operating system has too little memory.
+    #[error("out of {kind} memory: asked for {}, with {} free", ByteSize(*asked), ByteSize(*free))]
+    OutOfMemory {
+        /// `device` or `host`.
+        kind: &'static str,
+        /// The bytes that were asked for.
+        asked: u64,
+        /// The bytes that were free.
+        free: u64,
+    },
+
+    /// The two sides of a copy differ in length.
+    #[error("can't copy {from} bytes into {to} bytes: the lengths must be equal")]
+    LengthMismatch {
+        /// The source's length.
+        from: usize,
+        /// The destination's length.
+        to: usize,
+    },
+
+    /// An argument can't be used, such as memory of another device.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// A call into the driver or the operating system failed.
+    #[error("{call} failed: {message} (code {code})")]
+    Driver {
+        /// The function that failed.
+        call: &'static str,
+        /// Its numeric result.
+        code: i32,
+        /// The driver's description of that result.
+        message: String,
+    },
+
+    /// The thread that ran the work panicked.
+    #[error("the work was interrupted by a panic")]
+    Panicked,
+}
+
+impl Error {
+    pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
+        Self::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
+    }
+}
