@@ -4,6 +4,8 @@ use std::{io, path::PathBuf, sync::Arc};
 
 use device_backend::ByteSize;
 
+use crate::CheckpointProblem;
+
 /// The result of an operation on a store.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -25,6 +27,16 @@ pub enum Error {
         path: PathBuf,
         /// The system's answer.
         source: Arc<io::Error>,
+    },
+
+    /// A checkpoint is damaged, incomplete or in another format.
+    #[error("can't load {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file or the folder that is at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: CheckpointProblem,
     },
 
     /// Data had to go to disk, and the store has no spill directory.

@@ -1,0 +1,200 @@
+//! The header of one safetensors file.
+//!
+//! The `safetensors` crate parses each entry. Its whole-file reader isn't used, because that wants
+//! the data in memory, keeps the last of two equal names in silence, and has one error for every
+//! bad offset.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use device_backend::DType;
+use safetensors::{Dtype, tensor::TensorInfo};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+
+use super::{CheckpointProblem as Problem, file};
+use crate::Result;
+
+/// The format's limit on a header.
+const MAX_HEADER: u64 = 100_000_000;
+/// The little-endian length that precedes the header.
+const PREFIX: u64 = 8;
+
+/// An open safetensors file whose header has been checked against its length.
+#[derive(Debug)]
+pub(super) struct Shard {
+    pub(super) file: File,
+    pub(super) path: PathBuf,
+    /// In file order.
+    pub(super) tensors: Vec<TensorHeader>,
+    pub(super) metadata: BTreeMap<String, String>,
+}
+
+/// What a header says of one tensor.
+#[derive(Debug)]
+pub(super) struct TensorHeader {
+    pub(super) name: String,
+    pub(super) dtype: DType,
+    pub(super) shape: Vec<usize>,
+    /// From the start of the file.
+    pub(super) offset: u64,
+    pub(super) len: usize,
+}
+
+impl Shard {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let (file, file_len) = file::open(path)?;
+        let start = file::read(&file, path, 0, file_len.min(64))?;
+        let len = header_len(&start, file_len).map_err(|problem| problem.at(path))?;
+        let Entries { tensors, metadata } =
+            serde_json::from_slice(&file::read(&file, path, PREFIX, len)?)
+                .map_err(|error| Problem::BadHeader { reason: error.to_string() }.at(path))?;
+
+        let mut names = HashSet::new();
+        if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(Problem::DuplicateName { name: name.clone(), first: path.into() }.at(path));
+        }
+        let tensors =
+            lay_out(tensors, PREFIX + len, file_len).map_err(|problem| problem.at(path))?;
+        Ok(Self { file, path: path.into(), tensors, metadata })
+    }
+}
+
+fn header_len(start: &[u8], file_len: u64) -> Result<u64, Problem> {
+    let Some((prefix, json)) = start.split_first_chunk() else {
+        return Err(Problem::Truncated { len: file_len, needed: PREFIX });
+    };
+    let len = u64::from_le_bytes(*prefix);
+    let opens_an_object = json.trim_ascii_start().first().is_none_or(|&byte| byte == b'{');
+    if len > MAX_HEADER || !opens_an_object {
+        if let Some(problem) = file::foreign_format(start) {
+            return Err(problem);
+        }
+        let bad = |reason: &str| Err(Problem::BadHeader { reason: reason.into() });
+        if start.starts_with(b"GGUF") {
+            return bad("it is a GGUF file");
+        }
+        if start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) {
+            return bad("it holds text, such as the error page of a failed download");
+        }
+    }
+    if len > MAX_HEADER {
+        return Err(Problem::HeaderTooLarge { len, limit: MAX_HEADER });
+    }
+    if PREFIX + len > file_len {
+        return Err(Problem::Truncated { len: file_len, needed: PREFIX + len });
+    }
+    Ok(len)
+}
+
+/// Sorts the tensors, and checks that they tile the bytes from `data_start` to `file_len`.
+fn lay_out(
+    mut entries: Vec<(String, TensorInfo)>,
+    data_start: u64,
+    file_len: u64,
+) -> Result<Vec<TensorHeader>, Problem> {
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+    let data_len = file_len - data_start;
+    let mut tensors: Vec<TensorHeader> = Vec::with_capacity(entries.len());
+    let mut covered = 0;
+    for (name, TensorInfo { dtype, shape, data_offsets }) in entries {
+        let Some(dtype) = our_dtype(dtype) else {
+            let reason = format!("tensor {name:?} has the unknown type {dtype}");
+            return Err(Problem::BadHeader { reason });
+        };
+        let elements = shape.iter().copied().try_fold(1, usize::checked_mul);
+        let Some(bits) = elements.and_then(|elements| elements.checked_mul(dtype.bits())) else {
+            return Err(Problem::ShapeOverflow { name, shape });
+        };
+        let (start, end) = (data_offsets.0 as u64, data_offsets.1 as u64);
+        let len = data_offsets.1.saturating_sub(data_offsets.0);
+        let sized = len.checked_mul(8) == Some(bits);
+        // A sound layout that runs past the end is a truncated file, which is reported below.
+        let sound = sized && start == covered;
+        if end < start || (end > data_len && !sound) || end.checked_add(data_start).is_none() {
+            return Err(Problem::OutOfRange { name, start, end, data_len });
+        }
+        let offset = data_start + start;
+        if let Some(first) = tensors.last().filter(|_| start < covered) {
+            return Err(Problem::Overlap { first: first.name.clone(), second: name, offset });
+        }
+        if start > covered {
+            return Err(Problem::Gap { start: data_start + covered, end: offset });
+        }
+        if !sized {
+            return Err(Problem::SizeMismatch { name, dtype, shape, len });
+        }
+        tensors.push(TensorHeader { name, dtype, shape, offset, len });
+        covered = end;
+    }
+    match data_start + covered {
+        needed if needed > file_len => Err(Problem::Truncated { len: file_len, needed }),
+        start if start < file_len => Err(Problem::Gap { start, end: file_len }),
+        _ => Ok(tensors),
+    }
+}
+
+fn our_dtype(dtype: Dtype) -> Option<DType> {
+    Some(match dtype {
+        Dtype::BOOL => DType::Bool,
+        Dtype::U8 => DType::U8,
+        Dtype::U16 => DType::U16,
+        Dtype::U32 => DType::U32,
+        Dtype::U64 => DType::U64,
+        Dtype::I8 => DType::I8,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        Dtype::F4 => DType::F4,
+        Dtype::F6_E2M3 => DType::F6E2M3,
+        Dtype::F6_E3M2 => DType::F6E3M2,
+        Dtype::F8_E4M3 => DType::F8E4M3,
+        Dtype::F8_E4M3FNUZ => DType::F8E4M3Fnuz,
+        Dtype::F8_E5M2 => DType::F8E5M2,
+        Dtype::F8_E5M2FNUZ => DType::F8E5M2Fnuz,
+        Dtype::F8_E8M0 => DType::F8E8M0,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        Dtype::F32 => DType::F32,
+        Dtype::F64 => DType::F64,
+        Dtype::C64 => DType::C64,
+        _ => return None,
+    })
+}
+
+/// A header's entries as written, repeated names included.
+#[derive(Default)]
+struct Entries {
+    tensors: Vec<(String, TensorInfo)>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl<'de> Deserialize<'de> for Entries {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            let named = |error| de::Error::custom(format_args!("entry {name:?}: {error}"));
+            if name == "__metadata__" {
+                self.metadata = map.next_value::<Option<_>>().map_err(named)?.unwrap_or_default();
+            } else {
+                let info = map.next_value().map_err(named)?;
+                self.tensors.push((name, info));
+            }
+        }
+        Ok(self)
+    }
+}
