@@ -1,1 +1,3 @@
 //! What the demo and the benchmarks share.
+
+pub mod synthetic;
