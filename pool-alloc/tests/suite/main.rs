@@ -1,0 +1,4 @@
+//! The tests of `pool-alloc`, through its public API.
+
+mod ranges;
+mod ranges_model;
