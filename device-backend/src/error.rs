@@ -1,5 +1,7 @@
 //! What can go wrong on a device.
 
+use std::fmt;
+
 use crate::ByteSize;
 
 /// The result of an operation on a device.
@@ -76,3 +78,51 @@ impl Error {
         Self::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
     }
 }
+
+/// An [`Error`] that hands back what the failed call had taken. `?` turns it into the plain error.
+pub struct Failed<T> {
+    error: Error,
+    taken: Option<Box<T>>,
+}
+
+impl<T> Failed<T> {
+    pub(crate) fn new(error: Error, taken: T) -> Self {
+        Self { error, taken: Some(Box::new(taken)) }
+    }
+
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// What the call had taken, which no queued work touches any more. Only a panic loses it.
+    pub fn into_inner(self) -> Option<T> {
+        self.taken.map(|taken| *taken)
+    }
+}
+
+impl<T> From<Error> for Failed<T> {
+    fn from(error: Error) -> Self {
+        Self { error, taken: None }
+    }
+}
+
+impl<T> From<Failed<T>> for Error {
+    fn from(failed: Failed<T>) -> Self {
+        failed.error
+    }
+}
+
+impl<T> fmt::Debug for Failed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Failed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for Failed<T> {}

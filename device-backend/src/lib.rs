@@ -1,9 +1,75 @@
-//! Streams, events and memory on the host or a GPU.
+//! Streams, events and memory on the host or a GPU, behind one safe API.
+//!
+//! ```
+//! use device_backend::Device;
+//!
+//! let device = Device::auto()?; // a GPU if there is one, else the host
+//! let stream = device.stream()?;
+//! let mut host = device.pinned(1 << 20)?;
+//! host.fill(7);
+//!
+//! // A transfer owns its buffers until it ends. `.await` works in place of `.wait()`.
+//! let (mut host, gpu) = stream.upload(host, device.alloc(1 << 20)?).wait()?;
+//! host.fill(0);
+//! let (_gpu, host) = stream.download(gpu, host).wait()?;
+//! assert!(host.iter().all(|&byte| byte == 7));
+//! # Ok::<(), device_backend::Error>(())
+//! ```
+//!
+//! # Design
+//!
+//! - **One thin unsafe layer.** A vendor implements [`backend::Backend`] over opaque handles.
+//!   Arguments are checked once, in the types above it, which carry no backend parameter.
+//! - **The stream owns what it works on,** not the future. Dropping or forgetting a [`Pending`]
+//!   only detaches it. Borrowed slices get blocking calls.
+//! - **Drivers load at run time.** A binary built with `cuda` starts on any Linux machine.
+//! - **The host is a real backend.** Its streams run on threads of their own, so code that is
+//!   wrongly ordered goes wrong without a GPU too.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
+//! | `testing` | The conformance suite, and a backend that injects delays and failures |
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("memlane supports 64-bit Linux only");
+
+pub mod backend;
+mod buffer;
+mod completions;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
+mod device_memory;
+pub mod driver_lock;
 mod dtype;
 mod error;
+mod event;
+mod host;
+mod mapping;
+mod pending;
+mod pinned;
+mod reclaim;
+mod select;
 mod size;
+mod stream;
+mod sync;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod transfer;
 
+pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
+pub use buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut};
+pub use device::Device;
+pub use device_memory::DeviceMemory;
 pub use dtype::DType;
-pub use error::{Error, Result};
+pub use error::{Error, Failed, Result};
+pub use event::Event;
+pub use pending::{Completer, Pending};
+pub use pinned::{PinnedMemory, Registered};
 pub use size::{ByteSize, ParseSizeError};
+pub use stream::{Stream, StreamId};
+pub use transfer::Transfer;

@@ -1,0 +1,151 @@
+//! The driver's functions, resolved at run time.
+//!
+//! cudarc gives the types and constants, but not the calls: how it loads the driver is the user's
+//! choice, it panics on a missing symbol, and its result type is an enum that newer drivers'
+//! codes don't fit. Here results are plain integers.
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    ptr,
+    sync::OnceLock,
+};
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUhostFn, CUstream};
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// A `CUresult`.
+pub(super) type Code = c_int;
+
+/// Calls a function in the table, and turns its code into a `Result` that names it.
+macro_rules! cu {
+    ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($function), ($driver.$function)($($argument),*))
+    };
+}
+pub(super) use cu;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[expect(non_snake_case, reason = "the driver's own names")]
+        pub(super) struct Driver {
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> Code,)*
+            _library: Library,
+        }
+
+        impl Driver {
+            fn resolve(library: Library) -> Result<Self, &'static str> {
+                Ok(Self {
+                    // SAFETY: the signature is the one in `cuda.h`, and the table keeps the library.
+                    $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuGetErrorString(Code, *mut *const c_char);
+    cuDriverGetVersion(*mut c_int);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxSetCurrent(CUcontext);
+    cuCtxSynchronize();
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamSynchronize(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventQuery(CUevent);
+    cuEventSynchronize(CUevent);
+    cuMemcpyAsync(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
+}
+
+impl Driver {
+    /// The initialised driver. The first call's outcome stands for the life of the process.
+    pub(super) fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        DRIVER.get_or_init(|| Self::load("libcuda.so.1")).as_ref().map_err(Clone::clone)
+    }
+
+    fn load(name: &str) -> Result<Self> {
+        // SAFETY: the driver's initialisers are meant to be run by `dlopen`.
+        let library = unsafe { Library::new(name) }.map_err(|error| {
+            let cause =
+                std::error::Error::source(&error).map_or(error.to_string(), |e| e.to_string());
+            unavailable(format!("{cause}; install the NVIDIA driver"))
+        })?;
+        let driver = Self::resolve(library).map_err(|symbol| {
+            unavailable(format!("{name} lacks {symbol}; update the NVIDIA driver"))
+        })?;
+        // SAFETY: no precondition.
+        if let Err(error) = unsafe { cu!(driver, cuInit(0)) } {
+            // A driver that has begun to start can't be unloaded safely.
+            std::mem::forget(driver);
+            return Err(unavailable(format!("{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES")));
+        }
+        Ok(driver)
+    }
+
+    pub(super) fn check(&self, call: &'static str, code: Code) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut text = ptr::null();
+        // SAFETY: on success the driver gives a static C string.
+        let message = unsafe {
+            match (self.cuGetErrorString)(code, &raw mut text) {
+                0 if !text.is_null() => CStr::from_ptr(text).to_string_lossy().into_owned(),
+                _ => "an unknown error".into(),
+            }
+        };
+        Err(Error::Driver { call, code, message })
+    }
+}
+
+pub(super) fn unavailable(reason: String) -> Error {
+    Error::Unavailable { backend: "cuda".into(), reason }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reason(library: &str) -> String {
+        match Driver::load(library) {
+            Err(Error::Unavailable { reason, .. }) => reason,
+            _ => panic!("{library} passed for a driver"),
+        }
+    }
+
+    #[test]
+    fn a_missing_driver_is_named() {
+        assert!(reason("libcuda-absent.so.1").contains("libcuda-absent.so.1"));
+    }
+
+    #[test]
+    fn a_missing_function_is_named() {
+        assert!(reason("libc.so.6").contains("lacks cuInit"));
+    }
+}

@@ -1,0 +1,234 @@
+//! The CUDA backend.
+
+mod context;
+mod driver;
+#[cfg(feature = "cudarc-0_19")]
+mod interop;
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    ffi::c_void,
+    ptr::{self, NonNull},
+    sync::Mutex,
+};
+
+use context::Context;
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUevent, CUevent_flags, CUresult,
+    CUstream, CUstream_flags,
+};
+use driver::{Code, Driver, cu};
+
+use crate::{
+    Address, Device, DevicePtr, Error, MemoryInfo, RawStream, Result,
+    backend::{Backend, HostFn, RawEvent},
+    mapping,
+    sync::lock,
+};
+
+const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
+const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
+const PER_THREAD_STREAM: RawStream = RawStream(2);
+
+/// Opens a GPU once, so that every handle to it is equal and their memory mixes.
+pub(crate) fn open(ordinal: usize) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    Ok(match lock(&OPEN).entry(ordinal) {
+        Entry::Occupied(entry) => entry.get().clone(),
+        Entry::Vacant(entry) => {
+            entry.insert(Device::from_backend(Cuda { context: Context::open(ordinal)? })).clone()
+        }
+    })
+}
+
+struct Cuda {
+    context: Context,
+}
+
+fn cu_stream(stream: RawStream) -> CUstream {
+    ptr::with_exposed_provenance_mut(stream.0)
+}
+
+fn cu_event(event: RawEvent) -> CUevent {
+    ptr::with_exposed_provenance_mut(event.0)
+}
+
+impl Cuda {
+    /// Runs a wait. A crashed kernel fails it only once the context has stopped, but other causes
+    /// fail it while the work runs on, so a failure waits for the whole context.
+    fn wait(&self, wait: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
+        self.context.enter(|driver| {
+            // SAFETY: no precondition.
+            wait(driver).inspect_err(|_| _ = unsafe { (driver.cuCtxSynchronize)() })
+        })
+    }
+
+    /// Gives the driver's "out of memory" its numbers.
+    fn explain(&self, error: Error, asked: usize) -> Error {
+        match error {
+            Error::Driver { code: OUT_OF_MEMORY, .. } => Error::OutOfMemory {
+                kind: "device",
+                asked: asked as u64,
+                free: self.memory_info().map_or(0, |info| info.free),
+            },
+            other => other,
+        }
+    }
+}
+
+// SAFETY: the driver makes each of the trait's promises, but for failed waits, which `wait` mends.
+#[expect(
+    clippy::undocumented_unsafe_blocks,
+    reason = "each passes on its caller's promise, with pointers to locals for the results"
+)]
+unsafe impl Backend for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn description(&self) -> String {
+        self.context.description.clone()
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        self.context
+            .enter(|d| unsafe { cu!(d, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+        Ok(MemoryInfo::new(free as u64, total as u64))
+    }
+
+    fn alloc(&self, len: usize) -> Result<DevicePtr> {
+        let mut ptr = 0;
+        // The driver rounds the length up without looking for overflow.
+        let capped = len.min(1 << 56);
+        let allocated =
+            self.context.enter(|d| unsafe { cu!(d, cuMemAlloc_v2(&raw mut ptr, capped)) });
+        allocated.map(|()| DevicePtr::new(ptr)).map_err(|error| self.explain(error, len))
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, _len: usize) -> Result<()> {
+        self.context.enter(|d| unsafe { cu!(d, cuMemFree_v2(ptr.addr())) })
+    }
+
+    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<DevicePtr> {
+        let (host, mut ptr) = (host.as_ptr().cast(), 0);
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        let registered = self.context.enter(|d| unsafe {
+            cu!(d, cuMemHostRegister_v2(host, len, flags))?;
+            cu!(d, cuMemHostGetDevicePointer_v2(&raw mut ptr, host, 0))
+                .inspect_err(|_| _ = (d.cuMemHostUnregister)(host))
+        });
+        registered.map(|()| DevicePtr::new(ptr)).map_err(|error| match error {
+            Error::Driver { code: OUT_OF_MEMORY, .. } => mapping::out_of_memory(len),
+            other => other,
+        })
+    }
+
+    unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()> {
+        self.context.enter(|d| unsafe { cu!(d, cuMemHostUnregister(host.as_ptr().cast())) })
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        self.context.enter(|d| unsafe { cu!(d, cuStreamCreate(&raw mut stream, flags)) })?;
+        Ok(RawStream(stream.expose_provenance()))
+    }
+
+    unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
+        if stream == PER_THREAD_STREAM {
+            return Err(Error::Invalid(
+                "the per-thread default stream is a different stream on each thread, so it can't \
+                 be adopted; create a stream and pass that"
+                    .into(),
+            ));
+        }
+        let mut context = ptr::null_mut();
+        self.context
+            .enter(|d| unsafe { cu!(d, cuStreamGetCtx(cu_stream(stream), &raw mut context)) })?;
+        if context == self.context.handle {
+            return Ok(());
+        }
+        let device = self.description();
+        Err(Error::Invalid(format!("the stream isn't in the primary context of {device}")))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        self.context.enter(|d| unsafe { cu!(d, cuStreamDestroy_v2(cu_stream(stream))) })
+    }
+
+    unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
+        self.wait(|d| unsafe { cu!(d, cuStreamSynchronize(cu_stream(stream))) })
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let mut event = ptr::null_mut();
+        // Without the blocking flag, a wait spins a whole core.
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        self.context.enter(|d| unsafe { cu!(d, cuEventCreate(&raw mut event, flags)) })?;
+        Ok(RawEvent(event.expose_provenance()))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        self.context.enter(|d| unsafe { cu!(d, cuEventDestroy_v2(cu_event(event))) })
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        self.context.enter(|d| unsafe { cu!(d, cuEventRecord(cu_event(event), cu_stream(stream))) })
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        let (stream, event) = (cu_stream(stream), cu_event(event));
+        self.context.enter(|d| unsafe { cu!(d, cuStreamWaitEvent(stream, event, 0)) })
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        self.context.enter(|d| match unsafe { (d.cuEventQuery)(cu_event(event)) } {
+            NOT_READY => Ok(false),
+            code => d.check("cuEventQuery", code).map(|()| true),
+        })
+    }
+
+    unsafe fn sync_event(&self, event: RawEvent) -> Result<()> {
+        self.wait(|d| unsafe { cu!(d, cuEventSynchronize(cu_event(event))) })
+    }
+
+    unsafe fn copy(&self, stream: RawStream, dst: Address, src: Address, len: usize) -> Result<()> {
+        use Address::{Device, Host};
+        let stream = cu_stream(stream);
+        self.context.enter(|d| unsafe {
+            match (dst, src) {
+                (Device(dst), Host(src)) => {
+                    cu!(d, cuMemcpyHtoDAsync_v2(dst.addr(), src.cast(), len, stream))
+                }
+                (Host(dst), Device(src)) => {
+                    cu!(d, cuMemcpyDtoHAsync_v2(dst.cast(), src.addr(), len, stream))
+                }
+                (Device(dst), Device(src)) => {
+                    cu!(d, cuMemcpyDtoDAsync_v2(dst.addr(), src.addr(), len, stream))
+                }
+                (Host(dst), Host(src)) => {
+                    let [dst, src] = [dst, src].map(|ptr| DevicePtr::of_host(ptr).addr());
+                    cu!(d, cuMemcpyAsync(dst, src, len, stream))
+                }
+            }
+        })
+    }
+
+    unsafe fn fill(&self, stream: RawStream, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
+        let stream = cu_stream(stream);
+        self.context.enter(|d| unsafe { cu!(d, cuMemsetD8Async(dst.addr(), byte, len, stream)) })
+    }
+
+    unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()> {
+        unsafe extern "C" fn run(function: *mut c_void) {
+            // SAFETY: the box from below. The driver calls at most once.
+            (unsafe { Box::from_raw(function.cast::<HostFn>()) })();
+        }
+        let (stream, function) = (cu_stream(stream), Box::into_raw(Box::new(function)));
+        self.context
+            .enter(|d| unsafe { cu!(d, cuLaunchHostFunc(stream, Some(run), function.cast())) })
+            // SAFETY: nothing was queued, so the box is still ours.
+            .inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
+    }
+}

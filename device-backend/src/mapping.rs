@@ -1,0 +1,165 @@
+//! Anonymous host memory, on huge pages where the system allows it.
+
+use std::{
+    fs, io,
+    num::NonZero,
+    ptr::{self, NonNull},
+    thread,
+};
+
+use crate::{Error, MemoryInfo, Result};
+
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// A zeroed, private, page-aligned mapping.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping is plain memory that belongs to no thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as above, and `&Mapping` gives no safe access to the bytes.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps `len` bytes, which must not be zero.
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        let mapping = Self::with(len, libc::PROT_READ | libc::PROT_WRITE)?;
+        if len >= HUGE_PAGE {
+            // Only advice: without huge pages everything works, more slowly.
+            let _ = mapping.advise(0, len, libc::MADV_HUGEPAGE);
+        }
+        Ok(mapping)
+    }
+
+    fn with(len: usize, protection: i32) -> Result<Self> {
+        // The kernel gives huge pages only to aligned addresses, so map more and trim it.
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let pages = len.checked_next_multiple_of(page_size());
+        let whole = pages.and_then(|n| n.checked_add(slack)).ok_or_else(|| out_of_memory(len))?;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { libc::mmap(ptr::null_mut(), whole, protection, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(refused("mmap", len, &io::Error::last_os_error()));
+        }
+        let head = start.addr().next_multiple_of(slack.max(1)) - start.addr();
+        // SAFETY: both ends lie in the new mapping and outside the part that is kept. The kernel
+        // doesn't map at null.
+        let base = unsafe {
+            if head > 0 {
+                libc::munmap(start, head);
+            }
+            if slack > head {
+                libc::munmap(start.byte_add(whole - (slack - head)), slack - head);
+            }
+            NonNull::new_unchecked(start.byte_add(head).cast())
+        };
+        Ok(Self { base, len })
+    }
+
+    /// Takes back what [`into_raw`](Self::into_raw) gave.
+    ///
+    /// # Safety
+    ///
+    /// `base` and `len` must be those of such a mapping, which nothing else owns.
+    pub(crate) unsafe fn from_raw(base: *mut u8, len: usize) -> Self {
+        // SAFETY: a mapping's base is not null.
+        Self { base: unsafe { NonNull::new_unchecked(base) }, len }
+    }
+
+    pub(crate) fn into_raw(self) -> *mut u8 {
+        std::mem::ManuallyDrop::new(self).base.as_ptr()
+    }
+
+    pub(crate) fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    /// Faults every page in, and hides the mapping from forked children: sharing it with one would
+    /// move our pages away from under the device at our next write.
+    pub(crate) fn make_resident(&mut self) -> Result<()> {
+        /// Below this, a thread costs more than it saves.
+        const LEAST_SHARE: usize = 128 << 20;
+        self.advise(0, self.len, libc::MADV_DONTFORK)
+            .map_err(|error| Error::system("madvise", &error))?;
+
+        let cores = thread::available_parallelism().map_or(1, NonZero::get).min(8);
+        let share = (self.len / cores).max(LEAST_SHARE).next_multiple_of(HUGE_PAGE);
+        let this = &*self;
+        let populate = move |start: usize| this.populate(start, share.min(this.len - start));
+        thread::scope(|scope| {
+            let others: Vec<_> = (share..this.len)
+                .step_by(share)
+                .map(|at| (at, thread::Builder::new().spawn_scoped(scope, move || populate(at))))
+                .collect();
+            populate(0)?;
+            others.into_iter().try_for_each(|(at, thread)| match thread {
+                Ok(thread) => thread.join().unwrap_or(Err(Error::Panicked)),
+                Err(_) => populate(at),
+            })
+        })
+    }
+
+    fn populate(&self, start: usize, len: usize) -> Result<()> {
+        loop {
+            let Err(error) = self.advise(start, len, libc::MADV_POPULATE_WRITE) else {
+                return Ok(());
+            };
+            match error.raw_os_error() {
+                Some(libc::EINTR) => {}
+                Some(libc::EINVAL) => break, // Linux before 5.14
+                _ => return Err(refused("madvise", self.len, &error)),
+            }
+        }
+        for offset in (start..start + len).step_by(page_size()) {
+            // SAFETY: inside a new mapping that `make_resident` has to itself, and still zero.
+            unsafe { self.base.add(offset).write_volatile(0) }
+        }
+        Ok(())
+    }
+
+    fn advise(&self, start: usize, len: usize, advice: i32) -> io::Result<()> {
+        // SAFETY: the range lies in the mapping, and none of our advice changes its contents.
+        match unsafe { libc::madvise(self.base.add(start).as_ptr().cast(), len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whatever borrowed it has ended.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+fn page_size() -> usize {
+    // SAFETY: `sysconf` has no precondition.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
+}
+
+pub(crate) fn host_memory_info() -> Result<MemoryInfo> {
+    let text = fs::read_to_string("/proc/meminfo")
+        .map_err(|error| Error::system("reading /proc/meminfo", &error))?;
+    let bytes = |key: &str| {
+        let kib = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+        kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) << 10
+    };
+    Ok(MemoryInfo::new(bytes("MemAvailable:"), bytes("MemTotal:")))
+}
+
+pub(crate) fn out_of_memory(len: usize) -> Error {
+    let free = host_memory_info().map_or(0, |info| info.free);
+    Error::OutOfMemory { kind: "host", asked: len as u64, free }
+}
+
+fn refused(call: &'static str, len: usize, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => out_of_memory(len),
+        _ => Error::system(call, error),
+    }
+}

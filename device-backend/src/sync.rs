@@ -1,0 +1,30 @@
+//! Locks and threads, with this crate's answers to poisoning and to a refused spawn.
+
+use std::{
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    thread,
+};
+
+use crate::{Error, Result, reclaim};
+
+/// Ignores poison: no critical section in this crate leaves its data half-changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn wait_while<'a, T>(
+    condvar: &Condvar,
+    guard: MutexGuard<'a, T>,
+    condition: impl FnMut(&mut T) -> bool,
+) -> MutexGuard<'a, T> {
+    condvar.wait_while(guard, condition).unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a thread that others wait on, and that therefore never frees driver memory itself.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new()
+        .name(name.into())
+        .spawn(|| reclaim::deferring(body))
+        .map(drop)
+        .map_err(|error| Error::system("pthread_create", &error))
+}

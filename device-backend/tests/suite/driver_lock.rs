@@ -1,0 +1,73 @@
+use std::{
+    sync::{
+        atomic::{AtomicUsize, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use device_backend::{
+    Device, Result,
+    driver_lock::{self, DriverLock},
+    testing::{Faults, Gate, in_own_process},
+};
+
+#[test]
+fn the_holder_allocates_and_other_threads_wait() -> Result<()> {
+    let device = Device::auto()?;
+    let guard = driver_lock::lock();
+    drop((device.alloc(64)?, device.pinned(64)?));
+    let (sender, allocated) = mpsc::channel();
+    thread::spawn(move || sender.send(device.alloc(64).is_ok()));
+    assert!(allocated.recv_timeout(Duration::from_millis(50)).is_err());
+    drop(guard);
+    assert_eq!(allocated.recv(), Ok(true));
+    Ok(())
+}
+
+#[test]
+fn freeing_a_detached_transfer_does_not_block_the_holder() -> Result<()> {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    let (stream, guard) = (device.stream()?, driver_lock::lock());
+    let [first, second] = [(); 2].map(|()| (device.pinned(64).unwrap(), device.alloc(64).unwrap()));
+    let gate = Gate::hold(&stream)?;
+    drop(stream.upload(first.0, first.1));
+    let behind = stream.upload(second.0, second.1);
+    gate.open();
+    assert!(behind.wait_timeout(Duration::from_secs(20)), "the free holds up the completions");
+    assert_eq!(faults.device_bytes(), 128);
+
+    drop((behind.wait()?, guard));
+    while faults.device_bytes() > 0 {
+        thread::yield_now();
+    }
+    Ok(())
+}
+
+#[test]
+fn an_installed_lock_guards_every_allocation_and_free() -> Result<()> {
+    static LOCKS: AtomicUsize = AtomicUsize::new(0);
+    static UNLOCKS: AtomicUsize = AtomicUsize::new(0);
+    struct Counting;
+    impl DriverLock for Counting {
+        fn lock(&self) {
+            LOCKS.fetch_add(1, SeqCst);
+        }
+
+        unsafe fn unlock(&self) {
+            UNLOCKS.fetch_add(1, SeqCst);
+        }
+    }
+
+    if in_own_process(|_| {}) {
+        let device = Device::auto()?;
+        driver_lock::install(Counting)?;
+        let memory = (device.alloc(1)?, device.pinned(1)?, device.register(vec![0])?);
+        assert_eq!(LOCKS.load(SeqCst), 3);
+        drop(memory);
+        assert_eq!((LOCKS.load(SeqCst), UNLOCKS.load(SeqCst)), (6, 6));
+        assert!(driver_lock::install(Counting).is_err());
+    }
+    Ok(())
+}

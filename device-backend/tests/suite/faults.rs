@@ -1,0 +1,55 @@
+use std::time::Duration;
+
+use device_backend::{
+    Device, Error, Result,
+    testing::{Call, Faults, Gate},
+};
+
+#[test]
+fn a_refused_copy_hands_its_buffers_back_for_a_retry() -> Result<()> {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    let (stream, mut host) = (device.stream()?, device.pinned(3)?);
+    host.copy_from_slice(b"abc");
+    faults.fail_nth(Call::Copy, 0);
+    let failed = stream.upload(host, device.alloc(3)?).wait().unwrap_err();
+    let (host, memory) = failed.into_inner().unwrap();
+    let (_, memory) = stream.upload(host, memory).wait()?;
+    assert_eq!(&*stream.download(memory, device.pinned(3)?).wait()?.1, b"abc");
+    assert_eq!(faults.injected(), 1);
+    Ok(())
+}
+
+#[test]
+fn without_events_a_transfer_still_waits_for_its_copy() -> Result<()> {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    let (stream, host, memory) = (device.stream()?, device.pinned(8)?, device.alloc(8)?);
+    faults.fail_randomly(Call::Record, 1, 0);
+    let gate = Gate::hold(&stream)?;
+    let upload = stream.upload(host, memory);
+    assert!(!upload.wait_timeout(Duration::from_millis(30)));
+    gate.open();
+    upload.wait()?;
+    assert!(stream.record().is_done() && faults.injected() >= 2);
+    Ok(())
+}
+
+#[test]
+fn a_lost_device_fails_its_waiters_and_does_not_hang_them() -> Result<()> {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    let (stream, host, memory) = (device.stream()?, device.pinned(8)?, device.alloc(8)?);
+    let gate = Gate::hold(&stream)?;
+    let (download, event) = (stream.download(memory, host), stream.record());
+    faults.lose_device();
+    gate.open();
+    assert!(matches!(download.wait().unwrap_err().error(), Error::Driver { .. }));
+    assert!(event.is_done() && event.wait().is_err() && stream.synchronize().is_err());
+    Ok(())
+}
+
+#[test]
+fn a_refused_registration_hands_the_memory_back() -> Result<()> {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    faults.fail_nth(Call::Register, 0);
+    assert_eq!(device.register(vec![1, 2]).unwrap_err().into_inner(), Some(vec![1, 2]));
+    Ok(())
+}
