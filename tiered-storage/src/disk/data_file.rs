@@ -1,0 +1,102 @@
+//! An open file that uses direct I/O for as long as that works.
+
+use std::{
+    fmt::Display,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use super::{
+    CHUNK,
+    fallback::{FallbackKind, Fallbacks},
+    plan::Alignment,
+    syscalls,
+};
+
+/// The smallest block. Disks often take 512 bytes, but ext4 serialises direct writes that cover
+/// only part of one of its own blocks.
+const MIN_BLOCK: usize = 4096;
+
+/// What the engines read and write.
+#[derive(Debug)]
+pub(super) struct DataFile {
+    file: File,
+    /// For messages: the file, or the directory of a file with no name.
+    path: PathBuf,
+    alignment: Alignment,
+    direct: AtomicBool,
+    fallbacks: Arc<Fallbacks>,
+}
+
+impl DataFile {
+    /// With `direct`, the flags of `file` are changed, so its description must be ours alone.
+    pub(super) fn new(file: File, path: &Path, direct: bool, fallbacks: &Arc<Fallbacks>) -> Self {
+        let mut this = Self {
+            file,
+            path: path.to_owned(),
+            alignment: Alignment { block: MIN_BLOCK, memory: 1 },
+            direct: AtomicBool::new(false),
+            fallbacks: Arc::clone(fallbacks),
+        };
+        if direct && let Err(error) = this.go_direct() {
+            this.note_buffered(&error);
+        }
+        this
+    }
+
+    fn go_direct(&mut self) -> io::Result<()> {
+        let (block, memory) =
+            syscalls::direct_alignment(&self.file).unwrap_or((MIN_BLOCK, MIN_BLOCK));
+        if block == 0 {
+            return Err(io::Error::other("the file system offers none"));
+        }
+        if !block.is_power_of_two() || !memory.is_power_of_two() || block.max(memory) > CHUNK {
+            return Err(io::Error::other(format!("it needs an alignment of {block} bytes")));
+        }
+        syscalls::set_direct(&self.file, true)?;
+        // Some drivers take any address, but only while no sector straddles two pages.
+        let memory = memory.max(block.min(MIN_BLOCK));
+        self.alignment = Alignment { block: block.max(MIN_BLOCK), memory };
+        self.direct = AtomicBool::new(true);
+        Ok(())
+    }
+
+    /// Gives up direct I/O if `error`, the answer to a direct read or write, is a refusal of it.
+    /// Returns whether the I/O is worth another try.
+    pub(super) fn fall_back(&self, error: &io::Error) -> bool {
+        // `EFAULT` is the answer for driver memory whose pages the kernel can't pin.
+        let refused =
+            matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EFAULT));
+        if !refused || syscalls::set_direct(&self.file, false).is_err() {
+            return false;
+        }
+        self.direct.store(false, Ordering::Relaxed);
+        self.note_buffered(error);
+        true
+    }
+
+    pub(super) fn note_buffered(&self, why: &dyn Display) {
+        self.fallbacks.note(FallbackKind::BufferedIo, format!("{}: {why}", self.path.display()));
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn alignment(&self) -> Alignment {
+        self.alignment
+    }
+}

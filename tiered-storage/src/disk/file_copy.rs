@@ -1,0 +1,81 @@
+//! One buffer's bytes on disk.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill_file::SpillExtent};
+use crate::{Error, Result};
+
+/// The CRC-32 of each [`CHUNK`] bytes of an item.
+pub(super) type Checksums = SmallVec<[u32; 4]>;
+
+/// One buffer's bytes on disk. The last drop of a spilled one frees its extent, with no I/O.
+#[derive(Debug, Clone)]
+pub(crate) struct FileCopy(Arc<Place>);
+
+#[derive(Debug)]
+enum Place {
+    /// A spill of no bytes, which needs no file.
+    Empty,
+    Lent {
+        source: Arc<SourceFile>,
+        offset: u64,
+        len: usize,
+    },
+    Spilled {
+        extent: SpillExtent,
+        checksums: Checksums,
+    },
+}
+
+impl FileCopy {
+    /// A range of a file that is never written to.
+    pub(crate) fn lent(source: Arc<SourceFile>, offset: u64, len: usize) -> Self {
+        Self(Arc::new(Place::Lent { source, offset, len }))
+    }
+
+    pub(super) fn spilled(extent: Option<SpillExtent>, checksums: Checksums) -> Self {
+        Self(Arc::new(extent.map_or(Place::Empty, |extent| Place::Spilled { extent, checksums })))
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        self.source().is_some()
+    }
+
+    pub(super) fn source(&self) -> Option<&Arc<SourceFile>> {
+        match &*self.0 {
+            Place::Lent { source, .. } => Some(source),
+            _ => None,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        match &*self.0 {
+            Place::Empty => 0,
+            Place::Lent { len, .. } => *len,
+            Place::Spilled { extent, .. } => extent.len(),
+        }
+    }
+
+    /// The file and the offset in it.
+    pub(super) fn location(&self) -> Option<(&Arc<DataFile>, u64)> {
+        match &*self.0 {
+            Place::Empty => None,
+            Place::Lent { source, offset, .. } => Some((source.data(), *offset)),
+            Place::Spilled { extent, .. } => Some(extent.location()),
+        }
+    }
+
+    /// Holds the piece that starts at byte `at` against its checksum, if it has one.
+    pub(super) fn verify(&self, at: usize, piece: &[u8]) -> Result<()> {
+        let Place::Spilled { extent, checksums } = &*self.0 else { return Ok(()) };
+        let (expected, found) = (checksums[at / CHUNK], crc32fast::hash(piece));
+        if found == expected {
+            return Ok(());
+        }
+        let (file, start) = extent.location();
+        let offset = start + at as u64;
+        Err(Error::Corrupt { path: file.path().to_owned(), offset, expected, found })
+    }
+}

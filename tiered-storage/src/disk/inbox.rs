@@ -1,0 +1,82 @@
+//! How other threads reach the mover, with a system call only when it sleeps.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    mem,
+    os::fd::{AsRawFd, FromRawFd, RawFd},
+    sync::{Arc, Mutex},
+};
+
+use super::lock;
+
+/// An eventfd, because an engine can wait for one together with its I/O.
+#[derive(Debug, Clone)]
+pub(super) struct Bell(Arc<File>);
+
+impl Bell {
+    pub(super) fn new() -> io::Result<Self> {
+        // SAFETY: the call takes no pointer.
+        let fd = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is open and has no other owner.
+        Ok(Self(Arc::new(unsafe { File::from_raw_fd(fd) })))
+    }
+
+    pub(super) fn ring(&self) {
+        // Only an overflow of the 64-bit count could fail this.
+        let _ = (&*self.0).write_all(&1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the bell has rung since the last wait. May return early.
+    pub(super) fn wait(&self) {
+        let _ = (&*self.0).read(&mut [0; 8]);
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// A queue with many senders and one receiver.
+pub(super) struct Inbox<T> {
+    state: Mutex<State<T>>,
+    bell: Bell,
+}
+
+struct State<T> {
+    messages: Vec<T>,
+    asleep: bool,
+}
+
+impl<T> Inbox<T> {
+    pub(super) fn new(bell: Bell) -> Self {
+        Self { state: Mutex::new(State { messages: Vec::new(), asleep: false }), bell }
+    }
+
+    pub(super) fn post(&self, message: T) {
+        let mut state = lock(&self.state);
+        state.messages.push(message);
+        let asleep = mem::take(&mut state.asleep);
+        drop(state);
+        if asleep {
+            self.bell.ring();
+        }
+    }
+
+    /// Moves every message to the end of `into`.
+    pub(super) fn take(&self, into: &mut Vec<T>) {
+        let mut state = lock(&self.state);
+        state.asleep = false;
+        into.append(&mut state.messages);
+    }
+
+    /// Whether the receiver may sleep. If so, the next message rings the bell.
+    pub(super) fn may_sleep(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.asleep = state.messages.is_empty();
+        state.asleep
+    }
+}

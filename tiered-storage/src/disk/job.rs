@@ -1,0 +1,304 @@
+//! One call to `load` or `spill`, and what is done to the bytes of each of its chunks.
+//!
+//! The `unsafe` here rests on three things: the caller of `load` or `spill` lends the items' memory
+//! until the job has finished; a job finishes only once its every [`Flight`] is back; and a plan
+//! keeps each piece inside both its item and its chunk.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    panic::{self, AssertUnwindSafe},
+    ptr, slice,
+    sync::Arc,
+};
+
+use device_backend::{Address, Stream};
+
+use super::{
+    CHUNK, Done, Memory,
+    data_file::DataFile,
+    engine::{Direction, Op},
+    file_copy::{Checksums, FileCopy},
+    plan::{self, Alignment, Chunk, Limits, Span},
+    ring::{Ring, Slot},
+    spill_file::{self, SpillExtent, SpillFile},
+};
+use crate::{Error, Result};
+
+const READS: Limits = Limits { chunk: CHUNK, in_place: 128 << 10, gap: 32 << 10 };
+const WRITES: Limits = Limits { gap: 0, ..READS };
+
+pub(super) type JobId = u64;
+
+/// A chunk under way, with the host memory that its I/O uses. Whatever works on the chunk owns it.
+#[derive(Debug)]
+pub(super) struct Flight {
+    pub job: JobId,
+    chunk: usize,
+    ptr: *mut u8,
+    /// `None` for a chunk that is moved in place.
+    slot: Option<Slot>,
+}
+
+// SAFETY: the pointer leads into the flight's own slot, or into a piece that no other flight has.
+unsafe impl Send for Flight {}
+
+impl Flight {
+    pub(super) fn ptr(&self) -> *mut u8 {
+        self.ptr
+    }
+}
+
+pub(super) struct Job {
+    kind: Kind,
+    items: Vec<Memory>,
+    files: Vec<Arc<DataFile>>,
+    chunks: Vec<Chunk>,
+    begun: usize,
+    in_flight: usize,
+    error: Option<Error>,
+}
+
+/// The file side of each item. Holding it keeps extents from being reused under the job's I/O.
+enum Kind {
+    Load { copies: Vec<FileCopy>, done: Done<()> },
+    Spill { written: Vec<(Option<SpillExtent>, Checksums)>, done: Done<Vec<FileCopy>> },
+}
+
+impl Job {
+    pub(super) fn load(items: Vec<(FileCopy, Memory)>, done: Done<()>) -> Self {
+        let error = items.iter().find_map(|(copy, memory)| check_item(copy, memory).err());
+        let (copies, items): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let (files, chunks) = match error {
+            None => lay_out(copies.iter().map(FileCopy::location), &items, READS),
+            Some(_) => Default::default(),
+        };
+        let kind = Kind::Load { copies, done };
+        Self { kind, items, files, chunks, begun: 0, in_flight: 0, error }
+    }
+
+    pub(super) fn spill(
+        items: Vec<Memory>,
+        file: Option<&Arc<SpillFile>>,
+        done: Done<Vec<FileCopy>>,
+    ) -> Self {
+        let lens: Vec<usize> = items.iter().map(Memory::len).collect();
+        let reserved = match (file, total_len(&items)) {
+            (Some(file), _) => file.reserve(&lens),
+            (None, 0) => Ok(lens.iter().map(|_| None).collect()),
+            (None, asked) => Err(Error::NoSpillDir { asked }),
+        };
+        let (extents, error) = match reserved {
+            Ok(extents) => (extents, None),
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        let locations = extents.iter().map(|extent| extent.as_ref().map(SpillExtent::location));
+        let (files, chunks) = lay_out(locations, &items, WRITES);
+        let blanks = lens.iter().map(|len| Checksums::from_elem(0, len.div_ceil(CHUNK)));
+        let kind = Kind::Spill { written: extents.into_iter().zip(blanks).collect(), done };
+        Self { kind, items, files, chunks, begun: 0, in_flight: 0, error }
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        match self.kind {
+            Kind::Load { .. } => Direction::Read,
+            Kind::Spill { .. } => Direction::Write,
+        }
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    pub(super) fn has_more(&self) -> bool {
+        !self.has_failed() && self.begun < self.chunks.len()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        !self.has_more() && self.in_flight == 0
+    }
+
+    /// Starts the next chunk, unless it needs a slot and none is free.
+    pub(super) fn begin(&mut self, id: JobId, ring: &mut Ring) -> Option<Flight> {
+        let chunk = &self.chunks[self.begun];
+        let first = chunk.pieces[0];
+        let (ptr, slot) = match self.items[first.item].host() {
+            Some(host) if chunk.in_place => (host.wrapping_add(first.in_item), None),
+            _ => ring.take().map(|slot| (slot.ptr(), Some(slot)))?,
+        };
+        let flight = Flight { job: id, chunk: self.begun, ptr, slot };
+        self.begun += 1;
+        self.in_flight += 1;
+        Some(flight)
+    }
+
+    /// Takes back a chunk that no I/O or copy touches any more.
+    pub(super) fn end(&mut self, flight: Flight, ring: &mut Ring) {
+        self.in_flight -= 1;
+        if let Some(slot) = flight.slot {
+            ring.put(slot);
+        }
+    }
+
+    /// Starts no more chunks. The first error is the one that is reported.
+    pub(super) fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+    }
+
+    pub(super) fn fail_io(&mut self, flight: &Flight, error: io::Error) {
+        let file = &self.files[self.chunks[flight.chunk].file];
+        self.fail(match self.direction() {
+            Direction::Read => Error::io("read", file.path(), error),
+            Direction::Write => spill_file::write_error(file, total_len(&self.items), error),
+        });
+    }
+
+    pub(super) fn op(&self, flight: Flight) -> Op {
+        let chunk = &self.chunks[flight.chunk];
+        // SAFETY: a slot holds any chunk, and a chunk in place is exactly its one piece.
+        unsafe { Op::new(self.direction(), Arc::clone(&self.files[chunk.file]), chunk, flight) }
+    }
+
+    /// Queues the chunk's copies to the device for a load, or from it for a spill. Returns whether
+    /// it has any. If so, even after a failure, the flight must be kept until the stream passes.
+    #[must_use]
+    pub(super) fn queue_copies(&mut self, flight: &Flight, stream: &Stream) -> bool {
+        let direction = self.direction();
+        let mut queued = false;
+        for piece in &self.chunks[flight.chunk].pieces {
+            let item = self.items[piece.item];
+            let Some(device) = item.device() else { continue };
+            let device = Address::Device(device.add(piece.in_item));
+            let host = Address::Host(flight.ptr.wrapping_add(piece.in_chunk));
+            let (to, from) = match direction {
+                Direction::Read => (device, host),
+                Direction::Write if item.host().is_some() => continue,
+                Direction::Write => (host, device),
+            };
+            queued = true;
+            // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
+            if let Err(error) = unsafe { stream.copy_raw(to, from, piece.len) } {
+                self.error.get_or_insert(error.into());
+                break;
+            }
+        }
+        queued
+    }
+
+    /// Verifies a chunk that was read, and copies it to the items that are in host memory.
+    pub(super) fn unpack(&mut self, flight: &Flight) {
+        let Kind::Load { copies, .. } = &self.kind else { return };
+        for piece in &self.chunks[flight.chunk].pieces {
+            // SAFETY: see the module's comment; the read has ended and covered every piece.
+            let bytes = unsafe { slice::from_raw_parts(flight.ptr.add(piece.in_chunk), piece.len) };
+            if let Err(error) = copies[piece.item].verify(piece.in_item, bytes) {
+                self.error.get_or_insert(error);
+                return;
+            }
+            if let (Some(host), Some(_)) = (self.items[piece.item].host(), &flight.slot) {
+                // SAFETY: see the module's comment; a slot overlaps no item.
+                unsafe {
+                    host.add(piece.in_item).copy_from_nonoverlapping(bytes.as_ptr(), piece.len)
+                };
+            }
+        }
+    }
+
+    /// Readies a chunk for its write, once its downloads have ended: adds the items that are in
+    /// host memory, takes checksums, and clears the padding, which holds an earlier chunk's bytes.
+    pub(super) fn pack(&mut self, flight: &Flight) {
+        let Kind::Spill { written, .. } = &mut self.kind else { return };
+        let chunk = &self.chunks[flight.chunk];
+        for (index, piece) in chunk.pieces.iter().enumerate() {
+            let next = chunk.pieces.get(index + 1).map_or(chunk.len, |next| next.in_chunk);
+            // SAFETY: see the module's comment; a slot overlaps no item, and extents are disjoint,
+            // so the padding lies between this piece and the next. Items themselves are only read.
+            let bytes = unsafe {
+                let start = flight.ptr.add(piece.in_chunk);
+                if flight.slot.is_some() {
+                    if let Some(host) = self.items[piece.item].host() {
+                        ptr::copy_nonoverlapping(host.add(piece.in_item), start, piece.len);
+                    }
+                    start.add(piece.len).write_bytes(0, next - piece.in_chunk - piece.len);
+                }
+                slice::from_raw_parts(start, piece.len)
+            };
+            written[piece.item].1[piece.in_item / CHUNK] = crc32fast::hash(bytes);
+        }
+    }
+
+    /// Reports the outcome of a job that is over, after letting go of what it held.
+    pub(super) fn finish(self) {
+        let result = self.error.map_or(Ok(()), Err);
+        match self.kind {
+            Kind::Load { copies, done } => {
+                // A file that shrank also fails its reads, and this error explains that one.
+                let result = check_sources(&copies).and(result);
+                drop(copies);
+                report(done, result);
+            }
+            Kind::Spill { written, done } => {
+                let copy = |(extent, checksums)| FileCopy::spilled(extent, checksums);
+                report(done, result.map(|()| written.into_iter().map(copy).collect()));
+            }
+        }
+    }
+}
+
+/// A panic in one job's callback must not strand the other jobs.
+fn report<T>(done: Done<T>, result: Result<T>) {
+    if panic::catch_unwind(AssertUnwindSafe(|| done(result))).is_err() {
+        tracing::error!("the callback of a disk job panicked");
+    }
+}
+
+fn total_len(items: &[Memory]) -> u64 {
+    items.iter().map(|item| item.len() as u64).fold(0, u64::saturating_add)
+}
+
+fn check_item(copy: &FileCopy, memory: &Memory) -> Result<()> {
+    let (from, to) = (copy.len(), memory.len());
+    if from != to {
+        return Err(device_backend::Error::LengthMismatch { from, to }.into());
+    }
+    match (copy.source(), copy.location()) {
+        (Some(source), Some((_, offset))) => source.check_range(offset, from),
+        _ => Ok(()),
+    }
+}
+
+fn check_sources(copies: &[FileCopy]) -> Result<()> {
+    let mut seen = HashSet::new();
+    (copies.iter().filter_map(FileCopy::source))
+        .filter(|source| seen.insert(Arc::as_ptr(source)))
+        .try_for_each(|source| source.check_unchanged())
+}
+
+/// Numbers the files, in order of first use, and plans the chunks.
+fn lay_out<'a>(
+    locations: impl Iterator<Item = Option<(&'a Arc<DataFile>, u64)>>,
+    items: &[Memory],
+    limits: Limits,
+) -> (Vec<Arc<DataFile>>, Vec<Chunk>) {
+    const NOWHERE: Span = Span {
+        file: 0,
+        alignment: Alignment { block: 1, memory: 1 },
+        offset: 0,
+        len: 0,
+        host: None,
+    };
+    let mut files = Vec::new();
+    let mut numbers = HashMap::new();
+    let spans: Vec<Span> = (locations.zip(items))
+        .map(|(location, item)| {
+            let Some((data, offset)) = location else { return NOWHERE };
+            let file = *numbers.entry(Arc::as_ptr(data)).or_insert_with(|| {
+                files.push(Arc::clone(data));
+                files.len() - 1
+            });
+            let host = item.host().map(<*mut u8>::addr);
+            Span { file, alignment: data.alignment(), offset, len: item.len(), host }
+        })
+        .collect();
+    (files, plan::plan(&spans, limits))
+}

@@ -1,0 +1,242 @@
+//! The thread that keeps the disk and both directions of the device's link busy.
+//!
+//! ```text
+//! load:   begin -> read     -> ready -> verify -> upload -> end
+//! spill:  begin -> download -> ready -> pack   -> write  -> end
+//! ```
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    sync::Arc,
+};
+
+use device_backend::{Device, Stream};
+
+use super::{
+    BATCH, DEPTH, Done, FileCopy, Memory,
+    engine::{Completion, Direction, Engine, Step},
+    inbox::Inbox,
+    job::{Flight, Job, JobId},
+    ring::Ring,
+    spill_file::SpillFile,
+    urgency::{Urgency, UrgencyQueue},
+};
+use crate::Result;
+
+pub(super) enum Message {
+    Load(Vec<(FileCopy, Memory)>, Urgency, Done<()>),
+    Spill(Vec<Memory>, Urgency, Done<Vec<FileCopy>>),
+    /// A stream has passed the copies of these chunks.
+    Copied(Vec<Flight>, device_backend::Result<()>),
+    /// No more jobs will come.
+    Close,
+}
+
+/// A stream, and the chunks that have copies on it but no fence behind them yet.
+struct Lane {
+    stream: Stream,
+    unfenced: Vec<Flight>,
+}
+
+impl Lane {
+    fn add(&mut self, flight: Flight, inbox: &Arc<Inbox<Message>>) {
+        self.unfenced.push(flight);
+        if self.unfenced.len() >= BATCH {
+            self.fence(inbox);
+        }
+    }
+
+    fn fence(&mut self, inbox: &Arc<Inbox<Message>>) {
+        if !self.unfenced.is_empty() {
+            let (flights, inbox) = (mem::take(&mut self.unfenced), Arc::clone(inbox));
+            self.stream.after(move |result| inbox.post(Message::Copied(flights, result)));
+        }
+    }
+}
+
+pub(super) struct Mover {
+    engine: Box<dyn Engine>,
+    inbox: Arc<Inbox<Message>>,
+    up: Lane,
+    down: Lane,
+    ring: Ring,
+    spill: Option<Arc<SpillFile>>,
+    jobs: BTreeMap<JobId, Job>,
+    next_id: JobId,
+    /// The jobs that may have chunks to begin.
+    waiting: UrgencyQueue<JobId>,
+    /// The chunks that are between their two hops, and need this thread.
+    ready: VecDeque<Flight>,
+    /// How many chunks have begun and not finished their I/O. At most [`DEPTH`].
+    disk_bound: usize,
+    closed: bool,
+}
+
+impl Mover {
+    pub(super) fn new(
+        device: &Device,
+        engine: Box<dyn Engine>,
+        ring: Ring,
+        spill: Option<Arc<SpillFile>>,
+        inbox: Arc<Inbox<Message>>,
+    ) -> Result<Self> {
+        let lane = || device.stream().map(|stream| Lane { stream, unfenced: Vec::new() });
+        Ok(Self {
+            engine,
+            inbox,
+            up: lane()?,
+            down: lane()?,
+            ring,
+            spill,
+            jobs: BTreeMap::new(),
+            next_id: 0,
+            waiting: UrgencyQueue::default(),
+            ready: VecDeque::new(),
+            disk_bound: 0,
+            closed: false,
+        })
+    }
+
+    pub(super) fn run(mut self) {
+        let (mut messages, mut ended) = (Vec::new(), Vec::new());
+        loop {
+            self.inbox.take(&mut messages);
+            for message in messages.drain(..) {
+                self.receive(message);
+            }
+            self.begin_chunks();
+            if self.closed && self.jobs.is_empty() {
+                return;
+            }
+            let wait = self.ready.is_empty() && self.inbox.may_sleep();
+            self.engine.poll(wait, &mut ended);
+            // Refilling the disk's queue comes before checksums, which then run while it works.
+            if ended.is_empty() {
+                self.serve_ready();
+            }
+            for completion in ended.drain(..) {
+                self.complete(completion);
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Load(items, urgency, done) => self.admit(Job::load(items, done), urgency),
+            Message::Spill(items, urgency, done) => {
+                self.admit(Job::spill(items, self.spill.as_ref(), done), urgency);
+            }
+            Message::Copied(flights, result) => {
+                for flight in flights {
+                    let job = job_of(&mut self.jobs, &flight);
+                    if let Err(error) = &result {
+                        job.fail(error.clone().into());
+                    }
+                    match job.direction() {
+                        Direction::Read => self.end(flight),
+                        Direction::Write => self.ready.push_back(flight),
+                    }
+                }
+            }
+            Message::Close => self.closed = true,
+        }
+    }
+
+    fn admit(&mut self, job: Job, urgency: Urgency) {
+        if job.is_over() {
+            return job.finish();
+        }
+        self.jobs.insert(self.next_id, job);
+        self.waiting.push(self.next_id, urgency);
+        self.next_id += 1;
+    }
+
+    /// Begins as many chunks as there is room for, running on from one job into the next.
+    fn begin_chunks(&mut self) {
+        // Reads in place take no slot, so only the second bound stops them outrunning checksums.
+        while self.disk_bound < DEPTH && self.ready.len() < 2 * DEPTH {
+            let Some(id) = self.waiting.front() else { break };
+            let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_more()) else {
+                self.waiting.pop();
+                continue;
+            };
+            let Some(flight) = job.begin(id, &mut self.ring) else { break };
+            self.disk_bound += 1;
+            if job.direction() == Direction::Read {
+                self.engine.push(job.op(flight));
+            } else if job.queue_copies(&flight, &self.down.stream) {
+                self.down.add(flight, &self.inbox);
+            } else {
+                self.ready.push_back(flight);
+            }
+        }
+        self.down.fence(&self.inbox);
+    }
+
+    fn complete(&mut self, (mut op, result): Completion) {
+        let Step::Ended(result) = op.advance(result) else { return self.engine.push(op) };
+        self.disk_bound -= 1;
+        match result {
+            Ok(()) if op.direction == Direction::Read => self.ready.push_back(op.flight),
+            Ok(()) => self.end(op.flight),
+            Err(error) => {
+                job_of(&mut self.jobs, &op.flight).fail_io(&op.flight, error);
+                self.end(op.flight);
+            }
+        }
+    }
+
+    /// Sends a batch of chunks on their second hop.
+    fn serve_ready(&mut self) {
+        for _ in 0..BATCH {
+            let Some(flight) = self.ready.pop_front() else { break };
+            let job = job_of(&mut self.jobs, &flight);
+            match job.direction() {
+                Direction::Read => {
+                    job.unpack(&flight);
+                    if !job.has_failed() && job.queue_copies(&flight, &self.up.stream) {
+                        self.up.add(flight, &self.inbox);
+                    } else {
+                        self.end(flight);
+                    }
+                }
+                Direction::Write if job.has_failed() => {
+                    self.disk_bound -= 1;
+                    self.end(flight);
+                }
+                Direction::Write => {
+                    job.pack(&flight);
+                    self.engine.push(job.op(flight));
+                }
+            }
+        }
+        self.up.fence(&self.inbox);
+    }
+
+    fn end(&mut self, flight: Flight) {
+        let id = flight.job;
+        let job = job_of(&mut self.jobs, &flight);
+        job.end(flight, &mut self.ring);
+        if job.is_over()
+            && let Some(job) = self.jobs.remove(&id)
+        {
+            job.finish();
+        }
+    }
+}
+
+impl Drop for Mover {
+    /// Jobs are left only after a panic. Their callbacks may own memory that is still under I/O,
+    /// and the ring may be under a copy, so both are leaked.
+    fn drop(&mut self) {
+        if !self.jobs.is_empty() {
+            mem::forget(mem::take(&mut self.jobs));
+            self.ring.leak();
+        }
+    }
+}
+
+fn job_of<'a>(jobs: &'a mut BTreeMap<JobId, Job>, flight: &Flight) -> &'a mut Job {
+    jobs.get_mut(&flight.job).expect("a job outlives its flights")
+}

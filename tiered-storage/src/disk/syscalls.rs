@@ -1,0 +1,82 @@
+//! Safe forms of the calls on files that `std` lacks.
+
+use std::{fs::File, io, mem, os::fd::AsRawFd};
+
+fn check(result: impl Into<i64>) -> io::Result<()> {
+    if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Turns direct I/O on or off, for every descriptor that shares the file's description.
+pub(super) fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    // SAFETY: the call takes an open descriptor and no pointer.
+    let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
+    check(flags)?;
+    let flags = if direct { flags | libc::O_DIRECT } else { flags & !libc::O_DIRECT };
+    // SAFETY: as above.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, flags) })
+}
+
+/// What direct I/O asks of offsets and of addresses, if the kernel says. Zeros mean that the file
+/// takes no direct I/O.
+pub(super) fn direct_alignment(file: &File) -> Option<(usize, usize)> {
+    // SAFETY: `statx` holds only integers.
+    let mut status: libc::statx = unsafe { mem::zeroed() };
+    // SAFETY: the path is a C string and `status` is writable. The raw call also works with a C
+    // library that is older than its wrapper.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_statx,
+            file.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            libc::STATX_DIOALIGN,
+            &raw mut status,
+        )
+    };
+    (result == 0 && status.stx_mask & libc::STATX_DIOALIGN != 0)
+        .then_some((status.stx_dio_offset_align as usize, status.stx_dio_mem_align as usize))
+}
+
+/// Reserves disk blocks for a range, and extends the file over it.
+pub(super) fn fallocate(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    loop {
+        // SAFETY: the call takes an open descriptor and no pointer.
+        let result = unsafe {
+            libc::fallocate(file.as_raw_fd(), 0, offset.cast_signed(), len.cast_signed())
+        };
+        match check(result) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
+/// The file system that holds a file.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct FileSystem {
+    /// The bytes that an ordinary user may still take, unless the file system keeps no count.
+    pub free: Option<u64>,
+    pub in_ram: bool,
+}
+
+pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
+    const TMPFS: i128 = 0x0102_1994;
+    const RAMFS: i128 = 0x8584_58f6;
+    // SAFETY: `statfs` holds only integers.
+    let mut status: libc::statfs = unsafe { mem::zeroed() };
+    // SAFETY: the descriptor is open and `status` is writable.
+    check(unsafe { libc::fstatfs(file.as_raw_fd(), &raw mut status) })?;
+    let unit = u64::try_from(i128::from(status.f_frsize)).unwrap_or(0);
+    Ok(FileSystem {
+        free: (status.f_blocks > 0 && unit > 0).then(|| status.f_bavail.saturating_mul(unit)),
+        in_ram: matches!(i128::from(status.f_type), TMPFS | RAMFS),
+    })
+}
+
+/// The size past which growing a file kills the process with `SIGXFSZ`.
+pub(super) fn file_size_limit() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
+    // SAFETY: `limit` is writable. A failure leaves it at "no limit".
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
+    limit.rlim_cur
+}

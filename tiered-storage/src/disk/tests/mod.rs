@@ -1,0 +1,6 @@
+//! The mover against real files and the real kernel.
+
+mod faults;
+mod rig;
+mod round_trips;
+mod scheduling;
