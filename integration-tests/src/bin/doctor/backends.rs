@@ -1,0 +1,85 @@
+//! Which backends have a device, and whether the chosen one works.
+
+use std::{env, path::Path};
+
+use device_backend::{ByteSize, Device, Error};
+
+use crate::findings::Findings;
+
+const TRIAL_LEN: usize = 1 << 20;
+
+pub(crate) fn examine(findings: &mut Findings) {
+    findings.section("Backends");
+    findings.fact("host", describe(&Device::host()));
+    for ordinal in 0.. {
+        match Device::cuda(ordinal) {
+            Ok(device) => findings.fact(&format!("cuda {ordinal}"), describe(&device)),
+            Err(Error::NoSuchDevice { .. }) if ordinal > 0 => break,
+            Err(error) => {
+                findings.fact("cuda", &error);
+                if Path::new("/proc/driver/nvidia").exists() {
+                    findings.problem(
+                        format!("NVIDIA's kernel driver is loaded, but {error}"),
+                        "Check CUDA_VISIBLE_DEVICES and that libcuda.so.1 is on the library path; \
+                         in Docker, pass --gpus all.",
+                    );
+                }
+                break;
+            }
+        }
+    }
+
+    match Device::auto() {
+        Ok(device) => {
+            let forced = env::var_os("MEMLANE_BACKEND").is_some_and(|name| !name.is_empty());
+            let how = if forced { ", by MEMLANE_BACKEND" } else { "" };
+            findings.fact("chosen", format!("{}{how}", device.backend_name()));
+            abilities(findings, &device);
+        }
+        Err(error) => {
+            findings.fact("chosen", "none");
+            findings.fatal(error, "To run without a GPU, set MEMLANE_BACKEND=host.");
+        }
+    }
+}
+
+fn describe(device: &Device) -> String {
+    let memory = device.memory_info().map_or_else(
+        |error| error.to_string(),
+        |memory| format!("{} free of {}", ByteSize(memory.free), ByteSize(memory.total)),
+    );
+    format!("{}; {memory}", device.description())
+}
+
+/// Each is tried for real: a driver can load and still refuse the work.
+fn abilities(findings: &mut Findings, device: &Device) {
+    findings.section(format!("Abilities of {}", device.backend_name()));
+    let trials = [
+        (
+            "device memory",
+            device.alloc(TRIAL_LEN).map(drop).map_err(Into::into),
+            "Stop the other processes that fill the device or hold it exclusively.",
+        ),
+        (
+            "pinned memory",
+            device.pinned(TRIAL_LEN).map(drop).map_err(Into::into),
+            "Free some RAM, or raise the limit on locked memory (ulimit -l).",
+        ),
+        ("asynchronous copies", round_trip(device), "Look for the driver's messages in dmesg."),
+    ];
+    for (name, outcome, remedy) in trials {
+        if let Err(error) = &outcome {
+            findings.fatal(format!("{name}: {error}"), remedy);
+        }
+        findings.ability(name, outcome);
+    }
+}
+
+fn round_trip(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
+    let stream = device.stream()?;
+    let mut sent = device.pinned(TRIAL_LEN)?;
+    fastrand::fill(&mut sent);
+    let (sent, on_device) = stream.upload(sent, device.alloc(TRIAL_LEN)?).wait()?;
+    let (_, returned) = stream.download(on_device, device.pinned(TRIAL_LEN)?).wait()?;
+    if *sent == *returned { Ok(()) } else { Err("the bytes came back changed".into()) }
+}

@@ -1,0 +1,33 @@
+//! Says what this machine offers, and what to change.
+
+mod backends;
+mod disk;
+mod findings;
+mod limits;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+
+use findings::Findings;
+
+/// Says what this machine offers, and what to change.
+///
+/// The exit status is 1 only if the backend that MEMLANE_BACKEND asks for, or the directory, can't
+/// be used at all.
+#[derive(Parser)]
+#[command(name = "doctor")]
+struct Options {
+    /// The directory that a store would spill to [default: a temporary directory on a real disk]
+    dir: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    let dir = Options::parse().dir.unwrap_or_else(integration_tests::scratch::default_dir);
+    let mut findings = Findings::default();
+    backends::examine(&mut findings);
+    disk::examine(&mut findings, &dir);
+    limits::examine(&mut findings);
+    print!("{findings}");
+    if findings.is_fatal() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
