@@ -1,5 +1,61 @@
-//! A best-fit memory pool.
+//! A best-fit pool of GPU or pinned memory, whose blocks free in stream order.
+//!
+//! ```
+//! use pool_alloc::{Device, Pool};
+//!
+//! let device = Device::auto()?; // a GPU if there is one, else the host
+//! let stream = device.stream()?;
+//! let pool = Pool::device(&device).capacity(64 << 20).build()?;
+//! let staging = Pool::pinned(&device).capacity(8 << 20).build()?;
+//!
+//! let mut host = staging.alloc(1 << 20)?;
+//! host.fill(7);
+//! let (_host, block) = stream.upload(host, pool.alloc_on(1 << 20, &stream)?).wait()?;
+//!
+//! // Kernels on `stream` may still be using the block: whoever gets its memory comes after them.
+//! let address = block.ptr();
+//! drop(block);
+//! assert_eq!(pool.alloc_on(4096, &stream)?.ptr(), address);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Two layers
+//!
+//! [`Ranges`] is safe Rust that hands out parts of a range of numbers: exact best fit, split and
+//! merge. It touches no memory, so it serves as well for offsets in a file. [`Pool`] lays it over
+//! memory from the driver, and adds threads, streams and owned [`Block`]s.
+//!
+//! # Streams
+//!
+//! Dropping a block records no event and calls no driver. Its memory merges with the holes beside
+//! it at once, whatever streams those were freed on, so no free is ever pending when the pool
+//! reports that it is full. What the next owner pays depends on who it is:
+//!
+//! | Next owner | Gets the memory |
+//! |---|---|
+//! | Device memory, on the same stream | At once |
+//! | Device memory, on another stream | At once, and that stream waits for an event |
+//! | Pinned memory, or [`Pool::alloc`] with no stream | After the calling thread has waited for an event |
+//!
+//! The pool avoids both waits where it can, by taking the best fit among the places that need
+//! none. A stream looks at the two ends of the 16 smallest holes that fit; the host looks
+//! everywhere. [`Stats`] counts the waits that remain. Streams that must never wait for each other
+//! should have a pool each.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
 
+mod error;
+mod pool;
 mod ranges;
 
+pub use device_backend::{
+    Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Error as DeviceError,
+    HostBuffer, HostBufferMut, PinnedMemory, Stream,
+};
+pub use error::{Error, Result};
+pub use pool::{Block, Memory, Pool, PoolBuilder, Region, Stats};
 pub use ranges::{DEFAULT_ALIGNMENT, Extent, RangeError, Ranges};

@@ -1,0 +1,175 @@
+//! An owned part of a pool.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, ptr, slice};
+
+use device_backend::{
+    Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, HostBuffer, HostBufferMut,
+    PinnedMemory, Stream,
+};
+
+use super::Memory;
+use super::arena::Arena;
+use crate::{Extent, Result};
+
+/// An owned part of a [`Pool`](crate::Pool). Its contents are arbitrary at first.
+///
+/// A block knows its streams: the one that it was allocated on, and those given to
+/// [`use_on`](Self::use_on). It may be dropped while work on them still uses it, and the memory's
+/// next owner is ordered after that work. Transfers such as [`Stream::upload`] keep the block
+/// until they end, so they work on any stream.
+///
+/// A `Block<PinnedMemory>` derefs to its bytes. If you queue work of your own on it, it is for you
+/// to keep the CPU and transfers away from the block until that has ended.
+pub struct Block<M = DeviceMemory> {
+    arena: Arc<Arena>,
+    /// Only `drop` takes it.
+    extent: Option<Extent>,
+    addr: u64,
+    len: usize,
+    /// Apart from the others, so that a block with one stream needs no lock and no heap.
+    home: Option<Stream>,
+    others: Mutex<Vec<Stream>>,
+    kind: PhantomData<fn() -> M>,
+}
+
+impl<M: Memory> Block<M> {
+    #[inline]
+    pub(super) fn new(arena: Arc<Arena>, extent: Extent, len: usize, home: Option<Stream>) -> Self {
+        let (addr, others) = (extent.offset(), Mutex::default());
+        Self { arena, extent: Some(extent), addr, len, home, others, kind: PhantomData }
+    }
+
+    /// The length that was asked for.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device whose pool this came from.
+    pub fn device(&self) -> &Device {
+        &self.arena.device
+    }
+
+    /// Prepares for work of your own on `stream`, such as a kernel.
+    ///
+    /// The stream waits for what is queued so far on the block's other streams, and becomes one of
+    /// them.
+    pub fn use_on(&self, stream: &Stream) -> Result<()> {
+        self.wait_for_streams(stream)?;
+        let mut others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
+        if !self.home.iter().chain(&*others).any(|known| known.id() == stream.id()) {
+            others.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    /// This also orders `stream` after the memory's earlier owners: the home stream is ordered
+    /// after them, and a block without one was handed out only once they had ended.
+    fn wait_for_streams(&self, stream: &Stream) -> device_backend::Result<()> {
+        self.arena.check_stream(stream)?;
+        let others = self.others.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        (self.home.iter().chain(&others))
+            .filter(|known| known.id() != stream.id())
+            .try_for_each(|known| stream.wait_event(&known.record()))
+    }
+}
+
+impl Block<DeviceMemory> {
+    /// The first byte's address.
+    pub fn ptr(&self) -> DevicePtr {
+        DevicePtr::new(self.addr)
+    }
+}
+
+impl Block<PinnedMemory> {
+    /// The address at which the device's kernels see this memory.
+    pub fn device_ptr(&self) -> DevicePtr {
+        self.arena.device_ptr(self.addr)
+    }
+
+    /// The first byte's address, without borrowing the bytes.
+    #[expect(clippy::cast_possible_truncation, reason = "it was a host address")]
+    pub fn base(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.addr as usize)
+    }
+}
+
+impl<M> Drop for Block<M> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(extent) = self.extent.take() {
+            let others = self.others.get_mut().unwrap_or_else(PoisonError::into_inner);
+            self.arena.free(extent, self.home.iter().chain(&*others));
+        }
+    }
+}
+
+// SAFETY: the arena keeps the memory valid, and the extent keeps other blocks off the range. Work
+// of its earlier owners, and on the block's own streams, is what `order_on` waits for.
+unsafe impl DeviceBuffer for Block<DeviceMemory> {
+    fn device(&self) -> &Device {
+        &self.arena.device
+    }
+
+    fn ptr(&self) -> DevicePtr {
+        DevicePtr::new(self.addr)
+    }
+
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Unlike [`Block::use_on`], this leaves it to the caller to keep the block until the work has
+    /// ended. In return, the memory's next owner never has to wait for `stream`.
+    fn order_on(&self, stream: &Stream) -> device_backend::Result<()> {
+        self.wait_for_streams(stream)
+    }
+}
+
+// SAFETY: the type isn't `Clone`, so one value has the range.
+unsafe impl DeviceBufferMut for Block<DeviceMemory> {}
+
+// SAFETY: the arena keeps the memory, which started zeroed, and the extent keeps other blocks off
+// the range. A pinned block is handed out only after the work of its earlier owners has ended.
+unsafe impl HostBuffer for Block<PinnedMemory> {
+    fn as_ptr(&self) -> *const u8 {
+        self.base()
+    }
+
+    fn len(&self) -> usize {
+        self.len
+    }
+}
+
+// SAFETY: the memory is writable, and the type isn't `Clone`.
+unsafe impl HostBufferMut for Block<PinnedMemory> {}
+
+impl Deref for Block<PinnedMemory> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: as for `HostBuffer`. A transfer that writes to the range would own `self`.
+        unsafe { slice::from_raw_parts(self.base(), self.len) }
+    }
+}
+
+impl DerefMut for Block<PinnedMemory> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { slice::from_raw_parts_mut(self.base(), self.len) }
+    }
+}
+
+impl<M> fmt::Debug for Block<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let addr = format_args!("{:#x}", self.addr);
+        f.debug_struct("Block").field("addr", &addr).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,119 @@
+//! Which streams may still touch which freed addresses.
+//!
+//! This is kept beside the holes, not in them, so a freed block merges at once whatever its
+//! streams. An address stays listed until a fence shows that the work has ended, even if it is
+//! allocated again meanwhile: that can cost a needless wait but never a missing one, and lets a
+//! stream reuse its own memory without changing anything here. Nothing here calls the driver.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use device_backend::{Stream, StreamId};
+
+use super::fence::Fence;
+use super::range_set::RangeSet;
+
+/// How many fences a lane keeps apart, which bounds a look-up while its stream is stalled.
+const MAX_FENCES: usize = 8;
+
+/// How many lanes may be added before all are fenced. A lane keeps its stream alive, and one whose
+/// memory nobody wants would otherwise stay for ever.
+const SWEEP_EVERY: usize = 32;
+
+pub(super) type Fences = Vec<Arc<Fence>>;
+
+/// The frees of one stream.
+pub(super) struct Lane {
+    id: StreamId,
+    stream: Stream,
+    /// Freed since the last fence.
+    unfenced: RangeSet,
+    /// Oldest first. Each fence also covers the sets before its own.
+    fenced: Vec<(Arc<Fence>, RangeSet)>,
+}
+
+impl Lane {
+    fn overlap_end(&self, range: &Range<u64>) -> Option<u64> {
+        let fenced = self.fenced.iter().map(|(_, set)| set);
+        fenced.chain([&self.unfenced]).filter_map(|set| set.overlap_end(range)).max()
+    }
+
+    /// The earliest fence after which this stream leaves `range` alone.
+    fn fence(&mut self, range: &Range<u64>) -> Option<Arc<Fence>> {
+        if self.unfenced.overlap_end(range).is_some() {
+            let fence = Arc::new(Fence::new(&self.stream));
+            self.fenced.push((fence, std::mem::take(&mut self.unfenced)));
+            if self.fenced.len() > MAX_FENCES {
+                let (_, oldest) = self.fenced.remove(0);
+                self.fenced[0].1.absorb(oldest);
+            }
+        }
+        let (fence, _) = self.fenced.iter().rfind(|(_, set)| set.overlap_end(range).is_some())?;
+        Some(fence.clone())
+    }
+}
+
+/// In the methods that take it, `own` is a stream whose work needs no waiting for.
+#[derive(Default)]
+pub(super) struct Lanes {
+    lanes: Vec<Lane>,
+    /// The fewest lanes that there have been since all were last fenced.
+    swept: usize,
+}
+
+impl Lanes {
+    /// Notes that the work queued on `stream` so far may touch `range`.
+    #[inline]
+    pub(super) fn note_free(&mut self, stream: &Stream, range: Range<u64>) {
+        let id = stream.id();
+        let index = self.lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
+            let (stream, unfenced) = (stream.clone(), RangeSet::default());
+            self.lanes.push(Lane { id, stream, unfenced, fenced: Vec::new() });
+            self.lanes.len() - 1
+        });
+        self.lanes[index].unfenced.insert(range);
+    }
+
+    /// If queued work may touch `range`, the next address at which a quiet range could start.
+    #[inline]
+    pub(super) fn busy_until(&self, range: &Range<u64>, own: Option<StreamId>) -> Option<u64> {
+        let others = self.lanes.iter().filter(|lane| Some(lane.id) != own);
+        others.filter_map(|lane| lane.overlap_end(range)).max()
+    }
+
+    /// The fences that stand between `range` and a new owner.
+    pub(super) fn fence(&mut self, range: &Range<u64>, own: Option<StreamId>) -> Fences {
+        let others = self.lanes.iter_mut().filter(|lane| Some(lane.id) != own);
+        others.filter_map(|lane| lane.fence(range)).collect()
+    }
+
+    /// Fences every free so far.
+    pub(super) fn fence_all(&mut self) -> Fences {
+        self.swept = self.lanes.len();
+        self.fence(&(0..u64::MAX), None)
+    }
+
+    #[inline]
+    pub(super) fn sweep_is_due(&self) -> bool {
+        self.lanes.len() >= self.swept + SWEEP_EVERY
+    }
+
+    /// Every fence that hasn't been retired.
+    pub(super) fn outstanding(&self) -> Fences {
+        self.lanes.iter().flat_map(|lane| &lane.fenced).map(|(fence, _)| fence.clone()).collect()
+    }
+
+    /// Forgets what lies behind fences that have passed, and returns the lanes that this empties.
+    #[must_use = "a stream's last handle calls the driver, so drop these outside the lock"]
+    pub(super) fn retire(&mut self) -> Vec<Lane> {
+        for lane in &mut self.lanes {
+            if let Some(last) = lane.fenced.iter().rposition(|(fence, _)| fence.has_passed()) {
+                lane.fenced.drain(..=last);
+            }
+        }
+        let is_idle = |lane: &mut Lane| lane.unfenced.is_empty() && lane.fenced.is_empty();
+        let idle = self.lanes.extract_if(.., is_idle).collect();
+        self.swept = self.swept.min(self.lanes.len());
+        idle
+    }
+}
