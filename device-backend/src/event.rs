@@ -108,6 +108,15 @@ impl Drop for Inner {
     }
 }
 
+/// An event equals its clones.
+impl PartialEq for Event {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Event {}
+
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Event").field("stream", &self.stream_id()).finish_non_exhaustive()

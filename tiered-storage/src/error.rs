@@ -1,8 +1,10 @@
 //! What can go wrong in a store.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use device_backend::ByteSize;
+
+use crate::Tier;
 
 use crate::CheckpointProblem;
 
@@ -16,6 +18,72 @@ pub enum Error {
     /// The device refused or failed.
     #[error(transparent)]
     Device(#[from] device_backend::Error),
+
+    /// What was asked for can never fit the tier's budget.
+    #[error(
+        "{what} needs {} ({asked} bytes) of {tier} memory, but the budget is {} ({budget} bytes); \
+         raise `{setting}`",
+        ByteSize(*asked), ByteSize(*budget)
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// The buffer, or the set of them.
+        what: String,
+        /// The tier that was asked for.
+        tier: Tier,
+        /// The bytes that were asked for.
+        asked: u64,
+        /// The tier's budget.
+        budget: u64,
+        /// The builder's method that sets that budget.
+        setting: &'static str,
+    },
+
+    /// Leases and pins left no room in a tier, until the time to wait for them ran out.
+    #[error(
+        "no room for {} in the {tier} budget of {} after {waited:?}: leases and pins hold {} \
+         ({holders}); drop some, or raise `{setting}`",
+        ByteSize(*asked), ByteSize(*budget), ByteSize(*held)
+    )]
+    #[non_exhaustive]
+    NoRoom {
+        /// The tier that was asked for.
+        tier: Tier,
+        /// The bytes that were needed in one piece.
+        asked: u64,
+        /// The tier's budget.
+        budget: u64,
+        /// The bytes that can't be evicted.
+        held: u64,
+        /// The largest buffers among them.
+        holders: String,
+        /// How long the request waited.
+        waited: Duration,
+        /// The builder's method that sets the budget.
+        setting: &'static str,
+    },
+
+    /// A lease on the buffer stood in the way, until the time to wait for it ran out.
+    #[error("{buffer} was still leased after {waited:?}; drop the lease, or raise `lease_timeout`")]
+    #[non_exhaustive]
+    Leased {
+        /// The buffer.
+        buffer: String,
+        /// How long the request waited.
+        waited: Duration,
+    },
+
+    /// The buffer was read, but was never written, was discarded, or its last write failed.
+    #[error("{buffer} holds no data; write to it first")]
+    #[non_exhaustive]
+    Empty {
+        /// The buffer.
+        buffer: String,
+    },
+
+    /// An argument can't be used, such as a buffer of another store.
+    #[error("{0}")]
+    Invalid(String),
 
     /// The operating system refused or failed a call on a file.
     #[error("can't {action} {}: {source}", path.display())]

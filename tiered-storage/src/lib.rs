@@ -1,9 +1,81 @@
-//! Buffers that move between device, host and file.
+//! Buffers that move between GPU, host memory and disk at the speed of the wire.
+//!
+//! A [`Store`] keeps more bytes than its budgets hold. A lease brings a [`Buffer`] to where it is
+//! needed and evicts others to make room.
+//!
+//! ```
+//! use tiered_storage::{Device, Store, Tier};
+//!
+//! let device = Device::auto()?;
+//! let stream = device.stream()?;
+//! let store = Store::builder(&device)
+//!     .device_budget(4 << 20)
+//!     .host_budget(4 << 20)
+//!     .spill_dir(std::env::temp_dir())
+//!     .build()?;
+//!
+//! // Sixteen layers, of which the device holds four.
+//! let layers = (0..16).map(|_| store.buffer(1 << 20)).collect::<Result<Vec<_>, _>>()?;
+//! for (n, layer) in (0..).zip(&layers) {
+//!     layer.write_host()?.fill(n);
+//! }
+//!
+//! let _plan = store.schedule(&layers)?; // prefetches, and evicts what is needed latest
+//! let mut bytes = vec![0; 1 << 20];
+//! for (n, layer) in (0..).zip(&layers) {
+//!     let lease = layer.read(&stream)?; // launch your kernels on `lease.ptr()`
+//!     stream.read(&lease, &mut bytes)?;
+//!     assert!(bytes.iter().all(|&byte| byte == n));
+//! }
+//! assert!(store.stats().peak(Tier::Device) <= 4 << 20);
+//! # Ok::<(), tiered_storage::Error>(())
+//! ```
+//!
+//! [`Store::open_checkpoint`] makes buffers of a model's safetensors files, without copying them.
+//!
+//! # Design
+//!
+//! - **A move commits only when it has fully succeeded.** Until then its source stands, so a failure
+//!   loses nothing and can be tried again. Spilled data is checksummed.
+//! - **A lease is the only way to an address,** and memory is reused only once the streams that
+//!   leased it have passed their drops.
+//! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
+//! - **Budgets are reserved at build time,** so nothing calls the driver's allocator afterwards.
 
+mod buffer;
+mod builder;
 mod checkpoint;
 mod disk;
 mod error;
+mod keeper;
+mod lease;
+mod mover;
+mod order;
+mod place;
+mod plan;
+mod policy;
+mod scheduler;
+mod shared;
+mod state;
+mod stats;
+mod store;
+mod tier;
 
+pub use buffer::{Buffer, BufferId};
+pub use builder::StoreBuilder;
 pub use checkpoint::CheckpointProblem;
+pub use device_backend::{
+    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer,
+    HostBufferMut, Stream,
+};
 pub use disk::{DiskReport, Fallback, FallbackKind, probe};
 pub use error::{Error, Result};
+pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease};
+pub use plan::Plan;
+pub use state::{Move, State};
+pub use stats::Stats;
+pub use store::Store;
+pub use tier::Tier;
+
+/// Work that has been submitted to a store. Await it, or `wait()` for it.
+pub type Pending<T> = device_backend::Pending<T, Error>;

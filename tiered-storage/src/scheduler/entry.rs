@@ -1,0 +1,140 @@
+//! What the scheduler keeps for each buffer.
+
+use device_backend::Event;
+use pool_alloc::Extent;
+use smallvec::SmallVec;
+
+use super::{RequestId, area::AreaId};
+use crate::{
+    BufferId, State, Tier,
+    disk::{FileCopy, Urgency},
+    state::Access,
+    tier::Tiers,
+};
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub(super) state: State,
+    pub(super) len: usize,
+    pub(super) name: Option<Box<str>>,
+    /// Its memory on the device and on the host.
+    pub(super) rooms: [Option<Extent>; 2],
+    pub(super) file: Option<FileCopy>,
+
+    /// The handle and queued prefetches. With none of them, an idle entry is freed.
+    pub(super) references: u32,
+    /// The requests that name this buffer, oldest first. The first has the turn.
+    pub(super) queue: SmallVec<[RequestId; 2]>,
+    /// Whether the request with the turn waits for the state to change.
+    pub(super) watched: bool,
+    pub(super) eviction: Option<Eviction>,
+    /// The tiers whose policy knows that the buffer is in them.
+    pub(super) ranked: Tiers,
+    /// How many plans name it. They rank it in place of the policies.
+    pub(super) plans: u32,
+    /// Loaded ahead of a use that hasn't come yet.
+    pub(super) prefetched: bool,
+
+    /// Where streams dropped their leases, while any of those is draining.
+    pub(super) fences: SmallVec<[(Event, Access); 1]>,
+    /// The end of the queued upload that is in flight.
+    pub(super) arrival: Option<Event>,
+    /// Of the disk work that is in flight.
+    pub(super) urgency: Option<Urgency>,
+}
+
+/// A buffer is on its way out of a tier, to make room.
+#[derive(Clone, Copy)]
+pub(super) struct Eviction {
+    pub(super) tier: Tier,
+    /// Where the bytes go if this is their only copy.
+    pub(super) to: Tier,
+    /// Whether it stands in line for room in `to`.
+    pub(super) in_line: bool,
+    pub(super) urgent: bool,
+}
+
+impl Entry {
+    /// Where its memory in `tier` is counted. Files are not the scheduler's to divide.
+    pub(super) fn area(&self, tier: Tier) -> Option<AreaId> {
+        match tier {
+            Tier::Device => Some(AreaId::Device),
+            Tier::Host => Some(AreaId::Host),
+            Tier::File => None,
+        }
+    }
+
+    /// Whether it has memory in `area` that only its user can let go of.
+    pub(super) fn is_held(&self, area: AreaId) -> bool {
+        let tier = area.tier();
+        self.area(tier) == Some(area) && self.state.is_leased_in(tier)
+    }
+
+    /// Notes where a stream dropped a lease. A later point on the same stream covers an earlier.
+    pub(super) fn add_fence(&mut self, event: &Event, access: Access) {
+        self.fences.retain(|(old, kind)| (old.stream_id(), *kind) != (event.stream_id(), access));
+        self.fences.push((event.clone(), access));
+    }
+
+    /// The stream work that a new device lease must wait for.
+    pub(super) fn work_before(&self, access: Access) -> impl Iterator<Item = &Event> {
+        let conflicts = move |kind| access == Access::Write || kind == Access::Write;
+        let fences = self.fences.iter().filter(move |(_, kind)| conflicts(*kind));
+        fences.map(|(event, _)| event).chain(&self.arrival)
+    }
+
+    /// How errors speak of the buffer.
+    pub(super) fn describe(&self, id: BufferId) -> String {
+        self.name.as_ref().map_or_else(|| id.to_string(), |name| format!("{name:?}"))
+    }
+}
+
+/// Entries by id. Ids are dense, and are reused.
+#[derive(Default)]
+pub(super) struct Entries {
+    slots: Vec<Entry>,
+    vacant: Vec<BufferId>,
+}
+
+impl Entries {
+    /// `None` if every id is taken.
+    pub(super) fn insert(&mut self, entry: Entry) -> Option<BufferId> {
+        if let Some(id) = self.vacant.pop() {
+            self[id] = entry;
+            return Some(id);
+        }
+        let id = BufferId(u32::try_from(self.slots.len()).ok()?);
+        self.slots.push(entry);
+        Some(id)
+    }
+
+    pub(super) fn remove(&mut self, id: BufferId) {
+        // The reference keeps a vacant slot from being freed twice.
+        self[id] = Entry { references: 1, ..Entry::default() };
+        self.vacant.push(id);
+    }
+
+    /// For ids from a policy, which may be anything.
+    pub(super) fn get(&self, id: BufferId) -> Option<&Entry> {
+        self.slots.get(id.index())
+    }
+
+    /// Vacant slots too, which hold nothing.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (BufferId, &Entry)> {
+        (0..).map(BufferId).zip(&self.slots)
+    }
+}
+
+impl std::ops::Index<BufferId> for Entries {
+    type Output = Entry;
+
+    fn index(&self, id: BufferId) -> &Entry {
+        &self.slots[id.index()]
+    }
+}
+
+impl std::ops::IndexMut<BufferId> for Entries {
+    fn index_mut(&mut self, id: BufferId) -> &mut Entry {
+        &mut self.slots[id.index()]
+    }
+}

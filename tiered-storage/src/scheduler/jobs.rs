@@ -1,0 +1,203 @@
+//! Starting moves, gathering them into batches for the mover, and committing them.
+
+use device_backend::{Event as StreamEvent, Stream};
+
+use super::{
+    Effect, RequestId, Scheduler, Wish,
+    area::{AreaId, footprint},
+    victims::{Purpose, Search},
+};
+use crate::{
+    BufferId, Move, Result, Tier,
+    disk::{FileCopy, Urgency},
+    place::Place,
+    state::{Event, Goal},
+};
+
+/// A batch commits as one. These keep it large enough to hide its own cost, and small enough for
+/// its buffers not to wait long for each other.
+const BATCH_BYTES: usize = 16 << 20;
+const BATCH_ITEMS: usize = 2048;
+
+/// Moves along one route, which succeed or fail together.
+pub(crate) struct Job {
+    pub(crate) from: Option<Tier>,
+    pub(crate) to: Tier,
+    pub(crate) items: Vec<Item>,
+    pub(crate) bytes: usize,
+    pub(crate) urgency: Urgency,
+    /// The caller's stream, in place of the store's own.
+    pub(crate) stream: Option<Stream>,
+    cause: Cause,
+}
+
+/// One buffer's part in a job. The memory is the job's until it is handed back.
+pub(crate) struct Item {
+    id: BufferId,
+    pub(crate) len: usize,
+    pub(crate) from: Option<Place>,
+    /// `None` for a file, where the mover finds the room.
+    pub(crate) to: Option<Place>,
+    /// A host copy to fill on the way.
+    pub(crate) through: Option<Place>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    Request(RequestId),
+    Eviction,
+    /// For a plan, or for the hint with this number.
+    Prefetch(Option<u64>),
+}
+
+/// On whose behalf a move runs.
+pub(super) struct Owner {
+    cause: Cause,
+    urgent: bool,
+    stream: Option<Stream>,
+}
+
+impl Owner {
+    pub(super) fn of(id: RequestId, wish: &Wish) -> Self {
+        let urgent = matches!(wish.goal, Goal::Lease(..));
+        Self { cause: Cause::Request(id), urgent, stream: wish.stream.clone() }
+    }
+
+    pub(super) fn eviction(urgent: bool) -> Self {
+        Self { cause: Cause::Eviction, urgent, stream: None }
+    }
+
+    pub(super) fn prefetch(hint: Option<u64>) -> Self {
+        Self { cause: Cause::Prefetch(hint), urgent: false, stream: None }
+    }
+}
+
+impl Scheduler {
+    /// Starts a move that the state machine asked for, if there is a hole for it.
+    #[inline]
+    pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
+        if !self.take_room(id, it.to()) {
+            return false;
+        }
+        let caches = it.passes_host() && self.take_cache_room(id);
+        if caches {
+            it = it.through_host();
+        }
+        self.step(id, Event::Start(it));
+        for area in it.tiers().iter().filter_map(|tier| self.entries[id].area(tier)) {
+            self.areas[area].moves += 1;
+        }
+        let item = Item {
+            id,
+            len: self.entries[id].len,
+            from: it.from().and_then(|from| self.place(id, from)),
+            to: self.place(id, it.to()),
+            through: if caches { self.place(id, Tier::Host) } else { None },
+        };
+        self.add_to_job(item, it, owner);
+        true
+    }
+
+    #[inline]
+    fn take_room(&mut self, id: BufferId, tier: Tier) -> bool {
+        let entry = &mut self.entries[id];
+        let Some(area) = entry.area(tier) else { return true };
+        entry.rooms[tier as usize] = self.areas[area].alloc(entry.len);
+        entry.rooms[tier as usize].is_some()
+    }
+
+    /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
+    fn take_cache_room(&mut self, id: BufferId) -> bool {
+        let (entry, host) = (&self.entries[id], &self.areas[AreaId::Host]);
+        let len = footprint(entry.len as u64);
+        if !host.line.is_empty() || len > host.ranges.capacity() {
+            return false;
+        }
+        let search =
+            Search { area: AreaId::Host, purpose: Purpose::Cache, clean_only: true, robs: None };
+        // In a cycle, keeping what came first hits as often as any other choice, and costs least.
+        let may_evict = entry.plans == 0;
+        let found = self.take_room(id, Tier::Host)
+            || (may_evict && self.evict_for(&[len], search) && self.take_room(id, Tier::Host));
+        self.prefetcher.host_is_short |= !found;
+        found
+    }
+
+    #[inline]
+    fn add_to_job(&mut self, item: Item, it: Move, owner: &Owner) {
+        let takes = |job: &Job| {
+            (job.from, job.to, job.cause) == (it.from(), it.to(), owner.cause)
+                && job.urgency.is_demand() == owner.urgent
+                && job.bytes + item.len <= BATCH_BYTES
+                && job.items.len() < BATCH_ITEMS
+        };
+        // One request has at most three routes open.
+        let recent = self.open_jobs.iter().enumerate().rev().take(4);
+        let index = recent.filter(|(_, job)| takes(job)).map(|(index, _)| index).next();
+        let index = index.unwrap_or_else(|| {
+            self.open_jobs.push(Job {
+                from: it.from(),
+                to: it.to(),
+                items: Vec::new(),
+                bytes: 0,
+                urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
+                stream: owner.stream.clone(),
+                cause: owner.cause,
+            });
+            self.open_jobs.len() - 1
+        });
+        let job = &mut self.open_jobs[index];
+        if it.tiers().has(Tier::File) && !owner.urgent {
+            self.entries[item.id].urgency = Some(job.urgency.clone());
+        }
+        job.bytes += item.len;
+        job.items.push(item);
+    }
+
+    /// Every copy of an upload is on a stream, and ends at `arrival`.
+    pub(crate) fn job_queued(&mut self, job: &Job, arrival: &StreamEvent) {
+        for item in &job.items {
+            self.step(item.id, Event::Queued);
+            self.entries[item.id].arrival = Some(arrival.clone());
+        }
+        self.changed.extend(job.items.iter().rev().map(|item| item.id));
+    }
+
+    /// Nothing touches the job's memory any more. A job to a file brings a copy for each item.
+    pub(crate) fn job_ended(&mut self, mut job: Job, outcome: Result<Vec<FileCopy>>) {
+        let (mut copies, error) = match outcome {
+            Ok(copies) => (copies.into_iter(), None),
+            Err(error) => (Vec::new().into_iter(), Some(error)),
+        };
+        // Their file copies go too, so that an extent is free by the time its move is reported.
+        let ids: Vec<_> = job.items.drain(..).map(|item| item.id).collect();
+        for &id in &ids {
+            let entry = &mut self.entries[id];
+            (entry.arrival, entry.urgency) = (None, None);
+            if let Some(copy) = copies.next() {
+                entry.file = Some(copy);
+            }
+            let tiers = entry.state.moving().into_iter().flat_map(|it| it.tiers().iter());
+            for area in tiers.filter_map(|tier| entry.area(tier)) {
+                self.areas[area].moves -= 1;
+                self.areas[area].changed = true;
+            }
+            self.step(id, if error.is_none() { Event::Finished } else { Event::Failed });
+        }
+        self.changed.extend(ids.iter().rev());
+        if let (None, Some(from)) = (&error, job.from) {
+            self.stats.moved[from as usize][job.to as usize] += job.bytes as u64;
+        }
+        match (job.cause, error) {
+            (Cause::Prefetch(hint), error) => {
+                self.prefetch_ended(hint, ids.len(), job.bytes, error)
+            }
+            (Cause::Request(id), Some(error)) => self.finish(id, Err(error)),
+            (Cause::Eviction, Some(error)) => {
+                ids.into_iter().for_each(|id| self.fail_eviction(id, error.clone()));
+            }
+            (_, None) => {}
+        }
+        self.effects.extend(job.stream.map(|stream| Effect::Drop(Box::new(stream))));
+    }
+}

@@ -1,0 +1,71 @@
+//! Handing leases out and taking them back.
+
+use device_backend::Event as StreamEvent;
+
+use super::Scheduler;
+use crate::{
+    BufferId, Tier,
+    place::Place,
+    state::{Access, Event},
+};
+
+/// Leases that have been counted, in the order in which their buffers were named.
+#[derive(Default)]
+pub(crate) struct Grant {
+    pub(crate) buffers: Vec<BufferId>,
+    pub(crate) places: Vec<(Place, usize)>,
+    /// Stream work that must end before device memory is used.
+    pub(crate) after: Vec<StreamEvent>,
+}
+
+impl Scheduler {
+    pub(super) fn grant(&mut self, buffers: Vec<BufferId>, tier: Tier, access: Access) -> Grant {
+        let (mut places, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
+        for &id in &buffers {
+            self.step(id, Event::Grant(tier, access));
+            let entry = &self.entries[id];
+            places.extend(self.place(id, tier).map(|place| (place, entry.len)));
+            for event in entry.work_before(access).filter(|_| tier == Tier::Device) {
+                // Neighbours mostly share their events. Waiting for one twice is only wasteful.
+                if !after.iter().rev().take(4).any(|known| known == event) {
+                    after.push(event.clone());
+                }
+            }
+        }
+        Grant { buffers, places, after }
+    }
+
+    /// Leases were dropped. Those on the device drain from `fence` until [`Self::leases_passed`].
+    pub(crate) fn leases_dropped(
+        &mut self,
+        buffers: &[BufferId],
+        tier: Tier,
+        access: Access,
+        fence: Option<&StreamEvent>,
+    ) {
+        for &id in buffers {
+            self.step(id, Event::Dropped(tier, access));
+            if let Some(fence) = fence {
+                self.entries[id].add_fence(fence, access);
+            }
+        }
+        self.leases_changed(buffers);
+        self.unpark();
+    }
+
+    pub(crate) fn leases_passed(&mut self, buffers: &[BufferId], access: Access, ok: bool) {
+        for &id in buffers {
+            self.step(id, Event::Passed { access, ok });
+            let entry = &mut self.entries[id];
+            if !entry.state.is_draining() {
+                entry.fences.clear();
+            }
+        }
+        self.leases_changed(buffers);
+    }
+
+    fn leases_changed(&mut self, buffers: &[BufferId]) {
+        self.changed.extend(buffers);
+        self.areas.iter_mut().for_each(|area| area.changed = true);
+    }
+}

@@ -1,0 +1,245 @@
+//! Every decision of a store, under one lock: who gets room, who is evicted, what is prefetched.
+//!
+//! Nothing here blocks, or calls a driver, a disk or a waker. Such work is queued as an [`Effect`],
+//! which the caller carries out once it has unlocked.
+//!
+//! A caller's wish is a *request*: one goal for a set of buffers. Requests on a buffer take turns
+//! in order of arrival. For each buffer the state machine says whether the goal holds, must be
+//! waited for, or needs a move. A move first stands in its area's line for room, and the head of
+//! that line causes evictions. When no line is waiting, plans and hints prefetch.
+
+mod area;
+mod entry;
+mod eviction;
+mod jobs;
+mod leases;
+mod prefetch;
+mod request;
+mod room;
+mod victims;
+mod windows;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use area::AreaId;
+pub(crate) use area::{Area, footprint};
+use entry::{Entries, Entry};
+pub(crate) use jobs::{Item, Job};
+pub(crate) use leases::Grant;
+pub(crate) use prefetch::PlanId;
+use prefetch::Prefetcher;
+pub(crate) use request::{Reply, Wish};
+use request::{Request, RequestId};
+
+use crate::{
+    BufferId, Error, Result, State, Tier,
+    disk::FileCopy,
+    place::{Bases, Place},
+    state::{self, Event, Goal, Verdict},
+    stats::Stats,
+    tier::Tiers,
+};
+
+pub(crate) struct Scheduler {
+    settings: Settings,
+    entries: Entries,
+    areas: [Area; AreaId::ALL.len()],
+    requests: BTreeMap<RequestId, Request>,
+    next_request: u64,
+    /// Requests that can get further.
+    runnable: VecDeque<RequestId>,
+    /// Requests that wait for a lease to be dropped, and hold nothing meanwhile.
+    parked: BTreeSet<RequestId>,
+    /// Buffers whose state has changed since those who wait on them last looked.
+    changed: Vec<BufferId>,
+    prefetcher: Prefetcher,
+    /// Moves that have started and are still being gathered into batches.
+    open_jobs: Vec<Job>,
+    effects: Vec<Effect>,
+    stats: Stats,
+}
+
+pub(crate) struct Settings {
+    pub(crate) bases: Bases,
+    pub(crate) can_spill: bool,
+    pub(crate) look_ahead: u64,
+    pub(crate) lease_timeout: Duration,
+}
+
+/// Work for whoever unlocks the scheduler.
+pub(crate) enum Effect {
+    Launch(Job),
+    Reply(Box<dyn Reply>, Result<Grant>),
+    /// Call [`Scheduler::expire`] at this time.
+    Alarm(Instant),
+    /// Something whose destructor may run the user's code.
+    Drop(Box<dyn Send>),
+}
+
+/// What a new buffer starts from.
+pub(crate) enum Origin {
+    Nothing,
+    File(FileCopy),
+}
+
+impl Scheduler {
+    pub(crate) fn new(settings: Settings, device: Area, host: Area) -> Self {
+        Self {
+            settings,
+            entries: Entries::default(),
+            areas: [device, host],
+            requests: BTreeMap::new(),
+            next_request: 0,
+            runnable: VecDeque::new(),
+            parked: BTreeSet::new(),
+            changed: Vec::new(),
+            prefetcher: Prefetcher::default(),
+            open_jobs: Vec::new(),
+            effects: Vec::new(),
+            stats: Stats::default(),
+        }
+    }
+
+    pub(crate) fn add_buffer(
+        &mut self,
+        len: usize,
+        name: Option<Box<str>>,
+        origin: Origin,
+    ) -> Result<BufferId> {
+        let mut entry = Entry { len, name, references: 1, ..Entry::default() };
+        if let Origin::File(copy) = origin {
+            (entry.state, entry.file) = (State::lent(Tier::File), Some(copy));
+        }
+        let full = || Error::Invalid(format!("a store holds at most {} buffers", 1u64 << 32));
+        self.entries.insert(entry).ok_or_else(full)
+    }
+
+    /// Gives up a reference. Requests, leases and moves that are under way keep the buffer.
+    pub(crate) fn release_buffer(&mut self, id: BufferId) {
+        self.entries[id].references -= 1;
+        self.changed.push(id);
+    }
+
+    pub(crate) fn state(&self, id: BufferId) -> State {
+        self.entries[id].state
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.stats.clone();
+        for id in AreaId::ALL {
+            let (area, usage) = (&self.areas[id], &mut stats.tiers[id.tier() as usize]);
+            usage.used += area.ranges.used();
+            usage.peak += area.peak;
+            usage.budget += area.ranges.capacity();
+        }
+        stats
+    }
+
+    /// Takes everything as far as it can go, and returns what must be done about it.
+    pub(crate) fn run(&mut self) -> Vec<Effect> {
+        loop {
+            if let Some(id) = self.changed.pop() {
+                self.review(id);
+            } else if let Some(id) = self.runnable.pop_front() {
+                self.advance(id);
+            } else if let Some(id) = AreaId::ALL.into_iter().rfind(|&id| self.areas[id].changed) {
+                self.areas[id].changed = false;
+                self.serve_line(id);
+            } else if !self.prefetch() {
+                break;
+            }
+        }
+        self.effects.extend(self.open_jobs.drain(..).map(Effect::Launch));
+        std::mem::take(&mut self.effects)
+    }
+
+    /// Feeds the state machine, and carries out what concerns the buffer's own memory.
+    #[inline]
+    fn step(&mut self, id: BufferId, event: Event) -> Verdict {
+        let before = self.entries[id].state;
+        let (after, actions) = state::step(before, event);
+        debug_assert_ne!(actions.verdict, Verdict::Impossible, "{event:?} in {before:?}");
+        if after != before {
+            self.entries[id].state = after;
+            for tier in actions.release.iter() {
+                self.release(id, tier);
+            }
+            self.rank(id);
+            if after.awaits_only_streams()
+                && let Some(area) = self.entries[id].area(Tier::Device)
+            {
+                self.areas[area].leaving.insert(id);
+            }
+        }
+        actions.verdict
+    }
+
+    fn release(&mut self, id: BufferId, tier: Tier) {
+        let entry = &mut self.entries[id];
+        let Some(area) = entry.area(tier) else {
+            entry.file = None;
+            return;
+        };
+        let area = &mut self.areas[area];
+        if let Some(extent) = entry.rooms[tier as usize].take() {
+            area.ranges.free(extent);
+        }
+        entry.prefetched &= tier != Tier::Device;
+        area.leaving.remove(&id);
+        area.changed = true;
+    }
+
+    /// Tells the policies of copies that have come or gone.
+    #[inline]
+    fn rank(&mut self, id: BufferId) {
+        let entry = &mut self.entries[id];
+        for tier in [Tier::Device, Tier::Host] {
+            let ranks = entry.state.is_in(tier) && entry.plans == 0 && entry.len > 0;
+            if ranks != entry.ranked.has(tier)
+                && let Some(area) = entry.area(tier)
+            {
+                let policy = &mut self.areas[area].policy;
+                if ranks {
+                    policy.entered(id, entry.len)
+                } else {
+                    policy.left(id)
+                }
+                entry.ranked = (entry.ranked - Tiers::only(tier)) | Tiers::only(tier).when(ranks);
+            }
+        }
+    }
+
+    /// Lets whoever waits on a buffer see its new state, and frees it if nothing names it.
+    fn review(&mut self, id: BufferId) {
+        if self.entries[id].eviction.is_some() {
+            self.continue_eviction(id);
+        }
+        let entry = &mut self.entries[id];
+        if entry.eviction.is_some() {
+            return;
+        }
+        if std::mem::take(&mut entry.watched) {
+            let request = entry.queue[0];
+            self.look_again(request, id);
+        } else if entry.references == 0
+            && entry.queue.is_empty()
+            && self.step(id, Event::Want(Goal::Discard)) == Verdict::Ready
+        {
+            self.entries.remove(id);
+            self.areas.iter_mut().for_each(|area| area.policy.forget(id));
+        }
+    }
+
+    /// Where the buffer's memory in `tier` is, if it has any.
+    #[inline]
+    fn place(&self, id: BufferId, tier: Tier) -> Option<Place> {
+        let entry = &self.entries[id];
+        match tier {
+            Tier::File => entry.file.clone().map(Place::File),
+            _ => Some(self.settings.bases.at(tier, entry.rooms[tier as usize].as_ref()?.offset())),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Serving an area's line: giving room to its head, and evicting until there is some.
+
+use std::cmp::Reverse;
+
+use device_backend::ByteSize;
+
+use super::{
+    RequestId, Scheduler,
+    area::{AreaId, Need, Waiter, footprint},
+    jobs::Owner,
+    request::Obstacle,
+    victims::{Purpose, Search},
+};
+use crate::{Error, state::Verdict};
+
+/// How far down the line evictions run ahead, so that write-backs overlap the loads before them.
+const AHEAD_BYTES: u64 = 256 << 20;
+const AHEAD_NEEDS: usize = 2048;
+/// Each waiter that joins or is served causes a search, so this bounds the cost of a long line.
+const AHEAD_WAITERS: usize = 32;
+
+impl Scheduler {
+    pub(super) fn join_line(&mut self, area: AreaId, need: Need) {
+        let area = &mut self.areas[area];
+        area.line.push_back(need);
+        area.changed |= area.line.len() <= AHEAD_WAITERS;
+    }
+
+    pub(super) fn serve_line(&mut self, area: AreaId) {
+        while let Some(&head) = self.areas[area].line.front() {
+            self.areas[area].refusal.take_if(|(refused, _)| *refused != head.waiter);
+            if !self.try_serve(area, head) {
+                return self.make_room(area, head);
+            }
+        }
+        self.areas[area].refusal = None;
+    }
+
+    /// Says whether the head has left the line.
+    fn try_serve(&mut self, area: AreaId, head: Need) -> bool {
+        let id = match head.waiter {
+            Waiter::Request(id) => id,
+            Waiter::Eviction(buffer) => {
+                let served = self.serve_eviction(buffer);
+                self.areas[area].line.drain(..usize::from(served));
+                return served;
+            }
+        };
+        let Some(member) = head.buffer else {
+            let fits = self.areas[area].ranges.largest_hole() >= head.len;
+            if fits {
+                self.restart(id);
+            }
+            return fits;
+        };
+        let wish = &self.requests[&id].wish;
+        let (goal, owner) = (wish.goal, Owner::of(id, wish));
+        match self.verdict(member, goal) {
+            Verdict::Needs(it) if self.try_start(member, it, &owner) => {
+                self.entries[member].watched = true;
+            }
+            Verdict::Needs(_) => return false,
+            // Its state has changed while it stood in line.
+            _ => self.look_again(id, member),
+        }
+        self.areas[area].line.pop_front();
+        self.requests.entry(id).and_modify(|request| request.in_line[area] -= 1);
+        true
+    }
+
+    /// Evicts for the head and those behind it, or finds out that the head can't be served.
+    fn make_room(&mut self, area: AreaId, head: Need) {
+        let refusal = self.areas[area].refusal.as_ref().map(|(_, error)| error.clone());
+        let needs = if refusal.is_some() { vec![head.len] } else { self.needs_ahead(area) };
+        let purpose = match head.waiter {
+            Waiter::Eviction(id) if self.settings.can_spill => Purpose::Demotion(id),
+            _ => Purpose::Demand,
+        };
+        let search = Search { area, purpose, clean_only: refusal.is_some(), robs: None };
+        if self.evict_for(&needs, search) {
+            return;
+        }
+        if let Purpose::Demotion(id) = purpose {
+            self.areas[area].line.pop_front();
+            self.areas[area].changed = true;
+            return self.divert_to_file(id);
+        }
+        if self.areas[area].is_settling() {
+            return;
+        }
+        match head.waiter {
+            Waiter::Request(id) => {
+                let robs = Some((id, head.buffer.is_none()));
+                if self.evict_for(&[head.len], Search { robs, ..search }) || self.clear(area, id) {
+                    return;
+                }
+                match refusal {
+                    Some(error) => self.finish(id, Err(error)),
+                    None => self.park(id, Obstacle::Room { area, asked: head.len }),
+                }
+            }
+            Waiter::Eviction(id) => {
+                self.areas[area].line.pop_front();
+                self.areas[area].changed = true;
+                self.fail_eviction(id, Error::NoSpillDir { asked: head.len });
+            }
+        }
+    }
+
+    /// The lengths that the front of the line needs holes for, the head's first.
+    fn needs_ahead(&self, area: AreaId) -> Vec<u64> {
+        let area = &self.areas[area];
+        let mut spare = area.ranges.largest_hole();
+        let (mut needs, mut bytes, mut waiters, mut last) = (Vec::new(), 0, 0, None);
+        for need in area.line.iter().take(AHEAD_NEEDS) {
+            waiters += usize::from(last.replace(need.waiter) != Some(need.waiter));
+            if waiters > AHEAD_WAITERS || (bytes >= AHEAD_BYTES && needs.len() >= 2) {
+                break;
+            }
+            if need.len <= spare && !needs.is_empty() {
+                spare -= need.len;
+            } else {
+                needs.push(need.len);
+                bytes += need.len;
+            }
+        }
+        needs
+    }
+
+    /// A set's own buffers may lie so that the rest of it can't fit. Asks, once, for one hole that
+    /// holds them all, even at the price of moving some out and in again.
+    fn clear(&mut self, area: AreaId, id: RequestId) -> bool {
+        let Some(request) = self.requests.get_mut(&id) else { return false };
+        if request.members.len() == 1 || std::mem::replace(&mut request.cleared, true) {
+            return false;
+        }
+        let members = request.members.iter().map(|&member| &self.entries[member]);
+        let movable = members.filter(|it| it.area(area.tier()) == Some(area) && !it.is_held(area));
+        let len = movable.map(|entry| footprint(entry.len as u64)).sum();
+        request.leave_lines(id, &mut self.areas);
+        request.in_line[area] = 1;
+        self.areas[area].line.push_front(Need { waiter: Waiter::Request(id), buffer: None, len });
+        true
+    }
+
+    pub(super) fn no_room(&self, area: AreaId, asked: u64) -> Error {
+        const NAMED: usize = 4;
+        let mut held: Vec<_> = self.entries.iter().filter(|(_, it)| it.is_held(area)).collect();
+        held.sort_by_key(|(_, entry)| Reverse(entry.len));
+        let mut holders: Vec<_> = (held.iter().take(NAMED))
+            .map(|(id, entry)| format!("{} of {}", entry.describe(*id), ByteSize(entry.len as u64)))
+            .collect();
+        if held.len() > NAMED {
+            holders.push(format!("and {} more", held.len() - NAMED));
+        }
+        Error::NoRoom {
+            tier: area.tier(),
+            asked,
+            budget: self.areas[area].ranges.capacity(),
+            held: held.iter().map(|(_, entry)| entry.len as u64).sum(),
+            holders: holders.join(", "),
+            waited: self.settings.lease_timeout,
+            setting: area.setting(),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What a store's handles, leases and jobs share, and the one way to the scheduler.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use device_backend::{Completer, Device, DeviceMemory, PinnedMemory, Stream};
+
+use crate::{
+    Buffer, BufferId, Error, Pending, Result,
+    disk::Disk,
+    keeper::Keeper,
+    mover::Mover,
+    scheduler::{Effect, Grant, Reply, Scheduler, Wish},
+    state::Goal,
+};
+
+/// Every lease and every job holds this, so the memory outlives whatever can touch it.
+pub(crate) struct Shared {
+    pub(crate) device: Device,
+    pub(crate) scheduler: Mutex<Scheduler>,
+    pub(crate) mover: Mover,
+    pub(crate) disk: Disk,
+    pub(crate) keeper: Keeper,
+    pub(crate) _memory: (DeviceMemory, PinnedMemory),
+}
+
+impl Shared {
+    /// For looking only. Changes go through [`update`](Self::update).
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
+        self.scheduler.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the scheduler, lets it run, and carries out its effects once it is unlocked.
+    pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let mut scheduler = self.lock();
+        let result = change(&mut scheduler);
+        let mut effects = scheduler.run();
+        drop(scheduler);
+        // Jobs first: the links shouldn't idle behind a waker, or be stranded by its panic.
+        effects.sort_by_key(|effect| !matches!(effect, Effect::Launch(_) | Effect::Alarm(_)));
+        for effect in effects {
+            match effect {
+                Effect::Launch(job) => self.launch(job),
+                Effect::Alarm(at) => self.keeper.alarm(at),
+                Effect::Reply(reply, outcome) => reply.send(self, outcome),
+                Effect::Drop(value) => drop(value),
+            }
+        }
+        result
+    }
+
+    /// Submits a request. `finish` turns what is granted into the result.
+    pub(crate) fn request<'a, T: Send + 'static>(
+        self: &Arc<Self>,
+        goal: Goal,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        stream: Option<&Stream>,
+        finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let checked = stream.map_or(Ok(()), |stream| self.check_stream(stream));
+        let buffers = match checked.and_then(|()| self.ids(buffers)) {
+            Ok(buffers) => buffers,
+            Err(error) => return Pending::ready(Err(error)),
+        };
+        let (pending, reply) = reply_with(finish);
+        let wish = Wish { goal, buffers, stream: stream.cloned(), reply };
+        self.update(|scheduler| scheduler.submit(wish));
+        pending
+    }
+
+    /// The ids stay good for as long as the buffers are borrowed.
+    pub(crate) fn ids<'a>(
+        self: &Arc<Self>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Result<Vec<BufferId>> {
+        let buffers = buffers.into_iter();
+        let mut ids = Vec::with_capacity(buffers.size_hint().0);
+        for buffer in buffers {
+            if !Arc::ptr_eq(buffer.shared(), self) {
+                return Err(Error::Invalid(format!("{} belongs to another store", buffer.id())));
+            }
+            ids.push(buffer.id());
+        }
+        Ok(ids)
+    }
+
+    pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
+        if *stream.device() == self.device {
+            return Ok(());
+        }
+        let (theirs, ours) = (stream.device().description(), self.device.description());
+        Err(Error::Invalid(format!("the stream is on {theirs}, but the store is on {ours}")))
+    }
+}
+
+/// A handle, and the reply that resolves it through `finish`.
+pub(crate) fn reply_with<T: Send + 'static>(
+    finish: impl FnOnce(&Arc<Shared>, Grant) -> Result<T> + Send + 'static,
+) -> (Pending<T>, Box<dyn Reply>) {
+    struct Resolver<T, F>(Completer<T, Error>, F);
+
+    impl<T: Send, F: FnOnce(&Arc<Shared>, Grant) -> Result<T> + Send> Reply for Resolver<T, F> {
+        fn send(self: Box<Self>, shared: &Arc<Shared>, outcome: Result<Grant>) {
+            let Self(completer, finish) = *self;
+            completer.complete(outcome.and_then(|grant| finish(shared, grant)));
+        }
+
+        fn is_detached(&self) -> bool {
+            self.0.is_detached()
+        }
+    }
+
+    let (pending, completer) = Pending::channel();
+    (pending, Box::new(Resolver(completer, finish)))
+}

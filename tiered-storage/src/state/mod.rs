@@ -1,0 +1,331 @@
+//! One buffer's state machine: a pure function from a state and an event to a state and actions.
+//!
+//! It knows nothing of addresses, budgets, threads or other buffers. The scheduler feeds it events
+//! and carries out what it answers.
+
+#[cfg(test)]
+mod tests;
+
+use crate::tier::{Tier, Tiers};
+
+/// Where a buffer's bytes are, and what is being done with them, at one moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct State {
+    /// The tiers that hold the current bytes.
+    valid: Tiers,
+    /// The tiers that hold memory: the valid ones, a move's targets, and stale copies in use.
+    held: Tiers,
+    /// Whether the file copy is the caller's file, which costs nothing to keep.
+    lent_file: bool,
+    moving: Option<Move>,
+    /// Read leases, by tier.
+    readers: [u32; 3],
+    writer: Option<Tier>,
+    /// Device leases that were dropped but that their streams haven't passed, by [`Access`].
+    draining: [u32; 2],
+}
+
+/// A copy between tiers that is in flight.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Move {
+    from: Option<Tier>,
+    to: Tier,
+    /// Whether it is a move proper, which gives up what it leaves, or makes one more clean copy.
+    leaves: bool,
+    /// A load from file to device that fills a host copy on its way.
+    through_host: bool,
+    /// All that is left of it is a device copy, which a lease's stream can wait for.
+    queued: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+/// What a caller or the scheduler wants to become true.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Goal {
+    /// A lease could be granted.
+    Lease(Tier, Access),
+    /// The tier is the fastest that has the bytes, and what was left is released.
+    MoveTo(Tier),
+    /// The device has a copy, and the other copies are kept.
+    Load,
+    /// `tier` holds no memory. If it has the only copy, that goes to `to`.
+    Evict { tier: Tier, to: Tier },
+    /// The buffer holds no data and no memory.
+    Discard,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Event {
+    Want(Goal),
+    /// Room has been found for the move that [`Verdict::Needs`] asked for.
+    Start(Move),
+    /// The move's last step, a device copy, is on a stream.
+    Queued,
+    Finished,
+    Failed,
+    /// A lease is handed out, [`Goal::Lease`] having been ready.
+    Grant(Tier, Access),
+    /// A lease was dropped. One on the device drains until [`Event::Passed`].
+    Dropped(Tier, Access),
+    /// A dropped device lease's stream has passed the drop, with or without an error.
+    Passed {
+        access: Access,
+        ok: bool,
+    },
+}
+
+/// The answer to an event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// The goal holds, or the event has been applied.
+    Ready,
+    /// Find room for this move and start it.
+    Needs(Move),
+    /// Work is under way that ends by itself. Ask again then.
+    Busy,
+    /// A lease is in the way, and only its holder can end that.
+    Leased,
+    /// There is no data to read.
+    Empty,
+    /// The event can't happen in this state, which is unchanged.
+    Impossible,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Actions {
+    pub(crate) verdict: Verdict,
+    /// The tiers whose memory nothing uses any more.
+    pub(crate) release: Tiers,
+}
+
+/// The state machine.
+#[inline]
+pub(crate) fn step(before: State, event: Event) -> (State, Actions) {
+    let mut state = before;
+    let Some(verdict) = state.apply(event) else {
+        return (before, Actions { verdict: Verdict::Impossible, release: Tiers::NONE });
+    };
+    state.held = state.needed();
+    state.lent_file &= state.held.has(Tier::File);
+    (state, Actions { verdict, release: before.held - state.held })
+}
+
+impl State {
+    /// The fastest tier that has the bytes, or `None` if the buffer holds no data.
+    pub fn tier(&self) -> Option<Tier> {
+        self.valid.iter().next()
+    }
+
+    /// Whether `tier` has a valid copy.
+    pub fn is_in(&self, tier: Tier) -> bool {
+        self.valid.has(tier)
+    }
+
+    /// The move that is in flight. Its source stays valid until it has fully succeeded.
+    pub fn moving(&self) -> Option<Move> {
+        self.moving
+    }
+
+    /// Whether a lease on the buffer is alive.
+    pub fn is_leased(&self) -> bool {
+        !self.leased().is_empty()
+    }
+
+    /// A buffer whose bytes are in the caller's own storage.
+    pub(crate) fn lent(tier: Tier) -> Self {
+        let only = Tiers::only(tier);
+        Self { valid: only, held: only, lent_file: tier == Tier::File, ..Self::default() }
+    }
+
+    pub(crate) fn holds(&self, tier: Tier) -> bool {
+        self.held.has(tier)
+    }
+
+    pub(crate) fn is_leased_in(&self, tier: Tier) -> bool {
+        self.leased().has(tier)
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.draining != [0, 0]
+    }
+
+    /// Whether the device memory is stale, and goes once the dropped leases have drained.
+    pub(crate) fn awaits_only_streams(&self) -> bool {
+        self.is_draining()
+            && !(self.valid | self.leased()).has(Tier::Device)
+            && self.moving.is_none_or(|it| it.to != Tier::Device)
+    }
+
+    /// Whether `tier`'s copy can go without writing anything.
+    pub(crate) fn is_clean(&self, tier: Tier) -> bool {
+        self.valid != Tiers::only(tier)
+    }
+
+    fn leased(&self) -> Tiers {
+        let read = |tier| Tiers::only(tier).when(self.readers[tier as usize] > 0);
+        let written = self.writer.map_or(Tiers::NONE, Tiers::only);
+        read(Tier::Device) | read(Tier::Host) | read(Tier::File) | written
+    }
+
+    /// The tiers whose memory can't be released.
+    fn needed(&self) -> Tiers {
+        let moving = self.moving.map_or(Tiers::NONE, |it| it.tiers());
+        self.valid | self.leased() | moving | Tiers::only(Tier::Device).when(self.is_draining())
+    }
+
+    /// `None` if the event is impossible.
+    #[inline]
+    fn apply(&mut self, event: Event) -> Option<Verdict> {
+        match event {
+            Event::Want(goal) => return Some(self.want(goal)),
+            Event::Start(it) => {
+                self.can_start(it).then_some(())?;
+                self.moving = Some(it);
+            }
+            Event::Queued => {
+                self.moving.as_mut().filter(|it| it.is_upload())?.queued = true;
+            }
+            Event::Finished => {
+                let it = self.moving.take()?;
+                self.valid = (self.valid | it.targets()) - self.left_by(it);
+            }
+            Event::Failed => _ = self.moving.take()?,
+            Event::Grant(tier, access) => {
+                (self.lease(tier, access) == Verdict::Ready).then_some(())?;
+                match access {
+                    Access::Read => self.readers[tier as usize] += 1,
+                    Access::Write => (self.writer, self.valid) = (Some(tier), Tiers::only(tier)),
+                }
+            }
+            Event::Dropped(tier, access) => {
+                match access {
+                    Access::Read => count_down(&mut self.readers[tier as usize])?,
+                    Access::Write => _ = self.writer.take_if(|held| *held == tier)?,
+                }
+                self.draining[access as usize] += u32::from(tier == Tier::Device);
+            }
+            Event::Passed { access, ok } => {
+                count_down(&mut self.draining[access as usize])?;
+                if access == Access::Write && !ok {
+                    // Nobody knows how much of the write happened.
+                    self.valid = self.valid - Tiers::only(Tier::Device);
+                }
+            }
+        }
+        Some(Verdict::Ready)
+    }
+
+    #[inline]
+    fn want(&mut self, goal: Goal) -> Verdict {
+        match goal {
+            Goal::Lease(tier, access) => self.lease(tier, access),
+            _ if self.moving.is_some() => Verdict::Busy,
+            Goal::Load if self.is_in(Tier::Device) => Verdict::Ready,
+            Goal::Load => self.bring(Tier::Device, false),
+            Goal::MoveTo(tier) if self.valid.is_empty() || self.is_in(tier) => {
+                self.give_up(Tiers::faster_than(tier))
+            }
+            Goal::MoveTo(tier) => self.bring(tier, true),
+            Goal::Evict { tier, .. } if self.is_clean(tier) => self.give_up(Tiers::only(tier)),
+            Goal::Evict { to, .. } => self.bring(to, true),
+            Goal::Discard => self.give_up(self.held),
+        }
+    }
+
+    #[inline]
+    fn lease(&self, tier: Tier, access: Access) -> Verdict {
+        if self.writer.is_some() || (access == Access::Write && self.is_leased()) {
+            return Verdict::Leased;
+        }
+        match self.moving {
+            Some(it) if it.queued && (tier, access) == (Tier::Device, Access::Read) => {
+                Verdict::Ready
+            }
+            Some(_) => Verdict::Busy,
+            None if self.is_in(tier) => Verdict::Ready,
+            None if self.valid.is_empty() && access == Access::Read => Verdict::Empty,
+            None => self.bring(tier, false),
+        }
+    }
+
+    /// Asks for a copy in a tier that has none. With no source, the copy is zeros.
+    #[inline]
+    fn bring(&self, to: Tier, leaves: bool) -> Verdict {
+        let from = if self.is_in(Tier::Host) { Some(Tier::Host) } else { self.tier() };
+        let it = Move { from, to, leaves, through_host: false, queued: false };
+        if self.writer.is_some() || self.leased().meets(self.left_by(it) | it.targets()) {
+            Verdict::Leased
+        } else if self.can_start(it) {
+            Verdict::Needs(it)
+        } else {
+            Verdict::Busy
+        }
+    }
+
+    fn can_start(&self, it: Move) -> bool {
+        self.moving.is_none()
+            && self.writer.is_none()
+            && self.draining[Access::Write as usize] == 0
+            && it.from.map_or(self.valid.is_empty(), |from| self.is_in(from))
+            && !self.held.meets(it.targets())
+            && !self.leased().meets(self.left_by(it))
+    }
+
+    /// The copies that a finished move gives up.
+    fn left_by(&self, it: Move) -> Tiers {
+        let source = it.from.filter(|&from| !(from == Tier::File && self.lent_file));
+        (Tiers::faster_than(it.to) | source.map_or(Tiers::NONE, Tiers::only)).when(it.leaves)
+    }
+
+    /// Drops copies. The goal is reached once their memory has gone too.
+    fn give_up(&mut self, tiers: Tiers) -> Verdict {
+        if self.leased().meets(tiers) {
+            return Verdict::Leased;
+        }
+        self.valid = self.valid - tiers;
+        if self.needed().meets(tiers) { Verdict::Busy } else { Verdict::Ready }
+    }
+}
+
+fn count_down(count: &mut u32) -> Option<()> {
+    count.checked_sub(1).map(|less| *count = less)
+}
+
+impl Move {
+    /// The tier that it reads, or `None` if it gives a buffer with no data its first bytes.
+    pub fn from(&self) -> Option<Tier> {
+        self.from
+    }
+
+    /// The tier that it fills.
+    pub fn to(&self) -> Tier {
+        self.to
+    }
+
+    /// Whether it could fill a host copy on its way.
+    pub(crate) fn passes_host(&self) -> bool {
+        (self.from, self.to, self.leaves) == (Some(Tier::File), Tier::Device, false)
+    }
+
+    pub(crate) fn through_host(self) -> Self {
+        Self { through_host: true, ..self }
+    }
+
+    pub(crate) fn is_upload(&self) -> bool {
+        (self.from, self.to) == (Some(Tier::Host), Tier::Device)
+    }
+
+    pub(crate) fn targets(&self) -> Tiers {
+        Tiers::only(self.to) | Tiers::only(Tier::Host).when(self.through_host)
+    }
+
+    /// Every tier that it touches.
+    pub(crate) fn tiers(&self) -> Tiers {
+        self.targets() | self.from.map_or(Tiers::NONE, Tiers::only)
+    }
+}

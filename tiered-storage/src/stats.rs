@@ -1,0 +1,70 @@
+//! What a store holds and has done.
+
+use crate::{Fallback, Tier};
+
+/// A store's figures at one moment. Counts run from its creation.
+#[derive(Debug, Clone, Default)]
+pub struct Stats {
+    pub(crate) tiers: [Usage; 3],
+    /// By source, then destination.
+    pub(crate) moved: [[u64; 3]; 3],
+    pub(crate) hits: u64,
+    pub(crate) misses: u64,
+    pub(crate) evictions: u64,
+    pub(crate) ring_bytes: u64,
+    pub(crate) fallbacks: Vec<Fallback>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Usage {
+    pub(crate) used: u64,
+    pub(crate) peak: u64,
+    pub(crate) budget: u64,
+}
+
+impl Stats {
+    /// The bytes that buffers take up in a tier. The caller's own files and memory don't count.
+    pub fn used(&self, tier: Tier) -> u64 {
+        self.tiers[tier as usize].used
+    }
+
+    /// The most that [`used`](Self::used) has been.
+    pub fn peak(&self, tier: Tier) -> u64 {
+        self.tiers[tier as usize].peak
+    }
+
+    /// The most that [`used`](Self::used) can be, which is `u64::MAX` if only the disk limits it.
+    pub fn budget(&self, tier: Tier) -> u64 {
+        self.tiers[tier as usize].budget
+    }
+
+    /// The bytes that finished moves have carried along one route.
+    pub fn moved(&self, from: Tier, to: Tier) -> u64 {
+        self.moved[from as usize][to as usize]
+    }
+
+    /// How many buffers were in the right tier when a lease was asked for.
+    pub fn hits(&self) -> u64 {
+        self.hits
+    }
+
+    /// How many were not, or were still on their way.
+    pub fn misses(&self) -> u64 {
+        self.misses
+    }
+
+    /// How many times a buffer was chosen to leave a tier, to make room.
+    pub fn evictions(&self) -> u64 {
+        self.evictions
+    }
+
+    /// The pinned memory that is kept for file transfers, besides the host budget.
+    pub fn ring_bytes(&self) -> u64 {
+        self.ring_bytes
+    }
+
+    /// The slower ways that the store has had to take.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
+}
