@@ -63,7 +63,7 @@ mod tier;
 
 pub use buffer::{Buffer, BufferId};
 pub use builder::StoreBuilder;
-pub use checkpoint::CheckpointProblem;
+pub use checkpoint::{Checkpoint, CheckpointProblem, Tensor};
 pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer,
     HostBufferMut, Stream,

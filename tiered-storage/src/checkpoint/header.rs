@@ -34,7 +34,7 @@ pub(super) struct Shard {
 }
 
 /// What a header says of one tensor.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct TensorHeader {
     pub(super) name: String,
     pub(super) dtype: DType,

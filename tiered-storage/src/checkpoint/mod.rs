@@ -2,13 +2,13 @@
 //!
 //! Opening one reads its index and its headers, and none of its data.
 
-#![expect(dead_code)]
-
 mod file;
 mod folder;
 mod header;
 mod index;
+mod model;
 mod problem;
 mod shards;
 
+pub use model::{Checkpoint, Tensor};
 pub use problem::CheckpointProblem;
