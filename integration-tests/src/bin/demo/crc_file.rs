@@ -1,0 +1,26 @@
+//! The file that `--crc` writes.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use crate::Result;
+
+/// Refuses a path that would fail only after the whole run, or that would destroy a model.
+pub(crate) fn check(path: &Path) -> Result {
+    let name = path.to_string_lossy();
+    let reason = if path.is_dir() {
+        "it is a folder"
+    } else if !path.with_file_name(".").is_dir() {
+        "its folder doesn't exist"
+    } else if name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") {
+        // `demo --crc model.safetensors` is an easy slip.
+        "that is a checkpoint's name, and --crc takes the file to write"
+    } else {
+        return Ok(());
+    };
+    Err(format!("can't write checksums to {name}: {reason}").into())
+}
+
+pub(crate) fn write(path: &Path, checksums: &BTreeMap<&str, u32>) -> Result {
+    fs::write(path, serde_json::to_string_pretty(checksums)? + "\n")
+        .map_err(|error| format!("can't write checksums to {}: {error}", path.display()).into())
+}

@@ -1,0 +1,28 @@
+//! The memory in use by the kernel's and the driver's count, which the store can't flatter.
+
+use std::fs;
+
+use device_backend::Device;
+
+use crate::Result;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Footprint {
+    /// The most that the process has had resident, if the kernel says.
+    pub(crate) peak_rss: Option<u64>,
+    /// What is in use on the whole GPU, by any process. The host backend has none.
+    pub(crate) gpu: Option<u64>,
+}
+
+impl Footprint {
+    pub(crate) fn now(device: &Device) -> Result<Self> {
+        let info = (!device.is_host()).then(|| device.memory_info()).transpose()?;
+        Ok(Self { peak_rss: peak_rss(), gpu: info.map(|info| info.total - info.free) })
+    }
+}
+
+fn peak_rss() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}

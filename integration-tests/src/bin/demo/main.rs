@@ -1,0 +1,86 @@
+//! Streams a checkpoint through budgets smaller than it, verifies it, and reports what happened.
+
+mod budgets;
+mod crc_file;
+mod footprint;
+mod options;
+mod passes;
+mod progress;
+mod report;
+mod scratch;
+mod verify;
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
+
+use device_backend::Device;
+use tiered_storage::{Checkpoint, Store};
+
+use crate::{
+    budgets::Budgets, footprint::Footprint, options::Options, report::Report, scratch::Generated,
+};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    match Options::read().and_then(|options| run(&options)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Options) -> Result {
+    let device = Device::auto()?;
+    let spill_dir = options.spill_dir.as_deref();
+    if let Some(path) = &options.crc {
+        crc_file::check(path)?;
+    }
+    let generated;
+    let (path, name) = match &options.checkpoint {
+        Some(path) => (path.clone(), path.display().to_string()),
+        None => {
+            generated = Generated::write(spill_dir)?;
+            (generated.path(), "a generated Llama".to_owned())
+        }
+    };
+
+    let budgets = Budgets::choose(&preview(&path)?, options, &device)?;
+    let stream = device.stream()?;
+    let before = Footprint::now(&device)?;
+    let mut builder =
+        Store::builder(&device).device_budget(budgets.device).host_budget(budgets.host);
+    if options.rewrite {
+        builder = builder.spill_dir(scratch::directory(spill_dir)?);
+    }
+    let store = builder.build()?;
+    let model = store.open_checkpoint(&path)?;
+
+    let (passes, _plan) = passes::run(&store, &model, &stream, options)?;
+    let timed = store.stats();
+    let checksums = verify::against_files(&model, &stream)?;
+    let after = Footprint::now(&device)?;
+    if let Some(path) = &options.crc {
+        crc_file::write(path, &checksums)?;
+    }
+
+    let overall = store.stats();
+    let report = Report { device, name, model: &model, passes, timed, overall, before, after };
+    match write!(io::stdout(), "{report}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("can't print the report: {error}").into())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Opens the checkpoint in a token store, because the real one's budgets depend on the model.
+fn preview(path: &Path) -> Result<Checkpoint> {
+    let store = Store::builder(&Device::host()).ring_size(0).build()?;
+    Ok(store.open_checkpoint(path)?)
+}

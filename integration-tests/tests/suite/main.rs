@@ -1,0 +1,3 @@
+//! Tests that span crates, or run the programs as a user does.
+
+mod demo;
