@@ -1,6 +1,7 @@
 //! The store through its public API, on the backend that `MEMLANE_BACKEND` names.
 
 mod budgets;
+mod checkpoint;
 mod detached;
 mod fixture;
 mod leases;
