@@ -1,0 +1,111 @@
+//! Measures each case beside its peer, in one run.
+
+mod harness;
+mod pattern;
+mod raw;
+mod report;
+mod tiers;
+
+use std::{
+    panic::{self, AssertUnwindSafe},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Parser, builder::PossibleValuesParser};
+use device_backend::{ByteSize, Device};
+
+use harness::{Case, Settings};
+use report::Report;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// A suite's name, and what lists its cases. Listing is cheap: a case sets up when it runs.
+type Suite = (&'static str, fn() -> Vec<Case>);
+
+const SUITES: [Suite; 1] = [("tiers", tiers::cases)];
+
+/// Measures each case beside its peer. The two take turns, and each figure is a median.
+#[derive(Parser)]
+#[command(name = "bench", args_override_self = true)]
+struct Options {
+    /// The suite to run [default: all]
+    #[arg(value_parser = PossibleValuesParser::new(SUITES.map(|(name, _)| name)))]
+    suite: Option<String>,
+    /// Run only the cases with this in their name; may be repeated
+    #[arg(long = "case", value_name = "NAME")]
+    cases: Vec<String>,
+    /// Also write one JSON object a line to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Allocation traces, for suites that replay them; `tiers` doesn't
+    #[arg(long, value_name = "DIR")]
+    traces: Option<PathBuf>,
+    /// Fewer repeats of the same cases
+    #[arg(long)]
+    quick: bool,
+    /// Where files go [default: a temporary directory on a real disk]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// How much a case of `tiers` moves, rounded up to 64 MiB
+    #[arg(long, default_value = "4GiB")]
+    size: ByteSize,
+}
+
+fn main() -> ExitCode {
+    match run(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: Options) -> Result {
+    let cases = choose(&options)?;
+    let settings = settings(&options)?;
+    let mut report = Report::start(&settings, options.json.as_deref())?;
+    let mut failed = Vec::new();
+    for (suite, Case { name, run }) in cases {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(&settings)));
+        match outcome.unwrap_or_else(|_| Err("it panicked".into())) {
+            Ok(comparison) => report.row(suite, &name, &comparison)?,
+            Err(error) => {
+                report.failure(suite, &name, &error);
+                failed.push(name);
+            }
+        }
+    }
+    if failed.is_empty() { Ok(()) } else { Err(format!("failed: {}", failed.join(", ")).into()) }
+}
+
+fn choose(options: &Options) -> Result<Vec<(&'static str, Case)>> {
+    let mut cases: Vec<_> = SUITES
+        .into_iter()
+        .filter(|(suite, _)| options.suite.as_ref().is_none_or(|wanted| wanted == suite))
+        .flat_map(|(suite, list)| list().into_iter().map(move |case| (suite, case)))
+        .collect();
+    let names: Vec<_> = cases.iter().map(|(_, case)| case.name.as_str()).collect();
+    if let Some(typo) = options.cases.iter().find(|w| !names.iter().any(|name| name.contains(*w))) {
+        return Err(format!("no case matches {typo:?}; there are {}", names.join(", ")).into());
+    }
+    if !options.cases.is_empty() {
+        cases.retain(|(_, case)| options.cases.iter().any(|wanted| case.name.contains(wanted)));
+    }
+    Ok(cases)
+}
+
+fn settings(options: &Options) -> Result<Settings> {
+    if let Some(dir) = [&options.dir, &options.traces].into_iter().flatten().find(|d| !d.is_dir()) {
+        return Err(format!("{} is not a directory", dir.display()).into());
+    }
+    let dir = options.dir.clone().unwrap_or_else(integration_tests::scratch::default_dir);
+    if tiered_storage::probe(&dir).is_ok_and(|disk| disk.in_ram()) {
+        let dir = dir.display();
+        eprintln!("warning: {dir} lies in RAM, so the file cases measure no disk; set --dir");
+    }
+    let size = usize::try_from(options.size.0.max(1))?.checked_next_multiple_of(pattern::PIECE);
+    let size = size.ok_or("--size is too large")?;
+    Ok(Settings { device: Device::auto()?, dir, size, quick: options.quick })
+}

@@ -1,0 +1,10 @@
+//! The ceilings: what the driver and the kernel do when called directly. Nothing here uses our
+//! libraries.
+
+mod cuda;
+mod huge_pages;
+mod link;
+mod uring;
+
+pub(crate) use link::{Direction, Link};
+pub(crate) use uring::{Access, DirectIo, drop_from_cache};
