@@ -19,6 +19,8 @@ struct Inner {
     stream: Stream,
     /// `None` if the driver refused an event. Waiting for the whole stream then stands in for it.
     raw: Option<RawEvent>,
+    /// How many host functions it stands for.
+    host_fns: u64,
     outcome: OnceLock<Result<()>>,
 }
 
@@ -31,7 +33,8 @@ impl Event {
             let recorded = unsafe { device.backend().record_event(raw, stream.raw()) };
             recorded.inspect_err(|_| device.return_event(raw)).is_ok()
         });
-        Self(Arc::new(Inner { stream: stream.clone(), raw, outcome: OnceLock::new() }))
+        let host_fns = stream.poison().queued();
+        Self(Arc::new(Inner { stream: stream.clone(), raw, host_fns, outcome: OnceLock::new() }))
     }
 
     pub(crate) fn is_missing(&self) -> bool {
@@ -82,7 +85,9 @@ impl Event {
     }
 
     fn settle(&self, outcome: Result<()>) -> &Result<()> {
-        self.0.outcome.get_or_init(|| outcome.and_then(|()| self.0.stream.check_poison()))
+        self.0
+            .outcome
+            .get_or_init(|| outcome.and_then(|()| self.0.stream.poison().check(self.0.host_fns)))
     }
 
     /// Makes later work on `stream` wait for this event.
@@ -93,7 +98,8 @@ impl Event {
             (None, Some(raw)) => {
                 stream.check_device(self.0.stream.device(), "an event")?;
                 // SAFETY: both handles are alive, and of this backend.
-                unsafe { stream.device().backend().wait_event(stream.raw(), raw) }
+                unsafe { stream.device().backend().wait_event(stream.raw(), raw) }?;
+                self.0.stream.poison().pass_on(self.0.host_fns, stream)
             }
             (None, None) => self.wait(),
         }

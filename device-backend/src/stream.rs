@@ -2,15 +2,15 @@
 
 use std::{
     fmt,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
 };
 
 use crate::{
-    Address, Device, DevicePtr, Error, Event, RawStream, Result, completions::Completions, reclaim,
+    Address, Device, DevicePtr, Error, Event, RawStream, Result, completions::Completions,
+    host_fn::Poison, reclaim,
 };
 
 /// A queue of work that runs in order, beside the host and other streams.
@@ -31,8 +31,7 @@ struct Inner {
     /// `None` for a stream of ours.
     owner: Option<Box<dyn Send + Sync>>,
     completions: Completions,
-    /// Set when a host function panics, since later work may then see unfinished data.
-    poisoned: Arc<AtomicBool>,
+    poison: Arc<Poison>,
 }
 
 impl Device {
@@ -74,8 +73,8 @@ impl Stream {
     ) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = StreamId(NEXT.fetch_add(1, Ordering::Relaxed));
-        let (device, poisoned) = (device.clone(), Arc::default());
-        Self(Arc::new(Inner { device, raw, id, owner, completions, poisoned }))
+        let (device, poison) = (device.clone(), Poison::new());
+        Self(Arc::new(Inner { device, raw, id, owner, completions, poison }))
     }
 
     /// The device that the work runs on.
@@ -124,24 +123,6 @@ impl Stream {
         self.0.completions.push(Event::record(self), Box::new(callback));
     }
 
-    /// Queues a host function, which later work on the stream waits for. On the host backend this
-    /// is how a kernel is launched.
-    ///
-    /// The function must not call the driver or wait for other queued work. If it panics, every
-    /// later wait on this stream fails with [`Error::Panicked`].
-    pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        let poisoned = self.0.poisoned.clone();
-        let function = Box::new(move || {
-            reclaim::deferring(|| {
-                if catch_unwind(AssertUnwindSafe(function)).is_err() {
-                    poisoned.store(true, Ordering::Release);
-                }
-            });
-        });
-        // SAFETY: the stream is alive.
-        unsafe { self.device().backend().call(self.raw(), function) }
-    }
-
     /// Queues a copy between raw addresses. On an error nothing was queued.
     ///
     /// # Safety
@@ -170,8 +151,8 @@ impl Stream {
         unsafe { self.device().backend().fill(self.raw(), dst, byte, len) }
     }
 
-    pub(crate) fn check_poison(&self) -> Result<()> {
-        if self.0.poisoned.load(Ordering::Acquire) { Err(Error::Panicked) } else { Ok(()) }
+    pub(crate) fn poison(&self) -> &Arc<Poison> {
+        &self.0.poison
     }
 
     pub(crate) fn check_device(&self, device: &Device, what: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use std::{
 
 use device_backend::{
     Address, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
+    in_host_function,
 };
 
 use crate::{
@@ -87,25 +88,35 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         let (buffers, access) = (std::mem::take(&mut self.buffers), self.access);
-        let Some(stream) = &self.stream else {
-            return self.shared.update(|it| it.leases_dropped(&buffers, Tier::Host, access, None));
-        };
-        let fence = stream.record();
-        if fence.is_done() {
-            let ok = fence.wait().is_ok();
-            return self.shared.update(|scheduler| {
-                scheduler.leases_dropped(&buffers, Tier::Device, access, None);
-                scheduler.leases_passed(&buffers, access, ok);
-            });
+        match self.stream.take() {
+            None => self.shared.update(|it| it.leases_dropped(&buffers, Tier::Host, access, None)),
+            Some(stream) if in_host_function() => {
+                let shared = self.shared.clone();
+                self.shared.keeper.run(move || end_on_stream(&shared, buffers, access, &stream));
+            }
+            Some(stream) => end_on_stream(&self.shared, buffers, access, &stream),
         }
-        // Only noted for now: the callback must be queued before any waker can block.
-        self.shared.lock().leases_dropped(&buffers, Tier::Device, access, Some(&fence));
-        let shared = self.shared.clone();
-        stream.after(move |outcome| {
-            shared.update(|scheduler| scheduler.leases_passed(&buffers, access, outcome.is_ok()));
-        });
-        self.shared.update(|_| {});
     }
+}
+
+/// Ends device leases behind the work that is queued on their stream.
+fn end_on_stream(shared: &Arc<Shared>, buffers: Vec<BufferId>, access: Access, stream: &Stream) {
+    let fence = stream.record();
+    if fence.is_done() {
+        let ok = fence.wait().is_ok();
+        return shared.update(|scheduler| {
+            scheduler.leases_dropped(&buffers, Tier::Device, access, None);
+            scheduler.leases_passed(&buffers, access, &fence, ok);
+        });
+    }
+    // Only noted for now: the callback must be queued before any waker can block.
+    shared.lock().leases_dropped(&buffers, Tier::Device, access, Some(&fence));
+    let later = shared.clone();
+    stream.after(move |_| {
+        let ok = fence.wait().is_ok();
+        later.update(|scheduler| scheduler.leases_passed(&buffers, access, &fence, ok));
+    });
+    shared.update(|_| {});
 }
 
 impl fmt::Debug for Held {

@@ -1,8 +1,11 @@
 //! What a store's handles, leases and jobs share, and the one way to the scheduler.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
-use device_backend::{Completer, Device, DeviceMemory, PinnedMemory, Stream};
+use device_backend::{Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function};
 
 use crate::{
     Buffer, BufferId, Error, Pending, Result,
@@ -33,19 +36,29 @@ impl Shared {
     pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
         let mut scheduler = self.lock();
         let result = change(&mut scheduler);
-        let mut effects = scheduler.run();
+        let effects = scheduler.run();
         drop(scheduler);
-        // Jobs first: the links shouldn't idle behind a waker, or be stranded by its panic.
+        if !effects.is_empty() && in_host_function() {
+            let this = self.clone();
+            self.keeper.run(move || this.carry_out(effects));
+        } else {
+            self.carry_out(effects);
+        }
+        result
+    }
+
+    fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
+        // Jobs first: the links shouldn't idle behind a waker.
         effects.sort_by_key(|effect| !matches!(effect, Effect::Launch(_) | Effect::Alarm(_)));
         for effect in effects {
-            match effect {
+            // One user's panicking waker or destructor must not strand the others' leases.
+            let _ = catch_unwind(AssertUnwindSafe(|| match effect {
                 Effect::Launch(job) => self.launch(job),
                 Effect::Alarm(at) => self.keeper.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
                 Effect::Drop(value) => drop(value),
-            }
+            }));
         }
-        result
     }
 
     /// Submits a request. `finish` turns what is granted into the result.

@@ -38,7 +38,8 @@ impl Stats {
         self.tiers[tier as usize].budget
     }
 
-    /// The bytes that finished moves have carried along one route.
+    /// The bytes that finished moves have carried along one route. A load to the device that
+    /// leaves a copy on the host counts towards both.
     pub fn moved(&self, from: Tier, to: Tier) -> u64 {
         self.moved[from as usize][to as usize]
     }

@@ -249,9 +249,14 @@ pub fn callbacks_run_in_order_past_a_panic(device: &Device) -> Result<()> {
 /// Data that a failed host function may have left unfinished is never reported as good.
 pub fn a_panicking_host_function_fails_later_waits(device: &Device) -> Result<()> {
     let (stream, memory, host) = (device.stream()?, device.alloc(8)?, device.pinned(8)?);
+    let (waiter, gate) = (device.stream()?, Gate::hold(&stream)?);
+    let before = stream.record();
     stream.call(|| std::panic::resume_unwind(Box::new("planned")))?;
+    waiter.wait_event(&stream.record())?;
+    gate.open();
     assert_eq!(stream.download(memory, host).wait().unwrap_err().error(), &Error::Panicked);
-    assert_eq!(stream.synchronize(), Err(Error::Panicked));
+    assert_eq!([stream.synchronize(), waiter.synchronize()], [const { Err(Error::Panicked) }; 2]);
+    before.wait()?;
     device.stream()?.synchronize()
 }
 

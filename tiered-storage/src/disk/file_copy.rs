@@ -39,10 +39,6 @@ impl FileCopy {
         Self(Arc::new(extent.map_or(Place::Empty, |extent| Place::Spilled { extent, checksums })))
     }
 
-    pub(crate) fn is_lent(&self) -> bool {
-        self.source().is_some()
-    }
-
     pub(super) fn source(&self) -> Option<&Arc<SourceFile>> {
         match &*self.0 {
             Place::Lent { source, .. } => Some(source),

@@ -35,7 +35,7 @@ pub(super) struct Entry {
     /// Loaded ahead of a use that hasn't come yet.
     pub(super) prefetched: bool,
 
-    /// Where streams dropped their leases, while any of those is draining.
+    /// Where streams dropped the leases that are draining.
     pub(super) fences: SmallVec<[(Event, Access); 1]>,
     /// The end of the queued upload that is in flight.
     pub(super) arrival: Option<Event>,
@@ -68,12 +68,6 @@ impl Entry {
     pub(super) fn is_held(&self, area: AreaId) -> bool {
         let tier = area.tier();
         self.area(tier) == Some(area) && self.state.is_leased_in(tier)
-    }
-
-    /// Notes where a stream dropped a lease. A later point on the same stream covers an earlier.
-    pub(super) fn add_fence(&mut self, event: &Event, access: Access) {
-        self.fences.retain(|(old, kind)| (old.stream_id(), *kind) != (event.stream_id(), access));
-        self.fences.push((event.clone(), access));
     }
 
     /// The stream work that a new device lease must wait for.

@@ -2,7 +2,7 @@
 
 use super::{
     Scheduler,
-    area::{AreaId, Need, Waiter, footprint},
+    area::{Area, AreaId, Need, Waiter, footprint},
     entry::Eviction,
     jobs::Owner,
 };
@@ -64,11 +64,8 @@ impl Scheduler {
 
     /// The victim stays. Whoever needed its room must do with clean copies.
     pub(super) fn fail_eviction(&mut self, id: BufferId, error: Error) {
-        if let Some(area) = self.end_eviction(id) {
-            let area = &mut self.areas[area];
-            area.leaving.remove(&id);
+        if let Some(area) = self.cancel_eviction(id) {
             area.refusal = area.line.front().map(|head| (head.waiter, error.clone()));
-            area.changed = true;
         }
         self.pause_prefetch(&error);
     }
@@ -88,9 +85,18 @@ impl Scheduler {
                     has_turn || to == Tier::File || self.areas[AreaId::Host].line.is_empty();
                 return may_try && self.try_start(id, it, &Owner::eviction(urgent));
             }
+            Verdict::Leased => _ = self.cancel_eviction(id),
             _ => _ = self.end_eviction(id),
         }
         true
+    }
+
+    fn cancel_eviction(&mut self, id: BufferId) -> Option<&mut Area> {
+        let area = self.end_eviction(id)?;
+        let area = &mut self.areas[area];
+        area.leaving.remove(&id);
+        area.changed = true;
+        Some(area)
     }
 
     fn end_eviction(&mut self, id: BufferId) -> Option<AreaId> {

@@ -169,6 +169,8 @@ impl Scheduler {
             Ok(copies) => (copies.into_iter(), None),
             Err(error) => (Vec::new().into_iter(), Some(error)),
         };
+        let cached: usize =
+            job.items.iter().filter(|it| it.through.is_some()).map(|it| it.len).sum();
         // Their file copies go too, so that an extent is free by the time its move is reported.
         let ids: Vec<_> = job.items.drain(..).map(|item| item.id).collect();
         for &id in &ids {
@@ -187,6 +189,7 @@ impl Scheduler {
         self.changed.extend(ids.iter().rev());
         if let (None, Some(from)) = (&error, job.from) {
             self.stats.moved[from as usize][job.to as usize] += job.bytes as u64;
+            self.stats.moved[from as usize][Tier::Host as usize] += cached as u64;
         }
         match (job.cause, error) {
             (Cause::Prefetch(hint), error) => {

@@ -46,19 +46,25 @@ impl Scheduler {
         for &id in buffers {
             self.step(id, Event::Dropped(tier, access));
             if let Some(fence) = fence {
-                self.entries[id].add_fence(fence, access);
+                self.entries[id].fences.push((fence.clone(), access));
             }
         }
         self.leases_changed(buffers);
         self.unpark();
     }
 
-    pub(crate) fn leases_passed(&mut self, buffers: &[BufferId], access: Access, ok: bool) {
+    pub(crate) fn leases_passed(
+        &mut self,
+        buffers: &[BufferId],
+        access: Access,
+        fence: &StreamEvent,
+        ok: bool,
+    ) {
         for &id in buffers {
             self.step(id, Event::Passed { access, ok });
-            let entry = &mut self.entries[id];
-            if !entry.state.is_draining() {
-                entry.fences.clear();
+            let fences = &mut self.entries[id].fences;
+            if let Some(index) = fences.iter().position(|(event, _)| event == fence) {
+                fences.remove(index);
             }
         }
         self.leases_changed(buffers);

@@ -20,7 +20,7 @@ mod victims;
 mod windows;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -31,8 +31,8 @@ pub(crate) use jobs::{Item, Job};
 pub(crate) use leases::Grant;
 pub(crate) use prefetch::PlanId;
 use prefetch::Prefetcher;
+use request::{Parked, Request, RequestId};
 pub(crate) use request::{Reply, Wish};
-use request::{Request, RequestId};
 
 use crate::{
     BufferId, Error, Result, State, Tier,
@@ -52,7 +52,9 @@ pub(crate) struct Scheduler {
     /// Requests that can get further.
     runnable: VecDeque<RequestId>,
     /// Requests that wait for a lease to be dropped, and hold nothing meanwhile.
-    parked: BTreeSet<RequestId>,
+    parked: BTreeMap<RequestId, Parked>,
+    /// When the keeper will next call [`Self::expire`].
+    alarm: Option<Instant>,
     /// Buffers whose state has changed since those who wait on them last looked.
     changed: Vec<BufferId>,
     prefetcher: Prefetcher,
@@ -94,7 +96,8 @@ impl Scheduler {
             requests: BTreeMap::new(),
             next_request: 0,
             runnable: VecDeque::new(),
-            parked: BTreeSet::new(),
+            parked: BTreeMap::new(),
+            alarm: None,
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
             open_jobs: Vec::new(),

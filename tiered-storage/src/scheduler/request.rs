@@ -4,7 +4,7 @@
 //! buffers and can't wait for each other in a circle. One that finds a lease in its way leaves the
 //! queues and is parked, so that it never blocks the thread that would drop that lease.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use device_backend::Stream;
 
@@ -55,8 +55,13 @@ pub(super) struct Request {
     pub(super) in_line: [usize; AreaId::ALL.len()],
     /// Whether one hole for all its members has been asked for, since it last entered the queues.
     pub(super) cleared: bool,
-    /// Set when it is first parked.
-    obstacle: Option<(Obstacle, Option<Instant>)>,
+    /// How much longer it may be parked. Time spent on disks and streams doesn't count.
+    patience: Duration,
+}
+
+pub(super) struct Parked {
+    obstacle: Obstacle,
+    deadline: Option<Instant>,
 }
 
 /// What a parked request waits for.
@@ -86,7 +91,7 @@ impl Scheduler {
             waiting: 0,
             in_line: Default::default(),
             cleared: false,
-            obstacle: None,
+            patience: self.settings.lease_timeout,
         };
         self.enqueue(id, &mut request);
         let checked = self.check(&request);
@@ -196,7 +201,7 @@ impl Scheduler {
     }
 
     fn advance_with(&mut self, id: RequestId, jumps_line: bool) {
-        let can_run = |request: &Request| request.behind == 0 && !self.parked.contains(&id);
+        let can_run = |request: &Request| request.behind == 0 && !self.parked.contains_key(&id);
         if !self.requests.get(&id).is_some_and(can_run) {
             return;
         }
@@ -287,7 +292,7 @@ impl Scheduler {
     /// Ends a request. On success its goal must hold for every member.
     pub(super) fn finish(&mut self, id: RequestId, outcome: Result<()>) {
         let Some(mut request) = self.requests.remove(&id) else { return };
-        if self.parked.remove(&id) {
+        if self.parked.remove(&id).is_some() {
             request.members.iter().for_each(|&member| self.release_buffer(member));
         }
         let wish = &mut request.wish;
@@ -299,10 +304,8 @@ impl Scheduler {
             _ => Ok(Grant::default()),
         });
         self.dequeue(id, &mut request);
-        if outcome.is_err() || !matches!(request.wish.goal, Goal::Lease(..)) {
-            // Its buffers may have been what a parked request found in the way.
-            self.unpark();
-        }
+        // Its buffers may have been what a parked request found in the way.
+        self.unpark();
         self.effects.push(Effect::Reply(request.wish.reply, outcome));
         self.effects.extend(request.wish.stream.map(|it| Effect::Drop(Box::new(it))));
     }
@@ -313,22 +316,24 @@ impl Scheduler {
         // The queues no longer keep its buffers alive.
         request.members.iter().for_each(|&member| self.entries[member].references += 1);
         self.dequeue(id, &mut request);
-        let deadline = request.obstacle.map_or_else(
-            || {
-                let deadline = Instant::now().checked_add(self.settings.lease_timeout);
-                self.effects.extend(deadline.map(Effect::Alarm));
-                deadline
-            },
-            |(_, deadline)| deadline,
-        );
-        request.obstacle = Some((obstacle, deadline));
+        let (now, patience) = (Instant::now(), request.patience);
+        let deadline = now.checked_add(patience);
         self.requests.insert(id, request);
         // Younger requests could not evict its buffers until now. Waking older ones as well would
         // let two of them evict each other's for ever.
         self.unpark_from(id);
-        self.parked.insert(id);
-        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        self.parked.insert(id, Parked { obstacle, deadline });
+        if patience.is_zero() {
             self.give_up(id, obstacle);
+        } else if let Some(deadline) = deadline {
+            self.set_alarm(deadline);
+        }
+    }
+
+    fn set_alarm(&mut self, at: Instant) {
+        if self.alarm.is_none_or(|set| at < set) {
+            self.alarm = Some(at);
+            self.effects.push(Effect::Alarm(at));
         }
     }
 
@@ -338,8 +343,11 @@ impl Scheduler {
     }
 
     fn unpark_from(&mut self, oldest: RequestId) {
-        for id in self.parked.split_off(&oldest) {
+        for (id, Parked { deadline, .. }) in self.parked.split_off(&oldest) {
             let Some(mut request) = self.requests.remove(&id) else { continue };
+            if let Some(deadline) = deadline {
+                request.patience = deadline.saturating_duration_since(Instant::now());
+            }
             self.enqueue(id, &mut request);
             request.members.iter().for_each(|&member| self.entries[member].references -= 1);
             self.requests.insert(id, request);
@@ -349,12 +357,10 @@ impl Scheduler {
     /// Fails the parked requests whose time is up.
     pub(crate) fn expire(&mut self) {
         let now = Instant::now();
-        let overdue = |id: &RequestId| match self.requests.get(id)?.obstacle? {
-            (obstacle, Some(deadline)) if deadline <= now => Some((*id, obstacle)),
-            _ => None,
-        };
-        for (id, obstacle) in self.parked.iter().filter_map(overdue).collect::<Vec<_>>() {
-            self.give_up(id, obstacle);
+        self.alarm = None;
+        let deadline = |(&id, it): (&RequestId, &Parked)| Some((id, it.obstacle, it.deadline?));
+        for (id, obstacle, at) in self.parked.iter().filter_map(deadline).collect::<Vec<_>>() {
+            if at <= now { self.give_up(id, obstacle) } else { self.set_alarm(at) }
         }
     }
 

@@ -127,7 +127,7 @@ impl Hunt<'_> {
             && entry.state.moving().is_none()
             && entry.eviction.is_none()
             && !entry.is_held(area)
-            && (!clean_only || entry.state.is_clean(area.tier()))
+            && (entry.state.is_clean(area.tier()) || !(clean_only || entry.state.is_leased()))
             && is_unwanted
     }
 

@@ -5,5 +5,6 @@ mod checkpoint;
 mod detached;
 mod fixture;
 mod leases;
+mod mishaps;
 mod moves;
 mod plans;

@@ -58,7 +58,7 @@ fn spills_of_every_size_come_back_into_every_kind_of_memory() {
             let arena = Arena::holding(&rig.device, &bytes);
             let items = places.iter().map(|&(at, len)| memory(&arena, at, len));
             let copies = rig.spill(items.collect()).unwrap();
-            assert!(*arena.host == bytes && !copies[1].is_lent());
+            assert!(*arena.host == bytes && copies[1].source().is_none());
             let contents: Vec<_> = places.iter().map(|&(at, len)| &bytes[at..at + len]).collect();
             check_loads(&rig, &copies, &contents);
         }
@@ -79,7 +79,7 @@ fn unaligned_ranges_of_lent_files_load_up_to_their_last_byte() {
                 contents.push(&bytes[at..at + len]);
                 at += len;
             }
-            assert!(copies[0].is_lent());
+            assert!(copies[0].source().is_some());
             check_loads(&rig, &copies, &contents);
         }
     });
