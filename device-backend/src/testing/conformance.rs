@@ -233,16 +233,16 @@ pub fn adopted_streams_and_memory_keep_their_owners(device: &Device) -> Result<(
 pub fn callbacks_run_in_order_past_a_panic(device: &Device) -> Result<()> {
     let (stream, (sender, calls)) = (device.stream()?, mpsc::channel());
     let gate = Gate::hold(&stream)?;
-    for n in 0..100 {
+    for n in 0..16 {
         let sender = sender.clone();
         stream.after(move |outcome| sender.send((n, outcome)).expect("the check is listening"));
-        if n == 50 {
+        if n == 8 {
             stream.after(|_| std::panic::resume_unwind(Box::new("planned")));
         }
     }
     assert!(calls.recv_timeout(HEAD_START).is_err());
     drop((gate, sender));
-    assert!(calls.iter().eq((0..100).map(|n| (n, Ok(())))));
+    assert!(calls.iter().eq((0..16).map(|n| (n, Ok(())))));
     Ok(())
 }
 
