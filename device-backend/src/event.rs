@@ -8,7 +8,7 @@ use std::{
 
 use crate::{Result, Stream, StreamId, backend::RawEvent};
 
-/// Being woken by the driver takes about this long, so shorter waits are cheaper polled.
+/// The shortest sleep takes longer than this, so shorter waits are cheaper polled.
 const POLL_FOR: Duration = Duration::from_micros(30);
 
 /// The work that was queued on a stream when [`Stream::record`] was called. Clones are cheap.

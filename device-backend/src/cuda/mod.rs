@@ -23,7 +23,7 @@ use crate::{
     Address, Device, DevicePtr, Error, MemoryInfo, RawStream, Result,
     backend::{Backend, HostFn, RawEvent},
     mapping,
-    sync::lock,
+    sync::{self, lock},
 };
 
 const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
@@ -161,10 +161,9 @@ unsafe impl Backend for Cuda {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        let mut event = ptr::null_mut();
-        // Without the blocking flag, a wait spins a whole core.
-        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
-            | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
+        // Not `CU_EVENT_BLOCKING_SYNC`: with 56 such events ahead of a busy stream, recording one
+        // more blocks the thread that queues the work.
+        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         self.context.enter(|d| unsafe { cu!(d, cuEventCreate(&raw mut event, flags)) })?;
         Ok(RawEvent(event.expose_provenance()))
     }
@@ -190,7 +189,8 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn sync_event(&self, event: RawEvent) -> Result<()> {
-        self.wait(|d| unsafe { cu!(d, cuEventSynchronize(cu_event(event))) })
+        // The driver's own wait would spin a whole core.
+        self.wait(|_| sync::doze_until(|| unsafe { self.query_event(event) }))
     }
 
     unsafe fn copy(&self, stream: RawStream, dst: Address, src: Address, len: usize) -> Result<()> {

@@ -229,11 +229,12 @@ pub fn adopted_streams_and_memory_keep_their_owners(device: &Device) -> Result<(
     Ok(())
 }
 
-/// Callbacks wait for the stream, keep their order, and survive each other.
+/// Callbacks wait for the stream, keep their order, and survive each other. Queueing hundreds
+/// behind a busy stream doesn't block.
 pub fn callbacks_run_in_order_past_a_panic(device: &Device) -> Result<()> {
     let (stream, (sender, calls)) = (device.stream()?, mpsc::channel());
     let gate = Gate::hold(&stream)?;
-    for n in 0..16 {
+    for n in 0..300 {
         let sender = sender.clone();
         stream.after(move |outcome| sender.send((n, outcome)).expect("the check is listening"));
         if n == 8 {
@@ -242,7 +243,7 @@ pub fn callbacks_run_in_order_past_a_panic(device: &Device) -> Result<()> {
     }
     assert!(calls.recv_timeout(HEAD_START).is_err());
     drop((gate, sender));
-    assert!(calls.iter().eq((0..16).map(|n| (n, Ok(())))));
+    assert!(calls.iter().eq((0..300).map(|n| (n, Ok(())))));
     Ok(())
 }
 
