@@ -100,6 +100,13 @@ impl StoreBuilder {
         self
     }
 
+    /// Passes the reads and writes of spill files and checkpoints through `faults`.
+    #[cfg(feature = "testing")]
+    pub fn io_faults(mut self, faults: &crate::testing::IoFaults) -> Self {
+        self.disk.faults = Some(faults.clone());
+        self
+    }
+
     /// Reserves the budgets and the ring, and tries the spill directory out.
     pub fn build(self) -> Result<Store> {
         let device = self.device;

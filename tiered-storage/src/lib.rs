@@ -59,6 +59,8 @@ mod shared;
 mod state;
 mod stats;
 mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod tier;
 
 pub use buffer::{Buffer, BufferId};

@@ -1,6 +1,6 @@
 //! One buffer's bytes on disk.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -27,6 +27,11 @@ enum Place {
         extent: SpillExtent,
         checksums: Checksums,
     },
+    /// It keeps all of the whole on disk.
+    Slice {
+        whole: FileCopy,
+        range: Range<usize>,
+    },
 }
 
 impl FileCopy {
@@ -39,9 +44,25 @@ impl FileCopy {
         Self(Arc::new(extent.map_or(Place::Empty, |extent| Place::Spilled { extent, checksums })))
     }
 
+    /// A part that is loaded and verified as the whole would be. `range` must start at a multiple
+    /// of [`CHUNK`], and end at one or at the end.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn slice(&self, range: Range<usize>) -> Self {
+        let Range { start, end } = range;
+        assert!(
+            start.is_multiple_of(CHUNK)
+                && (start..=self.len()).contains(&end)
+                && (end.is_multiple_of(CHUNK) || end == self.len()),
+            "{range:?} doesn't cut {} bytes between chunks",
+            self.len()
+        );
+        Self(Arc::new(Place::Slice { whole: self.clone(), range }))
+    }
+
     pub(super) fn source(&self) -> Option<&Arc<SourceFile>> {
         match &*self.0 {
             Place::Lent { source, .. } => Some(source),
+            Place::Slice { whole, .. } => whole.source(),
             _ => None,
         }
     }
@@ -51,6 +72,7 @@ impl FileCopy {
             Place::Empty => 0,
             Place::Lent { len, .. } => *len,
             Place::Spilled { extent, .. } => extent.len(),
+            Place::Slice { range, .. } => range.len(),
         }
     }
 
@@ -60,12 +82,19 @@ impl FileCopy {
             Place::Empty => None,
             Place::Lent { source, offset, .. } => Some((source.data(), *offset)),
             Place::Spilled { extent, .. } => Some(extent.location()),
+            Place::Slice { whole, range } => {
+                whole.location().map(|(file, at)| (file, at.saturating_add(range.start as u64)))
+            }
         }
     }
 
     /// Holds the piece that starts at byte `at` against its checksum, if it has one.
     pub(super) fn verify(&self, at: usize, piece: &[u8]) -> Result<()> {
-        let Place::Spilled { extent, checksums } = &*self.0 else { return Ok(()) };
+        let (extent, checksums) = match &*self.0 {
+            Place::Spilled { extent, checksums } => (extent, checksums),
+            Place::Slice { whole, range } => return whole.verify(range.start + at, piece),
+            Place::Empty | Place::Lent { .. } => return Ok(()),
+        };
         let (expected, found) = (checksums[at / CHUNK], crc32fast::hash(piece));
         if found == expected {
             return Ok(());

@@ -19,6 +19,7 @@ use super::{
     data_file::DataFile,
     engine::{Direction, Op},
     file_copy::{Checksums, FileCopy},
+    memory::Item,
     plan::{self, Alignment, Chunk, Limits, Span},
     ring::{Ring, Slot},
     spill_file::{self, SpillExtent, SpillFile},
@@ -51,7 +52,7 @@ impl Flight {
 
 pub(super) struct Job {
     kind: Kind,
-    items: Vec<Memory>,
+    items: Vec<Item>,
     files: Vec<Arc<DataFile>>,
     chunks: Vec<Chunk>,
     begun: usize,
@@ -67,8 +68,9 @@ enum Kind {
 
 impl Job {
     pub(super) fn load(items: Vec<(FileCopy, Memory)>, done: Done<()>) -> Self {
-        let error = items.iter().find_map(|(copy, memory)| check_item(copy, memory).err());
-        let (copies, items): (Vec<_>, Vec<_>) = items.into_iter().unzip();
+        let (copies, items): (Vec<_>, Vec<_>) =
+            items.into_iter().map(|(copy, memory)| (copy, Item::new(memory))).unzip();
+        let error = copies.iter().zip(&items).find_map(|(copy, item)| check_item(copy, item).err());
         let (files, chunks) = match error {
             None => lay_out(copies.iter().map(FileCopy::location), &items, READS),
             Some(_) => Default::default(),
@@ -82,7 +84,8 @@ impl Job {
         file: Option<&Arc<SpillFile>>,
         done: Done<Vec<FileCopy>>,
     ) -> Self {
-        let lens: Vec<usize> = items.iter().map(Memory::len).collect();
+        let items: Vec<_> = items.into_iter().map(Item::new).collect();
+        let lens: Vec<usize> = items.iter().map(Item::len).collect();
         let reserved = match (file, total_len(&items)) {
             (Some(file), _) => file.reserve(&lens),
             (None, 0) => Ok(lens.iter().map(|_| None).collect()),
@@ -166,20 +169,23 @@ impl Job {
         let direction = self.direction();
         let mut queued = false;
         for piece in &self.chunks[flight.chunk].pieces {
-            let item = self.items[piece.item];
-            let Some(device) = item.device() else { continue };
-            let device = Address::Device(device.add(piece.in_item));
-            let host = Address::Host(flight.ptr.wrapping_add(piece.in_chunk));
-            let (to, from) = match direction {
-                Direction::Read => (device, host),
-                Direction::Write if item.host().is_some() => continue,
-                Direction::Write => (host, device),
-            };
-            queued = true;
-            // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
-            if let Err(error) = unsafe { stream.copy_raw(to, from, piece.len) } {
-                self.error.get_or_insert(error.into());
-                break;
+            let item = &self.items[piece.item];
+            if direction == Direction::Write && item.host().is_some() {
+                continue;
+            }
+            let mut host = flight.ptr.wrapping_add(piece.in_chunk);
+            for (device, len) in item.on_device(piece.in_item, piece.len) {
+                let (to, from) = match direction {
+                    Direction::Read => (Address::Device(device), Address::Host(host)),
+                    Direction::Write => (Address::Host(host), Address::Device(device)),
+                };
+                queued = true;
+                // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
+                if let Err(error) = unsafe { stream.copy_raw(to, from, len) } {
+                    self.error.get_or_insert(error.into());
+                    return true;
+                }
+                host = host.wrapping_add(len);
             }
         }
         queued
@@ -252,11 +258,11 @@ fn report<T>(done: Done<T>, result: Result<T>) {
     }
 }
 
-fn total_len(items: &[Memory]) -> u64 {
+fn total_len(items: &[Item]) -> u64 {
     items.iter().map(|item| item.len() as u64).fold(0, u64::saturating_add)
 }
 
-fn check_item(copy: &FileCopy, memory: &Memory) -> Result<()> {
+fn check_item(copy: &FileCopy, memory: &Item) -> Result<()> {
     let (from, to) = (copy.len(), memory.len());
     if from != to {
         return Err(device_backend::Error::LengthMismatch { from, to }.into());
@@ -277,7 +283,7 @@ fn check_sources(copies: &[FileCopy]) -> Result<()> {
 /// Numbers the files, in order of first use, and plans the chunks.
 fn lay_out<'a>(
     locations: impl Iterator<Item = Option<(&'a Arc<DataFile>, u64)>>,
-    items: &[Memory],
+    items: &[Item],
     limits: Limits,
 ) -> (Vec<Arc<DataFile>>, Vec<Chunk>) {
     const NOWHERE: Span = Span {

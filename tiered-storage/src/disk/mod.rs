@@ -10,6 +10,7 @@ mod fallback;
 mod file_copy;
 mod inbox;
 mod job;
+mod memory;
 mod mover;
 mod plan;
 mod probe;
@@ -29,7 +30,7 @@ use std::{
     thread,
 };
 
-use device_backend::{Device, DevicePtr};
+use device_backend::Device;
 
 use self::{
     engine::Engine,
@@ -43,11 +44,13 @@ pub use self::{
     fallback::{Fallback, FallbackKind},
     probe::{DiskReport, probe},
 };
-pub(crate) use self::{file_copy::FileCopy, source_file::SourceFile, urgency::Urgency};
+pub(crate) use self::{
+    file_copy::FileCopy, memory::Memory, source_file::SourceFile, urgency::Urgency,
+};
 use crate::{Error, Result};
 
 /// The longest I/O, the size of a ring slot, and the most bytes under one checksum.
-const CHUNK: usize = 1 << 20;
+pub(crate) const CHUNK: usize = 1 << 20;
 
 /// How many chunks may be at the disk or on their way to it. The rest of the default ring is for
 /// those that have been read and wait for their upload.
@@ -67,53 +70,19 @@ pub(crate) struct DiskConfig {
     pub ring_bytes: usize,
     pub io_uring: bool,
     pub direct_io: bool,
+    #[cfg(feature = "testing")]
+    pub faults: Option<crate::testing::IoFaults>,
 }
 
 impl Default for DiskConfig {
     fn default() -> Self {
-        Self { spill_dir: None, ring_bytes: 64 << 20, io_uring: true, direct_io: true }
-    }
-}
-
-/// The memory side of an item. Host memory is pinned, and may have any alignment.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Memory {
-    Device {
-        ptr: DevicePtr,
-        len: usize,
-    },
-    Host {
-        ptr: *mut u8,
-        len: usize,
-    },
-    /// For loads: both ranges are filled.
-    Both {
-        host: *mut u8,
-        device: DevicePtr,
-        len: usize,
-    },
-}
-
-// SAFETY: these are only addresses. Whoever passes one to `load` or `spill` vouches for it.
-unsafe impl Send for Memory {}
-
-impl Memory {
-    fn len(&self) -> usize {
-        let (Self::Device { len, .. } | Self::Host { len, .. } | Self::Both { len, .. }) = *self;
-        len
-    }
-
-    fn host(&self) -> Option<*mut u8> {
-        match *self {
-            Self::Host { ptr: host, .. } | Self::Both { host, .. } => Some(host),
-            Self::Device { .. } => None,
-        }
-    }
-
-    fn device(&self) -> Option<DevicePtr> {
-        match *self {
-            Self::Device { ptr: device, .. } | Self::Both { device, .. } => Some(device),
-            Self::Host { .. } => None,
+        Self {
+            spill_dir: None,
+            ring_bytes: 64 << 20,
+            io_uring: true,
+            direct_io: true,
+            #[cfg(feature = "testing")]
+            faults: None,
         }
     }
 }
@@ -133,6 +102,10 @@ pub(crate) struct Disk {
 impl Disk {
     /// Reserves the ring, creates the spill directory if it is missing, and probes with real I/O.
     pub(crate) fn start(device: &Device, config: DiskConfig) -> Result<Self> {
+        #[cfg(feature = "testing")]
+        if let Some(faults) = config.faults.clone() {
+            return Self::start_with(device, config, |inner| engine::Faulty::wrap(inner, faults));
+        }
         Self::start_with(device, config, |engine| engine)
     }
 
@@ -142,7 +115,7 @@ impl Disk {
         config: DiskConfig,
         wrap: impl FnOnce(Box<dyn Engine>) -> Box<dyn Engine>,
     ) -> Result<Self> {
-        let DiskConfig { spill_dir, ring_bytes, io_uring, direct_io } = config;
+        let DiskConfig { spill_dir, ring_bytes, io_uring, direct_io, .. } = config;
         let fallbacks = Arc::new(Fallbacks::default());
         let open = |dir: PathBuf| {
             fs::create_dir_all(&dir).map_err(|error| Error::io("create", &dir, error))?;

@@ -8,3 +8,4 @@ mod leases;
 mod mishaps;
 mod moves;
 mod plans;
+mod spill;

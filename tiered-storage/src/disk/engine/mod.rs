@@ -1,12 +1,16 @@
 //! The two ways to keep many reads and writes in flight. An engine only makes the calls: what a
 //! result means is decided once, in [`Op::advance`].
 
+#[cfg(feature = "testing")]
+mod faulty;
 mod op;
 mod threads;
 mod uring;
 
 use std::io;
 
+#[cfg(feature = "testing")]
+pub(super) use self::faulty::Faulty;
 pub(super) use self::{
     op::{Direction, Op, Step},
     uring::Uring,

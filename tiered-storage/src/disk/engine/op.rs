@@ -28,6 +28,8 @@ pub(in crate::disk) struct Op {
     /// A read may stop here: an aligned superset can reach past the end of its file.
     needed: usize,
     moved: usize,
+    /// The most that the next call asks for.
+    limit: usize,
     stalls: u32,
     /// Whether the file was direct when the current call was queued.
     direct: bool,
@@ -60,21 +62,41 @@ impl Op {
     ) -> Self {
         let needed = if direction == Direction::Read { chunk.needed() } else { chunk.len };
         let (offset, len, direct) = (chunk.offset, chunk.len, file.is_direct());
-        Self { direction, flight, file, offset, len, needed, moved: 0, stalls: 0, direct }
+        Self {
+            direction,
+            flight,
+            file,
+            offset,
+            len,
+            needed,
+            moved: 0,
+            limit: len,
+            stalls: 0,
+            direct,
+        }
     }
 
     pub(in crate::disk) fn call(&self) -> Call {
         Call {
             fd: self.file.file().as_raw_fd(),
             ptr: self.flight.ptr().wrapping_add(self.moved),
-            len: self.len - self.moved,
+            len: (self.len - self.moved).min(self.limit),
             offset: self.offset + self.moved as u64,
         }
+    }
+
+    /// Makes the next call stop short, after about half. Returns `false` if it can't be divided.
+    #[cfg(feature = "testing")]
+    pub(in crate::disk) fn shorten(&mut self) -> bool {
+        let block = if self.direct { self.file.alignment().block } else { 1 };
+        self.limit = (self.needed - self.moved) / 2 / block * block;
+        self.limit > 0
     }
 
     /// Takes in the result of a call.
     pub(in crate::disk) fn advance(&mut self, result: io::Result<usize>) -> Step {
         let was_direct = self.direct;
+        self.limit = self.len;
         let stall = match result {
             Ok(count) if self.moved + count >= self.needed => return Step::Ended(Ok(())),
             Ok(0) => return Step::Ended(Err(self.cut_short())),

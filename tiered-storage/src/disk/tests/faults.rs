@@ -94,6 +94,8 @@ fn flipped_bit_is_corrupt_and_never_reaches_the_device() {
             assert!(matches!(result, Err(Error::Corrupt { offset, .. }) if offset == bad));
         }
         assert!(arena.device_bytes()[CHUNK..2 * CHUNK] == blank(CHUNK));
+        let result = rig.load_bytes(&copy.slice(CHUNK..2 * CHUNK));
+        assert!(matches!(result, Err(Error::Corrupt { offset, .. }) if offset == bad));
         assert_eq!(rig.load_bytes(&other).unwrap(), [3; 9]);
     });
 }

@@ -162,6 +162,11 @@ impl Arena {
         Memory::Both { host, device, len }
     }
 
+    pub(super) fn spans(&self, places: &[(usize, usize)]) -> Memory {
+        assert!(places.iter().all(|&(at, len)| at + len <= self.device.len()));
+        Memory::Spans(places.iter().map(|&(at, len)| (self.device.ptr().add(at), len)).collect())
+    }
+
     pub(super) fn device_bytes(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.device.len()];
         self.device.device().stream().unwrap().read(&self.device, &mut bytes).unwrap();

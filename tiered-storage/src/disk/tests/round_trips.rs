@@ -41,8 +41,14 @@ fn check_loads(rig: &Rig, copies: &[FileCopy], contents: &[&[u8]]) {
             let items: Vec<_> = places.iter().map(|&(at, len)| memory(&arena, at, len)).collect();
             let expected = |wanted: bool| if wanted { filled.clone() } else { blank(size) };
             rig.load(copies.iter().cloned().zip(items.clone()).collect()).unwrap();
-            assert!(*arena.host == expected(items[0].host().is_some()), "host, skew {skew}");
-            assert!(arena.device_bytes() == expected(items[0].device().is_some()), "skew {skew}");
+            assert!(
+                *arena.host == expected(!matches!(items[0], Memory::Device { .. })),
+                "host, skew {skew}"
+            );
+            assert!(
+                arena.device_bytes() == expected(!matches!(items[0], Memory::Host { .. })),
+                "skew {skew}"
+            );
         }
     }
 }
@@ -81,6 +87,47 @@ fn unaligned_ranges_of_lent_files_load_up_to_their_last_byte() {
             }
             assert!(copies[0].source().is_some());
             check_loads(&rig, &copies, &contents);
+        }
+    });
+}
+
+#[test]
+fn spans_are_gathered_and_scattered_across_chunks() {
+    each_config(|config| {
+        let rig = Rig::new(config);
+        let (places, size) = places(3);
+        let bytes = pattern(size, 7);
+        let (from, to) = (Arena::holding(&rig.device, &bytes), Arena::blank(&rig.device, size));
+        let backwards: Vec<_> = places.into_iter().rev().collect();
+        let copy = rig.spill(vec![from.spans(&backwards)]).unwrap().remove(0);
+        let parts: Vec<_> = backwards.iter().map(|&(at, len)| &bytes[at..at + len]).collect();
+        assert!(rig.load_bytes(&copy).unwrap() == parts.concat());
+
+        rig.load(vec![(copy, to.spans(&backwards))]).unwrap();
+        let mut expected = blank(size);
+        for (&(at, len), part) in backwards.iter().zip(parts) {
+            expected[at..at + len].copy_from_slice(part);
+        }
+        assert!(to.device_bytes() == expected);
+    });
+}
+
+#[test]
+fn slices_load_their_part_of_a_copy_and_outlive_it() {
+    each_config(|config| {
+        let rig = Rig::new(config);
+        let bytes = pattern(9 * CHUNK + 5, 8);
+        let len = bytes.len() - 3;
+        let lent = FileCopy::lent(rig.source("a", &bytes).0, 3, len);
+        for copy in [rig.spill_bytes(&bytes[3..]).unwrap(), lent] {
+            let ranges = [0..CHUNK, 3 * CHUNK..6 * CHUNK, 8 * CHUNK..len, CHUNK..CHUNK];
+            let slices = ranges.clone().map(|range| copy.slice(range));
+            drop(copy);
+            for (slice, range) in slices.iter().zip(ranges) {
+                assert!(rig.load_bytes(slice).unwrap() == bytes[3..][range]);
+            }
+            let inner = slices[2].slice(CHUNK..CHUNK + 2);
+            assert_eq!(rig.load_bytes(&inner).unwrap(), bytes[9 * CHUNK + 3..]);
         }
     });
 }
