@@ -6,6 +6,7 @@
 use std::{fmt, ptr::NonNull};
 
 use crate::Result;
+pub use crate::ability::{DirectIo, Kernels, RawFile, VirtualMemory};
 
 /// An address in a device's memory. The CPU can't dereference it, except on the host backend.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -92,6 +93,7 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 ///
 /// The types above this trait check arguments and take the [driver lock](crate::driver_lock), so
 /// a backend does neither. Lengths are never zero. Any method may be called from any thread.
+/// The methods that offer an optional ability give the same answer every time.
 ///
 /// # Safety
 ///
@@ -173,4 +175,19 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Queues a host function. Later work on the stream waits for it to return.
     unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()>;
+
+    /// Virtual memory, if the device has it.
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
+    /// Kernels, if the device has them.
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        None
+    }
+
+    /// Direct file I/O, if the device may have it. It can still refuse each file.
+    fn direct_io(&self) -> Option<&dyn DirectIo> {
+        None
+    }
 }

@@ -1,5 +1,7 @@
 //! What a transfer needs to know of the memory that it takes.
 
+use std::sync::Arc;
+
 use crate::{Device, DevicePtr, Result, Stream};
 
 /// Device memory that a stream may read.
@@ -67,3 +69,33 @@ pub unsafe trait HostBuffer {
 /// Writing through [`as_ptr`](HostBuffer::as_ptr) must be allowed, and nothing may read or write
 /// the range except through this value.
 pub unsafe trait HostBufferMut: HostBuffer {}
+
+// SAFETY: forwards to `T`, to which nobody has `&mut` while this handle lives.
+unsafe impl<T: DeviceBuffer + ?Sized> DeviceBuffer for Arc<T> {
+    fn device(&self) -> &Device {
+        T::device(self)
+    }
+
+    fn ptr(&self) -> DevicePtr {
+        T::ptr(self)
+    }
+
+    fn len(&self) -> usize {
+        T::len(self)
+    }
+
+    fn order_on(&self, stream: &Stream) -> Result<()> {
+        T::order_on(self, stream)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: HostBuffer + ?Sized> HostBuffer for Arc<T> {
+    fn as_ptr(&self) -> *const u8 {
+        T::as_ptr(self)
+    }
+
+    fn len(&self) -> usize {
+        T::len(self)
+    }
+}

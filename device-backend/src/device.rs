@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    MemoryInfo, Result,
+    Error, MemoryInfo, Result,
     backend::{Backend, RawEvent},
     sync::lock,
 };
@@ -51,6 +51,10 @@ impl Device {
 
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0.backend
+    }
+
+    pub(crate) fn lacks(&self, ability: &'static str) -> Error {
+        Error::Unsupported { ability, reason: format!("{} doesn't offer it", self.description()) }
     }
 
     pub(crate) fn take_event(&self) -> Result<RawEvent> {

@@ -1,8 +1,10 @@
 //! An owned range of device memory.
 
-use std::fmt;
+use std::{fmt, mem, sync::Arc};
 
-use crate::{Device, DeviceBuffer, DeviceBufferMut, DevicePtr, Result, driver_lock, reclaim};
+use crate::{
+    Device, DeviceBuffer, DeviceBufferMut, DevicePtr, Error, Result, driver_lock, reclaim,
+};
 
 /// Device memory from the driver, or lent by the caller.
 ///
@@ -13,8 +15,14 @@ pub struct DeviceMemory {
     device: Device,
     ptr: DevicePtr,
     len: usize,
-    /// `None` for an allocation of ours.
-    owner: Option<Box<dyn Send + Sync>>,
+    owner: Owner,
+}
+
+enum Owner {
+    Driver,
+    Lender(Box<dyn Send + Sync>),
+    /// The memory that this is a piece of.
+    Whole(#[expect(dead_code, reason = "it is kept to be dropped")] Arc<DeviceMemory>),
 }
 
 impl Device {
@@ -26,7 +34,7 @@ impl Device {
             let _guard = driver_lock::lock();
             self.backend().alloc(len)?
         };
-        Ok(DeviceMemory { device: self.clone(), ptr, len, owner: None })
+        Ok(DeviceMemory { device: self.clone(), ptr, len, owner: Owner::Driver })
     }
 }
 
@@ -45,7 +53,28 @@ impl DeviceMemory {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self { device: device.clone(), ptr, len, owner: Some(Box::new(owner)) }
+        Self { device: device.clone(), ptr, len, owner: Owner::Lender(Box::new(owner)) }
+    }
+
+    /// Divides the memory into pieces of `piece` bytes, of which the last may be short. It is freed
+    /// when the last of them is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Refuses pieces of zero bytes, and more pieces than the host can list.
+    pub fn split(self, piece: usize) -> Result<Vec<Self>> {
+        let (len, mut pieces) = (self.len, Vec::new());
+        if piece == 0 || pieces.try_reserve_exact(len.div_ceil(piece)).is_err() {
+            return Err(Error::Invalid(format!("can't split {len} bytes into pieces of {piece}")));
+        }
+        let whole = Arc::new(self);
+        pieces.extend((0..len).step_by(piece).map(|start| Self {
+            device: whole.device.clone(),
+            ptr: whole.ptr.add(start),
+            len: piece.min(len - start),
+            owner: Owner::Whole(whole.clone()),
+        }));
+        Ok(pieces)
     }
 
     /// The device that has the memory.
@@ -69,7 +98,7 @@ impl DeviceMemory {
     }
 }
 
-// SAFETY: the range is a live allocation of ours, or `from_raw`'s caller vouched for it.
+// SAFETY: the range lies in a live allocation of ours, or `from_raw`'s caller vouched for it.
 unsafe impl DeviceBuffer for DeviceMemory {
     fn device(&self) -> &Device {
         &self.device
@@ -84,23 +113,25 @@ unsafe impl DeviceBuffer for DeviceMemory {
     }
 }
 
-// SAFETY: the type isn't `Clone`, so one value has the range.
+// SAFETY: the type isn't `Clone`, and pieces don't overlap, so one value has the range.
 unsafe impl DeviceBufferMut for DeviceMemory {}
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        if let Some(owner) = self.owner.take() {
+        match mem::replace(&mut self.owner, Owner::Driver) {
             // Not under the driver lock: the owner may take locks of its own, such as Python's.
-            reclaim::release(|| drop(owner));
-        } else if self.len > 0 {
-            let (device, ptr, len) = (self.device.clone(), self.ptr, self.len);
-            reclaim::release(move || {
-                let _guard = driver_lock::lock();
-                // SAFETY: a whole allocation of ours. A transfer would still own it.
-                if let Err(error) = unsafe { device.backend().free(ptr, len) } {
-                    tracing::warn!(%error, len, "device memory could not be freed");
-                }
-            });
+            Owner::Lender(owner) => reclaim::release(|| drop(owner)),
+            Owner::Driver if self.len > 0 => {
+                let (device, ptr, len) = (self.device.clone(), self.ptr, self.len);
+                reclaim::release(move || {
+                    let _guard = driver_lock::lock();
+                    // SAFETY: a whole allocation of ours. A transfer would still own it.
+                    if let Err(error) = unsafe { device.backend().free(ptr, len) } {
+                        tracing::warn!(%error, len, "device memory could not be freed");
+                    }
+                });
+            }
+            Owner::Driver | Owner::Whole(_) => {}
         }
     }
 }

@@ -33,10 +33,19 @@ pub enum Error {
         count: usize,
     },
 
+    /// The device lacks an optional ability, or refuses it in this case.
+    #[error("{ability} is unsupported: {reason}")]
+    Unsupported {
+        /// `virtual memory` or `direct I/O`.
+        ability: &'static str,
+        /// What is missing, or what was refused.
+        reason: String,
+    },
+
     /// The driver or the operating system has too little memory.
     #[error("out of {kind} memory: asked for {}, with {} free", ByteSize(*asked), ByteSize(*free))]
     OutOfMemory {
-        /// `device` or `host`.
+        /// `device`, `host`, or `virtual` for addresses, of which the free ones aren't known.
         kind: &'static str,
         /// The bytes that were asked for.
         asked: u64,
@@ -77,21 +86,26 @@ impl Error {
     pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
         Self::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
     }
+
+    pub(crate) fn out_of_addresses(len: usize) -> Self {
+        Self::OutOfMemory { kind: "virtual", asked: len as u64, free: 0 }
+    }
 }
 
-/// An [`Error`] that hands back what the failed call had taken. `?` turns it into the plain error.
-pub struct Failed<T> {
-    error: Error,
+/// An error that hands back what the failed call had taken. `?` turns it into the plain error.
+pub struct Failed<T, E = Error> {
+    error: E,
     taken: Option<Box<T>>,
 }
 
-impl<T> Failed<T> {
-    pub(crate) fn new(error: Error, taken: T) -> Self {
+impl<T, E> Failed<T, E> {
+    /// For libraries that hand buffers back. No queued work may touch `taken` any more.
+    pub fn new(error: E, taken: T) -> Self {
         Self { error, taken: Some(Box::new(taken)) }
     }
 
     /// Why the call failed.
-    pub fn error(&self) -> &Error {
+    pub fn error(&self) -> &E {
         &self.error
     }
 
@@ -99,11 +113,16 @@ impl<T> Failed<T> {
     pub fn into_inner(self) -> Option<T> {
         self.taken.map(|taken| *taken)
     }
+
+    /// Both [`error`](Self::error) and [`into_inner`](Self::into_inner).
+    pub fn into_parts(self) -> (E, Option<T>) {
+        (self.error, self.taken.map(|taken| *taken))
+    }
 }
 
-impl<T> From<Error> for Failed<T> {
+impl<T, E: From<Error>> From<Error> for Failed<T, E> {
     fn from(error: Error) -> Self {
-        Self { error, taken: None }
+        Self { error: error.into(), taken: None }
     }
 }
 
@@ -113,16 +132,20 @@ impl<T> From<Failed<T>> for Error {
     }
 }
 
-impl<T> fmt::Debug for Failed<T> {
+impl<T, E: fmt::Debug> fmt::Debug for Failed<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
     }
 }
 
-impl<T> fmt::Display for Failed<T> {
+impl<T, E: fmt::Display> fmt::Display for Failed<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.error.fmt(f)
     }
 }
 
-impl<T> std::error::Error for Failed<T> {}
+impl<T, E: std::error::Error> std::error::Error for Failed<T, E> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}

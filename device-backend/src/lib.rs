@@ -22,6 +22,8 @@
 //!   Arguments are checked once, in the types above it, which carry no backend parameter.
 //! - **The stream owns what it works on,** not the future. Dropping or forgetting a [`Pending`]
 //!   only detaches it. Borrowed slices get blocking calls.
+//! - **Abilities are optional.** A backend may offer virtual memory ([`Reservation`]), a kernel for
+//!   many small copies ([`Stream::copy_spans_raw`]) and direct file I/O ([`DirectFile`]).
 //! - **Drivers load at run time.** A binary built with `cuda` starts on any Linux machine.
 //! - **The host is a real backend.** Its streams run on threads of their own, so code that is
 //!   wrongly ordered goes wrong without a GPU too.
@@ -37,6 +39,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("memlane supports 64-bit Linux only");
 
+mod ability;
 pub mod backend;
 mod buffer;
 mod completions;
@@ -44,6 +47,7 @@ mod completions;
 mod cuda;
 mod device;
 mod device_memory;
+mod direct_file;
 pub mod driver_lock;
 mod dtype;
 mod error;
@@ -54,8 +58,10 @@ mod mapping;
 mod pending;
 mod pinned;
 mod reclaim;
+mod reservation;
 mod select;
 mod size;
+mod spans;
 mod stream;
 mod sync;
 #[cfg(feature = "testing")]
@@ -66,12 +72,16 @@ pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
 pub use buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut};
 pub use device::Device;
 pub use device_memory::DeviceMemory;
+pub use direct_file::DirectFile;
 pub use dtype::DType;
 pub use error::{Error, Failed, Result};
 pub use event::Event;
 pub use host_fn::in_host_function;
 pub use pending::{Completer, Pending};
 pub use pinned::{PinnedMemory, Registered};
+pub use reclaim::drop_later;
+pub use reservation::Reservation;
 pub use size::{ByteSize, ParseSizeError};
+pub use spans::SpanCopy;
 pub use stream::{Stream, StreamId};
 pub use transfer::Transfer;

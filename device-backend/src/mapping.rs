@@ -34,6 +34,11 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Takes `len` bytes of addresses, and no memory.
+    pub(crate) fn inaccessible(len: usize) -> Result<Self> {
+        Self::with(len, libc::PROT_NONE)
+    }
+
     fn with(len: usize, protection: i32) -> Result<Self> {
         // The kernel gives huge pages only to aligned addresses, so map more and trim it.
         let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
@@ -157,7 +162,7 @@ pub(crate) fn out_of_memory(len: usize) -> Error {
     Error::OutOfMemory { kind: "host", asked: len as u64, free }
 }
 
-fn refused(call: &'static str, len: usize, error: &io::Error) -> Error {
+pub(crate) fn refused(call: &'static str, len: usize, error: &io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::OutOfMemory => out_of_memory(len),
         _ => Error::system(call, error),

@@ -32,6 +32,14 @@ pub(crate) fn release(free: impl FnOnce() + Send + 'static) {
     if DEFERRING.get() { hand_over(Box::new(free)) } else { free() }
 }
 
+/// Drops `value` soon, on the thread that may block in the driver.
+///
+/// For whatever owns device or pinned memory, on a thread that others wait for. Values are dropped
+/// in the order in which they came, and a panic in a destructor goes no further.
+pub fn drop_later(value: impl Send + 'static) {
+    hand_over(Box::new(move || drop(value)));
+}
+
 fn hand_over(free: Free) {
     struct Reclaimer {
         queue: mpsc::Sender<Free>,

@@ -1,6 +1,8 @@
 //! The host backend: device memory is ordinary memory, and each stream is a thread.
 
+mod direct_io;
 mod queue;
+mod virtual_memory;
 
 use std::{
     ptr::{self, NonNull},
@@ -10,8 +12,8 @@ use std::{
 use queue::{Mark, Queue};
 
 use crate::{
-    Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{Backend, HostFn, RawEvent},
+    Address, DevicePtr, Error, MemoryInfo, RawStream, Result, SpanCopy,
+    backend::{Backend, DirectIo, HostFn, Kernels, RawEvent, VirtualMemory},
     mapping::{Mapping, host_memory_info},
     sync::lock,
 };
@@ -174,5 +176,32 @@ unsafe impl Backend for Host {
         // SAFETY: a live handle.
         unsafe { queue(stream) }.push(function);
         Ok(())
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self)
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self)
+    }
+
+    fn direct_io(&self) -> Option<&dyn DirectIo> {
+        Some(self)
+    }
+}
+
+// SAFETY: a kernel is one piece of work on the stream's thread.
+unsafe impl Kernels for Host {
+    unsafe fn copy_spans(&self, stream: RawStream, spans: &[SpanCopy]) -> Result<()> {
+        let spans = spans.to_vec();
+        let work = move || {
+            for SpanCopy { dst, src, len } in spans {
+                // SAFETY: the caller keeps the ranges valid and apart until the work has ended.
+                unsafe { ptr::copy_nonoverlapping(pointer(src), pointer(dst), len) }
+            }
+        };
+        // SAFETY: a live handle.
+        unsafe { self.call(stream, Box::new(work)) }
     }
 }

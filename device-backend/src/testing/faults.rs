@@ -1,17 +1,13 @@
-//! A backend that wraps another and makes it slow or unreliable.
+//! The controls that make a wrapped device slow, small or unreliable.
 
 use std::{
     collections::HashMap,
-    ptr::NonNull,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use crate::{
-    Address, Device, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{Backend, HostFn, RawEvent},
-    sync::lock,
-};
+use super::faulty::Faulty;
+use crate::{Device, Error, MemoryInfo, Result, sync::lock};
 
 /// A kind of driver call that can be made to fail.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,8 +23,24 @@ pub enum Call {
     Record,
     /// Making a stream wait for an event.
     WaitEvent,
-    /// Queueing a copy or a fill.
+    /// Queueing a copy, a fill, or a kernel's spans, of which the first half is queued even so.
     Copy,
+    /// Mapping a piece of a reservation. It fails as out of memory.
+    Map,
+    /// Reading or writing a direct file.
+    DirectIo,
+}
+
+/// An optional ability that can be hidden.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Ability {
+    /// Reservations.
+    VirtualMemory,
+    /// The kernel that copies spans.
+    Kernels,
+    /// Direct files.
+    DirectIo,
 }
 
 /// The controls of a wrapped device.
@@ -52,6 +64,8 @@ struct Plan {
     lost: bool,
     injected: u64,
     device_bytes: usize,
+    limit: Option<usize>,
+    hidden: Vec<Ability>,
 }
 
 #[derive(Debug)]
@@ -84,15 +98,27 @@ impl Faults {
         lock(&self.0).delay = delay;
     }
 
+    /// Refuses whatever would take [`device_bytes`](Self::device_bytes) past `bytes`, as out of
+    /// memory. The device reports no more than that as its memory.
+    pub fn limit_memory(&self, bytes: usize) {
+        lock(&self.0).limit = Some(bytes);
+    }
+
+    /// Makes an ability absent, for good. Call it before the device is used.
+    pub fn hide(&self, ability: Ability) {
+        lock(&self.0).hidden.push(ability);
+    }
+
     /// Acts as after a crashed kernel, for good: new work is refused, and every wait fails.
     pub fn lose_device(&self) {
         lock(&self.0).lost = true;
     }
 
-    /// Ends all delays and planned failures.
+    /// Ends all delays, planned failures and the limit on memory.
     pub fn clear(&self) {
         let mut plan = lock(&self.0);
         plan.rules.clear();
+        plan.limit = None;
         plan.delay = Duration::ZERO;
     }
 
@@ -106,16 +132,59 @@ impl Faults {
         lock(&self.0).injected
     }
 
-    /// The device memory that is allocated through the wrapper now.
+    /// The device memory that is allocated or mapped through the wrapper now.
     pub fn device_bytes(&self) -> usize {
         lock(&self.0).device_bytes
     }
 
-    fn alive(&self) -> Result<()> {
+    pub(super) fn shows(&self, ability: Ability) -> bool {
+        !lock(&self.0).hidden.contains(&ability)
+    }
+
+    pub(super) fn delay(&self) -> Duration {
+        lock(&self.0).delay
+    }
+
+    pub(super) fn limited(&self, info: MemoryInfo) -> MemoryInfo {
+        let plan = lock(&self.0);
+        let limit = plan.limit.unwrap_or(usize::MAX);
+        let free = limit.saturating_sub(plan.device_bytes);
+        MemoryInfo::new(info.free.min(free as u64), info.total.min(limit as u64))
+    }
+
+    /// Counts `len` bytes as taken, unless the plan, the limit or `take` refuses.
+    pub(super) fn charge<T>(
+        &self,
+        call: Call,
+        len: usize,
+        take: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let out_of_memory = |free: usize| Error::OutOfMemory {
+            kind: "device",
+            asked: len as u64,
+            free: free as u64,
+        };
+        self.attempt(call).map_err(|_| out_of_memory(0))?;
+        {
+            let mut plan = lock(&self.0);
+            let free = plan.limit.unwrap_or(usize::MAX).saturating_sub(plan.device_bytes);
+            if len > free {
+                return Err(out_of_memory(free));
+            }
+            plan.device_bytes += len;
+        }
+        take().inspect_err(|_| self.refund(len))
+    }
+
+    pub(super) fn refund(&self, len: usize) {
+        lock(&self.0).device_bytes -= len;
+    }
+
+    pub(super) fn alive(&self) -> Result<()> {
         if lock(&self.0).lost { Err(injected("the device was lost")) } else { Ok(()) }
     }
 
-    fn attempt(&self, call: Call) -> Result<()> {
+    pub(super) fn attempt(&self, call: Call) -> Result<()> {
         self.alive()?;
         let mut plan = lock(&self.0);
         let index = *plan.calls.entry(call).and_modify(|n| *n += 1).or_insert(1) - 1;
@@ -132,130 +201,4 @@ impl Faults {
 
 fn injected(message: &str) -> Error {
     Error::Driver { call: "an injected fault", code: -1, message: message.into() }
-}
-
-struct Faulty {
-    inner: Device,
-    faults: Faults,
-}
-
-impl Faulty {
-    fn inner(&self) -> &dyn Backend {
-        self.inner.backend()
-    }
-
-    fn attempt_alloc(&self, len: usize) -> Result<()> {
-        let out_of_memory = Error::OutOfMemory { kind: "device", asked: len as u64, free: 0 };
-        self.faults.attempt(Call::Alloc).map_err(|_| out_of_memory)
-    }
-
-    /// # Safety
-    ///
-    /// The stream must be alive.
-    unsafe fn before_copy(&self, stream: RawStream) -> Result<()> {
-        self.faults.attempt(Call::Copy)?;
-        let delay = lock(&self.faults.0).delay;
-        if delay.is_zero() {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.inner().call(stream, Box::new(move || std::thread::sleep(delay))) }
-    }
-}
-
-// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged. Waits fail
-// only after the inner wait has returned.
-#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
-unsafe impl Backend for Faulty {
-    fn name(&self) -> &'static str {
-        self.inner().name()
-    }
-
-    fn description(&self) -> String {
-        format!("{}, with injected faults", self.inner().description())
-    }
-
-    fn is_host(&self) -> bool {
-        self.inner().is_host()
-    }
-
-    fn memory_info(&self) -> Result<MemoryInfo> {
-        self.inner().memory_info()
-    }
-
-    fn alloc(&self, len: usize) -> Result<DevicePtr> {
-        self.attempt_alloc(len)?;
-        self.inner().alloc(len).inspect(|_| lock(&self.faults.0).device_bytes += len)
-    }
-
-    unsafe fn free(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        unsafe { self.inner().free(ptr, len) }.map(|()| lock(&self.faults.0).device_bytes -= len)
-    }
-
-    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<DevicePtr> {
-        self.faults.attempt(Call::Register)?;
-        unsafe { self.inner().register(host, len) }
-    }
-
-    unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()> {
-        unsafe { self.inner().unregister(host) }
-    }
-
-    fn create_stream(&self) -> Result<RawStream> {
-        self.faults.attempt(Call::CreateStream)?;
-        self.inner().create_stream()
-    }
-
-    unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
-        unsafe { self.inner().accept_stream(stream) }
-    }
-
-    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        unsafe { self.inner().destroy_stream(stream) }
-    }
-
-    unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
-        unsafe { self.inner().sync_stream(stream) }.and_then(|()| self.faults.alive())
-    }
-
-    fn create_event(&self) -> Result<RawEvent> {
-        self.faults.attempt(Call::Record)?;
-        self.inner().create_event()
-    }
-
-    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        unsafe { self.inner().destroy_event(event) }
-    }
-
-    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        self.faults.attempt(Call::Record)?;
-        unsafe { self.inner().record_event(event, stream) }
-    }
-
-    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
-        self.faults.attempt(Call::WaitEvent)?;
-        unsafe { self.inner().wait_event(stream, event) }
-    }
-
-    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
-        self.faults.alive()?;
-        unsafe { self.inner().query_event(event) }
-    }
-
-    unsafe fn sync_event(&self, event: RawEvent) -> Result<()> {
-        unsafe { self.inner().sync_event(event) }.and_then(|()| self.faults.alive())
-    }
-
-    unsafe fn copy(&self, stream: RawStream, dst: Address, src: Address, len: usize) -> Result<()> {
-        unsafe { self.before_copy(stream).and_then(|()| self.inner().copy(stream, dst, src, len)) }
-    }
-
-    unsafe fn fill(&self, stream: RawStream, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
-        unsafe { self.before_copy(stream).and_then(|()| self.inner().fill(stream, dst, byte, len)) }
-    }
-
-    unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()> {
-        self.faults.alive()?;
-        unsafe { self.inner().call(stream, function) }
-    }
 }

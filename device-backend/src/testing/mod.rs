@@ -2,11 +2,12 @@
 
 pub mod conformance;
 mod faults;
+mod faulty;
 mod gate;
 
 use std::{io::Write, process::Command};
 
-pub use faults::{Call, Faults};
+pub use faults::{Ability, Call, Faults};
 pub use gate::Gate;
 
 /// Says that the current test can't run here, past the test harness's capture of output.

@@ -1,0 +1,111 @@
+//! What a backend may offer besides [`Backend`](crate::backend::Backend), one small trait each.
+//!
+//! The rules of `Backend` hold here too: arguments have been checked, lengths are never zero, and
+//! any thread may call.
+
+use std::os::fd::BorrowedFd;
+
+use crate::{DevicePtr, RawStream, Result, SpanCopy};
+
+/// Addresses that are reserved apart from the memory behind them.
+///
+/// Every address and length is a multiple of [`page_size`](Self::page_size). No method waits for
+/// running kernels, so none is called under the driver lock.
+///
+/// # Safety
+///
+/// A reservation overlaps no other and no allocation. A mapped piece is device memory like any
+/// other, and one copy, fill or kernel may cross from a piece into its neighbour.
+pub unsafe trait VirtualMemory: Send + Sync {
+    /// The unit of mapping: a power of two, of at least 256.
+    fn page_size(&self) -> usize;
+
+    /// Reserves addresses, with no memory behind them.
+    fn reserve(&self, len: usize) -> Result<DevicePtr>;
+
+    /// Gives reserved addresses up.
+    ///
+    /// # Safety
+    ///
+    /// The range must be a whole reservation, in which nothing is mapped.
+    unsafe fn unreserve(&self, ptr: DevicePtr, len: usize) -> Result<()>;
+
+    /// Puts one piece of memory behind a range. On an error nothing has changed.
+    ///
+    /// # Safety
+    ///
+    /// The range must lie in one reservation, and no part of it may be mapped.
+    unsafe fn map(&self, ptr: DevicePtr, len: usize) -> Result<()>;
+
+    /// Gives a piece's memory back to the driver.
+    ///
+    /// # Safety
+    ///
+    /// The range must be one whole piece, which no queued work touches.
+    unsafe fn unmap(&self, ptr: DevicePtr, len: usize) -> Result<()>;
+}
+
+/// Kernels of the backend's own.
+///
+/// # Safety
+///
+/// They run in stream order, as copies do, and touch no byte outside the ranges that they are given.
+pub unsafe trait Kernels: Send + Sync {
+    /// Queues many copies, of any alignment and length. On an error some may have been queued.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive, and the spans as for
+    /// [`Stream::copy_spans_raw`](crate::Stream::copy_spans_raw).
+    unsafe fn copy_spans(&self, stream: RawStream, spans: &[SpanCopy]) -> Result<()>;
+}
+
+/// The vendor's handle to a file, such as a `CUfileHandle_t`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawFile(pub usize);
+
+/// Reads and writes between a file and device memory, with no staging by the caller.
+///
+/// Pointers, lengths and offsets have any alignment, even if the file was opened with `O_DIRECT`.
+/// A range in a file ends at or before `i64::MAX`.
+///
+/// # Safety
+///
+/// A read or write returns, even with an error, only when it can no longer touch memory. The count
+/// that it returns is at most `len`, and that many bytes from the start have been moved.
+pub unsafe trait DirectIo: Send + Sync {
+    /// Prepares a file. A refusal is [`Error::Unsupported`](crate::Error::Unsupported).
+    ///
+    /// # Safety
+    ///
+    /// The descriptor must stay open until [`close`](Self::close).
+    unsafe fn open(&self, fd: BorrowedFd<'_>) -> Result<RawFile>;
+
+    /// Undoes an [`open`](Self::open). It leaves the descriptor open.
+    ///
+    /// # Safety
+    ///
+    /// The handle must be open, and not be used again.
+    unsafe fn close(&self, file: RawFile);
+
+    /// Reads up to `len` bytes. Zero means the end of the file.
+    ///
+    /// # Safety
+    ///
+    /// The handle must be open, and the range as for
+    /// [`DirectFile::read_raw`](crate::DirectFile::read_raw).
+    unsafe fn read(&self, file: RawFile, dst: DevicePtr, len: usize, offset: u64) -> Result<usize>;
+
+    /// Writes up to `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// The handle must be open, and the range as for
+    /// [`DirectFile::write_raw`](crate::DirectFile::write_raw).
+    unsafe fn write(&self, file: RawFile, src: DevicePtr, len: usize, offset: u64)
+    -> Result<usize>;
+}
+
+/// The abilities' names in [`Error::Unsupported`](crate::Error::Unsupported).
+pub(crate) const VIRTUAL_MEMORY: &str = "virtual memory";
+pub(crate) const DIRECT_IO: &str = "direct I/O";

@@ -1,0 +1,220 @@
+//! The backend that wraps another, and does what its [`Faults`] say.
+
+use std::{os::fd::BorrowedFd, ptr::NonNull};
+
+use super::{Ability, Call, Faults};
+use crate::{
+    Address, Device, DevicePtr, MemoryInfo, RawStream, Result, SpanCopy,
+    backend::{Backend, DirectIo, HostFn, Kernels, RawEvent, RawFile, VirtualMemory},
+};
+
+pub(super) struct Faulty {
+    pub(super) inner: Device,
+    pub(super) faults: Faults,
+}
+
+impl Faulty {
+    fn inner(&self) -> &dyn Backend {
+        self.inner.backend()
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be alive.
+    unsafe fn before_copy(&self, stream: RawStream) -> Result<()> {
+        self.faults.attempt(Call::Copy)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.delay(stream) }
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be alive.
+    unsafe fn delay(&self, stream: RawStream) -> Result<()> {
+        let delay = self.faults.delay();
+        if delay.is_zero() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.inner().call(stream, Box::new(move || std::thread::sleep(delay))) }
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged. Waits fail
+// only after the inner wait has returned.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl Backend for Faulty {
+    fn name(&self) -> &'static str {
+        self.inner().name()
+    }
+
+    fn description(&self) -> String {
+        format!("{}, with injected faults", self.inner().description())
+    }
+
+    fn is_host(&self) -> bool {
+        self.inner().is_host()
+    }
+
+    fn memory_info(&self) -> Result<MemoryInfo> {
+        self.inner().memory_info().map(|info| self.faults.limited(info))
+    }
+
+    fn alloc(&self, len: usize) -> Result<DevicePtr> {
+        self.faults.charge(Call::Alloc, len, || self.inner().alloc(len))
+    }
+
+    unsafe fn free(&self, ptr: DevicePtr, len: usize) -> Result<()> {
+        unsafe { self.inner().free(ptr, len) }.map(|()| self.faults.refund(len))
+    }
+
+    unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<DevicePtr> {
+        self.faults.attempt(Call::Register)?;
+        unsafe { self.inner().register(host, len) }
+    }
+
+    unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()> {
+        unsafe { self.inner().unregister(host) }
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        self.faults.attempt(Call::CreateStream)?;
+        self.inner().create_stream()
+    }
+
+    unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
+        unsafe { self.inner().accept_stream(stream) }
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        unsafe { self.inner().destroy_stream(stream) }
+    }
+
+    unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
+        unsafe { self.inner().sync_stream(stream) }.and_then(|()| self.faults.alive())
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        self.faults.attempt(Call::Record)?;
+        self.inner().create_event()
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        unsafe { self.inner().destroy_event(event) }
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        self.faults.attempt(Call::Record)?;
+        unsafe { self.inner().record_event(event, stream) }
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        self.faults.attempt(Call::WaitEvent)?;
+        unsafe { self.inner().wait_event(stream, event) }
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        self.faults.alive()?;
+        unsafe { self.inner().query_event(event) }
+    }
+
+    unsafe fn sync_event(&self, event: RawEvent) -> Result<()> {
+        unsafe { self.inner().sync_event(event) }.and_then(|()| self.faults.alive())
+    }
+
+    unsafe fn copy(&self, stream: RawStream, dst: Address, src: Address, len: usize) -> Result<()> {
+        unsafe { self.before_copy(stream).and_then(|()| self.inner().copy(stream, dst, src, len)) }
+    }
+
+    unsafe fn fill(&self, stream: RawStream, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
+        unsafe { self.before_copy(stream).and_then(|()| self.inner().fill(stream, dst, byte, len)) }
+    }
+
+    unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()> {
+        self.faults.alive()?;
+        unsafe { self.inner().call(stream, function) }
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.inner().virtual_memory()?;
+        self.faults.shows(Ability::VirtualMemory).then_some(self)
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        self.inner().kernels()?;
+        self.faults.shows(Ability::Kernels).then_some(self)
+    }
+
+    fn direct_io(&self) -> Option<&dyn DirectIo> {
+        self.inner().direct_io()?;
+        self.faults.shows(Ability::DirectIo).then_some(self)
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl VirtualMemory for Faulty {
+    fn page_size(&self) -> usize {
+        self.inner.page_size().expect("offered only if the inner backend has it")
+    }
+
+    fn reserve(&self, len: usize) -> Result<DevicePtr> {
+        self.faults.alive()?;
+        self.inner.virtual_memory()?.reserve(len)
+    }
+
+    unsafe fn unreserve(&self, ptr: DevicePtr, len: usize) -> Result<()> {
+        unsafe { self.inner.virtual_memory()?.unreserve(ptr, len) }
+    }
+
+    unsafe fn map(&self, ptr: DevicePtr, len: usize) -> Result<()> {
+        self.faults.charge(Call::Map, len, || unsafe { self.inner.virtual_memory()?.map(ptr, len) })
+    }
+
+    unsafe fn unmap(&self, ptr: DevicePtr, len: usize) -> Result<()> {
+        unsafe { self.inner.virtual_memory()?.unmap(ptr, len) }.map(|()| self.faults.refund(len))
+    }
+}
+
+// SAFETY: the inner backend gets the spans, or some of them with an error.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl Kernels for Faulty {
+    unsafe fn copy_spans(&self, stream: RawStream, spans: &[SpanCopy]) -> Result<()> {
+        self.faults.alive()?;
+        let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
+        let planned = self.faults.attempt(Call::Copy);
+        // A real launch can fail after others have been queued, and callers must cope with that.
+        let queued = if planned.is_ok() { spans } else { &spans[..spans.len() / 2] };
+        unsafe { self.delay(stream).and_then(|()| kernels.copy_spans(stream, queued)) }.and(planned)
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl DirectIo for Faulty {
+    unsafe fn open(&self, fd: BorrowedFd<'_>) -> Result<RawFile> {
+        unsafe { self.inner.direct_io()?.open(fd) }
+    }
+
+    unsafe fn close(&self, file: RawFile) {
+        if let Ok(inner) = self.inner.direct_io() {
+            unsafe { inner.close(file) }
+        }
+    }
+
+    unsafe fn read(&self, file: RawFile, dst: DevicePtr, len: usize, offset: u64) -> Result<usize> {
+        self.faults.attempt(Call::DirectIo)?;
+        unsafe { self.inner.direct_io()?.read(file, dst, len, offset) }
+    }
+
+    unsafe fn write(
+        &self,
+        file: RawFile,
+        src: DevicePtr,
+        len: usize,
+        offset: u64,
+    ) -> Result<usize> {
+        self.faults.attempt(Call::DirectIo)?;
+        unsafe { self.inner.direct_io()?.write(file, src, len, offset) }
+    }
+}
