@@ -6,6 +6,7 @@ mod cargo;
 mod gpu_tests;
 mod host_tests;
 mod lint;
+mod seccomp;
 mod tally;
 
 use std::{
@@ -23,7 +24,9 @@ const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   demo [CHECKPOINT] [...]     Stream a model through budgets smaller than it, and verify it
-  test [--slow] [FILTER...]   Every test that needs no GPU; --slow adds those over 4 GiB
+  test [--slow] [--refuse-io-uring] [FILTER...]
+                              Every test that needs no GPU; --slow adds those over 4 GiB, and
+                              --refuse-io-uring runs them under a seccomp filter, as in Docker
   test-gpu [--backend cuda|rocm] [FILTER...]
                               The same tests, the slow ones and the examples, on a real device
   bench [SUITE] [...]         Measure each case beside its peer
