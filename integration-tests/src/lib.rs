@@ -1,4 +1,5 @@
 //! What the demo and the benchmarks share.
 
+pub mod ram;
 pub mod scratch;
 pub mod synthetic;

@@ -1,8 +1,7 @@
 //! The memory in use by the kernel's and the driver's count, which the store can't flatter.
 
-use std::fs;
-
 use device_backend::Device;
+use integration_tests::ram;
 
 use crate::Result;
 
@@ -17,12 +16,6 @@ pub(crate) struct Footprint {
 impl Footprint {
     pub(crate) fn now(device: &Device) -> Result<Self> {
         let info = (!device.is_host()).then(|| device.memory_info()).transpose()?;
-        Ok(Self { peak_rss: peak_rss(), gpu: info.map(|info| info.total - info.free) })
+        Ok(Self { peak_rss: ram::peak_resident(), gpu: info.map(|info| info.total - info.free) })
     }
-}
-
-fn peak_rss() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
 }

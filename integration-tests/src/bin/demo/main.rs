@@ -7,23 +7,24 @@ mod options;
 mod passes;
 mod progress;
 mod report;
-mod scratch;
 mod verify;
 
 use std::{
+    fs,
     io::{self, Write},
-    path::Path,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use device_backend::Device;
+use device_backend::{ByteSize, Device};
+use integration_tests::scratch::{self, Generated};
 use tiered_storage::{Checkpoint, Store};
 
-use crate::{
-    budgets::Budgets, footprint::Footprint, options::Options, report::Report, scratch::Generated,
-};
+use crate::{budgets::Budgets, footprint::Footprint, options::Options, report::Report};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const GENERATED_SIZE: ByteSize = ByteSize(512 << 20);
 
 fn main() -> ExitCode {
     match Options::read().and_then(|options| run(&options)) {
@@ -45,7 +46,7 @@ fn run(options: &Options) -> Result {
     let (path, name) = match &options.checkpoint {
         Some(path) => (path.clone(), path.display().to_string()),
         None => {
-            generated = Generated::write(spill_dir)?;
+            generated = generate(&directory(spill_dir)?)?;
             (generated.path(), "a generated Llama".to_owned())
         }
     };
@@ -56,7 +57,7 @@ fn run(options: &Options) -> Result {
     let mut builder =
         Store::builder(&device).device_budget(budgets.device).host_budget(budgets.host);
     if options.rewrite {
-        builder = builder.spill_dir(scratch::directory(spill_dir)?);
+        builder = builder.spill_dir(directory(spill_dir)?);
     }
     let store = builder.build()?;
     let model = store.open_checkpoint(&path)?;
@@ -77,6 +78,24 @@ fn run(options: &Options) -> Result {
         }
         _ => Ok(()),
     }
+}
+
+/// The user's directory, which is made if need be, or else a temporary one on a real disk.
+fn directory(given: Option<&Path>) -> Result<PathBuf> {
+    let Some(dir) = given else {
+        return Ok(scratch::default_dir());
+    };
+    fs::create_dir_all(dir)
+        .map_err(|error| format!("can't use {} as --spill-dir: {error}", dir.display()))?;
+    Ok(dir.into())
+}
+
+fn generate(dir: &Path) -> Result<Generated> {
+    let _spinner = progress::spinner(format!("Generating a model of {GENERATED_SIZE}"));
+    Generated::write(dir, GENERATED_SIZE.0, 0).map_err(|error| {
+        let (size, dir) = (GENERATED_SIZE, dir.display());
+        format!("can't generate a model of {size} in {dir}: {error}; change --spill-dir").into()
+    })
 }
 
 /// Opens the checkpoint in a token store, because the real one's budgets depend on the model.

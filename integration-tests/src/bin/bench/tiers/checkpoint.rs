@@ -1,11 +1,8 @@
 //! Our side of `checkpoint-to-device`: open a cold safetensors file and load all of it.
 
-use std::{
-    fs::File,
-    os::{fd::AsRawFd, unix::fs::FileExt},
-};
+use std::{fs::File, os::unix::fs::FileExt};
 
-use integration_tests::synthetic::write_checkpoint;
+use integration_tests::scratch::Generated;
 use safetensors::tensor::Metadata;
 use tiered_storage::{Checkpoint, Tier};
 
@@ -26,8 +23,7 @@ pub(super) struct ColdLoad {
     /// What the last round loaded.
     model: Option<Checkpoint>,
     rig: Rig,
-    /// It has no name, so an interrupted run leaves no gigabytes behind.
-    file: File,
+    file: Generated,
     tensors: Vec<Expected>,
 }
 
@@ -35,14 +31,13 @@ impl ColdLoad {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
         let rig = Rig::new(settings, Tier::File)?;
         let dir = &settings.dir;
-        let file = tempfile::tempfile_in(dir)
-            .and_then(|file| write_checkpoint(&file, settings.size as u64, 1).map(|()| file))
+        let file = Generated::write(dir, settings.size as u64, 1)
             .map_err(|error| format!("can't write a checkpoint in {}: {error}", dir.display()))?;
-        Ok(Self { model: None, rig, tensors: checksums(&file)?, file })
+        Ok(Self { model: None, rig, tensors: checksums(file.file())?, file })
     }
 
     pub(super) fn file(&self) -> &File {
-        &self.file
+        self.file.file()
     }
 }
 
@@ -51,8 +46,8 @@ impl Side for ColdLoad {
         let Self { model, rig, file, tensors } = self;
         *model = None;
         rig.wipe_device()?;
-        drop_from_cache(file)?;
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        drop_from_cache(file.file())?;
+        let path = file.path();
         let bytes = tensors.iter().map(|tensor| tensor.len).sum();
         rig.time((Tier::File, Tier::Device), bytes, || {
             rig.load(model.insert(rig.store.open_checkpoint(path)?).buffers())

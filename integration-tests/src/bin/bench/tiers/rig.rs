@@ -1,11 +1,12 @@
 //! A store with room for a whole case, and the steps that our sides share.
 
 use std::{
-    fs, thread,
+    thread,
     time::{Duration, Instant},
 };
 
 use device_backend::{ByteSize, Stream};
+use integration_tests::ram;
 use tiered_storage::{Buffer, Store, Tier};
 
 use crate::{
@@ -95,11 +96,9 @@ impl Drop for Rig {
 
 /// Fails a case that would otherwise have the kernel kill the whole run.
 pub(super) fn need_ram(bytes: usize) -> Result {
-    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    match line.and_then(|line| line.trim_end_matches("kB").trim().parse::<u64>().ok()) {
-        Some(kib) if kib << 10 < bytes as u64 => {
-            let (needed, free) = (ByteSize(bytes as u64), ByteSize(kib << 10));
+    match ram::available() {
+        Some(free) if free < bytes as u64 => {
+            let (needed, free) = (ByteSize(bytes as u64), ByteSize(free));
             Err(format!("it needs {needed} of RAM, and {free} is free; lower --size").into())
         }
         _ => Ok(()),
