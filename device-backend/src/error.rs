@@ -36,7 +36,7 @@ pub enum Error {
     /// The device lacks an optional ability, or refuses it in this case.
     #[error("{ability} is unsupported: {reason}")]
     Unsupported {
-        /// `virtual memory` or `direct I/O`.
+        /// Such as `virtual memory` or `direct I/O`.
         ability: &'static str,
         /// What is missing, or what was refused.
         reason: String,

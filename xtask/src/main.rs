@@ -6,6 +6,7 @@ mod cargo;
 mod gpu_tests;
 mod host_tests;
 mod lint;
+mod ptx;
 mod seccomp;
 mod tally;
 
@@ -32,6 +33,7 @@ Usage: cargo xtask COMMAND
   bench [SUITE] [...]         Measure each case beside its peer
   doctor [DIR]                What this machine offers, and what to change
   lint                        Format, clippy and documentation checks
+  ptx [--check]               Compile the kernels to the PTX that is embedded; needs nvcc
 
 demo, bench and doctor list their own flags under --help.
 
@@ -69,6 +71,7 @@ fn run() -> Result {
         gpu_tests::BUNDLED_COMMAND => gpu_tests::run_bundled(arguments),
         "lint" if arguments.rest().is_empty() => lint::run(),
         "lint" => Err("lint takes no arguments".into()),
+        "ptx" => ptx::run(arguments),
         other => Err(format!("there is no command {other:?}\n\n{USAGE}").into()),
     }
 }

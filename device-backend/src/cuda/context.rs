@@ -2,14 +2,18 @@
 
 use std::{ffi::CStr, ptr};
 
-use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUstreamCaptureMode};
 
-use super::driver::{Driver, cu, unavailable};
-use crate::{Error, Result};
+use super::{
+    OUT_OF_MEMORY,
+    driver::{Driver, cu, unavailable},
+};
+use crate::{Error, MemoryInfo, Result};
 
 /// Retained for the life of the process.
 pub(super) struct Context {
     pub(super) driver: &'static Driver,
+    pub(super) device: CUdevice,
     pub(super) handle: CUcontext,
     pub(super) description: String,
 }
@@ -43,7 +47,36 @@ impl Context {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let (major, minor) = (version / 1000, version % 1000 / 10);
         let description = format!("{name} (device {ordinal}, CUDA {major}.{minor})");
-        Ok(Self { driver, handle, description })
+        Ok(Self { driver, device, handle, description })
+    }
+
+    /// A driver that is too old to know the attribute answers no.
+    pub(super) fn has(&self, attribute: CUdevice_attribute) -> bool {
+        let (driver, mut value) = (self.driver, 0);
+        // SAFETY: the pointer is to a local.
+        let asked = unsafe {
+            cu!(driver, cuDeviceGetAttribute(&raw mut value, attribute as u32, self.device))
+        };
+        asked.is_ok() && value != 0
+    }
+
+    pub(super) fn memory_info(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        self.enter(|d| unsafe { cu!(d, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+        Ok(MemoryInfo::new(free as u64, total as u64))
+    }
+
+    /// Gives the driver's "out of memory" its numbers.
+    pub(super) fn explain(&self, error: Error, asked: usize) -> Error {
+        match error {
+            Error::Driver { code: OUT_OF_MEMORY, .. } => Error::OutOfMemory {
+                kind: "device",
+                asked: asked as u64,
+                free: self.memory_info().map_or(0, |info| info.free),
+            },
+            other => other,
+        }
     }
 
     /// Runs driver calls in this context, and leaves the thread's choice of device as it was.

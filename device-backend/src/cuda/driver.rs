@@ -10,9 +10,12 @@ use std::{
     sync::OnceLock,
 };
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUhostFn, CUstream};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUhostFn, CUmodule, CUstream,
+};
 use libloading::Library;
 
+use super::virtual_memory::{Access, Properties};
 use crate::{Error, Result};
 
 /// A `CUresult`.
@@ -53,6 +56,7 @@ functions! {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetAttribute(*mut c_int, c_uint, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxSetCurrent(CUcontext);
@@ -79,6 +83,20 @@ functions! {
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void);
+    cuMemGetAllocationGranularity(*mut usize, *const Properties, c_uint);
+    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, u64);
+    cuMemAddressFree(CUdeviceptr, usize);
+    cuMemCreate(*mut u64, usize, *const Properties, u64);
+    cuMemRelease(u64);
+    cuMemMap(CUdeviceptr, usize, usize, u64, u64);
+    cuMemSetAccess(CUdeviceptr, usize, *const Access, usize);
+    cuMemUnmap(CUdeviceptr, usize);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
+        *mut *mut c_void, *mut *mut c_void
+    );
 }
 
 impl Driver {

@@ -1,15 +1,18 @@
 //! The CUDA backend.
 
 mod context;
+mod cufile;
 mod driver;
 #[cfg(feature = "cudarc-0_19")]
 mod interop;
+mod kernels;
+mod virtual_memory;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::Mutex,
+    sync::{Arc, Mutex},
 };
 
 use context::Context;
@@ -21,7 +24,7 @@ use driver::{Code, Driver, cu};
 
 use crate::{
     Address, Device, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{Backend, HostFn, RawEvent},
+    backend::{Backend, DirectIo, HostFn, Kernels, RawEvent, VirtualMemory},
     mapping,
     sync::{self, lock},
 };
@@ -35,14 +38,14 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
     Ok(match lock(&OPEN).entry(ordinal) {
         Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => {
-            entry.insert(Device::from_backend(Cuda { context: Context::open(ordinal)? })).clone()
-        }
+        Entry::Vacant(entry) => entry.insert(Device::from_backend(Cuda::new(ordinal)?)).clone(),
     })
 }
 
 struct Cuda {
-    context: Context,
+    context: Arc<Context>,
+    mapper: Option<virtual_memory::Mapper>,
+    kernels: Option<kernels::Loaded>,
 }
 
 fn cu_stream(stream: RawStream) -> CUstream {
@@ -54,6 +57,13 @@ fn cu_event(event: RawEvent) -> CUevent {
 }
 
 impl Cuda {
+    fn new(ordinal: usize) -> Result<Self> {
+        let context = Arc::new(Context::open(ordinal)?);
+        let kernels = kernels::Loaded::new(&context)
+            .inspect_err(|error| tracing::warn!(%error, "small spans will be copied one by one"));
+        Ok(Self { mapper: virtual_memory::Mapper::new(&context), kernels: kernels.ok(), context })
+    }
+
     /// Runs a wait. A crashed kernel fails it only once the context has stopped, but other causes
     /// fail it while the work runs on, so a failure waits for the whole context.
     fn wait(&self, wait: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
@@ -61,18 +71,6 @@ impl Cuda {
             // SAFETY: no precondition.
             wait(driver).inspect_err(|_| _ = unsafe { (driver.cuCtxSynchronize)() })
         })
-    }
-
-    /// Gives the driver's "out of memory" its numbers.
-    fn explain(&self, error: Error, asked: usize) -> Error {
-        match error {
-            Error::Driver { code: OUT_OF_MEMORY, .. } => Error::OutOfMemory {
-                kind: "device",
-                asked: asked as u64,
-                free: self.memory_info().map_or(0, |info| info.free),
-            },
-            other => other,
-        }
     }
 }
 
@@ -91,10 +89,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn memory_info(&self) -> Result<MemoryInfo> {
-        let (mut free, mut total) = (0, 0);
-        self.context
-            .enter(|d| unsafe { cu!(d, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
-        Ok(MemoryInfo::new(free as u64, total as u64))
+        self.context.memory_info()
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
@@ -103,7 +98,7 @@ unsafe impl Backend for Cuda {
         let capped = len.min(1 << 56);
         let allocated =
             self.context.enter(|d| unsafe { cu!(d, cuMemAlloc_v2(&raw mut ptr, capped)) });
-        allocated.map(|()| DevicePtr::new(ptr)).map_err(|error| self.explain(error, len))
+        allocated.map(|()| DevicePtr::new(ptr)).map_err(|error| self.context.explain(error, len))
     }
 
     unsafe fn free(&self, ptr: DevicePtr, _len: usize) -> Result<()> {
@@ -230,5 +225,17 @@ unsafe impl Backend for Cuda {
             .enter(|d| unsafe { cu!(d, cuLaunchHostFunc(stream, Some(run), function.cast())) })
             // SAFETY: nothing was queued, so the box is still ours.
             .inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self.mapper.as_ref()?)
+    }
+
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self.kernels.as_ref()?)
+    }
+
+    fn direct_io(&self) -> Option<&dyn DirectIo> {
+        Some(self)
     }
 }

@@ -73,6 +73,14 @@ fn abilities(findings: &mut Findings, device: &Device) {
         }
         findings.ability(name, outcome);
     }
+    let mapped = device.reserve(1).and_then(|addresses| addresses.map(0..addresses.len()));
+    if let Err(error) = &mapped {
+        findings
+            .problem(format!("buffers can't have stable addresses: {error}"), "Update the driver.");
+    }
+    findings.ability("virtual memory", mapped);
+    let kernels = device.has_kernels().then_some(()).ok_or("small spans are copied one by one");
+    findings.ability("gather and scatter", kernels);
 }
 
 fn round_trip(device: &Device) -> Result<(), Box<dyn std::error::Error>> {

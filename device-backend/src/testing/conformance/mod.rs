@@ -9,11 +9,15 @@
 //! Some checks hold a stream while they watch another, so on a device whose frees wait for every
 //! stream, run them with `--test-threads=1`.
 
+mod abilities;
+
 use std::{
     sync::{Arc, Mutex, mpsc},
     thread,
     time::Duration,
 };
+
+pub use abilities::*;
 
 use super::{Gate, pattern};
 use crate::{Address, Device, DeviceMemory, Error, Result, Stream};
@@ -37,6 +41,11 @@ macro_rules! conformance_tests {
             callbacks_run_in_order_past_a_panic
             a_panicking_host_function_fails_later_waits
             threads_share_a_device_and_a_stream
+            addresses_outlive_their_memory
+            wrong_mappings_are_refused_and_change_nothing
+            spans_of_any_shape_touch_only_their_range
+            spans_wait_their_turn
+            direct_files_move_any_range
         );
     };
     ($device:expr; $($check:ident)*) => {

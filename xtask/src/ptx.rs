@@ -1,0 +1,50 @@
+//! `cargo xtask ptx`: compiles each kernel's source to the PTX that is embedded beside it.
+
+use std::{env, fs, path::Path, process::Command};
+
+use crate::{Result, arguments::Arguments};
+
+const KERNELS: &str = "../device-backend/src/cuda/kernels";
+
+/// A driver loads PTX from its own toolkit and from older ones, so this one is old on purpose.
+const RELEASE: &str = "12.1";
+
+pub(crate) fn run(mut arguments: Arguments) -> Result {
+    let check = arguments.take_flag("--check");
+    if !arguments.rest().is_empty() {
+        return Err("ptx takes only --check".into());
+    }
+    let nvcc = || Command::new(env::var_os("NVCC").unwrap_or_else(|| "nvcc".into()));
+    let version = nvcc().arg("--version").output().map(|output| output.stdout).unwrap_or_default();
+    if !String::from_utf8_lossy(&version).contains(&format!("release {RELEASE},")) {
+        return Err(format!(
+            "this needs nvcc {RELEASE}, on the PATH or in NVCC; conda-forge has it as \
+             cuda-nvcc-impl={RELEASE}"
+        )
+        .into());
+    }
+    for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(KERNELS))? {
+        let source = entry?.path();
+        if source.extension().is_none_or(|extension| extension != "cu") {
+            continue;
+        }
+        let target = source.with_extension("ptx");
+        let output = nvcc()
+            .args(["--ptx", "-arch=compute_60", "-o", "/dev/stdout"])
+            .arg(&source)
+            .output()?;
+        if !output.status.success() {
+            return Err(String::from_utf8_lossy(&output.stderr).into());
+        }
+        let name = target.file_name().unwrap_or_default().display();
+        if fs::read(&target).is_ok_and(|old| old == output.stdout) {
+            println!("{name} is up to date");
+        } else if check {
+            return Err(format!("{name} is older than its source; run `cargo xtask ptx`").into());
+        } else {
+            fs::write(&target, output.stdout)?;
+            println!("wrote {name}");
+        }
+    }
+    Ok(())
+}
