@@ -57,11 +57,18 @@ impl StoreBuilder {
         self
     }
 
-    /// Where modified buffers go when memory is full. It is made if it is missing.
+    /// Adds a directory where modified buffers go when memory is full. It is made if it is missing.
     ///
-    /// The spill file has no name, so nothing is left there, however the process ends.
-    pub fn spill_dir(mut self, path: impl Into<PathBuf>) -> Self {
-        self.disk.spill_dir = Some(path.into());
+    /// Data is striped over all of them, so give one for each disk. A spill file has no name, so
+    /// nothing is left there, however the process ends.
+    pub fn spill_dir(self, path: impl Into<PathBuf>) -> Self {
+        self.spill_dir_with_quota(path, u64::MAX)
+    }
+
+    /// [`spill_dir`](Self::spill_dir), taking at most `bytes` of its disk. Each buffer there takes
+    /// whole blocks, usually of 4 KiB.
+    pub fn spill_dir_with_quota(mut self, path: impl Into<PathBuf>, bytes: u64) -> Self {
+        self.disk.spill_dirs.push((path.into(), bytes));
         self
     }
 
@@ -82,7 +89,8 @@ impl StoreBuilder {
     }
 
     /// The pinned memory that file transfers pass through, besides the host budget. The default is
-    /// 64 MiB. It is rounded up to whole MiB, and to at least two.
+    /// 64 MiB. It is rounded up to whole MiB, and to at least two. A larger ring keeps more
+    /// reads and writes at the disk.
     pub fn ring_size(mut self, bytes: u64) -> Self {
         self.disk.ring_bytes = in_memory(bytes);
         self
@@ -97,6 +105,17 @@ impl StoreBuilder {
     /// Whether to bypass the page cache where that is possible, which is the default.
     pub fn direct_io(mut self, enabled: bool) -> Self {
         self.disk.direct_io = enabled;
+        self
+    }
+
+    /// Whether the device reads and writes files itself, as with GPUDirect Storage. The default is
+    /// no. Where that is refused, the data passes through the ring.
+    ///
+    /// The host never sees such data, so **what is spilled this way has no checksum**, and what is
+    /// loaded leaves no copy on the host. Data that has a checksum is always loaded through the
+    /// ring, and verified.
+    pub fn device_direct(mut self, enabled: bool) -> Self {
+        self.disk.device_direct = enabled;
         self
     }
 

@@ -115,14 +115,15 @@ pub enum Error {
         asked: u64,
     },
 
-    /// The disk or the quota of a spill directory is full.
+    /// A disk is full, or every spill directory's disk or quota is.
     #[error(
-        "no room to spill {} in {}, which has {} left; free some space or add a spill directory",
+        "no room to write {} to {}: {} are left; free some space, or for a spill raise a quota or \
+         add a directory",
         ByteSize(*asked), path.display(), ByteSize(*free)
     )]
     #[non_exhaustive]
     DiskFull {
-        /// The spill directory.
+        /// One of the spill directories, or the file that was being saved.
         path: PathBuf,
         /// The bytes to write.
         asked: u64,

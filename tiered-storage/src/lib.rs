@@ -47,6 +47,7 @@ mod builder;
 mod checkpoint;
 mod disk;
 mod error;
+mod fallback;
 mod keeper;
 mod lease;
 mod mover;
@@ -70,8 +71,9 @@ pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer,
     HostBufferMut, Stream,
 };
-pub use disk::{DiskReport, Fallback, FallbackKind, probe};
+pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
+pub use fallback::{Fallback, FallbackKind};
 pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease};
 pub use plan::Plan;
 pub use state::{Move, State};
@@ -81,3 +83,8 @@ pub use tier::Tier;
 
 /// Work that has been submitted to a store. Await it, or `wait()` for it.
 pub type Pending<T> = device_backend::Pending<T, Error>;
+
+/// Ignores poison: what these locks guard is whole between any two statements that can panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -2,7 +2,7 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use device_backend::{Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function};
@@ -29,7 +29,7 @@ pub(crate) struct Shared {
 impl Shared {
     /// For looking only. Changes go through [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
-        self.scheduler.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.scheduler)
     }
 
     /// Changes the scheduler, lets it run, and carries out its effects once it is unlocked.

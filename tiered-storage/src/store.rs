@@ -118,13 +118,10 @@ impl Store {
     /// What the store holds and has done.
     pub fn stats(&self) -> Stats {
         let (mut stats, disk) = (self.0.lock().stats(), &self.0.disk);
-        stats.tiers[Tier::File as usize] = Usage {
-            used: disk.spilled_bytes(),
-            peak: disk.spilled_peak(),
-            budget: if disk.can_spill() { u64::MAX } else { 0 },
-        };
+        stats.tiers[Tier::File as usize] =
+            Usage { used: disk.spilled_bytes(), peak: disk.spilled_peak(), budget: disk.quota() };
         stats.ring_bytes = disk.ring_bytes() as u64;
-        stats.fallbacks = disk.fallbacks();
+        stats.fallbacks = disk.fallbacks.list();
         stats
     }
 }

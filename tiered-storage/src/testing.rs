@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 /// A kind of call on a file.
@@ -13,7 +13,7 @@ use std::{
 pub enum Io {
     /// A read of data from a spill file, a checkpoint or a lent file.
     Read,
-    /// A write to a spill file.
+    /// A write to a spill file, or to a checkpoint that is being saved.
     Write,
 }
 
@@ -130,6 +130,6 @@ impl IoFaults {
     }
 
     fn plan(&self) -> MutexGuard<'_, Plan> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }

@@ -4,19 +4,18 @@ use std::{
     fmt::Display,
     fs::File,
     io,
+    os::fd::AsFd,
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
 };
 
-use super::{
-    CHUNK,
-    fallback::{FallbackKind, Fallbacks},
-    plan::Alignment,
-    syscalls,
-};
+use device_backend::{Device, DirectFile, drop_later};
+
+use super::{CHUNK, plan::Alignment, syscalls};
+use crate::fallback::{FallbackKind, Fallbacks};
 
 /// The smallest block. Disks often take 512 bytes, but ext4 serialises direct writes that cover
 /// only part of one of its own blocks.
@@ -30,6 +29,8 @@ pub(super) struct DataFile {
     path: PathBuf,
     alignment: Alignment,
     direct: AtomicBool,
+    /// The device's own way to the file, if it was asked for and has one.
+    for_device: OnceLock<DirectFile>,
     fallbacks: Arc<Fallbacks>,
 }
 
@@ -41,6 +42,7 @@ impl DataFile {
             path: path.to_owned(),
             alignment: Alignment { block: MIN_BLOCK, memory: 1 },
             direct: AtomicBool::new(false),
+            for_device: OnceLock::new(),
             fallbacks: Arc::clone(fallbacks),
         };
         if direct && let Err(error) = this.go_direct() {
@@ -84,6 +86,14 @@ impl DataFile {
         self.fallbacks.note(FallbackKind::BufferedIo, format!("{}: {why}", self.path.display()));
     }
 
+    pub(super) fn open_for(&self, device: &Device) -> device_backend::Result<()> {
+        device.direct_file(self.file.as_fd()).map(|file| _ = self.for_device.set(file))
+    }
+
+    pub(super) fn for_device(&self) -> Option<&DirectFile> {
+        self.for_device.get()
+    }
+
     pub(super) fn is_direct(&self) -> bool {
         self.direct.load(Ordering::Relaxed)
     }
@@ -98,5 +108,12 @@ impl DataFile {
 
     pub(super) fn alignment(&self) -> Alignment {
         self.alignment
+    }
+}
+
+impl Drop for DataFile {
+    /// The last copy in a file may go under the store's lock, where no driver is called.
+    fn drop(&mut self) {
+        self.for_device.take().into_iter().for_each(drop_later);
     }
 }

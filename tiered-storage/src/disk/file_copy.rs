@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill_file::SpillExtent};
+use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill::Stripes};
 use crate::{Error, Result};
 
-/// The CRC-32 of each [`CHUNK`] bytes of an item.
+/// The CRC-32 of each [`CHUNK`] bytes of an item, or none if the device wrote it.
 pub(super) type Checksums = SmallVec<[u32; 4]>;
 
 /// One buffer's bytes on disk. The last drop of a spilled one frees its extent, with no I/O.
@@ -16,15 +16,13 @@ pub(crate) struct FileCopy(Arc<Place>);
 
 #[derive(Debug)]
 enum Place {
-    /// A spill of no bytes, which needs no file.
-    Empty,
     Lent {
         source: Arc<SourceFile>,
         offset: u64,
         len: usize,
     },
     Spilled {
-        extent: SpillExtent,
+        stripes: Stripes,
         checksums: Checksums,
     },
     /// It keeps all of the whole on disk.
@@ -40,13 +38,12 @@ impl FileCopy {
         Self(Arc::new(Place::Lent { source, offset, len }))
     }
 
-    pub(super) fn spilled(extent: Option<SpillExtent>, checksums: Checksums) -> Self {
-        Self(Arc::new(extent.map_or(Place::Empty, |extent| Place::Spilled { extent, checksums })))
+    pub(super) fn spilled(stripes: Stripes, checksums: Checksums) -> Self {
+        Self(Arc::new(Place::Spilled { stripes, checksums }))
     }
 
     /// A part that is loaded and verified as the whole would be. `range` must start at a multiple
     /// of [`CHUNK`], and end at one or at the end.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn slice(&self, range: Range<usize>) -> Self {
         let Range { start, end } = range;
         assert!(
@@ -63,44 +60,50 @@ impl FileCopy {
         match &*self.0 {
             Place::Lent { source, .. } => Some(source),
             Place::Slice { whole, .. } => whole.source(),
-            _ => None,
+            Place::Spilled { .. } => None,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         match &*self.0 {
-            Place::Empty => 0,
             Place::Lent { len, .. } => *len,
-            Place::Spilled { extent, .. } => extent.len(),
+            Place::Spilled { stripes, .. } => stripes.len(),
             Place::Slice { range, .. } => range.len(),
         }
     }
 
-    /// The file and the offset in it.
-    pub(super) fn location(&self) -> Option<(&Arc<DataFile>, u64)> {
+    /// The file and the offset of byte `at`, and how many of the copy's bytes follow it there.
+    pub(super) fn locate(&self, at: usize) -> Option<(&Arc<DataFile>, u64, usize)> {
+        let left = self.len().checked_sub(at).filter(|&left| left > 0)?;
         match &*self.0 {
-            Place::Empty => None,
-            Place::Lent { source, offset, .. } => Some((source.data(), *offset)),
-            Place::Spilled { extent, .. } => Some(extent.location()),
-            Place::Slice { whole, range } => {
-                whole.location().map(|(file, at)| (file, at.saturating_add(range.start as u64)))
+            Place::Lent { source, offset, .. } => {
+                Some((source.data(), offset.saturating_add(at as u64), left))
             }
+            Place::Spilled { stripes, .. } => stripes.locate(at),
+            Place::Slice { whole, range } => whole
+                .locate(range.start + at)
+                .map(|(file, offset, run)| (file, offset, run.min(left))),
+        }
+    }
+
+    /// The checksum of the chunk that starts at byte `at`, if it has one.
+    pub(super) fn checksum(&self, at: usize) -> Option<u32> {
+        match &*self.0 {
+            Place::Lent { .. } => None,
+            Place::Spilled { checksums, .. } => checksums.get(at / CHUNK).copied(),
+            Place::Slice { whole, range } => whole.checksum(range.start + at),
         }
     }
 
     /// Holds the piece that starts at byte `at` against its checksum, if it has one.
     pub(super) fn verify(&self, at: usize, piece: &[u8]) -> Result<()> {
-        let (extent, checksums) = match &*self.0 {
-            Place::Spilled { extent, checksums } => (extent, checksums),
-            Place::Slice { whole, range } => return whole.verify(range.start + at, piece),
-            Place::Empty | Place::Lent { .. } => return Ok(()),
-        };
-        let (expected, found) = (checksums[at / CHUNK], crc32fast::hash(piece));
+        let Some(expected) = self.checksum(at) else { return Ok(()) };
+        let found = crc32fast::hash(piece);
         if found == expected {
             return Ok(());
         }
-        let (file, start) = extent.location();
-        let offset = start + at as u64;
-        Err(Error::Corrupt { path: file.path().to_owned(), offset, expected, found })
+        let (path, offset) =
+            self.locate(at).map(|(file, at, _)| (file.path().to_owned(), at)).unwrap_or_default();
+        Err(Error::Corrupt { path, offset, expected, found })
     }
 }

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::lock;
+use crate::lock;
 
 /// An eventfd, because an engine can wait for one together with its I/O.
 #[derive(Debug, Clone)]

@@ -1,28 +1,30 @@
-//! One call to `load` or `spill`, and what is done to the bytes of each of its chunks.
+//! One call to `load`, `spill` or `write`, and what is done to the bytes of each of its chunks.
 //!
-//! The `unsafe` here rests on three things: the caller of `load` or `spill` lends the items' memory
+//! The `unsafe` here rests on three things: the caller lends the items' memory
 //! until the job has finished; a job finishes only once its every [`Flight`] is back; and a plan
 //! keeps each piece inside both its item and its chunk.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     io,
     panic::{self, AssertUnwindSafe},
     ptr, slice,
     sync::Arc,
 };
 
-use device_backend::{Address, Stream};
+use device_backend::{Address, SpanCopy, Stream};
 
 use super::{
     CHUNK, Done, Memory,
     data_file::DataFile,
+    direct::Task,
     engine::{Direction, Op},
     file_copy::{Checksums, FileCopy},
+    layout::lay_out,
     memory::Item,
-    plan::{self, Alignment, Chunk, Limits, Span},
+    plan::{self, Chunk, Limits},
     ring::{Ring, Slot},
-    spill_file::{self, SpillExtent, SpillFile},
+    spill::{self, Spill, Stripes},
 };
 use crate::{Error, Result};
 
@@ -63,7 +65,8 @@ pub(super) struct Job {
 /// The file side of each item. Holding it keeps extents from being reused under the job's I/O.
 enum Kind {
     Load { copies: Vec<FileCopy>, done: Done<()> },
-    Spill { written: Vec<(Option<SpillExtent>, Checksums)>, done: Done<Vec<FileCopy>> },
+    Spill { written: Vec<(Stripes, Checksums)>, done: Done<Vec<FileCopy>> },
+    Write { done: Done<()> },
 }
 
 impl Job {
@@ -72,41 +75,80 @@ impl Job {
             items.into_iter().map(|(copy, memory)| (copy, Item::new(memory))).unzip();
         let error = copies.iter().zip(&items).find_map(|(copy, item)| check_item(copy, item).err());
         let (files, chunks) = match error {
-            None => lay_out(copies.iter().map(FileCopy::location), &items, READS),
+            None => lay_out(&items, |item, at| copies[item].locate(at), READS),
             Some(_) => Default::default(),
         };
         let kind = Kind::Load { copies, done };
         Self { kind, items, files, chunks, begun: 0, in_flight: 0, error }
     }
 
-    pub(super) fn spill(
+    pub(super) fn spill(items: Vec<Memory>, spill: &Arc<Spill>, done: Done<Vec<FileCopy>>) -> Self {
+        let items: Vec<_> = items.into_iter().map(Item::new).collect();
+        let lens: Vec<usize> = items.iter().map(Item::len).collect();
+        let (rooms, error) = match spill.reserve(&lens) {
+            Ok(rooms) => (rooms, None),
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        let (files, chunks) = lay_out(&items, |item, at| rooms.get(item)?.locate(at), WRITES);
+        let blanks = lens.iter().map(|len| Checksums::from_elem(0, len.div_ceil(CHUNK)));
+        let kind = Kind::Spill { written: rooms.into_iter().zip(blanks).collect(), done };
+        Self { kind, items, files, chunks, begun: 0, in_flight: 0, error }
+    }
+
+    pub(super) fn write(
         items: Vec<Memory>,
-        file: Option<&Arc<SpillFile>>,
-        done: Done<Vec<FileCopy>>,
+        file: Arc<DataFile>,
+        offset: u64,
+        done: Done<()>,
     ) -> Self {
         let items: Vec<_> = items.into_iter().map(Item::new).collect();
         let lens: Vec<usize> = items.iter().map(Item::len).collect();
-        let reserved = match (file, total_len(&items)) {
-            (Some(file), _) => file.reserve(&lens),
-            (None, 0) => Ok(lens.iter().map(|_| None).collect()),
-            (None, asked) => Err(Error::NoSpillDir { asked }),
-        };
-        let (extents, error) = match reserved {
-            Ok(extents) => (extents, None),
-            Err(error) => (Vec::new(), Some(error)),
-        };
-        let locations = extents.iter().map(|extent| extent.as_ref().map(SpillExtent::location));
-        let (files, chunks) = lay_out(locations, &items, WRITES);
-        let blanks = lens.iter().map(|len| Checksums::from_elem(0, len.div_ceil(CHUNK)));
-        let kind = Kind::Spill { written: extents.into_iter().zip(blanks).collect(), done };
-        Self { kind, items, files, chunks, begun: 0, in_flight: 0, error }
+        let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
+        let kind = Kind::Write { done };
+        Self { kind, items, files: vec![file], chunks, begun: 0, in_flight: 0, error: None }
     }
 
     pub(super) fn direction(&self) -> Direction {
         match self.kind {
             Kind::Load { .. } => Direction::Read,
-            Kind::Spill { .. } => Direction::Write,
+            Kind::Spill { .. } | Kind::Write { .. } => Direction::Write,
         }
+    }
+
+    /// The whole job as calls that the device makes itself, unless the host must see its bytes.
+    pub(super) fn direct_tasks(&self) -> Option<Vec<Task>> {
+        let needs_host = match &self.kind {
+            Kind::Load { copies, .. } => copies.iter().any(|copy| copy.checksum(0).is_some()),
+            Kind::Spill { .. } => false,
+            Kind::Write { .. } => true,
+        };
+        if needs_host
+            || self.items.iter().any(|item| item.host().is_some())
+            || self.files.iter().any(|file| file.for_device().is_none())
+        {
+            return None;
+        }
+        let mut tasks = Vec::new();
+        for (chunk, piece) in
+            self.chunks.iter().flat_map(|it| it.pieces.iter().map(move |piece| (it, piece)))
+        {
+            let mut offset = chunk.offset + piece.in_chunk as u64;
+            for (ptr, len) in self.items[piece.item].on_device(piece.in_item, piece.len) {
+                let file = Arc::clone(&self.files[chunk.file]);
+                // SAFETY: see the module's comment; the job waits for its tasks as for flights.
+                tasks.push(unsafe { Task::new(self.direction(), file, offset, ptr, len) });
+                offset += len as u64;
+            }
+        }
+        Some(tasks)
+    }
+
+    /// Every one of its direct tasks has succeeded.
+    pub(super) fn finish_directly(mut self) {
+        if let Kind::Spill { written, .. } = &mut self.kind {
+            written.iter_mut().for_each(|(_, checksums)| checksums.clear());
+        }
+        self.finish();
     }
 
     pub(super) fn has_failed(&self) -> bool {
@@ -152,7 +194,7 @@ impl Job {
         let file = &self.files[self.chunks[flight.chunk].file];
         self.fail(match self.direction() {
             Direction::Read => Error::io("read", file.path(), error),
-            Direction::Write => spill_file::write_error(file, total_len(&self.items), error),
+            Direction::Write => spill::write_error(file, total_len(&self.items), error),
         });
     }
 
@@ -167,7 +209,7 @@ impl Job {
     #[must_use]
     pub(super) fn queue_copies(&mut self, flight: &Flight, stream: &Stream) -> bool {
         let direction = self.direction();
-        let mut queued = false;
+        let mut spans = Vec::new();
         for piece in &self.chunks[flight.chunk].pieces {
             let item = &self.items[piece.item];
             if direction == Direction::Write && item.host().is_some() {
@@ -175,20 +217,26 @@ impl Job {
             }
             let mut host = flight.ptr.wrapping_add(piece.in_chunk);
             for (device, len) in item.on_device(piece.in_item, piece.len) {
-                let (to, from) = match direction {
+                let (dst, src) = match direction {
                     Direction::Read => (Address::Device(device), Address::Host(host)),
                     Direction::Write => (Address::Host(host), Address::Device(device)),
                 };
-                queued = true;
-                // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
-                if let Err(error) = unsafe { stream.copy_raw(to, from, len) } {
-                    self.error.get_or_insert(error.into());
-                    return true;
-                }
+                spans.push(SpanCopy { dst, src, len });
                 host = host.wrapping_add(len);
             }
         }
-        queued
+        // A chunk in place lies in the item's own host memory, which may not be pinned.
+        // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
+        let queued = unsafe {
+            match flight.slot {
+                Some(_) => stream.copy_spans_raw(&spans),
+                None => spans.iter().try_for_each(|it| stream.copy_raw(it.dst, it.src, it.len)),
+            }
+        };
+        if let Err(error) = queued {
+            self.fail(error.into());
+        }
+        !spans.is_empty()
     }
 
     /// Verifies a chunk that was read, and copies it to the items that are in host memory.
@@ -213,7 +261,6 @@ impl Job {
     /// Readies a chunk for its write, once its downloads have ended: adds the items that are in
     /// host memory, takes checksums, and clears the padding, which holds an earlier chunk's bytes.
     pub(super) fn pack(&mut self, flight: &Flight) {
-        let Kind::Spill { written, .. } = &mut self.kind else { return };
         let chunk = &self.chunks[flight.chunk];
         for (index, piece) in chunk.pieces.iter().enumerate() {
             let next = chunk.pieces.get(index + 1).map_or(chunk.len, |next| next.in_chunk);
@@ -229,7 +276,9 @@ impl Job {
                 }
                 slice::from_raw_parts(start, piece.len)
             };
-            written[piece.item].1[piece.in_item / CHUNK] = crc32fast::hash(bytes);
+            if let Kind::Spill { written, .. } = &mut self.kind {
+                written[piece.item].1[piece.in_item / CHUNK] = crc32fast::hash(bytes);
+            }
         }
     }
 
@@ -244,9 +293,10 @@ impl Job {
                 report(done, result);
             }
             Kind::Spill { written, done } => {
-                let copy = |(extent, checksums)| FileCopy::spilled(extent, checksums);
+                let copy = |(stripes, checksums)| FileCopy::spilled(stripes, checksums);
                 report(done, result.map(|()| written.into_iter().map(copy).collect()));
             }
+            Kind::Write { done } => report(done, result),
         }
     }
 }
@@ -267,8 +317,8 @@ fn check_item(copy: &FileCopy, memory: &Item) -> Result<()> {
     if from != to {
         return Err(device_backend::Error::LengthMismatch { from, to }.into());
     }
-    match (copy.source(), copy.location()) {
-        (Some(source), Some((_, offset))) => source.check_range(offset, from),
+    match (copy.source(), copy.locate(0)) {
+        (Some(source), Some((_, offset, _))) => source.check_range(offset, from),
         _ => Ok(()),
     }
 }
@@ -278,33 +328,4 @@ fn check_sources(copies: &[FileCopy]) -> Result<()> {
     (copies.iter().filter_map(FileCopy::source))
         .filter(|source| seen.insert(Arc::as_ptr(source)))
         .try_for_each(|source| source.check_unchanged())
-}
-
-/// Numbers the files, in order of first use, and plans the chunks.
-fn lay_out<'a>(
-    locations: impl Iterator<Item = Option<(&'a Arc<DataFile>, u64)>>,
-    items: &[Item],
-    limits: Limits,
-) -> (Vec<Arc<DataFile>>, Vec<Chunk>) {
-    const NOWHERE: Span = Span {
-        file: 0,
-        alignment: Alignment { block: 1, memory: 1 },
-        offset: 0,
-        len: 0,
-        host: None,
-    };
-    let mut files = Vec::new();
-    let mut numbers = HashMap::new();
-    let spans: Vec<Span> = (locations.zip(items))
-        .map(|(location, item)| {
-            let Some((data, offset)) = location else { return NOWHERE };
-            let file = *numbers.entry(Arc::as_ptr(data)).or_insert_with(|| {
-                files.push(Arc::clone(data));
-                files.len() - 1
-            });
-            let host = item.host().map(<*mut u8>::addr);
-            Span { file, alignment: data.alignment(), offset, len: item.len(), host }
-        })
-        .collect();
-    (files, plan::plan(&spans, limits))
 }

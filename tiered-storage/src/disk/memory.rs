@@ -22,7 +22,6 @@ pub(crate) enum Memory {
         len: usize,
     },
     /// Pieces of device memory, laid end to end.
-    #[cfg_attr(not(test), allow(dead_code))]
     Spans(Arc<[(DevicePtr, usize)]>),
 }
 

@@ -5,56 +5,58 @@
 //! pinned [`ring`] unless it can be read or written in place.
 
 mod data_file;
+mod direct;
 mod engine;
-mod fallback;
 mod file_copy;
 mod inbox;
 mod job;
+mod layout;
 mod memory;
 mod mover;
 mod plan;
 mod probe;
 mod ring;
 mod source_file;
-mod spill_file;
+mod spill;
 mod syscalls;
+mod target_file;
 #[cfg(test)]
 mod tests;
 mod urgency;
 
 use std::{
     fmt,
-    fs::{self, File},
+    fs::File,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
 };
 
 use device_backend::Device;
 
+pub use self::probe::{DiskReport, probe};
+pub(crate) use self::{
+    direct::DirectSwitch, file_copy::FileCopy, memory::Memory, source_file::SourceFile,
+    target_file::TargetFile, urgency::Urgency,
+};
 use self::{
+    direct::Workers,
     engine::Engine,
-    fallback::Fallbacks,
     inbox::{Bell, Inbox},
     mover::{Message, Mover},
     ring::Ring,
-    spill_file::SpillFile,
+    spill::Spill,
 };
-pub use self::{
-    fallback::{Fallback, FallbackKind},
-    probe::{DiskReport, probe},
-};
-pub(crate) use self::{
-    file_copy::FileCopy, memory::Memory, source_file::SourceFile, urgency::Urgency,
-};
-use crate::{Error, Result};
+use crate::{Error, Result, fallback::Fallbacks};
 
 /// The longest I/O, the size of a ring slot, and the most bytes under one checksum.
 pub(crate) const CHUNK: usize = 1 << 20;
 
-/// How many chunks may be at the disk or on their way to it. The rest of the default ring is for
-/// those that have been read and wait for their upload.
+/// How many chunks may be at the disk or on their way to it: all of the ring's slots but those for
+/// chunks that wait for their upload, within these bounds.
 const DEPTH: usize = 40;
+const MAX_DEPTH: usize = 255;
+const UPLOADING: usize = 24;
 
 /// How many chunks are handled between two visits to the disk, and share one fence on a stream.
 const BATCH: usize = 4;
@@ -65,11 +67,13 @@ type Done<T> = Box<dyn FnOnce(Result<T>) + Send>;
 /// How to set up the file tier.
 #[derive(Debug, Clone)]
 pub(crate) struct DiskConfig {
-    pub spill_dir: Option<PathBuf>,
+    /// Each with its quota.
+    pub spill_dirs: Vec<(PathBuf, u64)>,
     /// Rounded up to whole chunks, and to at least two.
     pub ring_bytes: usize,
     pub io_uring: bool,
     pub direct_io: bool,
+    pub device_direct: bool,
     #[cfg(feature = "testing")]
     pub faults: Option<crate::testing::IoFaults>,
 }
@@ -77,10 +81,11 @@ pub(crate) struct DiskConfig {
 impl Default for DiskConfig {
     fn default() -> Self {
         Self {
-            spill_dir: None,
+            spill_dirs: Vec::new(),
             ring_bytes: 64 << 20,
             io_uring: true,
             direct_io: true,
+            device_direct: false,
             #[cfg(feature = "testing")]
             faults: None,
         }
@@ -93,14 +98,15 @@ impl Default for DiskConfig {
 /// job, then frees them and ends.
 pub(crate) struct Disk {
     inbox: Arc<Inbox<Message>>,
-    spill: Option<Arc<SpillFile>>,
-    fallbacks: Arc<Fallbacks>,
+    spill: Arc<Spill>,
+    pub(crate) direct: Arc<DirectSwitch>,
+    pub(crate) fallbacks: Arc<Fallbacks>,
     ring_bytes: usize,
     direct_io: bool,
 }
 
 impl Disk {
-    /// Reserves the ring, creates the spill directory if it is missing, and probes with real I/O.
+    /// Reserves the ring, creates missing spill directories, and probes with real I/O.
     pub(crate) fn start(device: &Device, config: DiskConfig) -> Result<Self> {
         #[cfg(feature = "testing")]
         if let Some(faults) = config.faults.clone() {
@@ -115,13 +121,11 @@ impl Disk {
         config: DiskConfig,
         wrap: impl FnOnce(Box<dyn Engine>) -> Box<dyn Engine>,
     ) -> Result<Self> {
-        let DiskConfig { spill_dir, ring_bytes, io_uring, direct_io, .. } = config;
+        let DiskConfig { spill_dirs, ring_bytes, io_uring, direct_io, device_direct, .. } = config;
         let fallbacks = Arc::new(Fallbacks::default());
-        let open = |dir: PathBuf| {
-            fs::create_dir_all(&dir).map_err(|error| Error::io("create", &dir, error))?;
-            SpillFile::create(&dir, direct_io, &fallbacks).map(Arc::new)
-        };
-        let spill = spill_dir.map(open).transpose()?;
+        let spill = Spill::open(&spill_dirs, direct_io, &fallbacks)?;
+        let direct = DirectSwitch::new(device_direct, device, &fallbacks);
+        spill.files.iter().for_each(|file| direct.offer(file.data()));
 
         let failed = |error| Error::io("start", "the file tier", error);
         let bell = Bell::new().map_err(failed)?;
@@ -129,13 +133,21 @@ impl Disk {
         let inbox = Arc::new(Inbox::new(bell));
         let ring = Ring::new(device, ring_bytes)?;
         let ring_bytes = ring.bytes();
-        let mover = Mover::new(device, engine, ring, spill.clone(), Arc::clone(&inbox))?;
+        let reports = Arc::clone(&inbox);
+        let report = move |id, urgency, ok| reports.post(Message::Direct(id, urgency, ok));
+        let workers = Workers::start(&direct, report).map_err(failed)?;
+        let mover = Mover::new(device, engine, ring, spill.clone(), workers, Arc::clone(&inbox))?;
         thread::Builder::new().name("memlane-disk".into()).spawn(|| mover.run()).map_err(failed)?;
-        Ok(Self { inbox, spill, fallbacks, ring_bytes, direct_io })
+        Ok(Self { inbox, spill, direct, fallbacks, ring_bytes, direct_io })
     }
 
     pub(crate) fn can_spill(&self) -> bool {
-        self.spill.is_some()
+        !self.spill.files.is_empty()
+    }
+
+    /// The sum of the spill directories' quotas.
+    pub(crate) fn quota(&self) -> u64 {
+        self.spill.quota
     }
 
     pub(crate) fn ring_bytes(&self) -> usize {
@@ -144,20 +156,23 @@ impl Disk {
 
     /// The bytes of the buffers that are on disk or being written there, without padding.
     pub(crate) fn spilled_bytes(&self) -> u64 {
-        self.spill.as_ref().map_or(0, |spill| spill.usage().now)
+        self.spill.used.load(Relaxed)
     }
 
     pub(crate) fn spilled_peak(&self) -> u64 {
-        self.spill.as_ref().map_or(0, |spill| spill.usage().peak)
-    }
-
-    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        self.fallbacks.list()
+        self.spill.peak.load(Relaxed)
     }
 
     /// Makes a file that is open for reading a source of [`FileCopy::lent`] ranges.
     pub(crate) fn source(&self, file: File, path: &Path) -> Result<Arc<SourceFile>> {
-        SourceFile::new(file, path, self.direct_io, &self.fallbacks).map(Arc::new)
+        let source = SourceFile::new(file, path, self.direct_io, &self.fallbacks)?;
+        self.direct.offer(source.data());
+        Ok(Arc::new(source))
+    }
+
+    /// Makes an empty file, whose flags may be changed, a target of [`write`](Self::write).
+    pub(crate) fn target(&self, file: File, path: &Path, len: u64) -> Result<TargetFile> {
+        TargetFile::new(file, path, len, self.direct_io, &self.fallbacks)
     }
 
     /// Fills each memory from its copy, then calls `done` on the mover's thread.
@@ -190,6 +205,22 @@ impl Disk {
     ) {
         self.inbox.post(Message::Spill(items, urgency, done));
     }
+
+    /// Writes the memories end to end from `offset`, a multiple of [`CHUNK`], and zeros from their
+    /// end to the next block. Demand loads and spills overtake it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`spill`](Self::spill).
+    pub(crate) unsafe fn write(
+        &self,
+        items: Vec<Memory>,
+        file: &TargetFile,
+        offset: u64,
+        done: Done<()>,
+    ) {
+        self.inbox.post(Message::Write(items, Arc::clone(&file.data), offset, done));
+    }
 }
 
 impl Drop for Disk {
@@ -202,9 +233,4 @@ impl fmt::Debug for Disk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Disk").field("ring_bytes", &self.ring_bytes).finish_non_exhaustive()
     }
-}
-
-/// No foreign code runs under these locks, so poison says nothing about what they guard.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

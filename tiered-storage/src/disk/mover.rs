@@ -14,12 +14,14 @@ use std::{
 use device_backend::{Device, Stream};
 
 use super::{
-    BATCH, DEPTH, Done, FileCopy, Memory,
+    BATCH, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, UPLOADING,
+    data_file::DataFile,
+    direct::Workers,
     engine::{Completion, Direction, Engine, Step},
     inbox::Inbox,
     job::{Flight, Job, JobId},
     ring::Ring,
-    spill_file::SpillFile,
+    spill::Spill,
     urgency::{Urgency, UrgencyQueue},
 };
 use crate::Result;
@@ -27,6 +29,9 @@ use crate::Result;
 pub(super) enum Message {
     Load(Vec<(FileCopy, Memory)>, Urgency, Done<()>),
     Spill(Vec<Memory>, Urgency, Done<Vec<FileCopy>>),
+    Write(Vec<Memory>, Arc<DataFile>, u64, Done<()>),
+    /// The device has made a job's calls itself, and says whether they all succeeded.
+    Direct(JobId, Urgency, bool),
     /// A stream has passed the copies of these chunks.
     Copied(Vec<Flight>, device_backend::Result<()>),
     /// No more jobs will come.
@@ -61,15 +66,17 @@ pub(super) struct Mover {
     up: Lane,
     down: Lane,
     ring: Ring,
-    spill: Option<Arc<SpillFile>>,
+    spill: Arc<Spill>,
+    direct: Workers,
     jobs: BTreeMap<JobId, Job>,
     next_id: JobId,
     /// The jobs that may have chunks to begin.
     waiting: UrgencyQueue<JobId>,
     /// The chunks that are between their two hops, and need this thread.
     ready: VecDeque<Flight>,
-    /// How many chunks have begun and not finished their I/O. At most [`DEPTH`].
+    /// How many chunks have begun and not finished their I/O. At most `depth`.
     disk_bound: usize,
+    depth: usize,
     closed: bool,
 }
 
@@ -78,7 +85,8 @@ impl Mover {
         device: &Device,
         engine: Box<dyn Engine>,
         ring: Ring,
-        spill: Option<Arc<SpillFile>>,
+        spill: Arc<Spill>,
+        direct: Workers,
         inbox: Arc<Inbox<Message>>,
     ) -> Result<Self> {
         let lane = || device.stream().map(|stream| Lane { stream, unfenced: Vec::new() });
@@ -87,8 +95,10 @@ impl Mover {
             inbox,
             up: lane()?,
             down: lane()?,
+            depth: (ring.bytes() / super::CHUNK).saturating_sub(UPLOADING).clamp(DEPTH, MAX_DEPTH),
             ring,
             spill,
+            direct,
             jobs: BTreeMap::new(),
             next_id: 0,
             waiting: UrgencyQueue::default(),
@@ -125,8 +135,15 @@ impl Mover {
         match message {
             Message::Load(items, urgency, done) => self.admit(Job::load(items, done), urgency),
             Message::Spill(items, urgency, done) => {
-                self.admit(Job::spill(items, self.spill.as_ref(), done), urgency);
+                self.admit(Job::spill(items, &self.spill, done), urgency);
             }
+            Message::Write(items, file, offset, done) => {
+                self.admit(Job::write(items, file, offset, done), Urgency::background());
+            }
+            Message::Direct(id, _, true) => {
+                self.jobs.remove(&id).into_iter().for_each(Job::finish_directly)
+            }
+            Message::Direct(id, urgency, false) => self.waiting.push(id, urgency),
             Message::Copied(flights, result) => {
                 for flight in flights {
                     let job = job_of(&mut self.jobs, &flight);
@@ -147,15 +164,18 @@ impl Mover {
         if job.is_over() {
             return job.finish();
         }
+        match self.direct.is_on().then(|| job.direct_tasks()).flatten() {
+            Some(tasks) => self.direct.push(self.next_id, tasks, urgency),
+            None => self.waiting.push(self.next_id, urgency),
+        }
         self.jobs.insert(self.next_id, job);
-        self.waiting.push(self.next_id, urgency);
         self.next_id += 1;
     }
 
     /// Begins as many chunks as there is room for, running on from one job into the next.
     fn begin_chunks(&mut self) {
         // Reads in place take no slot, so only the second bound stops them outrunning checksums.
-        while self.disk_bound < DEPTH && self.ready.len() < 2 * DEPTH {
+        while self.disk_bound < self.depth && self.ready.len() < 2 * self.depth {
             let Some(id) = self.waiting.front() else { break };
             let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_more()) else {
                 self.waiting.pop();

@@ -101,6 +101,40 @@ pub(super) fn plan(spans: &[Span], limits: Limits) -> Vec<Chunk> {
     chunks
 }
 
+/// Deals the chunks of several files out in turn, so that all their disks work at once.
+pub(super) fn interleave(chunks: Vec<Chunk>, files: usize) -> Vec<Chunk> {
+    let mut counts = vec![0usize; files];
+    let turn = |chunk: Chunk| {
+        counts[chunk.file] += 1;
+        (counts[chunk.file], chunk)
+    };
+    let mut turns: Vec<_> = chunks.into_iter().map(turn).collect();
+    turns.sort_by_key(|&(turn, _)| turn);
+    turns.into_iter().map(|(_, chunk)| chunk).collect()
+}
+
+/// Covers items that lie end to end in one file from `offset`, a multiple of `block`, with whole
+/// chunks. The last is padded to a block.
+pub(super) fn end_to_end(offset: u64, lens: &[usize], block: usize, limit: usize) -> Vec<Chunk> {
+    let (mut chunks, mut position) = (Vec::<Chunk>::new(), 0);
+    for (item, &total) in lens.iter().enumerate() {
+        let mut in_item = 0;
+        while in_item < total {
+            let in_chunk = position % limit;
+            if in_chunk == 0 {
+                let (offset, pieces) = (offset + position as u64, SmallVec::new());
+                chunks.push(Chunk { file: 0, offset, len: 0, in_place: false, pieces });
+            }
+            let (chunk, len) =
+                (&mut chunks[position / limit], (total - in_item).min(limit - in_chunk));
+            chunk.pieces.push(Piece { item, in_item, in_chunk, len });
+            chunk.len = (in_chunk + len).next_multiple_of(block);
+            (in_item, position) = (in_item + len, position + len);
+        }
+    }
+    chunks
+}
+
 /// Moves the one piece of `next` into `last` if one I/O can serve both.
 fn absorb(last: &mut Chunk, next: &Chunk, limits: Limits) -> bool {
     if last.file != next.file || last.in_place || next.in_place {
@@ -160,6 +194,22 @@ mod tests {
     fn write_never_spans_a_block_of_someone_else() {
         let spans = [span(0, 5, None), span(16, 16, None), span(48, 1, None)];
         assert_eq!(shape(&spans, Limits { gap: 0, ..LIMITS }), [(0, 32, false), (48, 16, false)]);
+    }
+
+    #[test]
+    fn files_take_turns() {
+        let spans = [span(0, 300, None), Span { file: 1, ..span(0, 200, None) }];
+        let chunks = interleave(plan(&spans, LIMITS), 2);
+        let order: Vec<_> = chunks.iter().map(|chunk| (chunk.file, chunk.offset)).collect();
+        assert_eq!(order, [(0, 0), (1, 0), (0, 128), (1, 128), (0, 256)]);
+    }
+
+    #[test]
+    fn items_laid_end_to_end_fill_whole_chunks() {
+        let chunks = end_to_end(32, &[100, 0, 30, 127], 16, 128);
+        let shape: Vec<_> = chunks.iter().map(|it| (it.offset, it.len, it.pieces.len())).collect();
+        assert_eq!(shape, [(32, 128, 2), (160, 128, 2), (288, 16, 1)]);
+        assert_eq!(chunks[1].pieces[0], Piece { item: 2, in_item: 28, in_chunk: 0, len: 2 });
     }
 
     #[test]

@@ -4,14 +4,11 @@ use std::{fmt, path::Path, sync::Arc};
 
 use device_backend::ByteSize;
 
-use super::{
-    engine::Uring,
+use super::{engine::Uring, inbox::Bell, spill::SpillFile, syscalls};
+use crate::{
+    Result,
     fallback::{Fallback, FallbackKind, Fallbacks},
-    inbox::Bell,
-    spill_file::SpillFile,
-    syscalls,
 };
-use crate::Result;
 
 /// What [`probe`] found. It displays as one line for each finding.
 #[derive(Debug, Clone)]
@@ -32,7 +29,7 @@ pub fn probe(dir: &Path) -> Result<DiskReport> {
     if let Err(reason) = Bell::new().map_err(|error| error.to_string()).and_then(Uring::new) {
         fallbacks.note(FallbackKind::Threads, reason);
     }
-    let spill = SpillFile::create(dir, true, &fallbacks)?;
+    let spill = SpillFile::create(dir, u64::MAX, true, &fallbacks)?;
     Ok(DiskReport {
         fallbacks: fallbacks.list(),
         alignment: spill.data().alignment().block,

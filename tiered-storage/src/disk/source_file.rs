@@ -8,8 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{data_file::DataFile, fallback::Fallbacks};
-use crate::{Error, Result};
+use super::data_file::DataFile;
+use crate::{Error, Result, fallback::Fallbacks};
 
 /// A read-only file, with the size and modification time that it must keep.
 #[derive(Debug)]

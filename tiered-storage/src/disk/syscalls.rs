@@ -39,10 +39,19 @@ pub(super) fn direct_alignment(file: &File) -> Option<(usize, usize)> {
 
 /// Reserves disk blocks for a range, and extends the file over it.
 pub(super) fn fallocate(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    fallocate_as(0, file, offset, len)
+}
+
+/// Gives a range's disk blocks back.
+pub(super) fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    fallocate_as(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, file, offset, len)
+}
+
+fn fallocate_as(mode: i32, file: &File, offset: u64, len: u64) -> io::Result<()> {
     loop {
         // SAFETY: the call takes an open descriptor and no pointer.
         let result = unsafe {
-            libc::fallocate(file.as_raw_fd(), 0, offset.cast_signed(), len.cast_signed())
+            libc::fallocate(file.as_raw_fd(), mode, offset.cast_signed(), len.cast_signed())
         };
         match check(result) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -79,4 +88,15 @@ pub(super) fn file_size_limit() -> u64 {
     // SAFETY: `limit` is writable. A failure leaves it at "no limit".
     unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
     limit.rlim_cur
+}
+
+/// How much more a file of `size` bytes may take.
+pub(super) fn room(file: &File, size: u64) -> u64 {
+    let free = file_system(file).ok().and_then(|system| system.free);
+    free.unwrap_or(u64::MAX).min(file_size_limit().saturating_sub(size))
+}
+
+pub(super) fn is_full(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
 }

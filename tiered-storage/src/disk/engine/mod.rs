@@ -15,10 +15,8 @@ pub(super) use self::{
     op::{Direction, Op, Step},
     uring::Uring,
 };
-use super::{
-    fallback::{FallbackKind, Fallbacks},
-    inbox::Bell,
-};
+use super::inbox::Bell;
+use crate::fallback::{FallbackKind, Fallbacks};
 
 /// An operation that the kernel has let go of, and what one call on it returned.
 pub(super) type Completion = (Op, io::Result<usize>);
@@ -26,7 +24,7 @@ pub(super) type Completion = (Op, io::Result<usize>);
 /// Runs operations. It owns each until the kernel is done with it, even when it is dropped.
 pub(super) trait Engine: Send {
     /// Queues one call for what remains of `op`. It starts by the next `poll`. The caller keeps at
-    /// most [`DEPTH`](super::DEPTH) operations in the engine.
+    /// most [`MAX_DEPTH`](super::MAX_DEPTH) operations in the engine.
     fn push(&mut self, op: Op);
 
     /// Starts what is queued and collects what has ended. With `wait`, first sleeps until something

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Completion, Direction, Engine, Op};
-use crate::disk::{inbox::Bell, lock};
+use crate::{disk::inbox::Bell, lock};
 
 /// The depth that the disk sees.
 const WORKERS: usize = 16;

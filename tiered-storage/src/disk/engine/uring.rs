@@ -5,7 +5,7 @@ use std::{collections::VecDeque, io, sync::atomic::AtomicU64, thread, time::Dura
 use io_uring::{IoUring, Probe, opcode, squeue::Entry, types::Fd};
 
 use super::{Completion, Direction, Engine, Op};
-use crate::disk::{DEPTH, inbox::Bell};
+use crate::disk::{MAX_DEPTH, inbox::Bell};
 
 /// The tag of the read on the bell. An operation's tag is its index in `ops`.
 const BELL: usize = usize::MAX;
@@ -30,7 +30,7 @@ pub(in crate::disk) struct Uring {
 impl Uring {
     /// Sets up a ring and proves it with a real read, or says why that failed.
     pub(in crate::disk) fn new(bell: Bell) -> Result<Self, String> {
-        let entries = u32::try_from(DEPTH + 1).unwrap_or(u32::MAX);
+        let entries = u32::try_from(MAX_DEPTH + 1).unwrap_or(u32::MAX);
         // Cooperative task running (Linux 5.19) saves an interrupt for each completion.
         let ring = IoUring::builder()
             .dontfork()
@@ -86,7 +86,7 @@ impl Uring {
         if self.broken.is_none() {
             // SAFETY: the caller's promise.
             let pushed = unsafe { self.ring.submission().push(&entry.user_data(tag as u64)) };
-            pushed.expect("the queue has room for DEPTH operations and the bell");
+            pushed.expect("the queue has room for MAX_DEPTH operations and the bell");
         }
         self.unsent.push_back(tag);
     }

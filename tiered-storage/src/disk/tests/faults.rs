@@ -19,16 +19,16 @@ use device_backend::{
 
 use super::rig::{Arena, Rig, blank, each_config, small_ring};
 use crate::{
-    Error,
+    Error, FallbackKind,
     disk::{
-        CHUNK, DiskConfig, FallbackKind, FileCopy,
+        CHUNK, DiskConfig, FileCopy,
         engine::{Direction, Op},
         probe,
     },
 };
 
 fn took(rig: &Rig, kind: FallbackKind) -> usize {
-    rig.disk.fallbacks().iter().filter(|fallback| fallback.kind() == kind).count()
+    rig.disk.fallbacks.list().iter().filter(|fallback| fallback.kind() == kind).count()
 }
 
 /// A rig whose next call fails with the code that is stored in the cell.
@@ -85,7 +85,7 @@ fn flipped_bit_is_corrupt_and_never_reaches_the_device() {
         let rig = Rig::new(config);
         let bytes = pattern(2 * CHUNK + 9, 1);
         let (copy, other) = (rig.spill_bytes(&bytes).unwrap(), rig.spill_bytes(&[3; 9]).unwrap());
-        let bad = copy.location().unwrap().1 + CHUNK as u64;
+        let bad = copy.locate(0).unwrap().1 + CHUNK as u64;
         rig.spill_file().write_all_at(&[bytes[CHUNK + 77] ^ 4], bad + 77).unwrap();
 
         let arena = Arena::blank(&rig.device, bytes.len());
@@ -149,11 +149,11 @@ fn short_and_interrupted_calls_are_continued() {
             result
         });
         let bytes = pattern(5 * CHUNK + 3, 3);
-        let before = rig.disk.fallbacks();
+        let before = rig.disk.fallbacks.list();
         assert!(rig.load_bytes(&rig.spill_bytes(&bytes).unwrap()).unwrap() == bytes);
         let lent = FileCopy::lent(rig.source("a", &bytes).0, 7, bytes.len() - 7);
         assert!(rig.load_bytes(&lent).unwrap() == bytes[7..]);
-        assert_eq!(rig.disk.fallbacks(), before);
+        assert_eq!(rig.disk.fallbacks.list(), before);
     });
 }
 
@@ -188,7 +188,7 @@ fn direct_io_that_fails_at_first_use_becomes_buffered() {
         code.store(libc::EINVAL, Ordering::Relaxed);
         let lent = FileCopy::lent(rig.source("a", &bytes).0, 0, bytes.len());
         assert!(rig.load_bytes(&lent).unwrap() == bytes);
-        assert!(!lent.location().unwrap().0.is_direct());
+        assert!(!lent.locate(0).unwrap().0.is_direct());
         assert_eq!(took(&rig, FallbackKind::BufferedIo), 1);
     }
 }
@@ -217,13 +217,13 @@ fn failed_copy_is_reported_only_after_the_copies_before_it() {
     let bytes = pattern(300, 6);
     let (from, to) = (Arena::holding(&rig.device, &bytes), Arena::blank(&rig.device, 300));
     let thirds = |arena: &Arena| [0, 100, 200].map(|at| arena.on_device(at, 100)).to_vec();
-    faults.fail_nth(Call::Copy, 1);
+    faults.fail_nth(Call::Copy, 0);
     assert!(matches!(rig.spill(thirds(&from)), Err(Error::Device(_))));
 
     let copies = rig.spill(thirds(&from)).unwrap();
     let items: Vec<_> = copies.into_iter().zip(thirds(&to)).collect();
     faults.delay_copies(Duration::from_millis(100));
-    faults.fail_nth(Call::Copy, 1);
+    faults.fail_nth(Call::Copy, 0);
     assert!(matches!(rig.load(items.clone()), Err(Error::Device(_))));
     faults.clear();
     assert_eq!(to.device_bytes()[..100], bytes[..100]);

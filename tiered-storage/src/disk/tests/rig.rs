@@ -62,7 +62,8 @@ impl Rig {
         meddle: impl FnMut(&Op, io::Result<usize>) -> io::Result<usize> + Send + 'static,
     ) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let config = DiskConfig { spill_dir: Some(dir.path().join("spill/here")), ..config };
+        let config =
+            DiskConfig { spill_dirs: vec![(dir.path().join("spill/here"), u64::MAX)], ..config };
         let calls = Arc::default();
         let disk = Disk::start_with(&device, config, |inner| {
             Box::new(Meddler { inner, meddle, calls: Arc::clone(&calls) })
@@ -104,7 +105,7 @@ impl Rig {
     /// The spill file, for buffered I/O behind the mover's back.
     pub(super) fn spill_file(&self) -> File {
         use std::os::fd::AsRawFd;
-        let fd = self.disk.spill.as_ref().unwrap().data().file().as_raw_fd();
+        let fd = self.disk.spill.files[0].data().file().as_raw_fd();
         File::options().read(true).write(true).open(format!("/proc/self/fd/{fd}")).unwrap()
     }
 

@@ -158,7 +158,7 @@ fn padding_on_disk_is_zero_and_not_what_the_ring_held() {
     let copies = rig.spill(vec![arena.on_device(0, 10), arena.on_host(10, 10)]).unwrap();
     for copy in &copies {
         let mut block = [1; 4096];
-        rig.spill_file().read_exact_at(&mut block, copy.location().unwrap().1).unwrap();
+        rig.spill_file().read_exact_at(&mut block, copy.locate(0).unwrap().1).unwrap();
         assert!(block[..10] == [7; 10] && block[10..] == [0; 4086]);
     }
 }
@@ -204,7 +204,7 @@ fn without_a_spill_directory_only_empty_spills_succeed() {
 fn probe_agrees_with_a_started_disk_and_names_a_missing_directory() {
     let rig = Rig::new(small_ring());
     let report = probe(&rig.dir.path().join("spill/here")).unwrap();
-    assert_eq!(report.fallbacks().len(), rig.disk.fallbacks().len());
+    assert_eq!(report.fallbacks().len(), rig.disk.fallbacks.list().len());
     assert!(report.alignment().is_power_of_two() && report.to_string().contains("io_uring: "));
     let error = probe(&rig.dir.path().join("absent")).unwrap_err();
     assert!(error.to_string().contains("absent"), "{error}");

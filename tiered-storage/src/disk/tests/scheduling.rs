@@ -109,7 +109,7 @@ fn dropped_disk_lets_go_of_its_spill_file() {
     each_config(|config| {
         let rig = Rig::new(config);
         drop(rig.spill_bytes(&[1]).unwrap());
-        let file = Arc::downgrade(rig.disk.spill.as_ref().unwrap());
+        let file = Arc::downgrade(&rig.disk.spill.files[0]);
         drop(rig);
         let gone = (0..60_000).any(|_| {
             std::thread::sleep(Duration::from_millis(1));

@@ -1,8 +1,8 @@
-//! The record of each slower path that the file tier had to take.
+//! The record of each slower path that a store had to take.
 
 use std::{fmt, sync::Mutex};
 
-use super::lock;
+use crate::lock;
 
 /// Which fast path was not available.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,6 +18,12 @@ pub enum FallbackKind {
     NamedSpillFile,
     /// The spill directory is in RAM, so spilling frees no memory.
     SpillInRam,
+    /// The device can't read or write a file itself, so the data passes through the ring.
+    Ring,
+    /// The device has no kernel for small copies, so each is queued on its own.
+    CopyLoop,
+    /// The caller's eviction policy panicked, so the default one ranks in its place.
+    DefaultPolicy,
 }
 
 /// A slower path that is in use, and why.
@@ -48,6 +54,9 @@ impl fmt::Display for Fallback {
             FallbackKind::NoPreallocation => "spilling without reserving disk space",
             FallbackKind::NamedSpillFile => "spilling to a file that briefly had a name",
             FallbackKind::SpillInRam => "spilling frees no memory",
+            FallbackKind::Ring => "moving between file and device through the host",
+            FallbackKind::CopyLoop => "copying small buffers one by one",
+            FallbackKind::DefaultPolicy => "evicting by the default policy",
         };
         write!(f, "{what}: {}", self.reason)
     }
@@ -55,18 +64,18 @@ impl fmt::Display for Fallback {
 
 /// The fallbacks taken so far, one of each kind: a model's many shards all fail alike.
 #[derive(Debug, Default)]
-pub(super) struct Fallbacks {
+pub(crate) struct Fallbacks {
     taken: Mutex<Vec<Fallback>>,
     quiet: bool,
 }
 
 impl Fallbacks {
     /// A record that doesn't log, for a probe whose caller reports the findings.
-    pub(super) fn quiet() -> Self {
+    pub(crate) fn quiet() -> Self {
         Self { quiet: true, ..Self::default() }
     }
 
-    pub(super) fn note(&self, kind: FallbackKind, reason: String) {
+    pub(crate) fn note(&self, kind: FallbackKind, reason: String) {
         let mut taken = lock(&self.taken);
         if taken.iter().any(|fallback| fallback.kind == kind) {
             return;
@@ -79,7 +88,7 @@ impl Fallbacks {
         }
     }
 
-    pub(super) fn list(&self) -> Vec<Fallback> {
+    pub(crate) fn list(&self) -> Vec<Fallback> {
         lock(&self.taken).clone()
     }
 }

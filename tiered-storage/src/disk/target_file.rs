@@ -1,0 +1,44 @@
+//! A file of the caller's that is written from its start to its end.
+
+use std::{fs::File, io, path::Path, sync::Arc};
+
+use super::{data_file::DataFile, spill::write_error, syscalls};
+use crate::{Result, fallback::Fallbacks};
+
+/// An empty file that is to hold `len` bytes.
+#[derive(Debug)]
+pub(crate) struct TargetFile {
+    pub(super) data: Arc<DataFile>,
+    len: u64,
+}
+
+impl TargetFile {
+    /// Takes the disk space for all of it, so that a full disk shows before any byte is moved.
+    pub(super) fn new(
+        file: File,
+        path: &Path,
+        len: u64,
+        direct: bool,
+        fallbacks: &Arc<Fallbacks>,
+    ) -> Result<Self> {
+        let data = Arc::new(DataFile::new(file, path, direct, fallbacks));
+        let (file, padded) = (data.file(), len.next_multiple_of(data.alignment().block as u64));
+        let reserved = if padded > syscalls::room(file, 0) {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            syscalls::fallocate(file, 0, padded).or_else(|error| match syscalls::is_full(&error) {
+                true => Err(error),
+                false => file.set_len(padded),
+            })
+        };
+        reserved.map_err(|error| write_error(&data, len, error))?;
+        Ok(Self { data, len })
+    }
+
+    /// Cuts the padding off, and waits until the disk has everything.
+    pub(crate) fn finish(&self) -> Result<()> {
+        let file = self.data.file();
+        let synced = file.set_len(self.len).and_then(|()| file.sync_all());
+        synced.map_err(|error| write_error(&self.data, self.len, error))
+    }
+}
