@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use device_backend::Stream;
 
-use crate::{Pending, State, Tier, shared::Shared, state::Goal};
+use crate::{Error, Pending, State, Tier, shared::Shared, state::Goal};
 
 /// Bytes of a fixed length, which the store keeps in whichever tiers it must.
 ///
@@ -78,6 +78,49 @@ impl Buffer {
     /// and device runs on that stream.
     pub fn move_on(&self, tier: Tier, stream: &Stream) -> Pending<()> {
         self.shared().request(Goal::MoveTo(tier), [self], Some(stream), |_, _| Ok(()))
+    }
+
+    /// Forgets the bytes and releases their memory in every tier, once no lease is in the way. The
+    /// buffer then holds no data.
+    pub fn discard(&self) -> Pending<()> {
+        self.shared().request(Goal::Discard, [self], None, |_, _| Ok(()))
+    }
+
+    /// Exchanges the contents of two equally long buffers, in every tier and with no copy, once
+    /// neither is leased or moving. Names, pins and places in plans stay with each buffer.
+    ///
+    /// Stable buffers are refused, because their bytes would have to move.
+    pub fn swap(&self, other: &Self) -> Pending<()> {
+        let refusal = if self.len() != other.len() {
+            format!("buffers of {} and {} bytes can't be swapped", self.len(), other.len())
+        } else if self.stable_ptr().or(other.stable_ptr()).is_some() {
+            "a stable buffer can't be swapped, since it keeps its address".into()
+        } else {
+            return self.shared().request(Goal::Idle, [self, other], None, |_, _| Ok(()));
+        };
+        Pending::ready(Err(Error::Invalid(refusal)))
+    }
+
+    /// Keeps the buffer from being evicted from `tier`, whenever it is there, while the guard lives.
+    ///
+    /// It loads nothing, and stops neither a write elsewhere nor a move that you ask for.
+    pub fn pin(&self, tier: Tier) -> PinGuard {
+        self.shared().update(|scheduler| scheduler.pin(self.id(), tier));
+        PinGuard { buffer: self.clone(), tier }
+    }
+}
+
+/// Keeps a buffer from being evicted. See [`Buffer::pin`].
+#[derive(Debug)]
+#[must_use = "the buffer is unpinned when the guard is dropped"]
+pub struct PinGuard {
+    buffer: Buffer,
+    tier: Tier,
+}
+
+impl Drop for PinGuard {
+    fn drop(&mut self) {
+        self.buffer.shared().update(|scheduler| scheduler.unpin(self.buffer.id(), self.tier));
     }
 }
 

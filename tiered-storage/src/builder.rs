@@ -1,6 +1,7 @@
 //! A store's settings.
 
 use std::{
+    fmt,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
@@ -9,23 +10,27 @@ use std::{
 use device_backend::Device;
 
 use crate::{
-    Result, Store,
+    Error, Policy, Result, Store, Tier,
     disk::{Disk, DiskConfig},
     keeper::Keeper,
     mover::Mover,
     place::{Bases, HostPtr},
-    policy::ReuseDistance,
+    policy::{Guarded, ReuseDistance},
     scheduler::{Area, Scheduler, Settings, footprint},
     shared::Shared,
 };
 
+type MakePolicy = Box<dyn Fn(u64) -> Box<dyn Policy> + Send + Sync>;
+
 /// The settings of a [`Store`].
-#[derive(Debug)]
 #[must_use]
 pub struct StoreBuilder {
     device: Device,
     device_budget: u64,
+    stable_budget: u64,
     host_budget: u64,
+    /// By tier.
+    policies: [Option<MakePolicy>; 3],
     look_ahead: Option<u64>,
     lease_timeout: Duration,
     disk: DiskConfig,
@@ -36,7 +41,9 @@ impl StoreBuilder {
         Self {
             device: device.clone(),
             device_budget: 0,
+            stable_budget: 0,
             host_budget: 0,
+            policies: Default::default(),
             look_ahead: None,
             lease_timeout: Duration::from_secs(10),
             disk: DiskConfig::default(),
@@ -48,6 +55,16 @@ impl StoreBuilder {
     /// Budgets and buffers are rounded up to 512 bytes.
     pub fn device_budget(mut self, bytes: u64) -> Self {
         self.device_budget = bytes;
+        self
+    }
+
+    /// The most device memory that [stable](crate::BufferBuilder::stable) buffers take, besides the
+    /// device budget. The default is none.
+    ///
+    /// It isn't reserved: it is taken from the driver in pages as buffers come to the device, and
+    /// given back as they leave.
+    pub fn stable_budget(mut self, bytes: u64) -> Self {
+        self.stable_budget = bytes;
         self
     }
 
@@ -72,12 +89,25 @@ impl StoreBuilder {
         self
     }
 
-    /// How many bytes of a plan's order are loaded ahead of their use, up to half the device
-    /// budget. The default is 128 MiB, or a quarter of the budget if that is less.
+    /// How many bytes of a plan's order are loaded ahead of their use, up to half of the device
+    /// and stable budgets. The default is 128 MiB, or a quarter of them if that is less.
     ///
     /// More hides longer stalls, and leaves less room for buffers to stay from pass to pass.
     pub fn look_ahead(mut self, bytes: u64) -> Self {
         self.look_ahead = Some(bytes);
+        self
+    }
+
+    /// Ranks the victims of the device or the host with a policy of your own.
+    ///
+    /// `make` is called with each of the tier's budgets: the device's stable buffers have a policy
+    /// of their own.
+    pub fn policy<P: Policy>(
+        mut self,
+        tier: Tier,
+        make: impl Fn(u64) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.policies[tier as usize] = Some(Box::new(move |budget| Box::new(make(budget))));
         self
     }
 
@@ -126,29 +156,59 @@ impl StoreBuilder {
         self
     }
 
-    /// Reserves the budgets and the ring, and tries the spill directory out.
+    /// Reserves the budgets and the ring, and tries the spill directories out.
     pub fn build(self) -> Result<Store> {
+        if self.policies[Tier::File as usize].is_some() {
+            return Err(Error::Invalid(
+                "nothing is evicted from files, so they take no policy".into(),
+            ));
+        }
         let device = self.device;
         let [on_device, on_host] = [self.device_budget, self.host_budget].map(footprint);
-        // The directory first: it is the quickest to fail.
+        // The directories first: they are the quickest to fail.
         let disk = Disk::start(&device, self.disk)?;
         let memory = (device.alloc(in_memory(on_device))?, device.pinned(in_memory(on_host))?);
 
-        let look_ahead = self.look_ahead.unwrap_or((on_device / 4).min(128 << 20));
+        // No device has this much, and sums of budgets then can't overflow.
+        let stable = self.stable_budget.min(1 << 60);
+        let look_ahead = self.look_ahead.unwrap_or(((on_device + stable) / 4).min(128 << 20));
         let settings = Settings {
             bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.base()) },
             can_spill: disk.can_spill(),
-            look_ahead: look_ahead.min(on_device / 2),
+            direct: disk.direct.clone(),
+            look_ahead: look_ahead.min((on_device + stable) / 2),
             lease_timeout: self.lease_timeout,
         };
-        let area = |capacity| Area::new(capacity, Box::new(ReuseDistance::new(capacity)));
-        let scheduler = Mutex::new(Scheduler::new(settings, area(on_device), area(on_host)));
+        let policy = |tier: Tier, budget| -> Box<dyn Policy> {
+            match self.policies[tier as usize].as_ref().filter(|_| budget > 0) {
+                Some(make) => Box::new(Guarded::new(make(budget), budget, &disk.fallbacks)),
+                None => Box::new(ReuseDistance::new(budget)),
+            }
+        };
+        let scheduler = Mutex::new(Scheduler::new(
+            settings,
+            Area::of_extents(on_device, policy(Tier::Device, on_device)),
+            Area::of_pages(stable, policy(Tier::Device, stable)),
+            Area::of_extents(on_host, policy(Tier::Host, on_host)),
+        ));
         let ((keeper, inbox), mover) = (Keeper::new(), Mover::new(&device)?);
-        let shared = Arc::new(Shared { device, scheduler, mover, disk, keeper, _memory: memory });
+        let shared = Arc::new(Shared { device, scheduler, mover, disk, keeper, memory });
 
         let weak = Arc::downgrade(&shared);
         inbox.start(move || _ = weak.upgrade().map(|shared| shared.update(Scheduler::expire)))?;
         Ok(Store::new(shared))
+    }
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder")
+            .field("device", &self.device)
+            .field("device_budget", &self.device_budget)
+            .field("stable_budget", &self.stable_budget)
+            .field("host_budget", &self.host_budget)
+            .field("disk", &self.disk)
+            .finish_non_exhaustive()
     }
 }
 

@@ -81,6 +81,18 @@ pub enum Error {
         buffer: String,
     },
 
+    /// A write lease was asked for where the buffer's copy is memory that was lent for reading.
+    #[error(
+        "{buffer} is in {tier} memory that was lent for reading; lend it mutably, or move the buffer out first"
+    )]
+    #[non_exhaustive]
+    ReadOnly {
+        /// The buffer.
+        buffer: String,
+        /// The tier of the lent memory.
+        tier: Tier,
+    },
+
     /// An argument can't be used, such as a buffer of another store.
     #[error("{0}")]
     Invalid(String),

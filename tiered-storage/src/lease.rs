@@ -39,7 +39,9 @@ impl Held {
         stream: Option<&Stream>,
         wrap: fn(Self) -> T,
     ) -> Pending<T> {
-        if let Some(Err(error)) = stream.map(|stream| shared.check_stream(stream)) {
+        if let Some(Err(error)) =
+            stream.map(|stream| shared.check_device(stream.device(), "the stream"))
+        {
             return Pending::ready(Err(error));
         }
         let stream = stream.cloned();
@@ -100,7 +102,12 @@ impl Drop for Held {
 }
 
 /// Ends device leases behind the work that is queued on their stream.
-fn end_on_stream(shared: &Arc<Shared>, buffers: Vec<BufferId>, access: Access, stream: &Stream) {
+pub(crate) fn end_on_stream(
+    shared: &Arc<Shared>,
+    buffers: Vec<BufferId>,
+    access: Access,
+    stream: &Stream,
+) {
     let fence = stream.record();
     if fence.is_done() {
         let ok = fence.wait().is_ok();
@@ -136,7 +143,7 @@ macro_rules! device_lease {
         pub struct $name(Held);
 
         impl $name {
-            /// The first byte's address, which is aligned to at least 256 bytes.
+            /// The first byte's address, aligned to at least 256 bytes unless the memory was lent.
             pub fn ptr(&self) -> DevicePtr {
                 self.0.device_ptr()
             }

@@ -31,7 +31,10 @@
 //! # Ok::<(), tiered_storage::Error>(())
 //! ```
 //!
-//! [`Store::open_checkpoint`] makes buffers of a model's safetensors files, without copying them.
+//! [`Store::open_checkpoint`] makes buffers of a model's safetensors files, without copying them,
+//! and [`Store::save`] writes such a file. [`BufferBuilder::stable`] keeps a buffer's address across
+//! [`Store::sleep`] and [`Store::wake`]. [`Store::gather`] and [`Store::scatter`] serve a KV cache
+//! that lives in your own tensors.
 //!
 //! # Design
 //!
@@ -41,15 +44,19 @@
 //!   leased it have passed their drops.
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
 //! - **Budgets are reserved at build time,** so nothing calls the driver's allocator afterwards.
+//!   Only stable buffers map and unmap memory, on the store's own thread.
 
+mod borrow;
 mod buffer;
 mod builder;
 mod checkpoint;
 mod disk;
 mod error;
+mod exchange;
 mod fallback;
 mod keeper;
 mod lease;
+mod lent;
 mod mover;
 mod order;
 mod place;
@@ -57,25 +64,31 @@ mod plan;
 mod policy;
 mod scheduler;
 mod shared;
+mod spans;
+mod stable;
 mod state;
 mod stats;
 mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod tier;
+mod trace;
 
-pub use buffer::{Buffer, BufferId};
+pub use buffer::{Buffer, BufferId, PinGuard};
 pub use builder::StoreBuilder;
-pub use checkpoint::{Checkpoint, CheckpointProblem, Tensor};
+pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
 pub use device_backend::{
-    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer,
-    HostBufferMut, Stream,
+    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Failed,
+    HostBuffer, HostBufferMut, Stream,
 };
 pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
 pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease};
 pub use plan::Plan;
+pub use policy::Policy;
+pub use spans::Transfer;
+pub use stable::{BufferBuilder, Sleep};
 pub use state::{Move, State};
 pub use stats::Stats;
 pub use store::Store;

@@ -6,20 +6,24 @@
 
 use std::sync::Arc;
 
-use device_backend::{Device, Stream};
+use device_backend::{Address, Device, DevicePtr, Reservation, SpanCopy, Stream};
 
 use crate::{
-    Result, Tier,
+    FallbackKind, Result, Tier,
     disk::{FileCopy, Memory},
     place::Place,
-    scheduler::{Item, Job},
+    scheduler::{Item, Job, Via},
     shared::Shared,
+    trace,
 };
+
+/// How many copies are listed before the first of them are queued.
+const LISTED: usize = 800;
 
 /// The streams for moves between host and device.
 pub(crate) struct Mover {
     /// Loads that somebody waits for, which must not queue behind prefetches.
-    demand: Stream,
+    pub(crate) demand: Stream,
     up: Stream,
     /// Apart from the uploads, so that both directions of the link run at once.
     down: Stream,
@@ -40,29 +44,111 @@ impl Mover {
 }
 
 impl Shared {
-    /// Returns at once, and never ends the job on this thread.
-    pub(crate) fn launch(self: &Arc<Self>, job: Job) {
+    /// Returns at once, and ends the job on this thread only if it has failed already.
+    pub(crate) fn launch(self: &Arc<Self>, mut job: Job) {
+        job.span = Some(trace::span(job.source(), job.to, job.bytes, job.items.len(), job.cause()));
         let this = self.clone();
-        match (job.from, job.to, job.stream.clone()) {
-            (None, Tier::Host, _) => self.keeper.run(move || this.zero_on_host(job)),
-            (Some(Tier::File), _, None) | (_, Tier::File, None) => self.run_on_disk(job),
+        if let Some(Via::Spans(exchange)) = job.via.clone() {
+            exchange.when_ready(move |ready| this.go_on(job, ready, Self::start));
+        } else if job.pages.is_empty() {
+            self.start(job);
+        } else {
+            self.keeper.run(move || {
+                let mapped = this.map_pages(&job.pages);
+                this.go_on(job, mapped, Self::start);
+            });
+        }
+    }
+
+    fn go_on(self: &Arc<Self>, job: Job, so_far: Result<()>, next: fn(&Arc<Self>, Job)) {
+        match so_far {
+            Ok(()) => next(self, job),
+            Err(error) => self.end(job, Err(error)),
+        }
+    }
+
+    fn start(self: &Arc<Self>, job: Job) {
+        let this = self.clone();
+        let uses_disk = job.from == Some(Tier::File) || job.to == Tier::File;
+        match &job.via {
             // The ring's copies stay on its own streams, or a stalled caller would hold its slots.
-            (Some(Tier::File), _, Some(stream)) | (_, Tier::File, Some(stream)) => {
-                stream.after(move |outcome| match outcome {
-                    Ok(()) => this.run_on_disk(job),
-                    Err(error) => this.end(job, Err(error.into())),
-                });
+            Some(Via::Stream(stream)) if uses_disk => stream.clone().after(move |outcome| {
+                this.go_on(job, outcome.map_err(Into::into), Self::run_on_disk);
+            }),
+            _ if uses_disk => self.run_on_disk(job),
+            _ if (job.source(), job.to) == (None, Tier::Host) => {
+                self.keeper.run(move || this.zero_on_host(job))
             }
-            (_, _, Some(stream)) => self.run_on_stream(job, &stream),
-            (_, _, None) => {
+            Some(Via::Stream(stream)) => {
+                let stream = stream.clone();
+                self.run_on_stream(job, &stream);
+            }
+            _ => {
                 let stream = self.mover.stream_for(&job);
                 self.run_on_stream(job, stream);
             }
         }
     }
 
-    fn end(self: &Arc<Self>, job: Job, outcome: Result<Vec<FileCopy>>) {
+    fn end(self: &Arc<Self>, mut job: Job, outcome: Result<Vec<FileCopy>>) {
+        (job.span, job.pages) = Default::default();
         self.update(|scheduler| scheduler.job_ended(job, outcome));
+    }
+
+    /// On the keeper's thread, which alone maps and unmaps.
+    fn map_pages(&self, pages: &[Arc<Reservation>]) -> Result<()> {
+        // The room that the job was given may be theirs.
+        self.unmap_retired();
+        let mut bare = pages.iter().filter(|page| page.mapped() == 0);
+        Ok(bare.try_for_each(|page| page.map(0..page.len()))?)
+    }
+
+    /// On the keeper's thread.
+    pub(crate) fn unmap_retired(&self) {
+        let retired = self.lock().take_retired();
+        for page in retired {
+            // SAFETY: no buffer held room in the page just now, so nothing touches it, and a job
+            // that has taken room since maps it on this thread, after this.
+            if let Err(error) = unsafe { page.unmap(0..page.len()) } {
+                tracing::warn!(%error, "a stable buffer's memory could not be given back");
+            }
+        }
+    }
+
+    /// Queues copies between the store's memory, lent memory and the caller's spans.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Stream::copy_spans_raw`], except that host memory needn't be pinned.
+    pub(crate) unsafe fn queue_copies(
+        &self,
+        stream: &Stream,
+        copies: impl Iterator<Item = SpanCopy>,
+    ) -> device_backend::Result<()> {
+        // Lent host memory may be pinned for another device, so no kernel may touch it.
+        let ours = self.host_range();
+        let is_lent = |side| matches!(side, Address::Host(ptr) if !ours.contains(&ptr.addr()));
+        let (mut listed, mut count) = (Vec::with_capacity(copies.size_hint().0.min(LISTED)), 0);
+        for copy in copies {
+            count += 1;
+            if is_lent(copy.src) || is_lent(copy.dst) {
+                // SAFETY: the caller's promise.
+                unsafe { stream.copy_raw(copy.dst, copy.src, copy.len) }?;
+            } else if listed.len() < LISTED {
+                listed.push(copy);
+            } else {
+                // SAFETY: as above, and the store's host memory is pinned.
+                unsafe { stream.copy_spans_raw(&listed) }?;
+                listed.clear();
+                listed.push(copy);
+            }
+        }
+        if count > 64 && !self.device.has_kernels() {
+            let reason = format!("{} has no kernels", self.device.description());
+            self.disk.fallbacks.note(FallbackKind::CopyLoop, reason);
+        }
+        // SAFETY: as above.
+        unsafe { stream.copy_spans_raw(&listed) }
     }
 
     fn zero_on_host(self: &Arc<Self>, job: Job) {
@@ -76,21 +162,34 @@ impl Shared {
     }
 
     fn run_on_stream(self: &Arc<Self>, job: Job, stream: &Stream) {
-        let queued = job.items.iter().try_for_each(|item| {
-            let [from, to] = [&item.from, &item.to].map(|it| it.as_ref().and_then(Place::address));
-            // SAFETY: the job owns the memory, and the callback below owns the job.
-            unsafe {
-                match (from, to, &item.to) {
-                    (Some(from), Some(to), _) => stream.copy_raw(to, from, item.len),
-                    (None, _, Some(Place::Device(to))) => stream.fill_raw(*to, 0, item.len),
-                    _ => unreachable!(
-                        "a job on a stream has memory on both sides, or fills a device"
-                    ),
+        let address = |place: &Option<Place>| {
+            place.as_ref().and_then(Place::address).expect("a job on a stream has no file")
+        };
+        let mut items = job.items.iter();
+        // SAFETY: the job owns the memory and the spans, and the callback below owns the job.
+        let queued = unsafe {
+            match (&job.via, job.from) {
+                (Some(Via::Spans(exchange)), _) => {
+                    let gather = |it: &Item| {
+                        span_copies(address(&it.to), exchange.spans_of(it.id), Direction::Gather)
+                    };
+                    self.queue_copies(stream, items.flat_map(gather))
                 }
+                (_, Some(_)) => {
+                    let copy = |it: &Item| SpanCopy {
+                        dst: address(&it.to),
+                        src: address(&it.from),
+                        len: it.len,
+                    };
+                    self.queue_copies(stream, items.map(copy))
+                }
+                (_, None) => items.try_for_each(|item| match item.to {
+                    Some(Place::Device(to)) => stream.fill_raw(to, 0, item.len),
+                    _ => unreachable!("only the device is zeroed on a stream"),
+                }),
             }
-        });
-        let can_lease_early =
-            queued.is_ok() && job.from == Some(Tier::Host) && job.stream.is_none();
+        };
+        let can_lease_early = queued.is_ok() && job.from == Some(Tier::Host) && job.via.is_none();
         if can_lease_early {
             let arrival = stream.record();
             // Only noted for now: the job must be in its callback before any waker can block.
@@ -108,7 +207,13 @@ impl Shared {
     fn run_on_disk(self: &Arc<Self>, mut job: Job) {
         let (this, urgency) = (self.clone(), job.urgency.clone());
         if job.to == Tier::File {
-            let items = job.items.iter().filter_map(|it| memory(it.from.as_ref()?, it)).collect();
+            let source = |item: &Item| match &job.via {
+                Some(Via::Spans(exchange)) => {
+                    Some(Memory::Spans(exchange.spans_of(item.id).clone()))
+                }
+                _ => memory(item.from.as_ref()?, item),
+            };
+            let items = job.items.iter().filter_map(source).collect();
             // SAFETY: the job owns the memory, and the callback owns the job.
             unsafe {
                 self.disk.spill(items, urgency, Box::new(move |outcome| this.end(job, outcome)))
@@ -137,4 +242,33 @@ fn memory(place: &Place, item: &Item) -> Option<Memory> {
         (Place::Host(host), _) => Some(Memory::Host { ptr: host.0, len }),
         (Place::File(_), _) => None,
     }
+}
+
+/// Which way bytes go between a buffer and the caller's spans.
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Gather,
+    Scatter,
+}
+
+/// The copies between a buffer that starts at `start` and its spans.
+pub(crate) fn span_copies(
+    start: Address,
+    spans: &[(DevicePtr, usize)],
+    direction: Direction,
+) -> impl Iterator<Item = SpanCopy> {
+    spans.iter().scan(0, move |at, &(span, len)| {
+        let (span, part) = (
+            Address::Device(span),
+            match start {
+                Address::Host(ptr) => Address::Host(ptr.wrapping_add(*at)),
+                Address::Device(ptr) => Address::Device(ptr.add(*at)),
+            },
+        );
+        *at += len;
+        Some(match direction {
+            Direction::Gather => SpanCopy { dst: part, src: span, len },
+            Direction::Scatter => SpanCopy { dst: span, src: part, len },
+        })
+    })
 }

@@ -21,6 +21,14 @@ unsafe impl Send for HostPtr {}
 unsafe impl Sync for HostPtr {}
 
 impl Place {
+    pub(crate) fn tier(&self) -> Tier {
+        match self {
+            Self::Device(_) => Tier::Device,
+            Self::Host(_) => Tier::Host,
+            Self::File(_) => Tier::File,
+        }
+    }
+
     /// `None` for a file.
     pub(crate) fn address(&self) -> Option<Address> {
         match self {

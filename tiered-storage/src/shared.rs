@@ -1,6 +1,7 @@
 //! What a store's handles, leases and jobs share, and the one way to the scheduler.
 
 use std::{
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -12,7 +13,7 @@ use crate::{
     disk::Disk,
     keeper::Keeper,
     mover::Mover,
-    scheduler::{Effect, Grant, Reply, Scheduler, Wish},
+    scheduler::{Effect, Grant, Reply, Scheduler, Via, Wish},
     state::Goal,
 };
 
@@ -23,10 +24,20 @@ pub(crate) struct Shared {
     pub(crate) mover: Mover,
     pub(crate) disk: Disk,
     pub(crate) keeper: Keeper,
-    pub(crate) _memory: (DeviceMemory, PinnedMemory),
+    pub(crate) memory: (DeviceMemory, PinnedMemory),
 }
 
 impl Shared {
+    pub(crate) fn host_budget(&self) -> u64 {
+        device_backend::HostBuffer::len(&self.memory.1) as u64
+    }
+
+    /// The addresses of the host tier.
+    pub(crate) fn host_range(&self) -> Range<usize> {
+        let start = self.memory.1.base().addr();
+        start..start + device_backend::HostBuffer::len(&self.memory.1)
+    }
+
     /// For looking only. Changes go through [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
         crate::lock(&self.scheduler)
@@ -56,6 +67,17 @@ impl Shared {
                 Effect::Launch(job) => self.launch(job),
                 Effect::Alarm(at) => self.keeper.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
+                Effect::ReplyUnmapped(reply, outcome) => {
+                    let this = self.clone();
+                    self.keeper.run(move || {
+                        this.unmap_retired();
+                        reply.send(&this, outcome);
+                    });
+                }
+                Effect::Unmap => {
+                    let this = self.clone();
+                    self.keeper.run(move || this.unmap_retired());
+                }
                 Effect::Drop(value) => drop(value),
             }));
         }
@@ -69,13 +91,14 @@ impl Shared {
         stream: Option<&Stream>,
         finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
-        let checked = stream.map_or(Ok(()), |stream| self.check_stream(stream));
+        let checked =
+            stream.map_or(Ok(()), |stream| self.check_device(stream.device(), "the stream"));
         let buffers = match checked.and_then(|()| self.ids(buffers)) {
             Ok(buffers) => buffers,
             Err(error) => return Pending::ready(Err(error)),
         };
         let (pending, reply) = reply_with(finish);
-        let wish = Wish { goal, buffers, stream: stream.cloned(), reply };
+        let wish = Wish { goal, buffers, via: stream.cloned().map(Via::Stream), reply };
         self.update(|scheduler| scheduler.submit(wish));
         pending
     }
@@ -96,13 +119,32 @@ impl Shared {
         Ok(ids)
     }
 
-    pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
-        if *stream.device() == self.device {
+    pub(crate) fn check_device(&self, device: &Device, what: &str) -> Result<()> {
+        if *device == self.device {
             return Ok(());
         }
-        let (theirs, ours) = (stream.device().description(), self.device.description());
-        Err(Error::Invalid(format!("the stream is on {theirs}, but the store is on {ours}")))
+        let (theirs, ours) = (device.description(), self.device.description());
+        Err(Error::Invalid(format!("{what} is on {theirs}, but the store is on {ours}")))
     }
+}
+
+/// A reply for the store's own work, which always has a listener.
+pub(crate) fn reply_to(
+    then: impl FnOnce(&Arc<Shared>, Result<Grant>) + Send + 'static,
+) -> Box<dyn Reply> {
+    struct Call<F>(F);
+
+    impl<F: FnOnce(&Arc<Shared>, Result<Grant>) + Send> Reply for Call<F> {
+        fn send(self: Box<Self>, shared: &Arc<Shared>, outcome: Result<Grant>) {
+            self.0(shared, outcome);
+        }
+
+        fn is_detached(&self) -> bool {
+            false
+        }
+    }
+
+    Box::new(Call(then))
 }
 
 /// A handle, and the reply that resolves it through `finish`.

@@ -1,5 +1,7 @@
 //! What a store holds and has done.
 
+use std::time::Duration;
+
 use crate::{Fallback, Tier};
 
 /// A store's figures at one moment. Counts run from its creation.
@@ -10,6 +12,8 @@ pub struct Stats {
     pub(crate) moved: [[u64; 3]; 3],
     pub(crate) hits: u64,
     pub(crate) misses: u64,
+    pub(crate) stalls: u64,
+    pub(crate) stall_time: Duration,
     pub(crate) evictions: u64,
     pub(crate) ring_bytes: u64,
     pub(crate) fallbacks: Vec<Fallback>,
@@ -39,12 +43,13 @@ impl Stats {
     }
 
     /// The bytes that finished moves have carried along one route. A load to the device that
-    /// leaves a copy on the host counts towards both.
+    /// leaves a copy on the host counts towards both, and the caller's spans count as the device.
     pub fn moved(&self, from: Tier, to: Tier) -> u64 {
         self.moved[from as usize][to as usize]
     }
 
-    /// How many buffers were in the right tier when a lease was asked for.
+    /// How many buffers were in the right tier when a lease was asked for, or in memory when a
+    /// scatter was.
     pub fn hits(&self) -> u64 {
         self.hits
     }
@@ -52,6 +57,16 @@ impl Stats {
     /// How many were not, or were still on their way.
     pub fn misses(&self) -> u64 {
         self.misses
+    }
+
+    /// How many requests for leases could not be granted at once.
+    pub fn stalls(&self) -> u64 {
+        self.stalls
+    }
+
+    /// How long they waited, in all. A stream's wait for a queued upload doesn't count.
+    pub fn stall_time(&self) -> Duration {
+        self.stall_time
     }
 
     /// How many times a buffer was chosen to leave a tier, to make room.

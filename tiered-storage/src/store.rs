@@ -47,11 +47,18 @@ impl Store {
         self.add_buffer(len, None, Origin::Nothing)
     }
 
-    fn add_buffer(&self, len: usize, name: Option<&str>, origin: Origin) -> Result<Buffer> {
+    pub(crate) fn add_buffer(
+        &self,
+        len: usize,
+        name: Option<&str>,
+        origin: Origin,
+    ) -> Result<Buffer> {
         if isize::try_from(len).is_err() {
             return Err(Error::Invalid(format!("{len} bytes is more than a buffer can hold")));
         }
-        let id = self.0.lock().add_buffer(len, name.map(Into::into), origin)?;
+        let mut scheduler = self.0.lock();
+        scheduler.check_vacancy()?;
+        let id = scheduler.add_buffer(len, name.map(Into::into), origin);
         Ok(Buffer::new(&self.0, id, len))
     }
 
@@ -99,6 +106,11 @@ impl Store {
         tier: Tier,
     ) -> Pending<()> {
         self.0.request(Goal::MoveTo(tier), buffers, None, |_, _| Ok(()))
+    }
+
+    /// [`Buffer::discard`] for several buffers.
+    pub fn discard<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Pending<()> {
+        self.0.request(Goal::Discard, buffers, None, |_, _| Ok(()))
     }
 
     /// Loads buffers to the device in the background, keeping their other copies.

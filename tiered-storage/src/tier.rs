@@ -16,11 +16,15 @@ pub enum Tier {
 
 impl Tier {
     pub(crate) const ALL: [Self; 3] = [Self::Device, Self::Host, Self::File];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["device", "host", "file"][self as usize]
+    }
 }
 
 impl fmt::Display for Tier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["device", "host", "file"][*self as usize])
+        f.pad(self.name())
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) fn stat(path: &Path) -> Result<Metadata> {
 }
 
 /// Opens a regular file, and returns it with its length.
-pub(super) fn open(path: &Path) -> Result<(File, u64)> {
+pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
     // Opening a device can have effects of its own, so look first.
     regular_len(path, &stat(path)?)?;
     let failed = |error| Error::io("open", path, error);

@@ -12,14 +12,14 @@ use std::{
 };
 
 use device_backend::DType;
-use safetensors::{Dtype, tensor::TensorInfo};
+use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
 use super::{CheckpointProblem as Problem, file};
 use crate::Result;
 
 /// The format's limit on a header.
-const MAX_HEADER: u64 = 100_000_000;
+pub(super) const MAX_HEADER: u64 = 100_000_000;
 /// The little-endian length that precedes the header.
 const PREFIX: u64 = 8;
 
@@ -101,7 +101,7 @@ fn lay_out(
     let mut tensors: Vec<TensorHeader> = Vec::with_capacity(entries.len());
     let mut covered = 0;
     for (name, TensorInfo { dtype, shape, data_offsets }) in entries {
-        let Some(dtype) = our_dtype(dtype) else {
+        let Some(dtype) = super::dtypes::ours(dtype) else {
             let reason = format!("tensor {name:?} has the unknown type {dtype}");
             return Err(Problem::BadHeader { reason });
         };
@@ -135,34 +135,6 @@ fn lay_out(
         start if start < file_len => Err(Problem::Gap { start, end: file_len }),
         _ => Ok(tensors),
     }
-}
-
-fn our_dtype(dtype: Dtype) -> Option<DType> {
-    Some(match dtype {
-        Dtype::BOOL => DType::Bool,
-        Dtype::U8 => DType::U8,
-        Dtype::U16 => DType::U16,
-        Dtype::U32 => DType::U32,
-        Dtype::U64 => DType::U64,
-        Dtype::I8 => DType::I8,
-        Dtype::I16 => DType::I16,
-        Dtype::I32 => DType::I32,
-        Dtype::I64 => DType::I64,
-        Dtype::F4 => DType::F4,
-        Dtype::F6_E2M3 => DType::F6E2M3,
-        Dtype::F6_E3M2 => DType::F6E3M2,
-        Dtype::F8_E4M3 => DType::F8E4M3,
-        Dtype::F8_E4M3FNUZ => DType::F8E4M3Fnuz,
-        Dtype::F8_E5M2 => DType::F8E5M2,
-        Dtype::F8_E5M2FNUZ => DType::F8E5M2Fnuz,
-        Dtype::F8_E8M0 => DType::F8E8M0,
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::BF16,
-        Dtype::F32 => DType::F32,
-        Dtype::F64 => DType::F64,
-        Dtype::C64 => DType::C64,
-        _ => return None,
-    })
 }
 
 /// A header's entries as written, repeated names included.

@@ -1,14 +1,18 @@
-//! Safetensors checkpoints as a read-only bottom tier.
+//! Safetensors checkpoints: opened as a read-only bottom tier, and saved from buffers.
 //!
 //! Opening one reads its index and its headers, and none of its data.
 
+mod dtypes;
 mod file;
 mod folder;
 mod header;
 mod index;
 mod model;
 mod problem;
+mod save;
 mod shards;
 
+pub(crate) use file::open as open_regular;
 pub use model::{Checkpoint, Tensor};
 pub use problem::CheckpointProblem;
+pub use save::Save;

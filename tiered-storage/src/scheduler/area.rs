@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use pool_alloc::{Extent, Ranges};
+use pool_alloc::Ranges;
 
 use super::RequestId;
 use crate::{BufferId, Error, Tier, policy::Policy};
@@ -13,15 +13,17 @@ pub(crate) const ALIGNMENT: u64 = 512;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum AreaId {
     Device,
+    /// The device memory behind stable addresses.
+    Stable,
     Host,
 }
 
 impl AreaId {
-    pub(super) const ALL: [Self; 2] = [Self::Device, Self::Host];
+    pub(super) const ALL: [Self; 3] = [Self::Device, Self::Stable, Self::Host];
 
     pub(super) fn tier(self) -> Tier {
         match self {
-            Self::Device => Tier::Device,
+            Self::Device | Self::Stable => Tier::Device,
             Self::Host => Tier::Host,
         }
     }
@@ -30,20 +32,28 @@ impl AreaId {
     pub(super) fn setting(self) -> &'static str {
         match self {
             Self::Device => "device_budget",
+            Self::Stable => "stable_budget",
             Self::Host => "host_budget",
         }
     }
 }
 
+/// How a budget is divided.
+pub(super) enum Space {
+    /// One block of memory, in which each buffer needs a hole.
+    Extents(Box<Ranges>),
+    /// Pages that are mapped one by one, so that only their sum matters.
+    Pages { used: u64, capacity: u64 },
+}
+
 pub(crate) struct Area {
-    pub(super) ranges: Ranges,
+    pub(super) space: Space,
     pub(super) policy: Box<dyn Policy>,
-    pub(super) peak: u64,
     /// Room is given strictly in this order, so that large buffers don't starve.
     pub(super) line: VecDeque<Need>,
     /// Victims whose memory hasn't been released yet.
     pub(super) leaving: BTreeSet<BufferId>,
-    /// Moves in flight that touch this area. Each may free room, or a victim, when it ends.
+    /// Moves and borrows in flight that touch this area. Each may free room, or a victim, when it ends.
     pub(super) moves: usize,
     /// Why a write-back for this waiter failed. It gets clean victims only, and then this error.
     pub(super) refusal: Option<(Waiter, Error)>,
@@ -69,11 +79,18 @@ pub(super) enum Waiter {
 
 impl Area {
     /// `capacity` is a multiple of [`ALIGNMENT`].
-    pub(crate) fn new(capacity: u64, policy: Box<dyn Policy>) -> Self {
+    pub(crate) fn of_extents(capacity: u64, policy: Box<dyn Policy>) -> Self {
+        Self::new(Space::Extents(Box::new(Ranges::new(0..capacity))), policy)
+    }
+
+    pub(crate) fn of_pages(capacity: u64, policy: Box<dyn Policy>) -> Self {
+        Self::new(Space::Pages { used: 0, capacity }, policy)
+    }
+
+    fn new(space: Space, policy: Box<dyn Policy>) -> Self {
         Self {
-            ranges: Ranges::new(0..capacity),
+            space,
             policy,
-            peak: 0,
             line: VecDeque::new(),
             leaving: BTreeSet::new(),
             moves: 0,
@@ -82,10 +99,25 @@ impl Area {
         }
     }
 
-    pub(super) fn alloc(&mut self, len: usize) -> Option<Extent> {
-        let extent = self.ranges.alloc(len as u64).ok()?;
-        self.peak = self.peak.max(self.ranges.used());
-        Some(extent)
+    pub(super) fn capacity(&self) -> u64 {
+        match &self.space {
+            Space::Extents(ranges) => ranges.capacity(),
+            Space::Pages { capacity, .. } => *capacity,
+        }
+    }
+
+    pub(super) fn used(&self) -> u64 {
+        match &self.space {
+            Space::Extents(ranges) => ranges.used(),
+            Space::Pages { used, .. } => *used,
+        }
+    }
+
+    pub(super) fn largest_hole(&self) -> u64 {
+        match &self.space {
+            Space::Extents(ranges) => ranges.largest_hole(),
+            Space::Pages { used, capacity } => capacity - used,
+        }
     }
 
     /// Whether something in flight will change the picture by itself.

@@ -4,10 +4,15 @@ use device_backend::Event;
 use pool_alloc::Extent;
 use smallvec::SmallVec;
 
-use super::{RequestId, area::AreaId};
+use super::{
+    RequestId,
+    area::{AreaId, footprint},
+    pages::Seat,
+};
 use crate::{
     BufferId, State, Tier,
     disk::{FileCopy, Urgency},
+    lent::Lent,
     state::Access,
     tier::Tiers,
 };
@@ -20,6 +25,12 @@ pub(super) struct Entry {
     /// Its memory on the device and on the host.
     pub(super) rooms: [Option<Extent>; 2],
     pub(super) file: Option<FileCopy>,
+    /// A stable buffer's place on the device, in place of a room.
+    pub(super) seat: Option<Box<Seat>>,
+    /// The caller's memory, for as long as it is this buffer's copy in its tier.
+    pub(super) lent: Option<Box<Lent>>,
+    /// How many guards keep it from being evicted, by tier.
+    pub(super) pins: [u32; 3],
 
     /// The handle and queued prefetches. With none of them, an idle entry is freed.
     pub(super) references: u32,
@@ -55,19 +66,38 @@ pub(super) struct Eviction {
 }
 
 impl Entry {
-    /// Where its memory in `tier` is counted. Files are not the scheduler's to divide.
+    /// Where its memory in `tier` is counted. Files and lent memory are not the scheduler's to divide.
+    #[inline]
     pub(super) fn area(&self, tier: Tier) -> Option<AreaId> {
         match tier {
+            _ if self.lent.as_ref().is_some_and(|lent| lent.tier == tier) => None,
+            Tier::Device if self.seat.is_some() => Some(AreaId::Stable),
             Tier::Device => Some(AreaId::Device),
             Tier::Host => Some(AreaId::Host),
             Tier::File => None,
         }
     }
 
+    /// The room that it takes in `area`, which neighbours may share if that is a page.
+    #[inline]
+    pub(super) fn footprint(&self, area: AreaId) -> u64 {
+        match &self.seat {
+            Some(seat) if area == AreaId::Stable => seat.page_len,
+            _ => footprint(self.len as u64),
+        }
+    }
+
     /// Whether it has memory in `area` that only its user can let go of.
     pub(super) fn is_held(&self, area: AreaId) -> bool {
         let tier = area.tier();
-        self.area(tier) == Some(area) && self.state.is_leased_in(tier)
+        let is_pinned = self.pins[tier as usize] > 0 && self.state.holds(tier);
+        self.area(tier) == Some(area) && (is_pinned || self.state.is_leased_in(tier))
+    }
+
+    /// Whether its copy in `tier` is memory that was lent for reading.
+    #[inline]
+    pub(super) fn is_read_only_in(&self, tier: Tier) -> bool {
+        self.lent.as_ref().is_some_and(|lent| lent.tier == tier && !lent.writable)
     }
 
     /// The stream work that a new device lease must wait for.
@@ -91,21 +121,30 @@ pub(super) struct Entries {
 }
 
 impl Entries {
-    /// `None` if every id is taken.
-    pub(super) fn insert(&mut self, entry: Entry) -> Option<BufferId> {
-        if let Some(id) = self.vacant.pop() {
-            self[id] = entry;
-            return Some(id);
-        }
-        let id = BufferId(u32::try_from(self.slots.len()).ok()?);
-        self.slots.push(entry);
-        Some(id)
+    pub(super) fn has_vacancy(&self) -> bool {
+        !self.vacant.is_empty() || self.slots.len() < u32::MAX as usize
     }
 
-    pub(super) fn remove(&mut self, id: BufferId) {
-        // The reference keeps a vacant slot from being freed twice.
-        self[id] = Entry { references: 1, ..Entry::default() };
+    /// There must be a vacancy.
+    pub(super) fn insert(&mut self, entry: Entry) -> BufferId {
+        if let Some(id) = self.vacant.pop() {
+            self[id] = entry;
+            return id;
+        }
+        let id = BufferId(u32::try_from(self.slots.len()).expect("there is a vacancy"));
+        self.slots.push(entry);
+        id
+    }
+
+    pub(super) fn remove(&mut self, id: BufferId) -> Entry {
         self.vacant.push(id);
+        // The reference keeps a vacant slot from being freed twice.
+        std::mem::replace(&mut self[id], Entry { references: 1, ..Entry::default() })
+    }
+
+    /// `None` if they are the same.
+    pub(super) fn pair(&mut self, ids: [BufferId; 2]) -> Option<[&mut Entry; 2]> {
+        self.slots.get_disjoint_mut(ids.map(BufferId::index)).ok()
     }
 
     /// For ids from a policy, which may be anything.

@@ -15,18 +15,19 @@ impl Scheduler {
     /// Starts an eviction, or hurries one that is under way. A clean, idle copy goes at once.
     pub(super) fn evict(&mut self, id: BufferId, area: AreaId, urgent: bool) {
         let (entry, tier) = (&mut self.entries[id], area.tier());
-        if self.areas[area].leaving.contains(&id) || !entry.state.is_in(tier) {
+        let is_arriving = entry.state.is_arriving_in(tier);
+        if self.areas[area].leaving.contains(&id) || !(entry.state.is_in(tier) || is_arriving) {
             if urgent {
                 entry.eviction.iter_mut().for_each(|eviction| eviction.urgent = true);
                 entry.urgency.iter().for_each(crate::disk::Urgency::raise);
             }
             return;
         }
-        let fits_host = footprint(entry.len as u64) <= self.areas[AreaId::Host].ranges.capacity();
+        let fits_host = footprint(entry.len as u64) <= self.areas[AreaId::Host].capacity();
         let to = if tier == Tier::Device && fits_host { Tier::Host } else { Tier::File };
         self.stats.evictions += 1;
         // A stale copy that streams still read is left to drain, and blocks no other tier.
-        if entry.state.is_clean(tier) {
+        if entry.state.is_clean(tier) && !is_arriving {
             self.step(id, Event::Want(Goal::Evict { tier, to }));
         } else {
             entry.eviction = Some(Eviction { tier, to, in_line: false, urgent });
@@ -76,7 +77,9 @@ impl Scheduler {
             return true;
         };
         match self.step(id, Event::Want(Goal::Evict { tier, to })) {
-            Verdict::Busy if self.entries[id].state.is_in(tier) => {}
+            Verdict::Busy
+                if self.entries[id].state.is_in(tier)
+                    || self.entries[id].state.is_arriving_in(tier) => {}
             Verdict::Needs(_) if to == Tier::File && !self.settings.can_spill => {
                 self.fail_eviction(id, Error::NoSpillDir { asked: self.entries[id].len as u64 });
             }

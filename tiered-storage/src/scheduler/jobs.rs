@@ -1,9 +1,11 @@
 //! Starting moves, gathering them into batches for the mover, and committing them.
 
-use device_backend::{Event as StreamEvent, Stream};
+use std::sync::Arc;
+
+use device_backend::{Event as StreamEvent, Reservation};
 
 use super::{
-    Effect, RequestId, Scheduler, Wish,
+    Effect, RequestId, Scheduler, Via, Wish,
     area::{AreaId, footprint},
     victims::{Purpose, Search},
 };
@@ -26,14 +28,33 @@ pub(crate) struct Job {
     pub(crate) items: Vec<Item>,
     pub(crate) bytes: usize,
     pub(crate) urgency: Urgency,
-    /// The caller's stream, in place of the store's own.
-    pub(crate) stream: Option<Stream>,
+    pub(crate) via: Option<Via>,
+    /// The pages that must be mapped before it starts.
+    pub(crate) pages: Vec<Arc<Reservation>>,
+    /// The mover opens and closes it, since a subscriber must not run under the lock.
+    pub(crate) span: Option<tracing::Span>,
     cause: Cause,
+}
+
+impl Job {
+    /// The tier that the bytes come from, which is the device if they are in the caller's spans.
+    pub(crate) fn source(&self) -> Option<Tier> {
+        self.from.or(matches!(self.via, Some(Via::Spans(_))).then_some(Tier::Device))
+    }
+
+    /// Why it runs, in a word.
+    pub(crate) fn cause(&self) -> &'static str {
+        match self.cause {
+            Cause::Request(_, word) => word,
+            Cause::Eviction => "eviction",
+            Cause::Prefetch(_) => "prefetch",
+        }
+    }
 }
 
 /// One buffer's part in a job. The memory is the job's until it is handed back.
 pub(crate) struct Item {
-    id: BufferId,
+    pub(crate) id: BufferId,
     pub(crate) len: usize,
     pub(crate) from: Option<Place>,
     /// `None` for a file, where the mover finds the room.
@@ -44,7 +65,7 @@ pub(crate) struct Item {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
-    Request(RequestId),
+    Request(RequestId, &'static str),
     Eviction,
     /// For a plan, or for the hint with this number.
     Prefetch(Option<u64>),
@@ -54,21 +75,26 @@ pub(super) enum Cause {
 pub(super) struct Owner {
     cause: Cause,
     urgent: bool,
-    stream: Option<Stream>,
+    via: Option<Via>,
 }
 
 impl Owner {
     pub(super) fn of(id: RequestId, wish: &Wish) -> Self {
-        let urgent = matches!(wish.goal, Goal::Lease(..));
-        Self { cause: Cause::Request(id), urgent, stream: wish.stream.clone() }
+        let word = match wish.goal {
+            Goal::Lease(..) => "lease",
+            Goal::Load => "wake",
+            Goal::Fill(_) => "gather",
+            _ => "move",
+        };
+        Self { cause: Cause::Request(id, word), urgent: wish.is_urgent(), via: wish.via.clone() }
     }
 
     pub(super) fn eviction(urgent: bool) -> Self {
-        Self { cause: Cause::Eviction, urgent, stream: None }
+        Self { cause: Cause::Eviction, urgent, via: None }
     }
 
     pub(super) fn prefetch(hint: Option<u64>) -> Self {
-        Self { cause: Cause::Prefetch(hint), urgent: false, stream: None }
+        Self { cause: Cause::Prefetch(hint), urgent: false, via: None }
     }
 }
 
@@ -79,7 +105,7 @@ impl Scheduler {
         if !self.take_room(id, it.to()) {
             return false;
         }
-        let caches = it.passes_host() && self.take_cache_room(id);
+        let caches = it.passes_host() && !self.settings.direct.is_on() && self.take_cache_room(id);
         if caches {
             it = it.through_host();
         }
@@ -98,19 +124,11 @@ impl Scheduler {
         true
     }
 
-    #[inline]
-    fn take_room(&mut self, id: BufferId, tier: Tier) -> bool {
-        let entry = &mut self.entries[id];
-        let Some(area) = entry.area(tier) else { return true };
-        entry.rooms[tier as usize] = self.areas[area].alloc(entry.len);
-        entry.rooms[tier as usize].is_some()
-    }
-
     /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
     fn take_cache_room(&mut self, id: BufferId) -> bool {
         let (entry, host) = (&self.entries[id], &self.areas[AreaId::Host]);
         let len = footprint(entry.len as u64);
-        if !host.line.is_empty() || len > host.ranges.capacity() {
+        if !host.line.is_empty() || len > host.capacity() {
             return false;
         }
         let search =
@@ -141,7 +159,9 @@ impl Scheduler {
                 items: Vec::new(),
                 bytes: 0,
                 urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
-                stream: owner.stream.clone(),
+                via: owner.via.clone(),
+                pages: Vec::new(),
+                span: None,
                 cause: owner.cause,
             });
             self.open_jobs.len() - 1
@@ -149,6 +169,13 @@ impl Scheduler {
         let job = &mut self.open_jobs[index];
         if it.tiers().has(Tier::File) && !owner.urgent {
             self.entries[item.id].urgency = Some(job.urgency.clone());
+        }
+        if let Some(seat) = self.entries[item.id].seat.as_ref().filter(|_| it.to() == Tier::Device)
+        {
+            let page = self.pages.addresses(seat.page);
+            if !job.pages.last().is_some_and(|last| Arc::ptr_eq(last, page)) {
+                job.pages.push(page.clone());
+            }
         }
         job.bytes += item.len;
         job.items.push(item);
@@ -187,7 +214,7 @@ impl Scheduler {
             self.step(id, if error.is_none() { Event::Finished } else { Event::Failed });
         }
         self.changed.extend(ids.iter().rev());
-        if let (None, Some(from)) = (&error, job.from) {
+        if let (None, Some(from)) = (&error, job.source()) {
             self.stats.moved[from as usize][job.to as usize] += job.bytes as u64;
             self.stats.moved[from as usize][Tier::Host as usize] += cached as u64;
         }
@@ -195,12 +222,16 @@ impl Scheduler {
             (Cause::Prefetch(hint), error) => {
                 self.prefetch_ended(hint, ids.len(), job.bytes, error)
             }
-            (Cause::Request(id), Some(error)) => self.finish(id, Err(error)),
+            // A wake that is being undone has its error, and must wait for its other loads.
+            (Cause::Request(id, _), _)
+                if job.to == Tier::Device
+                    && self.requests.get(&id).is_some_and(|it| it.is_undoing()) => {}
+            (Cause::Request(id, _), Some(error)) => self.finish(id, Err(error)),
             (Cause::Eviction, Some(error)) => {
                 ids.into_iter().for_each(|id| self.fail_eviction(id, error.clone()));
             }
             (_, None) => {}
         }
-        self.effects.extend(job.stream.map(|stream| Effect::Drop(Box::new(stream))));
+        self.effects.extend(job.via.map(|via| Effect::Drop(Box::new(via))));
     }
 }

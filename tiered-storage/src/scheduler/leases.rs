@@ -70,6 +70,30 @@ impl Scheduler {
         self.leases_changed(buffers);
     }
 
+    /// Keeps the buffers' copies for the store's own reading, and says where the fastest are.
+    pub(super) fn lend_to_store(&mut self, buffers: Vec<BufferId>) -> Grant {
+        self.areas.iter_mut().for_each(|area| area.moves += 1);
+        let mut places = Vec::with_capacity(buffers.len());
+        for &id in &buffers {
+            self.step(id, Event::Borrowed);
+            let entry = &self.entries[id];
+            places.extend(
+                entry.state.tier().and_then(|tier| Some((self.place(id, tier)?, entry.len))),
+            );
+        }
+        Grant { buffers, places, after: Vec::new() }
+    }
+
+    pub(crate) fn borrow_ended(&mut self, buffers: &[BufferId]) {
+        self.areas.iter_mut().for_each(|area| area.moves -= 1);
+        self.buffers_returned(buffers);
+    }
+
+    pub(crate) fn buffers_returned(&mut self, buffers: &[BufferId]) {
+        buffers.iter().for_each(|&id| _ = self.step(id, Event::Returned));
+        self.leases_changed(buffers);
+    }
+
     fn leases_changed(&mut self, buffers: &[BufferId]) {
         self.changed.extend(buffers);
         self.areas.iter_mut().for_each(|area| area.changed = true);

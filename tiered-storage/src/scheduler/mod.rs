@@ -9,11 +9,16 @@
 //! that line causes evictions. When no line is waiting, plans and hints prefetch.
 
 mod area;
+mod buffers;
 mod entry;
 mod eviction;
 mod jobs;
 mod leases;
+mod memory;
+mod pages;
+mod parking;
 mod prefetch;
+mod refusals;
 mod request;
 mod room;
 mod victims;
@@ -21,32 +26,36 @@ mod windows;
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use area::AreaId;
 pub(crate) use area::{Area, footprint};
-use entry::{Entries, Entry};
+pub(crate) use buffers::Origin;
+use entry::Entries;
 pub(crate) use jobs::{Item, Job};
 pub(crate) use leases::Grant;
+use pages::Pages;
+use parking::Parked;
 pub(crate) use prefetch::PlanId;
 use prefetch::Prefetcher;
-use request::{Parked, Request, RequestId};
-pub(crate) use request::{Reply, Wish};
+pub(crate) use request::{Reply, Via, Wish};
+use request::{Request, RequestId};
 
 use crate::{
-    BufferId, Error, Result, State, Tier,
-    disk::FileCopy,
-    place::{Bases, Place},
+    BufferId, Result, State, Tier,
+    disk::DirectSwitch,
+    place::Bases,
     state::{self, Event, Goal, Verdict},
     stats::Stats,
-    tier::Tiers,
 };
 
 pub(crate) struct Scheduler {
     settings: Settings,
     entries: Entries,
     areas: [Area; AreaId::ALL.len()],
+    pages: Pages,
     requests: BTreeMap<RequestId, Request>,
     next_request: u64,
     /// Requests that can get further.
@@ -67,6 +76,7 @@ pub(crate) struct Scheduler {
 pub(crate) struct Settings {
     pub(crate) bases: Bases,
     pub(crate) can_spill: bool,
+    pub(crate) direct: Arc<DirectSwitch>,
     pub(crate) look_ahead: u64,
     pub(crate) lease_timeout: Duration,
 }
@@ -75,24 +85,23 @@ pub(crate) struct Settings {
 pub(crate) enum Effect {
     Launch(Job),
     Reply(Box<dyn Reply>, Result<Grant>),
+    /// A reply that must wait until the retired pages are unmapped.
+    ReplyUnmapped(Box<dyn Reply>, Result<Grant>),
+    /// Unmap what [`Scheduler::take_retired`] gives.
+    Unmap,
     /// Call [`Scheduler::expire`] at this time.
     Alarm(Instant),
     /// Something whose destructor may run the user's code.
     Drop(Box<dyn Send>),
 }
 
-/// What a new buffer starts from.
-pub(crate) enum Origin {
-    Nothing,
-    File(FileCopy),
-}
-
 impl Scheduler {
-    pub(crate) fn new(settings: Settings, device: Area, host: Area) -> Self {
+    pub(crate) fn new(settings: Settings, device: Area, stable: Area, host: Area) -> Self {
         Self {
             settings,
             entries: Entries::default(),
-            areas: [device, host],
+            areas: [device, stable, host],
+            pages: Pages::default(),
             requests: BTreeMap::new(),
             next_request: 0,
             runnable: VecDeque::new(),
@@ -106,26 +115,6 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn add_buffer(
-        &mut self,
-        len: usize,
-        name: Option<Box<str>>,
-        origin: Origin,
-    ) -> Result<BufferId> {
-        let mut entry = Entry { len, name, references: 1, ..Entry::default() };
-        if let Origin::File(copy) = origin {
-            (entry.state, entry.file) = (State::lent(Tier::File), Some(copy));
-        }
-        let full = || Error::Invalid(format!("a store holds at most {} buffers", 1u64 << 32));
-        self.entries.insert(entry).ok_or_else(full)
-    }
-
-    /// Gives up a reference. Requests, leases and moves that are under way keep the buffer.
-    pub(crate) fn release_buffer(&mut self, id: BufferId) {
-        self.entries[id].references -= 1;
-        self.changed.push(id);
-    }
-
     pub(crate) fn state(&self, id: BufferId) -> State {
         self.entries[id].state
     }
@@ -134,11 +123,15 @@ impl Scheduler {
         let mut stats = self.stats.clone();
         for id in AreaId::ALL {
             let (area, usage) = (&self.areas[id], &mut stats.tiers[id.tier() as usize]);
-            usage.used += area.ranges.used();
-            usage.peak += area.peak;
-            usage.budget += area.ranges.capacity();
+            usage.used += area.used();
+            usage.budget += area.capacity();
         }
         stats
+    }
+
+    /// Counts bytes that were copied out of a buffer, or into one, by other means than a job.
+    pub(crate) fn count_moved(&mut self, from: Tier, to: Tier, bytes: usize) {
+        self.stats.moved[from as usize][to as usize] += bytes as u64;
     }
 
     /// Takes everything as far as it can go, and returns what must be done about it.
@@ -180,41 +173,6 @@ impl Scheduler {
         actions.verdict
     }
 
-    fn release(&mut self, id: BufferId, tier: Tier) {
-        let entry = &mut self.entries[id];
-        let Some(area) = entry.area(tier) else {
-            entry.file = None;
-            return;
-        };
-        let area = &mut self.areas[area];
-        if let Some(extent) = entry.rooms[tier as usize].take() {
-            area.ranges.free(extent);
-        }
-        entry.prefetched &= tier != Tier::Device;
-        area.leaving.remove(&id);
-        area.changed = true;
-    }
-
-    /// Tells the policies of copies that have come or gone.
-    #[inline]
-    fn rank(&mut self, id: BufferId) {
-        let entry = &mut self.entries[id];
-        for tier in [Tier::Device, Tier::Host] {
-            let ranks = entry.state.is_in(tier) && entry.plans == 0 && entry.len > 0;
-            if ranks != entry.ranked.has(tier)
-                && let Some(area) = entry.area(tier)
-            {
-                let policy = &mut self.areas[area].policy;
-                if ranks {
-                    policy.entered(id, entry.len)
-                } else {
-                    policy.left(id)
-                }
-                entry.ranked = (entry.ranked - Tiers::only(tier)) | Tiers::only(tier).when(ranks);
-            }
-        }
-    }
-
     /// Lets whoever waits on a buffer see its new state, and frees it if nothing names it.
     fn review(&mut self, id: BufferId) {
         if self.entries[id].eviction.is_some() {
@@ -231,18 +189,10 @@ impl Scheduler {
             && entry.queue.is_empty()
             && self.step(id, Event::Want(Goal::Discard)) == Verdict::Ready
         {
-            self.entries.remove(id);
+            if let Some(seat) = self.entries.remove(id).seat {
+                self.vacate(*seat);
+            }
             self.areas.iter_mut().for_each(|area| area.policy.forget(id));
-        }
-    }
-
-    /// Where the buffer's memory in `tier` is, if it has any.
-    #[inline]
-    fn place(&self, id: BufferId, tier: Tier) -> Option<Place> {
-        let entry = &self.entries[id];
-        match tier {
-            Tier::File => entry.file.clone().map(Place::File),
-            _ => Some(self.settings.bases.at(tier, entry.rooms[tier as usize].as_ref()?.offset())),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Loading buffers before they are asked for: those in hints, and those that plans expect soon.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use super::{
     Effect, Grant, Reply, Scheduler,
-    area::{AreaId, footprint},
+    area::AreaId,
     jobs::Owner,
     victims::{Purpose, Search},
 };
@@ -131,10 +131,21 @@ impl Scheduler {
             && self.prefetcher.host_is_short
             && tier == Tier::Device
             && state.is_in(Tier::File)
+            && entry.area(Tier::Host).is_some()
             && !entry.is_held(AreaId::Host)
             && entry.queue.len() == 1
         {
             self.step(id, Event::Want(Goal::Evict { tier: Tier::Host, to: Tier::File }));
+        }
+    }
+
+    /// Counts a gather into the buffer, or a scatter from it.
+    pub(super) fn note_exchange(&mut self, id: BufferId, goal: Goal) {
+        self.areas[AreaId::Host].policy.used(id);
+        match (goal, self.entries[id].state.tier()) {
+            (Goal::Borrow, Some(Tier::File)) => self.stats.misses += 1,
+            (Goal::Borrow, Some(_)) => self.stats.hits += 1,
+            _ => {}
         }
     }
 
@@ -205,8 +216,11 @@ impl Scheduler {
             self.prefetcher.in_flight_bytes += self.entries[id].len;
             return Attempt::Started;
         }
-        let mut bytes = 0;
+        let (mut bytes, mut pages) = (0, HashSet::new());
         let needs: Vec<_> = (upcoming(self).into_iter())
+            .filter(|&id| {
+                !self.entries[id].state.holds(Tier::Device) && self.counts(id, area, &mut pages)
+            })
             .filter_map(|id| self.room_to_prefetch(id).filter(|it| it.0 == area).map(|it| it.1))
             .take_while(|len| {
                 let before = bytes;
@@ -225,9 +239,10 @@ impl Scheduler {
     /// Where the buffer would need how much room, if it is worth prefetching.
     fn room_to_prefetch(&self, id: BufferId) -> Option<(AreaId, u64)> {
         let entry = &self.entries[id];
-        let (area, len) = (entry.area(Tier::Device)?, footprint(entry.len as u64));
+        let area = entry.area(Tier::Device)?;
+        let len = entry.footprint(area);
         let is_wanted = entry.state.tier().is_some() && !entry.state.holds(Tier::Device);
-        (is_wanted && entry.queue.is_empty() && len <= self.areas[area].ranges.capacity())
+        (is_wanted && entry.queue.is_empty() && len <= self.areas[area].capacity())
             .then_some((area, len))
     }
 

@@ -4,38 +4,59 @@
 //! buffers and can't wait for each other in a circle. One that finds a lease in its way leaves the
 //! queues and is parked, so that it never blocks the thread that would drop that lease.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use device_backend::Stream;
 
 use super::{
     Effect, Grant, Scheduler,
-    area::{Area, AreaId, Need, Waiter, footprint},
+    area::{Area, AreaId, Need, Waiter},
     jobs::Owner,
+    parking::Obstacle,
 };
 use crate::{
     BufferId, Error, Result, Tier,
+    exchange::Exchange,
     shared::Shared,
     state::{Access, Event, Goal, Verdict},
 };
 
 /// Older requests sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct RequestId(u64);
+pub(crate) struct RequestId(pub(super) u64);
 
 /// What a caller asks for.
 pub(crate) struct Wish {
     pub(crate) goal: Goal,
     pub(crate) buffers: Vec<BufferId>,
-    /// The stream that the moves are ordered on, in place of the store's own.
-    pub(crate) stream: Option<Stream>,
+    pub(crate) via: Option<Via>,
     pub(crate) reply: Box<dyn Reply>,
+}
+
+impl Wish {
+    /// Whether the caller's own work waits for it, so that it overtakes background moves.
+    pub(super) fn is_urgent(&self) -> bool {
+        matches!(self.goal, Goal::Lease(..) | Goal::Load) || matches!(self.via, Some(Via::Spans(_)))
+    }
+}
+
+/// What of the caller's takes part in a request's moves. Dropping it may run the caller's code.
+#[derive(Clone)]
+pub(crate) enum Via {
+    /// The moves are ordered on this stream, in place of the store's own.
+    Stream(Stream),
+    /// The bytes come from these spans, or go to them.
+    Spans(Arc<Exchange>),
 }
 
 /// Where a request's outcome goes.
 pub(crate) trait Reply: Send {
     /// Called without the lock. A grant of leases must be turned into something that drops them.
-    fn send(self: Box<Self>, shared: &std::sync::Arc<Shared>, outcome: Result<Grant>);
+    fn send(self: Box<Self>, shared: &Arc<Shared>, outcome: Result<Grant>);
 
     /// Whether nobody will see the outcome.
     fn is_detached(&self) -> bool;
@@ -43,6 +64,8 @@ pub(crate) trait Reply: Send {
 
 pub(super) struct Request {
     pub(super) wish: Wish,
+    /// What it pursues now: a fill first discards, and a failed wake undoes its loads.
+    stage: Stage,
     /// The buffers, each once.
     pub(super) members: Vec<BufferId>,
     /// How many members have an earlier request in their queue.
@@ -56,22 +79,34 @@ pub(super) struct Request {
     /// Whether one hole for all its members has been asked for, since it last entered the queues.
     pub(super) cleared: bool,
     /// How much longer it may be parked. Time spent on disks and streams doesn't count.
-    patience: Duration,
+    pub(super) patience: Duration,
+    /// Since when it has had to wait.
+    pub(super) stalled: Option<Instant>,
+    /// For each buffer that a wake has loaded, the goal that puts it back.
+    undo: HashMap<BufferId, Goal>,
 }
 
-pub(super) struct Parked {
-    obstacle: Obstacle,
-    deadline: Option<Instant>,
-}
-
-/// What a parked request waits for.
-#[derive(Clone, Copy)]
-pub(super) enum Obstacle {
-    Lease(BufferId),
-    Room { area: AreaId, asked: u64 },
+enum Stage {
+    Discarding,
+    Wish,
+    Undoing(Box<Error>),
 }
 
 impl Request {
+    /// `None` if nothing is wanted of this member now.
+    #[inline]
+    pub(super) fn goal_for(&self, member: BufferId) -> Option<Goal> {
+        match self.stage {
+            Stage::Discarding => Some(Goal::Discard),
+            Stage::Wish => Some(self.wish.goal),
+            Stage::Undoing(_) => self.undo.get(&member).copied(),
+        }
+    }
+
+    pub(super) fn is_undoing(&self) -> bool {
+        matches!(self.stage, Stage::Undoing(_))
+    }
+
     pub(super) fn leave_lines(&mut self, id: RequestId, areas: &mut [Area]) {
         for (area, count) in areas.iter_mut().zip(std::mem::take(&mut self.in_line)) {
             area.withdraw(Waiter::Request(id), count);
@@ -86,17 +121,26 @@ impl Scheduler {
         let mut request = Request {
             members: wish.buffers.clone(),
             wish,
+            stage: Stage::Wish,
             behind: 0,
             todo: Vec::new(),
             waiting: 0,
             in_line: Default::default(),
             cleared: false,
             patience: self.settings.lease_timeout,
+            stalled: None,
+            undo: HashMap::new(),
         };
         self.enqueue(id, &mut request);
         let checked = self.check(&request);
-        if let (Ok(()), Goal::Lease(tier, _)) = (&checked, request.wish.goal) {
-            request.members.iter().for_each(|&member| self.note_use(member, tier));
+        match (&checked, request.wish.goal, &request.wish.via) {
+            (Ok(()), Goal::Lease(tier, _), _) => {
+                request.members.iter().for_each(|&member| self.note_use(member, tier));
+            }
+            (Ok(()), goal, Some(Via::Spans(_))) => {
+                request.members.iter().for_each(|&member| self.note_exchange(member, goal));
+            }
+            _ => {}
         }
         self.requests.insert(id, request);
         if let Err(error) = checked {
@@ -104,39 +148,7 @@ impl Scheduler {
         }
     }
 
-    /// Refuses what no amount of waiting would make possible.
-    fn check(&self, request: &Request) -> Result<()> {
-        let tier = match request.wish.goal {
-            Goal::Lease(_, Access::Write) if request.members.len() < request.wish.buffers.len() => {
-                return Err(Error::Invalid("a buffer is named twice in one write lease".into()));
-            }
-            Goal::Lease(tier, _) | Goal::MoveTo(tier) => tier,
-            Goal::Load => Tier::Device,
-            Goal::Evict { .. } | Goal::Discard => return Ok(()),
-        };
-        let mut totals = [(0u64, 0u64); AreaId::ALL.len()];
-        for entry in request.members.iter().map(|&id| &self.entries[id]) {
-            if let Some(area) = entry.area(tier) {
-                let (asked, room) = &mut totals[area];
-                *asked = asked.saturating_add(entry.len as u64);
-                *room = room.saturating_add(footprint(entry.len as u64));
-            }
-        }
-        for area in AreaId::ALL {
-            let ((asked, room), budget) = (totals[area], self.areas[area].ranges.capacity());
-            if room > budget {
-                let what = match request.members[..] {
-                    [id] => self.entries[id].describe(id),
-                    _ => format!("a set of {} buffers", request.members.len()),
-                };
-                let asked = if asked > budget { asked } else { room };
-                return Err(Error::TooLarge { what, tier, asked, budget, setting: area.setting() });
-            }
-        }
-        Ok(())
-    }
-
-    fn enqueue(&mut self, id: RequestId, request: &mut Request) {
+    pub(super) fn enqueue(&mut self, id: RequestId, request: &mut Request) {
         let mut behind = 0;
         request.members.retain(|&member| {
             let queue = &mut self.entries[member].queue;
@@ -148,12 +160,19 @@ impl Scheduler {
             is_new
         });
         (request.behind, request.waiting, request.cleared) = (behind, 0, false);
+        if behind > 0 {
+            request.stalled.get_or_insert_with(Instant::now);
+        }
+        if let Goal::Fill(_) = request.wish.goal {
+            // Others may have written to its buffers while it was out of their queues.
+            request.stage = Stage::Discarding;
+        }
         request.todo.clone_from(&request.members);
         self.runnable.push_back(id);
     }
 
     /// Takes a request out of every queue and line, and passes its turns on.
-    fn dequeue(&mut self, id: RequestId, request: &mut Request) {
+    pub(super) fn dequeue(&mut self, id: RequestId, request: &mut Request) {
         request.leave_lines(id, &mut self.areas);
         for &member in &request.members {
             let entry = &mut self.entries[member];
@@ -191,12 +210,18 @@ impl Scheduler {
 
     /// Starts over with every member, ahead of the line: a hole has been cleared for them.
     pub(super) fn restart(&mut self, id: RequestId) {
+        self.rewind(id);
+        self.advance_with(id, true);
+    }
+
+    /// Makes a request that has its turn look at every member afresh.
+    pub(super) fn rewind(&mut self, id: RequestId) {
         if let Some(request) = self.requests.get_mut(&id) {
             request.leave_lines(id, &mut self.areas);
             request.waiting = 0;
             request.todo.clone_from(&request.members);
             request.members.iter().for_each(|&member| self.entries[member].watched = false);
-            self.advance_with(id, true);
+            self.runnable.push_back(id);
         }
     }
 
@@ -207,8 +232,15 @@ impl Scheduler {
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
         let outcome = self.pursue(id, &mut request, jumps_line);
+        let has_discarded = matches!((&outcome, &request.stage), (Ok(true), Stage::Discarding));
+        if has_discarded {
+            request.stage = Stage::Wish;
+        } else if let Ok(false) = outcome {
+            request.stalled.get_or_insert_with(Instant::now);
+        }
         self.requests.insert(id, request);
         match outcome {
+            Ok(true) if has_discarded => self.rewind(id),
             Ok(true) => self.finish(id, Ok(())),
             Ok(false) => {}
             Err(Stop::Parked(obstacle)) => self.park(id, obstacle),
@@ -245,9 +277,16 @@ impl Scheduler {
         member: BufferId,
         jumps_line: bool,
     ) -> Result<(), Stop> {
-        let goal = request.wish.goal;
+        let Some(goal) = request.goal_for(member) else { return Ok(()) };
         match self.verdict(member, goal) {
-            Verdict::Ready => return Ok(()),
+            Verdict::Ready => {
+                return match (goal, &self.entries[member]) {
+                    (Goal::Lease(tier, Access::Write), entry) if entry.is_read_only_in(tier) => {
+                        Err(Stop::Failed(Error::ReadOnly { buffer: entry.describe(member), tier }))
+                    }
+                    _ => Ok(()),
+                };
+            }
             Verdict::Leased => return Err(Stop::Parked(Obstacle::Lease(member))),
             Verdict::Empty => {
                 let buffer = self.entries[member].describe(member);
@@ -256,7 +295,7 @@ impl Scheduler {
             Verdict::Busy | Verdict::Impossible => {
                 let entry = &mut self.entries[member];
                 entry.watched = true;
-                if let (Goal::Lease(..), Some(urgency)) = (goal, &entry.urgency) {
+                if let Some(urgency) = entry.urgency.as_ref().filter(|_| request.wish.is_urgent()) {
                     urgency.raise();
                 }
             }
@@ -266,11 +305,18 @@ impl Scheduler {
                 if area.is_none() && !self.settings.can_spill {
                     return Err(Stop::Failed(Error::NoSpillDir { asked: len }));
                 }
+                if goal == Goal::Load {
+                    let evict = Goal::Evict { tier: Tier::Device, to: Tier::Host };
+                    request
+                        .undo
+                        .entry(member)
+                        .or_insert(it.from().map_or(Goal::Discard, |_| evict));
+                }
                 let may_try = jumps_line || area.is_none_or(|it| self.areas[it].line.is_empty());
                 if may_try && self.try_start(member, it, &Owner::of(id, &request.wish)) {
                     self.entries[member].watched = true;
                 } else if let Some(area) = area {
-                    let (waiter, len) = (Waiter::Request(id), footprint(len));
+                    let (waiter, len) = (Waiter::Request(id), self.entries[member].footprint(area));
                     self.join_line(area, Need { waiter, buffer: Some(member), len });
                     request.in_line[area] += 1;
                 }
@@ -291,88 +337,50 @@ impl Scheduler {
 
     /// Ends a request. On success its goal must hold for every member.
     pub(super) fn finish(&mut self, id: RequestId, outcome: Result<()>) {
+        if let (Some(request), Err(error)) = (self.requests.get_mut(&id), &outcome)
+            && !request.undo.is_empty()
+            && !request.is_undoing()
+        {
+            request.stage = Stage::Undoing(Box::new(error.clone()));
+            return self.rewind(id);
+        }
         let Some(mut request) = self.requests.remove(&id) else { return };
         if self.parked.remove(&id).is_some() {
             request.members.iter().for_each(|&member| self.release_buffer(member));
         }
-        let wish = &mut request.wish;
-        let outcome = outcome.and_then(|()| match wish.goal {
-            Goal::Lease(..) if wish.reply.is_detached() => Err(Error::Invalid("detached".into())),
-            Goal::Lease(tier, access) => {
-                Ok(self.grant(std::mem::take(&mut wish.buffers), tier, access))
-            }
-            _ => Ok(Grant::default()),
-        });
+        let outcome = match &request.stage {
+            Stage::Undoing(cause) => Err((**cause).clone()),
+            _ => outcome.and_then(|()| self.fulfil(&mut request.wish)),
+        };
+        let is_use = matches!(request.wish.goal, Goal::Lease(..) | Goal::Borrow);
+        if let (Goal::Lease(..), Some(since)) = (request.wish.goal, request.stalled) {
+            self.stats.stalls += 1;
+            self.stats.stall_time += since.elapsed();
+        }
+        let unmaps = !is_use && request.members.iter().any(|&it| self.entries[it].seat.is_some());
         self.dequeue(id, &mut request);
         // Its buffers may have been what a parked request found in the way.
         self.unpark();
-        self.effects.push(Effect::Reply(request.wish.reply, outcome));
-        self.effects.extend(request.wish.stream.map(|it| Effect::Drop(Box::new(it))));
+        let reply = if unmaps { Effect::ReplyUnmapped } else { Effect::Reply };
+        self.effects.push(reply(request.wish.reply, outcome));
+        self.effects.extend(request.wish.via.map(|it| Effect::Drop(Box::new(it))));
     }
 
-    /// Sets a request aside until a lease is dropped or another request lets go.
-    pub(super) fn park(&mut self, id: RequestId, obstacle: Obstacle) {
-        let Some(mut request) = self.requests.remove(&id) else { return };
-        // The queues no longer keep its buffers alive.
-        request.members.iter().for_each(|&member| self.entries[member].references += 1);
-        self.dequeue(id, &mut request);
-        let (now, patience) = (Instant::now(), request.patience);
-        let deadline = now.checked_add(patience);
-        self.requests.insert(id, request);
-        // Younger requests could not evict its buffers until now. Waking older ones as well would
-        // let two of them evict each other's for ever.
-        self.unpark_from(id);
-        self.parked.insert(id, Parked { obstacle, deadline });
-        if patience.is_zero() {
-            self.give_up(id, obstacle);
-        } else if let Some(deadline) = deadline {
-            self.set_alarm(deadline);
-        }
-    }
-
-    fn set_alarm(&mut self, at: Instant) {
-        if self.alarm.is_none_or(|set| at < set) {
-            self.alarm = Some(at);
-            self.effects.push(Effect::Alarm(at));
-        }
-    }
-
-    /// Gives every parked request another try, oldest first.
-    pub(super) fn unpark(&mut self) {
-        self.unpark_from(RequestId(0));
-    }
-
-    fn unpark_from(&mut self, oldest: RequestId) {
-        for (id, Parked { deadline, .. }) in self.parked.split_off(&oldest) {
-            let Some(mut request) = self.requests.remove(&id) else { continue };
-            if let Some(deadline) = deadline {
-                request.patience = deadline.saturating_duration_since(Instant::now());
+    /// Does what the wish was for, now that its goal holds.
+    fn fulfil(&mut self, wish: &mut Wish) -> Result<Grant> {
+        let buffers = std::mem::take(&mut wish.buffers);
+        match (wish.goal, &buffers[..]) {
+            (Goal::Lease(..), _) if wish.reply.is_detached() => {
+                Err(Error::Invalid("detached".into()))
             }
-            self.enqueue(id, &mut request);
-            request.members.iter().for_each(|&member| self.entries[member].references -= 1);
-            self.requests.insert(id, request);
+            (Goal::Lease(tier, access), _) => Ok(self.grant(buffers, tier, access)),
+            (Goal::Borrow, _) => Ok(self.lend_to_store(buffers)),
+            (Goal::Idle, &[a, b]) => {
+                self.swap_contents([a, b]);
+                Ok(Grant::default())
+            }
+            _ => Ok(Grant::default()),
         }
-    }
-
-    /// Fails the parked requests whose time is up.
-    pub(crate) fn expire(&mut self) {
-        let now = Instant::now();
-        self.alarm = None;
-        let deadline = |(&id, it): (&RequestId, &Parked)| Some((id, it.obstacle, it.deadline?));
-        for (id, obstacle, at) in self.parked.iter().filter_map(deadline).collect::<Vec<_>>() {
-            if at <= now { self.give_up(id, obstacle) } else { self.set_alarm(at) }
-        }
-    }
-
-    fn give_up(&mut self, id: RequestId, obstacle: Obstacle) {
-        let error = match obstacle {
-            Obstacle::Lease(member) => Error::Leased {
-                buffer: self.entries[member].describe(member),
-                waited: self.settings.lease_timeout,
-            },
-            Obstacle::Room { area, asked } => self.no_room(area, asked),
-        };
-        self.finish(id, Err(error));
     }
 }
 

@@ -1,17 +1,18 @@
 //! Serving an area's line: giving room to its head, and evicting until there is some.
 
-use std::cmp::Reverse;
-
-use device_backend::ByteSize;
+use std::collections::HashSet;
 
 use super::{
     RequestId, Scheduler,
     area::{AreaId, Need, Waiter, footprint},
     jobs::Owner,
-    request::Obstacle,
+    parking::Obstacle,
     victims::{Purpose, Search},
 };
-use crate::{Error, state::Verdict};
+use crate::{
+    Error, Tier,
+    state::{Goal, Verdict},
+};
 
 /// How far down the line evictions run ahead, so that write-backs overlap the loads before them.
 const AHEAD_BYTES: u64 = 256 << 20;
@@ -47,15 +48,15 @@ impl Scheduler {
             }
         };
         let Some(member) = head.buffer else {
-            let fits = self.areas[area].ranges.largest_hole() >= head.len;
+            let fits = self.areas[area].largest_hole() >= head.len;
             if fits {
                 self.restart(id);
             }
             return fits;
         };
-        let wish = &self.requests[&id].wish;
-        let (goal, owner) = (wish.goal, Owner::of(id, wish));
-        match self.verdict(member, goal) {
+        let request = &self.requests[&id];
+        let (goal, owner) = (request.goal_for(member), Owner::of(id, &request.wish));
+        match goal.map_or(Verdict::Ready, |goal| self.verdict(member, goal)) {
             Verdict::Needs(it) if self.try_start(member, it, &owner) => {
                 self.entries[member].watched = true;
             }
@@ -91,7 +92,10 @@ impl Scheduler {
         match head.waiter {
             Waiter::Request(id) => {
                 let robs = Some((id, head.buffer.is_none()));
-                if self.evict_for(&[head.len], Search { robs, ..search }) || self.clear(area, id) {
+                if self.evict_for(&[head.len], Search { robs, ..search })
+                    || self.clear(area, id)
+                    || self.fill_on_disk(id)
+                {
                     return;
                 }
                 match refusal {
@@ -109,15 +113,18 @@ impl Scheduler {
 
     /// The lengths that the front of the line needs holes for, the head's first.
     fn needs_ahead(&self, area: AreaId) -> Vec<u64> {
-        let area = &self.areas[area];
-        let mut spare = area.ranges.largest_hole();
+        let (mut spare, mut pages) = (self.areas[area].largest_hole(), HashSet::new());
         let (mut needs, mut bytes, mut waiters, mut last) = (Vec::new(), 0, 0, None);
-        for need in area.line.iter().take(AHEAD_NEEDS) {
+        for need in self.areas[area].line.iter().take(AHEAD_NEEDS) {
             waiters += usize::from(last.replace(need.waiter) != Some(need.waiter));
             if waiters > AHEAD_WAITERS || (bytes >= AHEAD_BYTES && needs.len() >= 2) {
                 break;
             }
-            if need.len <= spare && !needs.is_empty() {
+            if need.buffer.is_some_and(|id| !self.counts(id, area, &mut pages)) {
+                continue;
+            }
+            // A tally counts the free pages itself.
+            if need.len <= spare && !needs.is_empty() && area != AreaId::Stable {
                 spare -= need.len;
             } else {
                 needs.push(need.len);
@@ -127,11 +134,27 @@ impl Scheduler {
         needs
     }
 
+    /// Sends a gather that finds no room on the host to disk, and says whether it was one.
+    fn fill_on_disk(&mut self, id: RequestId) -> bool {
+        let goal = self.requests.get_mut(&id).map(|request| &mut request.wish.goal);
+        let Some(goal) =
+            goal.filter(|it| **it == Goal::Fill(Tier::Host) && self.settings.can_spill)
+        else {
+            return false;
+        };
+        *goal = Goal::Fill(Tier::File);
+        self.rewind(id);
+        true
+    }
+
     /// A set's own buffers may lie so that the rest of it can't fit. Asks, once, for one hole that
     /// holds them all, even at the price of moving some out and in again.
     fn clear(&mut self, area: AreaId, id: RequestId) -> bool {
         let Some(request) = self.requests.get_mut(&id) else { return false };
-        if request.members.len() == 1 || std::mem::replace(&mut request.cleared, true) {
+        if request.members.len() == 1
+            || area == AreaId::Stable
+            || std::mem::replace(&mut request.cleared, true)
+        {
             return false;
         }
         let members = request.members.iter().map(|&member| &self.entries[member]);
@@ -141,26 +164,5 @@ impl Scheduler {
         request.in_line[area] = 1;
         self.areas[area].line.push_front(Need { waiter: Waiter::Request(id), buffer: None, len });
         true
-    }
-
-    pub(super) fn no_room(&self, area: AreaId, asked: u64) -> Error {
-        const NAMED: usize = 4;
-        let mut held: Vec<_> = self.entries.iter().filter(|(_, it)| it.is_held(area)).collect();
-        held.sort_by_key(|(_, entry)| Reverse(entry.len));
-        let mut holders: Vec<_> = (held.iter().take(NAMED))
-            .map(|(id, entry)| format!("{} of {}", entry.describe(*id), ByteSize(entry.len as u64)))
-            .collect();
-        if held.len() > NAMED {
-            holders.push(format!("and {} more", held.len() - NAMED));
-        }
-        Error::NoRoom {
-            tier: area.tier(),
-            asked,
-            budget: self.areas[area].ranges.capacity(),
-            held: held.iter().map(|(_, entry)| entry.len as u64).sum(),
-            holders: holders.join(", "),
-            waited: self.settings.lease_timeout,
-            setting: area.setting(),
-        }
     }
 }

@@ -5,7 +5,13 @@
 
 use std::ops::ControlFlow;
 
-use super::{RequestId, Scheduler, area::AreaId, entry::Entry, windows::Windows};
+use super::{
+    RequestId, Scheduler,
+    area::{AreaId, Space},
+    entry::Entry,
+    pages::Tally,
+    windows::Windows,
+};
 use crate::BufferId;
 
 /// How many buffers a search looks at for the sake of a copy that nobody has asked for.
@@ -40,16 +46,27 @@ struct Hunt<'a> {
     search: Search,
     needs: &'a [u64],
     served: usize,
-    windows: Windows,
+    marks: Marks,
     victims: Vec<BufferId>,
+}
+
+/// The candidates so far, kept as the area's kind of space needs them.
+enum Marks {
+    Extents(Windows),
+    Pages(Tally),
 }
 
 impl Scheduler {
     /// Starts evictions that make holes for as many of `needs` as it can, in order. Says whether
     /// the first of them gets one.
     pub(super) fn evict_for(&mut self, needs: &[u64], search: Search) -> bool {
-        let (windows, victims) = (Windows::default(), Vec::new());
-        let mut hunt = Hunt { scheduler: self, search, needs, served: 0, windows, victims };
+        let area = &self.areas[search.area];
+        let marks = match area.space {
+            Space::Extents(_) => Marks::Extents(Windows::default()),
+            Space::Pages { .. } => Marks::Pages(Tally::new(area.largest_hole())),
+        };
+        let mut hunt =
+            Hunt { scheduler: self, search, needs, served: 0, marks, victims: Vec::new() };
         let _ = hunt.run();
         let Hunt { served, victims, .. } = hunt;
         for victim in victims {
@@ -100,7 +117,12 @@ impl Hunt<'_> {
         let (mut draining, on_device) = (Vec::new(), self.search.area != AreaId::Host);
         for id in ids {
             match self.scheduler.entries.get(id) {
-                Some(entry) if on_device && entry.state.is_draining() => draining.push(id),
+                Some(entry)
+                    if on_device
+                        && (entry.state.is_draining() || entry.state.moving().is_some()) =>
+                {
+                    draining.push(id)
+                }
                 _ => self.offer(id)?,
             }
         }
@@ -122,9 +144,13 @@ impl Hunt<'_> {
         let is_unwanted = entry.queue.first().is_none_or(|&owner| {
             robs.is_some_and(|(robber, own)| owner > robber || (own && owner == robber))
         });
-        entry.state.is_in(area.tier())
+        // A program that runs ahead of its stream has leased and dropped buffers that haven't
+        // arrived yet. Passing them over would evict the very ones that are worth keeping.
+        let is_spent = entry.state.is_arriving_in(area.tier()) && !entry.prefetched;
+        let is_resting = entry.state.is_in(area.tier()) && entry.state.moving().is_none();
+        (is_resting || is_spent)
             && entry.area(area.tier()) == Some(area)
-            && entry.state.moving().is_none()
+            && !entry.state.is_borrowed()
             && entry.eviction.is_none()
             && !entry.is_held(area)
             && (entry.state.is_clean(area.tier()) || !(clean_only || entry.state.is_leased()))
@@ -133,16 +159,25 @@ impl Hunt<'_> {
 
     fn mark(&mut self, id: BufferId, cost: u64) {
         let (scheduler, area) = (self.scheduler, self.search.area);
-        let room = scheduler.entries[id].rooms[area.tier() as usize].as_ref();
-        if let Some(extent) = room.filter(|extent| !extent.is_empty()) {
-            self.windows.mark(id, extent.range(), scheduler.areas[area].ranges.reach(extent), cost);
+        let entry = &scheduler.entries[id];
+        let room = entry.rooms[area.tier() as usize].as_ref().filter(|extent| !extent.is_empty());
+        match (&mut self.marks, &scheduler.areas[area].space, room, &entry.seat) {
+            (Marks::Extents(windows), Space::Extents(ranges), Some(extent), _) => {
+                windows.mark(id, extent.range(), ranges.reach(extent), cost);
+            }
+            (Marks::Pages(tally), _, _, Some(seat)) => tally.mark(id, seat, &scheduler.pages),
+            _ => {}
         }
     }
 
     /// Breaks once every need has its window.
     fn take(&mut self) -> ControlFlow<()> {
         while let Some(&len) = self.needs.get(self.served) {
-            if !self.windows.take(len, &mut self.victims) {
+            let found = match &mut self.marks {
+                Marks::Extents(windows) => windows.take(len, &mut self.victims),
+                Marks::Pages(tally) => tally.take(len, &mut self.victims),
+            };
+            if !found {
                 return ControlFlow::Continue(());
             }
             self.served += 1;

@@ -18,8 +18,10 @@ pub struct State {
     /// Whether the file copy is the caller's file, which costs nothing to keep.
     lent_file: bool,
     moving: Option<Move>,
-    /// Read leases, by tier.
-    readers: [u32; 3],
+    /// Read leases on the device and on the host.
+    readers: [u32; 2],
+    /// The store's own reads, for a save or a scatter. They end by themselves.
+    borrowers: u32,
     writer: Option<Tier>,
     /// Device leases that were dropped but that their streams haven't passed, by [`Access`].
     draining: [u32; 2],
@@ -57,6 +59,12 @@ pub(crate) enum Goal {
     Evict { tier: Tier, to: Tier },
     /// The buffer holds no data and no memory.
     Discard,
+    /// The buffer holds data. If it has none, its first bytes go to this tier.
+    Fill(Tier),
+    /// The store could read any valid copy at once.
+    Borrow,
+    /// Nothing uses the buffer's memory.
+    Idle,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -77,6 +85,9 @@ pub(crate) enum Event {
         access: Access,
         ok: bool,
     },
+    /// The store starts to read, [`Goal::Borrow`] having been ready.
+    Borrowed,
+    Returned,
 }
 
 /// The answer to an event.
@@ -121,6 +132,11 @@ impl State {
         self.valid.iter().next()
     }
 
+    /// Whether the buffer has been written, and not discarded since.
+    pub fn has_data(&self) -> bool {
+        !self.valid.is_empty()
+    }
+
     /// Whether `tier` has a valid copy.
     pub fn is_in(&self, tier: Tier) -> bool {
         self.valid.has(tier)
@@ -154,6 +170,15 @@ impl State {
         self.draining != [0, 0]
     }
 
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.borrowers > 0
+    }
+
+    /// Whether `tier`'s copy can be leased, and is only waiting for its upload to end.
+    pub(crate) fn is_arriving_in(&self, tier: Tier) -> bool {
+        self.moving.is_some_and(|it| it.queued && it.to == tier)
+    }
+
     /// Whether the device memory is stale, and goes once the dropped leases have drained.
     pub(crate) fn awaits_only_streams(&self) -> bool {
         self.is_draining()
@@ -169,7 +194,7 @@ impl State {
     fn leased(&self) -> Tiers {
         let read = |tier| Tiers::only(tier).when(self.readers[tier as usize] > 0);
         let written = self.writer.map_or(Tiers::NONE, Tiers::only);
-        read(Tier::Device) | read(Tier::Host) | read(Tier::File) | written
+        read(Tier::Device) | read(Tier::Host) | written
     }
 
     /// The tiers whose memory can't be released.
@@ -216,6 +241,11 @@ impl State {
                     self.valid = self.valid - Tiers::only(Tier::Device);
                 }
             }
+            Event::Borrowed => {
+                (self.want(Goal::Borrow) == Verdict::Ready).then_some(())?;
+                self.borrowers += 1;
+            }
+            Event::Returned => count_down(&mut self.borrowers)?,
         }
         Some(Verdict::Ready)
     }
@@ -234,6 +264,15 @@ impl State {
             Goal::Evict { tier, .. } if self.is_clean(tier) => self.give_up(Tiers::only(tier)),
             Goal::Evict { to, .. } => self.bring(to, true),
             Goal::Discard => self.give_up(self.held),
+            Goal::Fill(_) if self.has_data() => Verdict::Ready,
+            Goal::Fill(tier) => self.bring(tier, false),
+            Goal::Borrow if self.writer.is_some() => Verdict::Leased,
+            Goal::Borrow if self.draining[Access::Write as usize] > 0 => Verdict::Busy,
+            Goal::Borrow if self.has_data() => Verdict::Ready,
+            Goal::Borrow => Verdict::Empty,
+            Goal::Idle if self.is_leased() => Verdict::Leased,
+            Goal::Idle if self.is_draining() || self.is_borrowed() => Verdict::Busy,
+            Goal::Idle => Verdict::Ready,
         }
     }
 
@@ -247,6 +286,7 @@ impl State {
                 Verdict::Ready
             }
             Some(_) => Verdict::Busy,
+            None if access == Access::Write && self.is_borrowed() => Verdict::Busy,
             None if self.is_in(tier) => Verdict::Ready,
             None if self.valid.is_empty() && access == Access::Read => Verdict::Empty,
             None => self.bring(tier, false),
@@ -274,6 +314,7 @@ impl State {
             && it.from.map_or(self.valid.is_empty(), |from| self.is_in(from))
             && !self.held.meets(it.targets())
             && !self.leased().meets(self.left_by(it))
+            && !(it.leaves && self.is_borrowed())
     }
 
     /// The copies that a finished move gives up.
@@ -287,7 +328,9 @@ impl State {
         if self.leased().meets(tiers) {
             return Verdict::Leased;
         }
-        self.valid = self.valid - tiers;
+        if !self.is_borrowed() {
+            self.valid = self.valid - tiers;
+        }
         if self.needed().meets(tiers) { Verdict::Busy } else { Verdict::Ready }
     }
 }

@@ -6,19 +6,18 @@ use super::*;
 
 const ACCESSES: [Access; 2] = [Access::Read, Access::Write];
 /// The tiers that can be leased, and how.
-const LEASES: [(Tier, Access); 5] = [
+const LEASES: [(Tier, Access); 4] = [
     (Tier::Device, Access::Read),
     (Tier::Device, Access::Write),
     (Tier::Host, Access::Read),
     (Tier::Host, Access::Write),
-    (Tier::File, Access::Read),
 ];
 
 fn goals() -> Vec<Goal> {
-    let mut goals = vec![Goal::Load, Goal::Discard];
+    let mut goals = vec![Goal::Load, Goal::Discard, Goal::Borrow, Goal::Idle];
     goals.extend(LEASES.map(|(tier, access)| Goal::Lease(tier, access)));
     for tier in Tier::ALL {
-        goals.push(Goal::MoveTo(tier));
+        goals.extend([Goal::MoveTo(tier), Goal::Fill(tier)]);
         goals.extend(
             Tier::ALL.into_iter().filter(|&to| to > tier).map(|to| Goal::Evict { tier, to }),
         );
@@ -27,7 +26,8 @@ fn goals() -> Vec<Goal> {
 }
 
 fn reachable() -> (HashSet<State>, Vec<Event>) {
-    let mut events = vec![Event::Queued, Event::Finished, Event::Failed];
+    let mut events =
+        vec![Event::Queued, Event::Finished, Event::Failed, Event::Borrowed, Event::Returned];
     events.extend(goals().into_iter().map(Event::Want));
     events.extend(LEASES.iter().flat_map(|&(t, a)| [Event::Grant(t, a), Event::Dropped(t, a)]));
     for access in ACCESSES {
@@ -40,7 +40,8 @@ fn reachable() -> (HashSet<State>, Vec<Event>) {
         let (states, known) = (seen.len(), events.len());
         for (state, event) in pairs(&seen, &events) {
             let (after, actions) = step(state, event);
-            if after.readers.iter().chain(&after.draining).all(|&count| count <= 2) {
+            let mut counts = after.readers.iter().chain(&after.draining).chain([&after.borrowers]);
+            if counts.all(|&count| count <= 2) {
                 seen.insert(after);
             }
             if let Verdict::Needs(it) = actions.verdict {
@@ -108,7 +109,7 @@ fn memory_in_use_is_never_released_and_none_is_leaked() {
     for_every_pair(|before, _, after, actions| {
         Tier::ALL.into_iter().all(|tier| {
             let used = after.is_in(tier)
-                || after.readers[tier as usize] > 0
+                || after.readers.get(tier as usize).is_some_and(|&count| count > 0)
                 || after.writer == Some(tier)
                 || after.moving.is_some_and(|it| it.from == Some(tier) || it.targets().has(tier))
                 || (tier == Tier::Device && after.is_draining());
@@ -129,7 +130,8 @@ fn memory_is_gained_only_by_a_move_into_tiers_that_had_none() {
 fn a_writer_is_alone_with_the_only_copy() {
     for_every_pair(|_, _, after, _| {
         after.writer.is_none_or(|tier| {
-            after.readers == [0; 3]
+            after.readers == [0; 2]
+                && !after.is_borrowed()
                 && after.moving.is_none()
                 && (after.valid - Tiers::only(tier)).is_empty()
         })
@@ -155,7 +157,7 @@ fn an_impossible_event_changes_nothing() {
 #[test]
 fn busy_always_ends_by_itself_and_leased_needs_a_lease() {
     for_every_pair(|_, _, after, actions| match actions.verdict {
-        Verdict::Busy => after.moving.is_some() || after.is_draining(),
+        Verdict::Busy => after.moving.is_some() || after.is_draining() || after.is_borrowed(),
         Verdict::Leased => after.is_leased(),
         _ => true,
     });
@@ -192,5 +194,29 @@ fn evicting_a_clean_copy_needs_no_move() {
             !matches!(actions.verdict, Verdict::Needs(_))
         }
         _ => true,
+    });
+}
+
+#[test]
+fn a_borrowed_buffer_loses_no_copy_and_is_not_written() {
+    for_every_pair(|before, _, after, _| {
+        !after.is_borrowed()
+            || ((before.valid - after.valid).is_empty()
+                && after.has_data()
+                && after.draining[Access::Write as usize] == 0)
+    });
+}
+
+#[test]
+fn an_idle_buffer_holds_only_its_valid_copies() {
+    for_every_pair(|_, event, after, actions| {
+        (event, actions.verdict) != (Event::Want(Goal::Idle), Verdict::Ready)
+            || after
+                == State {
+                    valid: after.held,
+                    held: after.valid,
+                    lent_file: after.lent_file,
+                    ..State::default()
+                }
     });
 }

@@ -1,40 +1,9 @@
-//! Ranking buffers that are in no declared order, for eviction.
+//! The default policy.
 
+use super::Policy;
 use crate::BufferId;
 
-/// Decides which buffers leave a tier first. Each tier has a policy of its own.
-///
-/// A policy only ranks. The store skips what is leased or pinned, and evicts only as much as makes
-/// a large enough hole. Buffers in a [`Plan`](crate::Plan) are ranked by the plan instead.
-///
-/// The methods run under the store's lock, so they must be quick and must not use the store.
-pub(crate) trait Policy: Send + 'static {
-    /// The buffer was asked for, whether or not it is in this tier.
-    fn used(&mut self, id: BufferId);
-
-    /// The buffer now has a copy in this tier.
-    fn entered(&mut self, id: BufferId, len: usize);
-
-    /// The buffer no longer has a copy in this tier.
-    fn left(&mut self, id: BufferId);
-
-    /// The buffer is gone, and its id may be given to a new one.
-    fn forget(&mut self, id: BufferId) {
-        let _ = id;
-    }
-
-    /// Every buffer in this tier, the first to evict first.
-    fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_>;
-
-    /// Whether the buffer is worth more than a prefetch, and than any buffer in a plan. Hot buffers
-    /// must come last among the [`victims`](Self::victims).
-    fn is_hot(&self, id: BufferId) -> bool {
-        let _ = id;
-        false
-    }
-}
-
-/// The default policy, which ranks by the distance between uses, as LIRS does.
+/// Ranks by the distance between uses, as LIRS does.
 ///
 /// Most of the tier is kept for hot buffers. A cold one displaces a hot one only if it was used
 /// twice since that one was last used. A scan never is, so it flows through the cold part, where
@@ -75,6 +44,10 @@ impl ReuseDistance {
     pub(crate) fn new(capacity: u64) -> Self {
         let lists = Default::default();
         Self { nodes: Vec::new(), lists, clock: 0, hot_bytes: 0, capacity, largest: 0 }
+    }
+
+    pub(super) fn ranks(&self, id: BufferId) -> bool {
+        self.nodes.get(id.index()).is_some_and(|node| node.list.is_some())
     }
 
     fn node(&mut self, id: BufferId) -> &mut Node {

@@ -1,0 +1,181 @@
+//! Saving buffers as a safetensors file.
+
+mod draft;
+mod writer;
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+    path::{self, PathBuf},
+    sync::mpsc,
+    thread,
+};
+
+use device_backend::DType;
+use safetensors::tensor::TensorInfo;
+use serde::{Serializer, ser::SerializeMap};
+
+use self::draft::Draft;
+use super::{dtypes, header::MAX_HEADER};
+use crate::{Buffer, Error, Pending, Result, Store};
+
+const METADATA: &str = "__metadata__";
+
+/// The data starts at a multiple of this, where direct reads like it.
+const DATA_ALIGNMENT: usize = 4096;
+
+/// A safetensors file to be written, from [`Store::save`].
+#[derive(Debug)]
+#[must_use = "nothing is saved until `write` is called"]
+pub struct Save {
+    store: Store,
+    path: PathBuf,
+    tensors: Vec<Entry>,
+    metadata: BTreeMap<String, String>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    buffer: Buffer,
+}
+
+impl Store {
+    /// Starts the description of a safetensors file.
+    ///
+    /// ```
+    /// # use tiered_storage::{DType, Device, Store};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("model.safetensors");
+    /// let store = Store::builder(&Device::host()).host_budget(1 << 20).build()?;
+    /// let bias = store.buffer(4 * 768)?;
+    /// bias.write_host()?.fill(0);
+    /// store.save(&path).tensor("bias", DType::F32, [768], &bias).write().wait()?;
+    /// assert_eq!(store.open_checkpoint(&path)?["bias"].shape(), [768]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn save(&self, path: impl Into<PathBuf>) -> Save {
+        Save {
+            store: self.clone(),
+            path: path.into(),
+            tensors: Vec::new(),
+            metadata: BTreeMap::new(),
+        }
+    }
+}
+
+impl Save {
+    /// Adds a tensor. The file keeps their order, except that wider types come first, which aligns
+    /// each tensor to its elements.
+    pub fn tensor(
+        mut self,
+        name: impl Into<String>,
+        dtype: DType,
+        shape: impl Into<Vec<usize>>,
+        buffer: &Buffer,
+    ) -> Self {
+        self.tensors.push(Entry {
+            name: name.into(),
+            dtype,
+            shape: shape.into(),
+            buffer: buffer.clone(),
+        });
+        self
+    }
+
+    /// Sets a key of the header's `__metadata__`.
+    pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.metadata.insert(key.into(), value.into());
+        self
+    }
+
+    /// Writes the file, from whichever tiers the buffers are in, at no cost to the budgets.
+    ///
+    /// The file holds the buffers as they all were at one moment: a later write to one of them, or
+    /// its eviction, waits until that one is on disk. When this resolves the file is durable. Until
+    /// then, and after any failure or crash, the path has the old file or the whole new one. A
+    /// symbolic link there is replaced, not followed.
+    pub fn write(self) -> Pending<()> {
+        self.start().unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    fn start(mut self) -> Result<Pending<()>> {
+        self.tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bits().max(8)));
+        let (header, data_len) = self.header()?;
+        let shared = self.store.shared().clone();
+        let ids = shared.ids(self.tensors.iter().map(|tensor| &tensor.buffer))?;
+
+        let ((pending, completer), (sender, borrowed)) = (Pending::channel(), mpsc::channel());
+        let path =
+            path::absolute(&self.path).map_err(|error| Error::io("create", &self.path, error))?;
+        let store = self.store.clone();
+        let save = move || {
+            let draft = Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
+            let file = draft.file().map_err(|error| Error::io("create", &path, error))?;
+            let target = store.shared().disk.target(file, &path, header.len() as u64 + data_len)?;
+            let borrowed: Result<_> =
+                borrowed.recv().unwrap_or(Err(device_backend::Error::Panicked.into()));
+            writer::write(header, borrowed?, &target)?;
+            target.finish()?;
+            draft.publish().map_err(|error| Error::io("replace", &path, error))
+        };
+        let thread = thread::Builder::new().name("memlane-save".into());
+        thread
+            .spawn(|| completer.complete(save()))
+            .map_err(|error| Error::io("start a thread for", &self.path, error))?;
+        shared.borrow(ids, None, move |outcome| drop(sender.send(outcome)));
+        Ok(pending)
+    }
+
+    /// Everything before the data, and the length of the data.
+    fn header(&self) -> Result<(Vec<u8>, u64)> {
+        let (mut infos, mut names, mut end) = (Vec::new(), HashSet::from([METADATA]), 0usize);
+        for Entry { name, dtype, shape, buffer } in &self.tensors {
+            let refuse = |why: String| Error::Invalid(format!("can't save tensor {name:?}: {why}"));
+            if !names.insert(name) {
+                return Err(refuse("the name is taken".into()));
+            }
+            let bits =
+                shape.iter().try_fold(dtype.bits(), |bits, &extent| bits.checked_mul(extent));
+            if bits.is_none() || bits != buffer.len().checked_mul(8) {
+                return Err(refuse(format!(
+                    "{dtype} of shape {shape:?} isn't {} bytes",
+                    buffer.len()
+                )));
+            }
+            let dtype = dtypes::theirs(*dtype)
+                .ok_or_else(|| refuse(format!("safetensors has no {dtype}")))?;
+            let start = end;
+            end = end
+                .checked_add(buffer.len())
+                .filter(|&end| end < 1 << 62)
+                .ok_or_else(|| refuse("no file is that long".into()))?;
+            infos.push((
+                name,
+                TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) },
+            ));
+        }
+
+        let mut bytes = vec![0; 8];
+        let mut json = serde_json::Serializer::new(&mut bytes);
+        let serialized = json.serialize_map(None).and_then(|mut map| {
+            if !self.metadata.is_empty() {
+                map.serialize_entry(METADATA, &self.metadata)?;
+            }
+            infos.iter().try_for_each(|(name, info)| map.serialize_entry(name, info))?;
+            map.end()
+        });
+        serialized.map_err(|error| Error::Invalid(format!("can't write the header: {error}")))?;
+        bytes.resize(bytes.len().next_multiple_of(DATA_ALIGNMENT), b' ');
+        let len = bytes.len() as u64 - 8;
+        if len > MAX_HEADER {
+            return Err(Error::Invalid(format!(
+                "the header would have {len} bytes, and the format allows {MAX_HEADER}"
+            )));
+        }
+        bytes[..8].copy_from_slice(&len.to_le_bytes());
+        Ok((bytes, end as u64))
+    }
+}

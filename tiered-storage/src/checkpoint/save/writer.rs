@@ -1,0 +1,167 @@
+//! Streams a header and borrowed buffers into a file, a few segments at a time.
+//!
+//! What is in memory goes straight to the disk's mover. What is on disk is first loaded, and so
+//! verified, into plain memory that belongs to its segment.
+
+use std::{collections::VecDeque, mem, ops::Range};
+
+use device_backend::Pending as Handle;
+
+use crate::{
+    Pending, Result, Tier,
+    borrow::Borrowed,
+    disk::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
+    place::{HostPtr, Place},
+    trace,
+};
+
+/// How much of the file is one job for the mover.
+const SEGMENT: usize = 32 * CHUNK;
+/// How many segments are being loaded or written. They bound the memory that a save takes.
+const IN_FLIGHT: usize = 4;
+
+pub(super) fn write(mut header: Vec<u8>, borrowed: Borrowed, file: &TargetFile) -> Result<()> {
+    let mut sources = vec![(Place::Host(HostPtr(header.as_mut_ptr())), header.len())];
+    sources.extend(borrowed.places.iter().cloned());
+    // Declared after what its segments point into, so that it is dropped before.
+    let mut writer = Writer { segments: VecDeque::new(), spare: Vec::new(), borrowed, file };
+    let (mut next, mut at, mut offset) = (0, 0, 0);
+    while next < sources.len() {
+        let (mut parts, mut len) = (Vec::new(), 0);
+        while let Some((place, total)) = sources.get(next).filter(|_| len < SEGMENT) {
+            let end = (*total).min(at + SEGMENT - len);
+            parts.push((place, *total, at..end));
+            len += end - at;
+            (next, at) = if end == *total { (next + 1, 0) } else { (next, end) };
+        }
+        writer.add(&parts, offset, next.saturating_sub(1))?;
+        offset += len as u64;
+    }
+    writer.drain(0)
+}
+
+struct Writer<'a> {
+    /// Oldest first. Dropped first, which waits for their I/O.
+    segments: VecDeque<Segment>,
+    spare: Vec<Vec<u8>>,
+    borrowed: Borrowed,
+    file: &'a TargetFile,
+}
+
+struct Segment {
+    offset: u64,
+    /// Empty once their write has started.
+    parts: Vec<Memory>,
+    /// The load, and then the write.
+    io: Option<Pending<()>>,
+    staging: Vec<u8>,
+    /// The bytes that it takes from each tier.
+    bytes: [usize; 3],
+    /// How many of the buffers end in it or before it.
+    buffers_done: usize,
+    _spans: Vec<tracing::Span>,
+}
+
+impl Segment {
+    fn wait(&mut self) -> Result<()> {
+        self.io.take().map_or(Ok(()), Handle::wait)
+    }
+
+    fn start(&mut self, submit: impl FnOnce(Box<dyn FnOnce(Result<()>) + Send>)) {
+        let (pending, completer) = Pending::channel();
+        self.io = Some(pending);
+        submit(Box::new(|outcome| completer.complete(outcome)));
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}
+
+impl Writer<'_> {
+    /// `parts` are ranges of places, each with the place's whole length.
+    fn add(
+        &mut self,
+        parts: &[(&Place, usize, Range<usize>)],
+        offset: u64,
+        buffers_done: usize,
+    ) -> Result<()> {
+        self.drain(IN_FLIGHT - 1)?;
+        // A copy on disk can be cut only between its checksums.
+        let widen = |total: usize, part: &Range<usize>| {
+            part.start / CHUNK * CHUNK..part.end.next_multiple_of(CHUNK).min(total)
+        };
+        let on_disk = parts.iter().filter(|(place, ..)| place.tier() == Tier::File);
+        let mut staging = self.spare.pop().unwrap_or_default();
+        staging.resize(
+            staging.len().max(on_disk.map(|(_, total, part)| widen(*total, part).len()).sum()),
+            0,
+        );
+
+        let (mut free, mut loads, mut bytes) =
+            (staging.as_mut_ptr(), Vec::<(FileCopy, _)>::new(), [0; 3]);
+        let memory = |(place, total, part): &(&Place, usize, Range<usize>)| {
+            let (at, len) = (part.start, part.len());
+            bytes[place.tier() as usize] += len;
+            match place {
+                Place::Device(ptr) => Memory::Device { ptr: ptr.add(at), len },
+                Place::Host(host) => Memory::Host { ptr: host.0.wrapping_add(at), len },
+                Place::File(copy) => {
+                    let (wide, ptr) = (widen(*total, part), free);
+                    free = free.wrapping_add(wide.len());
+                    loads.push((copy.slice(wide.clone()), Memory::Host { ptr, len: wide.len() }));
+                    Memory::Host { ptr: ptr.wrapping_add(at - wide.start), len }
+                }
+            }
+        };
+        let memories = parts.iter().map(memory).collect();
+        let span = |from: Tier| {
+            let count = parts.iter().filter(|(place, ..)| place.tier() == from).count();
+            (count > 0)
+                .then(|| trace::span(Some(from), Tier::File, bytes[from as usize], count, "save"))
+        };
+        let _spans = Tier::ALL.into_iter().filter_map(span).collect();
+        let mut segment =
+            Segment { offset, parts: memories, io: None, staging, bytes, buffers_done, _spans };
+        if !loads.is_empty() {
+            let disk = &self.borrowed.shared().disk;
+            // SAFETY: the ranges lie apart in the staging memory, which the segment keeps until
+            // its I/O has ended.
+            segment.start(|done| unsafe { disk.load(loads, Urgency::background(), done) });
+        }
+        // The one before is written only now, so that this one's load runs beside it.
+        self.segments.push_back(segment);
+        self.start_writes(self.segments.len() - 1)
+    }
+
+    fn start_writes(&mut self, count: usize) -> Result<()> {
+        for segment in self.segments.iter_mut().take(count).filter(|it| !it.parts.is_empty()) {
+            segment.wait()?;
+            let (parts, offset) = (mem::take(&mut segment.parts), segment.offset);
+            let disk = &self.borrowed.shared().disk;
+            // SAFETY: the parts lie in the header, the staging memory and borrowed buffers, which
+            // all outlast the segment's I/O unchanged.
+            segment.start(|done| unsafe { disk.write(parts, self.file, offset, done) });
+        }
+        Ok(())
+    }
+
+    /// Waits until only `keep` segments are left.
+    fn drain(&mut self, keep: usize) -> Result<()> {
+        self.start_writes(self.segments.len() - keep.min(self.segments.len()).min(1))?;
+        while self.segments.len() > keep
+            && let Some(mut segment) = self.segments.pop_front()
+        {
+            segment.wait()?;
+            self.spare.push(mem::take(&mut segment.staging));
+            self.borrowed.return_first(segment.buffers_done);
+            let mut scheduler = self.borrowed.shared().lock();
+            Tier::ALL.into_iter().for_each(|from| {
+                scheduler.count_moved(from, Tier::File, segment.bytes[from as usize])
+            });
+        }
+        Ok(())
+    }
+}

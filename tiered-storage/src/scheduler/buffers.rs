@@ -1,0 +1,103 @@
+//! Making buffers, pinning them, and exchanging their contents.
+
+use std::mem::swap;
+
+use device_backend::{DevicePtr, Reservation};
+
+use super::{Scheduler, area::AreaId, entry::Entry};
+use crate::{
+    BufferId, Error, Result, State, Tier,
+    disk::FileCopy,
+    lent::Lent,
+    state::{Access, Event},
+    tier::Tiers,
+};
+
+/// What a new buffer starts from.
+pub(crate) enum Origin {
+    Nothing,
+    File(FileCopy),
+    /// Device memory starts under a write lease, which stands for the work that its owner queued.
+    Memory(Box<Lent>),
+}
+
+impl Scheduler {
+    /// Fails if every id is taken. [`add_buffer`](Self::add_buffer) must follow under the same lock.
+    pub(crate) fn check_vacancy(&self) -> Result<()> {
+        let full = || Error::Invalid(format!("a store holds at most {} buffers", u32::MAX));
+        self.entries.has_vacancy().then_some(()).ok_or_else(full)
+    }
+
+    pub(crate) fn add_buffer(
+        &mut self,
+        len: usize,
+        name: Option<Box<str>>,
+        origin: Origin,
+    ) -> BufferId {
+        let mut entry = Entry { len, name, references: 1, ..Entry::default() };
+        match origin {
+            Origin::Nothing => {}
+            Origin::File(copy) => (entry.state, entry.file) = (State::lent(Tier::File), Some(copy)),
+            Origin::Memory(lent) => {
+                (entry.state, entry.lent) = (State::lent(lent.tier), Some(lent))
+            }
+        }
+        let on_device = entry.state.is_in(Tier::Device);
+        let id = self.entries.insert(entry);
+        if on_device {
+            self.step(id, Event::Grant(Tier::Device, Access::Write));
+        }
+        id
+    }
+
+    /// Gives a new buffer of at most half a page an address, if a shared page has one left.
+    pub(crate) fn seat_in_old_page(&mut self, id: BufferId) -> bool {
+        let entry = &mut self.entries[id];
+        entry.seat = self.pages.share(entry.len).map(Box::new);
+        entry.seat.is_some()
+    }
+
+    pub(crate) fn seat_in_new_page(&mut self, id: BufferId, page: Reservation, shared: bool) {
+        let entry = &mut self.entries[id];
+        entry.seat = Some(Box::new(self.pages.add(page, entry.len, shared)));
+    }
+
+    pub(crate) fn stable_budget(&self) -> u64 {
+        self.areas[AreaId::Stable].capacity()
+    }
+
+    pub(crate) fn stable_ptr(&self, id: BufferId) -> Option<DevicePtr> {
+        self.entries[id].seat.as_ref().map(|seat| seat.ptr)
+    }
+
+    /// Gives up a reference. Requests, leases and moves that are under way keep the buffer.
+    pub(crate) fn release_buffer(&mut self, id: BufferId) {
+        self.entries[id].references -= 1;
+        self.changed.push(id);
+    }
+
+    pub(crate) fn pin(&mut self, id: BufferId, tier: Tier) {
+        self.entries[id].pins[tier as usize] += 1;
+        self.rank(id);
+    }
+
+    pub(crate) fn unpin(&mut self, id: BufferId, tier: Tier) {
+        self.entries[id].pins[tier as usize] -= 1;
+        self.rank(id);
+        self.areas.iter_mut().for_each(|area| area.changed = true);
+        self.unpark();
+    }
+
+    /// Both buffers are idle, equally long and not stable.
+    pub(super) fn swap_contents(&mut self, ids: [BufferId; 2]) {
+        ids.into_iter().for_each(|id| self.set_ranked(id, Tiers::NONE));
+        if let Some([a, b]) = self.entries.pair(ids) {
+            swap(&mut a.state, &mut b.state);
+            swap(&mut a.rooms, &mut b.rooms);
+            swap(&mut a.file, &mut b.file);
+            swap(&mut a.lent, &mut b.lent);
+            (a.prefetched, b.prefetched) = (false, false);
+        }
+        ids.into_iter().for_each(|id| self.rank(id));
+    }
+}
