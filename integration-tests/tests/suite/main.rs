@@ -1,3 +1,4 @@
 //! Tests that span crates, or run the programs as a user does.
 
 mod demo;
+mod graph;

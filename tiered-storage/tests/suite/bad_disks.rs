@@ -10,11 +10,11 @@ use std::{
 
 use device_backend::testing::pattern;
 use safetensors::{Dtype, tensor::TensorView};
-use tiered_storage::{Buffer, Error, Result, Tier};
+use tiered_storage::{Buffer, DType, Error, Result, Tier};
 
 use crate::{
     fixture::{Fixture, MIB, Outcome, eventually},
-    sandbox::{Syscall, fill, names_in, on_small_disk},
+    sandbox::{Syscall, fill, names_in, on_small_disk, open_files_in},
 };
 
 const LEN: usize = 2 * MIB + 4321;
@@ -35,6 +35,19 @@ const ROUTES: &[(&str, Route)] = &[
     ("read after a prefetch", |it, buffer| {
         let _hint = it.store.prefetch([buffer]).wait();
         buffer.read(&it.stream).map(drop)
+    }),
+    ("wake", |it, buffer| it.store.wake([buffer]).wait()),
+    ("scatter", |it, buffer| {
+        let spans = vec![it.pieces(&vec![0; buffer.len()], 100_000)];
+        it.store
+            .scatter([buffer], spans, &it.stream)
+            .wait()
+            .map(drop)
+            .map_err(|it| it.into_parts().0)
+    }),
+    ("save", |it, buffer| {
+        let save = it.store.save(it.dir.path().join("saved"));
+        save.tensor("w", DType::U8, [buffer.len()], buffer).write().wait()
     }),
     ("read under a plan", |it, buffer| {
         let _plan = it.store.schedule([buffer])?;
@@ -61,12 +74,8 @@ fn every_engine() -> impl Iterator<Item = Fixture> {
 
 /// Flips a bit of the first of these bytes, wherever the store's nameless files hold them.
 fn flip_spilled_bit(dir: &Path, bytes: &[u8]) {
-    let dir = dir.canonicalize().unwrap();
-    for link in fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()) {
-        if fs::read_link(&link).is_ok_and(|target| target.parent() == Some(&dir))
-            && let Some(at) =
-                fs::read(&link).unwrap().windows(bytes.len()).position(|it| it == bytes)
-        {
+    for link in open_files_in(dir) {
+        if let Some(at) = fs::read(&link).unwrap().windows(bytes.len()).position(|it| it == bytes) {
             let file = File::options().write(true).open(&link).unwrap();
             file.write_all_at(&[bytes[0] ^ 4], at as u64).unwrap();
             return file.sync_data().unwrap();

@@ -162,3 +162,24 @@ fn threads_that_lease_overlapping_sets_never_deadlock() {
         assert!(*buffer.read_host().unwrap() == pattern(buffer.len(), n));
     }
 }
+
+#[test]
+#[ignore = "slow: pins more than 2 GiB"]
+fn a_buffer_just_over_a_power_of_two_costs_its_own_size() -> Outcome {
+    const LEN: usize = 2130 * MIB + 1;
+    let resident = || {
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        // SAFETY: `sysconf` has no precondition.
+        let page = usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * page
+    };
+    if device_backend::testing::in_own_process(|_| {}) {
+        let (_driver, before) = (Fixture::new(0, 0), resident());
+        let it = Fixture::new(0, LEN);
+        let buffer = it.store.buffer(LEN)?;
+        buffer.write_host()?.fill(1);
+        assert_eq!(it.used()[1], LEN.next_multiple_of(512));
+        assert!((LEN..LEN + 64 * MIB).contains(&(resident() - before)));
+    }
+    Ok(())
+}

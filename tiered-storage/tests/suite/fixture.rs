@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use device_backend::testing::{Faults, pattern};
 use tempfile::TempDir;
-use tiered_storage::{Buffer, Device, Store, StoreBuilder, Stream, Tier};
+use tiered_storage::{
+    Buffer, Device, DeviceMemory, FallbackKind, Store, StoreBuilder, Stream, Tier,
+};
 
 pub(crate) type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -60,8 +62,13 @@ impl Fixture {
     /// A buffer on the device that holds `pattern(len, seed)`.
     pub(crate) fn filled(&self, len: usize, seed: u64) -> Buffer {
         let buffer = self.store.buffer(len).unwrap();
-        self.stream.write(&mut buffer.write(&self.stream).unwrap(), &pattern(len, seed)).unwrap();
+        self.fill(&buffer, seed);
         buffer
+    }
+
+    pub(crate) fn fill(&self, buffer: &Buffer, seed: u64) {
+        let mut lease = buffer.write(&self.stream).unwrap();
+        self.stream.write(&mut lease, &pattern(buffer.len(), seed)).unwrap();
     }
 
     /// The same, resting in `tier` alone.
@@ -69,6 +76,27 @@ impl Fixture {
         let buffer = self.filled(len, seed);
         buffer.move_to(tier).wait().unwrap();
         buffer
+    }
+
+    /// Device memory of the test's own that holds `bytes`, in pieces of `piece` bytes.
+    pub(crate) fn pieces(&self, bytes: &[u8], piece: usize) -> Vec<DeviceMemory> {
+        let mut memory = self.device.alloc(bytes.len()).unwrap();
+        self.stream.write(&mut memory, bytes).unwrap();
+        memory.split(piece).unwrap()
+    }
+
+    /// The bytes of pieces, end to end.
+    pub(crate) fn joined(&self, pieces: &[DeviceMemory]) -> Vec<u8> {
+        let read = |piece: &DeviceMemory| {
+            let mut bytes = vec![0; piece.len()];
+            self.stream.read(piece, &mut bytes).unwrap();
+            bytes
+        };
+        pieces.iter().map(read).collect::<Vec<_>>().concat()
+    }
+
+    pub(crate) fn took(&self, kind: FallbackKind) -> bool {
+        self.store.stats().fallbacks().iter().any(|taken| taken.kind() == kind)
     }
 
     /// What a kernel would read.

@@ -36,6 +36,13 @@ pub(crate) fn names_in(dir: &Path) -> Vec<String> {
     names
 }
 
+/// Paths to the files in a directory that this process has open, with a name or without.
+pub(crate) fn open_files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let dir = dir.canonicalize().unwrap();
+    let links = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    links.filter(move |link| fs::read_link(link).is_ok_and(|to| to.parent() == Some(&dir)))
+}
+
 /// Runs the current test again in a process that alone sees a disk of `size` bytes. There this
 /// returns the disk's directory. Here it returns `None`, once the test has passed or was skipped.
 pub(crate) fn on_small_disk(size: usize) -> Option<PathBuf> {
@@ -105,6 +112,8 @@ pub(crate) enum Syscall {
     Fallocate,
     DirectIo,
     Unlink,
+    Rename,
+    Fsync,
 }
 
 impl Syscall {
@@ -141,6 +150,16 @@ impl Syscall {
             Self::DirectIo => {
                 (vec![libc::SYS_fcntl], vec![has(1, libc::F_SETFL)?, has(2, libc::O_DIRECT)?])
             }
+            Self::Fsync => (vec![libc::SYS_fsync], vec![]),
+            Self::Rename => (
+                vec![
+                    libc::SYS_renameat2,
+                    libc::SYS_renameat,
+                    #[cfg(target_arch = "x86_64")]
+                    libc::SYS_rename,
+                ],
+                vec![],
+            ),
             Self::Unlink => (
                 vec![
                     libc::SYS_unlinkat,

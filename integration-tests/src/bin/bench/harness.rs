@@ -16,6 +16,8 @@ pub(crate) struct Settings {
     pub(crate) dir: PathBuf,
     /// The bytes that a case of `tiers` moves.
     pub(crate) size: usize,
+    /// The stores' ring, if not the default.
+    pub(crate) ring: Option<u64>,
     pub(crate) quick: bool,
 }
 
@@ -43,6 +45,8 @@ pub(crate) struct Unit {
 
 impl Unit {
     pub(crate) const GB_PER_SECOND: Self = Self { name: "GB/s", more_is_better: true };
+    pub(crate) const MILLISECONDS: Self = Self { name: "ms", more_is_better: false };
+    pub(crate) const BYTES: Self = Self { name: "bytes", more_is_better: false };
 }
 
 /// One side of a case: ours, or the peer.
@@ -55,10 +59,10 @@ pub(crate) trait Side {
     fn verify(&mut self) -> Result;
 }
 
-/// Times `work`, which moves `bytes`.
-pub(crate) fn gb_per_second(bytes: usize, work: impl FnOnce() -> Result) -> Result<f64> {
+/// Times `work`, which moves `bytes`. What it returns is dropped after the clock has stopped.
+pub(crate) fn gb_per_second<T>(bytes: usize, work: impl FnOnce() -> Result<T>) -> Result<f64> {
     let start = Instant::now();
-    work()?;
+    let _kept = work()?;
     Ok(bytes as f64 / 1e9 / start.elapsed().as_secs_f64())
 }
 
@@ -66,7 +70,7 @@ pub(crate) fn gb_per_second(bytes: usize, work: impl FnOnce() -> Result) -> Resu
 pub(crate) struct Samples(Vec<f64>);
 
 impl Samples {
-    fn new(mut figures: Vec<f64>) -> Self {
+    pub(crate) fn new(mut figures: Vec<f64>) -> Self {
         figures.sort_by(f64::total_cmp);
         Self(figures)
     }
@@ -127,8 +131,8 @@ pub(crate) fn compare(
 }
 
 /// Short rounds are repeated more often. The count is odd, so the median is a figure that was seen.
-fn rounds(quick: bool, one_round: Duration) -> u128 {
-    let (least, most, seconds) = if quick { (1, 5, 6) } else { (5, 15, 10) };
+pub(crate) fn rounds(quick: bool, one_round: Duration) -> u128 {
+    let (least, most, seconds) = if quick { (3, 5, 3) } else { (5, 15, 10) };
     (Duration::from_secs(seconds).as_nanos() / one_round.as_nanos().max(1)).clamp(least, most) | 1
 }
 
@@ -180,7 +184,7 @@ mod tests {
 
     #[test]
     fn less_time_is_a_ratio_above_one() {
-        let (comparison, _) = run(Unit { name: "us", more_is_better: false }, [true; 2]);
+        let (comparison, _) = run(Unit::MILLISECONDS, [true; 2]);
         assert_eq!(comparison.unwrap().ratio(), 2.0);
     }
 

@@ -50,6 +50,12 @@ struct Options {
     /// How much a case of `tiers` moves, rounded up to 64 MiB
     #[arg(long, default_value = "4GiB")]
     size: ByteSize,
+    /// The ring of the stores in `tiers` [default: the library's]
+    #[arg(long)]
+    ring: Option<ByteSize>,
+    /// Runs one round of `million-buffers` with this many, and prints its figures
+    #[arg(long, hide = true)]
+    count_buffers: Option<usize>,
 }
 
 fn main() -> ExitCode {
@@ -63,6 +69,9 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> Result {
+    if let Some(count) = options.count_buffers {
+        return tiers::print_cost_of_buffers(count);
+    }
     let cases = choose(&options)?;
     let settings = settings(&options)?;
     let mut report = Report::start(&settings, options.json.as_deref())?;
@@ -107,5 +116,11 @@ fn settings(options: &Options) -> Result<Settings> {
     }
     let size = usize::try_from(options.size.0.max(1))?.checked_next_multiple_of(pattern::PIECE);
     let size = size.ok_or("--size is too large")?;
-    Ok(Settings { device: Device::auto()?, dir, size, quick: options.quick })
+    Ok(Settings {
+        device: Device::auto()?,
+        dir,
+        size,
+        ring: options.ring.map(|it| it.0),
+        quick: options.quick,
+    })
 }

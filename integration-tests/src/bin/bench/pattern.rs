@@ -3,23 +3,33 @@
 /// The length of a piece.
 pub(crate) const PIECE: usize = 64 << 20;
 
-/// How many pieces pass before one repeats.
-const WINDOWS: usize = 4093;
 /// A cache line more than a page, so that neighbouring pieces share no page's content.
 const STEP: usize = 4096 + 64;
+/// Where windows can start. It isn't a multiple of the step, so 266,046 pass before one repeats.
+const STARTS: usize = 4093 * STEP + 64;
 
 /// Each pattern has a seed of its own, so memory left by another can't pass for it.
 pub(crate) struct Pattern(Vec<u8>);
 
 impl Pattern {
     pub(crate) fn new() -> Self {
-        let mut block = vec![0; PIECE + WINDOWS * STEP];
+        let mut block = vec![0; PIECE + STARTS];
         fastrand::Rng::new().fill(&mut block);
         Self(block)
     }
 
+    /// The block that every piece is a window on.
+    pub(crate) fn block(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Where a piece starts in the block.
+    pub(crate) fn start(number: usize) -> usize {
+        number * STEP % STARTS
+    }
+
     pub(crate) fn piece(&self, number: usize) -> &[u8] {
-        &self.0[number % WINDOWS * STEP..][..PIECE]
+        &self.0[Self::start(number)..][..PIECE]
     }
 
     pub(crate) fn fill(&self, bytes: &mut [u8]) {
@@ -28,7 +38,11 @@ impl Pattern {
         }
     }
 
-    pub(crate) fn matches(&self, bytes: &[u8]) -> bool {
-        bytes.chunks(PIECE).enumerate().all(|(number, piece)| self.piece(number).starts_with(piece))
+    /// Whether `bytes` are what [`fill`](Self::fill) puts at `offset`.
+    pub(crate) fn has_at(&self, offset: usize, bytes: &[u8]) -> bool {
+        let (number, within) = (offset / PIECE, offset % PIECE);
+        let (head, rest) = bytes.split_at(bytes.len().min(PIECE - within));
+        self.piece(number)[within..].starts_with(head)
+            && rest.chunks(PIECE).zip(number + 1..).all(|(it, n)| self.piece(n).starts_with(it))
     }
 }

@@ -45,12 +45,16 @@ impl Report {
         let spread = |samples: &Samples| {
             samples.spread().map_or("-".into(), |spread| format!("{:.0}%", spread * 100.0))
         };
+        let median = |samples: &Samples| match samples.median() {
+            large @ 1e4.. => format!("{large:.0}"),
+            small => format!("{small:.2}"),
+        };
         print_row([
             &format!("{suite}:{case}"),
             unit.name,
-            &format!("{:.2}", ours.median()),
+            &median(ours),
             &spread(ours),
-            &format!("{:.2}", theirs.median()),
+            &median(theirs),
             &spread(theirs),
             &format!("{:.3}", comparison.ratio()),
             &ours.rounds().to_string(),
@@ -71,7 +75,7 @@ impl Report {
 
 fn print_row([case, unit, ours, our_spread, theirs, spread, ratio, rounds, peer]: [&str; 9]) {
     println!(
-        "{case:28} {unit:5} {ours:>7} {our_spread:>6} {theirs:>7} {spread:>6} {ratio:>6} \
+        "{case:28} {unit:5} {ours:>9} {our_spread:>6} {theirs:>9} {spread:>6} {ratio:>6} \
          {rounds:>6}  {peer}"
     );
 }

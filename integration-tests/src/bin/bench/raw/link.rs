@@ -1,18 +1,17 @@
-//! The ceiling between host and device: one copy of everything.
+//! The ceiling between host and device: plain copies from the best kind of host memory.
 
-use super::{cuda::CudaCopier, huge_pages::HugePages};
+use std::{ptr, thread};
+
+use super::{
+    cuda::CudaCopier,
+    huge_pages::HugePages,
+    work::{Batch, Direction, Span, Work},
+};
 use crate::{
     Result,
     harness::{Side, gb_per_second},
     pattern::Pattern,
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    /// From the host to the device.
-    Up,
-    Down,
-}
 
 /// A range on the device, and one as long in each kind of host memory.
 pub(super) trait Copier {
@@ -21,8 +20,12 @@ pub(super) trait Copier {
 
     fn host(&mut self, kind: usize) -> &mut [u8];
 
-    /// Returns once the copy has ended.
-    fn copy(&mut self, kind: usize, direction: Direction) -> Result;
+    /// Returns once the copies have ended.
+    ///
+    /// # Safety
+    ///
+    /// The spans must lie within the ranges.
+    unsafe fn copy(&mut self, kind: usize, batch: &Batch) -> Result;
 }
 
 struct Memcpy {
@@ -39,77 +42,122 @@ impl Copier for Memcpy {
         &mut self.host
     }
 
-    fn copy(&mut self, _: usize, direction: Direction) -> Result {
-        match direction {
-            Direction::Up => self.device.copy_from_slice(&self.host),
-            Direction::Down => self.host.copy_from_slice(&self.device),
-        }
+    unsafe fn copy(&mut self, _: usize, batch: &Batch) -> Result {
+        let bases =
+            [&mut self.host, &mut self.device].map(|it| it.as_mut_ptr().expose_provenance());
+        let run = |spans: &[Span], direction| {
+            for span in spans {
+                let [host, device] = [bases[0] + span.host, bases[1] + span.device]
+                    .map(ptr::with_exposed_provenance_mut::<u8>);
+                let (to, from) =
+                    if direction == Direction::Up { (device, host) } else { (host, device) };
+                // SAFETY: the span lies within both ranges, and the other direction keeps off it.
+                unsafe { to.copy_from_nonoverlapping(from, span.len) };
+            }
+        };
+        thread::scope(|scope| {
+            if batch.up.is_empty() || batch.down.is_empty() {
+                run(&batch.down, Direction::Down);
+            } else {
+                scope.spawn(|| run(&batch.down, Direction::Down));
+            }
+            run(&batch.up, Direction::Up);
+        });
         Ok(())
     }
 }
 
-/// The memory for raw copies. Pinning it takes seconds, so both directions share it.
-pub(crate) struct Link(Box<dyn Copier>);
+/// The memory for raw copies. Pinning gigabytes takes seconds, so cases share it.
+pub(crate) struct Link {
+    copier: Box<dyn Copier>,
+    len: usize,
+}
 
 impl Link {
     pub(crate) fn new(backend: &str, len: usize) -> Result<Self> {
-        Ok(Self(match backend {
+        let copier: Box<dyn Copier> = match backend {
             "cuda" => Box::new(CudaCopier::new(len)?),
             "host" => Box::new(Memcpy { host: HugePages::new(len)?, device: HugePages::new(len)? }),
             other => return Err(format!("there is no raw peer for the {other} backend").into()),
-        }))
+        };
+        Ok(Self { copier, len })
     }
 
-    /// Picks the kind of host memory that is fastest in this direction, and fills the source.
-    pub(crate) fn best(&mut self, direction: Direction) -> Result<RawCopy<'_>> {
-        let mut copy =
-            RawCopy { copier: &mut *self.0, kind: 0, direction, pattern: Pattern::new() };
-        let kinds = copy.copier.kinds().len();
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Picks the kind of host memory that is fastest at this work, and fills the sources.
+    pub(crate) fn best(&mut self, work: Work) -> Result<RawCopies<'_>> {
+        assert!(work.extent() <= self.len, "the link is too short for its work");
+        let mut copies =
+            RawCopies { copier: &mut *self.copier, kind: 0, work, pattern: Pattern::new() };
+        let kinds = copies.copier.kinds().len();
         if kinds > 1 {
             let mut best = (0.0, 0);
             for kind in (0..kinds).cycle().take(3 * kinds) {
-                copy.kind = kind;
-                let speed = copy.round()?;
+                copies.kind = kind;
+                let speed = copies.round()?;
                 if speed > best.0 {
                     best = (speed, kind);
                 }
             }
-            copy.kind = best.1;
+            copies.kind = best.1;
         }
-        copy.pattern.fill(copy.copier.host(copy.kind));
-        if direction == Direction::Down {
-            copy.copier.copy(copy.kind, Direction::Up)?;
-            copy.copier.host(copy.kind).fill(0);
-        }
-        Ok(copy)
+        copies.fill_sources()?;
+        Ok(copies)
     }
 }
 
-pub(crate) struct RawCopy<'a> {
+pub(crate) struct RawCopies<'a> {
     copier: &'a mut dyn Copier,
     kind: usize,
-    direction: Direction,
+    work: Work,
+    /// Each source holds what the pattern has at its offset.
     pattern: Pattern,
 }
 
-impl RawCopy<'_> {
+impl RawCopies<'_> {
     pub(crate) fn name(&self) -> String {
-        self.copier.kinds()[self.kind].to_owned()
+        format!("{}: {}", self.work.name, self.copier.kinds()[self.kind])
+    }
+
+    fn fill_sources(&mut self) -> Result {
+        self.pattern.fill(&mut self.copier.host(self.kind)[..self.work.extent()]);
+        if self.work.down().next().is_some() {
+            self.copy_all(Direction::Up)?;
+            let host = self.copier.host(self.kind);
+            self.work.down().for_each(|span| host[span.host..][..span.len].fill(0));
+        }
+        Ok(())
+    }
+
+    fn copy_all(&mut self, direction: Direction) -> Result {
+        let all = Span { host: 0, device: 0, len: self.work.extent() };
+        // SAFETY: `best` checked the work's extent.
+        unsafe { self.copier.copy(self.kind, &Batch::one_way(direction, vec![all])) }
     }
 }
 
-impl Side for RawCopy<'_> {
+impl Side for RawCopies<'_> {
     fn round(&mut self) -> Result<f64> {
-        let len = self.copier.host(self.kind).len();
-        gb_per_second(len, || self.copier.copy(self.kind, self.direction))
+        let Self { copier, kind, work, .. } = self;
+        // SAFETY: `best` checked the work's extent.
+        let copy = |batch| unsafe { copier.copy(*kind, batch) };
+        gb_per_second(work.bytes(), || work.batches.iter().try_for_each(copy))
     }
 
     fn verify(&mut self) -> Result {
-        if self.direction == Direction::Up {
-            self.copier.host(self.kind).fill(0);
-            self.copier.copy(self.kind, Direction::Down)?;
+        let host = self.copier.host(self.kind);
+        let mut right = (self.work.down())
+            .all(|span| self.pattern.has_at(span.device, &host[span.host..][..span.len]));
+        if self.work.up().next().is_some() {
+            self.work.up().for_each(|span| host[span.device..][..span.len].fill(0));
+            self.copy_all(Direction::Down)?;
+            let device = self.copier.host(self.kind);
+            right &= (self.work.up())
+                .all(|span| self.pattern.has_at(span.host, &device[span.device..][..span.len]));
         }
-        let right = self.pattern.matches(self.copier.host(self.kind));
-        if right { Ok(()) } else { Err("the copy differs from its source".into()) }
+        if right { Ok(()) } else { Err("a copy differs from its source".into()) }
     }
 }

@@ -5,6 +5,8 @@ mod cuda;
 mod huge_pages;
 mod link;
 mod uring;
+mod work;
 
-pub(crate) use link::{Direction, Link};
+pub(crate) use link::Link;
 pub(crate) use uring::{Access, DirectIo, drop_from_cache};
+pub(crate) use work::{Direction, Work};

@@ -49,7 +49,7 @@ impl Side for ColdLoad {
         drop_from_cache(file.file())?;
         let path = file.path();
         let bytes = tensors.iter().map(|tensor| tensor.len).sum();
-        rig.time((Tier::File, Tier::Device), bytes, || {
+        rig.time(&[(Tier::File, Tier::Device)], bytes, || {
             rig.load(model.insert(rig.store.open_checkpoint(path)?).buffers())
         })
     }

@@ -1,8 +1,13 @@
 //! Suite `tiers`: the store's moves beside the raw speed of the link that they cross.
 
 mod checkpoint;
+mod contents;
+mod kv_pages;
+mod layers;
+mod million;
 mod moves;
 mod rig;
+mod small_pages;
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -11,46 +16,82 @@ use tiered_storage::Tier;
 use crate::{
     Result,
     harness::{Case, Comparison, Settings, Side, Unit, compare},
-    raw::{Access, DirectIo, Direction, Link},
+    raw::{
+        Access, DirectIo,
+        Direction::{Down, Up},
+        Link, Work,
+    },
 };
 use checkpoint::ColdLoad;
-use moves::{Load, Offload};
+use kv_pages::KvPages;
+use layers::{LAYERS, Scan, Swap, Wake, layer_len};
+pub(crate) use million::print_cost_of_buffers;
+use moves::{Load, Offload, Save};
+use small_pages::{PAGES, SmallPages};
 
 pub(crate) fn cases() -> Vec<Case> {
-    let link = Rc::new(RefCell::new(None));
-    let across = |name, direction| {
-        let link = Rc::clone(&link);
-        Case::new(name, move |settings| host_link(settings, &mut link.borrow_mut(), direction))
-    };
-    vec![
-        across("host-to-device", Direction::Up),
-        across("device-to-host", Direction::Down),
+    let link = SharedLink::default();
+    let mut cases = vec![
+        link.case(
+            "host-to-device",
+            |s| Load::new(s, Tier::Host),
+            |s| Work::in_a_row(Up, 1, s.size),
+        ),
+        link.case(
+            "device-to-host",
+            |s| Offload::new(s, Tier::Host),
+            |s| Work::in_a_row(Down, 1, s.size),
+        ),
+        link.case("swap-both-ways", Swap::new, |s| Work::both_ways(LAYERS / 2 * layer_len(s))),
+        link.case("wake-stable", Wake::new, |s| Work::in_a_row(Up, 1, LAYERS * layer_len(s))),
+        link.case("cyclic-scan", Scan::new, |s| Work::in_a_row(Up, LAYERS, layer_len(s))),
+    ];
+    cases.extend([4096, 32768].map(|len| {
+        let name = format!("small-pages/{len}");
+        link.case(name, move |s| SmallPages::new(s, len), move |_| Work::scattered(PAGES, len))
+    }));
+    cases.extend([
+        link.case("kv-pages", KvPages::new, |s| {
+            Work::out_and_back(kv_pages::pieces(s), kv_pages::PIECE_LEN)
+        }),
         Case::new("file-to-device", |s| spill(s, Load::new(s, Tier::File)?, Access::Read)),
         Case::new("device-to-file", |s| spill(s, Offload::new(s, Tier::File)?, Access::Write)),
         Case::new("checkpoint-to-device", checkpoint),
-    ]
+        Case::new("save", |s| spill(s, Save::new(s)?, Access::Write)),
+    ]);
+    cases.extend(million::cases());
+    cases
 }
 
-fn host_link(
-    settings: &Settings,
-    link: &mut Option<Link>,
-    direction: Direction,
-) -> Result<Comparison> {
-    let Settings { device, size, quick, .. } = settings;
-    let link = match link {
-        Some(link) => link,
-        None => {
-            // On the host backend, each side's "device" is RAM too.
-            rig::need_ram(size.saturating_mul(if device.is_host() { 4 } else { 3 }))?;
-            link.insert(Link::new(device.backend_name(), *size)?)
-        }
-    };
-    let mut ours: Box<dyn Side> = match direction {
-        Direction::Up => Box::new(Load::new(settings, Tier::Host)?),
-        Direction::Down => Box::new(Offload::new(settings, Tier::Host)?),
-    };
-    let mut peer = link.best(direction)?;
-    compare(*quick, Unit::GB_PER_SECOND, &mut *ours, peer.name(), &mut peer)
+/// The peers' memory. It is made by the first case that needs it, and goes with the last.
+#[derive(Default, Clone)]
+struct SharedLink(Rc<RefCell<Option<Link>>>);
+
+impl SharedLink {
+    /// A case whose peer is raw copies between host and device.
+    fn case<S: Side>(
+        &self,
+        name: impl Into<String>,
+        ours: impl FnOnce(&Settings) -> Result<S> + 'static,
+        theirs: impl FnOnce(&Settings) -> Work + 'static,
+    ) -> Case {
+        let shared = self.clone();
+        Case::new(name, move |settings| {
+            let (device, work) = (&settings.device, theirs(settings));
+            let (mut slot, len) = (shared.0.borrow_mut(), work.extent());
+            let link = match slot.take().filter(|link| link.len() >= len) {
+                Some(link) => link,
+                None => {
+                    // On the host backend, each side's "device" is RAM too.
+                    rig::need_ram(len.saturating_mul(if device.is_host() { 4 } else { 3 }))?;
+                    Link::new(device.backend_name(), len)?
+                }
+            };
+            let (link, mut ours) = (slot.insert(link), ours(settings)?);
+            let mut peer = link.best(work)?;
+            compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
+        })
+    }
 }
 
 fn spill(settings: &Settings, mut ours: impl Side, access: Access) -> Result<Comparison> {

@@ -1,41 +1,37 @@
 //! Our side of the cases that move 64 MiB buffers to the device, and away from it.
 
-use tiered_storage::{Buffer, Tier};
+use std::fs;
 
-use super::rig::Rig;
+use tempfile::TempDir;
+use tiered_storage::{Buffer, DType, Tier};
+
+use super::{contents::Contents, rig::Rig};
 use crate::{
     Result,
     harness::{Settings, Side},
-    pattern::{PIECE, Pattern},
+    pattern::PIECE,
 };
 
-/// Buffers whose content is known.
+/// A case's size in buffers whose content is known.
 struct Data {
     buffers: Vec<Buffer>,
     rig: Rig,
-    pattern: Pattern,
-    /// The piece of the pattern in the first buffer; the others follow it.
-    first: usize,
+    contents: Contents,
 }
 
 impl Data {
     fn new(settings: &Settings, other: Tier) -> Result<Self> {
         let rig = Rig::new(settings, other)?;
-        Ok(Self { buffers: rig.buffers()?, rig, pattern: Pattern::new(), first: 0 })
+        let buffers = rig.buffers(settings.size / PIECE, PIECE)?;
+        Ok(Self { buffers, contents: Contents::new(&rig)?, rig })
     }
 
     fn len(&self) -> usize {
         self.buffers.len() * PIECE
     }
 
-    /// Gives every buffer new bytes, which are then on the device alone.
     fn rewrite(&mut self) -> Result {
-        self.first += self.buffers.len();
-        let stream = &self.rig.stream;
-        for (buffer, number) in self.buffers.iter().zip(self.first..) {
-            stream.write(&mut buffer.write(stream)?, self.pattern.piece(number))?;
-        }
-        Ok(stream.synchronize()?)
+        self.contents.rewrite(&self.rig, &self.buffers)
     }
 
     fn move_to(&self, tier: Tier) -> Result {
@@ -43,14 +39,7 @@ impl Data {
     }
 
     fn verify_on_device(&self) -> Result {
-        let mut found = self.rig.stream.device().pinned(PIECE)?;
-        for (index, buffer) in self.buffers.iter().enumerate() {
-            self.rig.read(buffer, &mut found)?;
-            if *found != *self.pattern.piece(self.first + index) {
-                return Err(format!("buffer {index} holds the wrong bytes").into());
-            }
-        }
-        Ok(())
+        self.contents.verify(&self.rig, &self.buffers)
     }
 }
 
@@ -74,7 +63,7 @@ impl Side for Load {
         // A load keeps its source as a clean copy, so only the first of these writes anything.
         self.data.move_to(self.from)?;
         rig.wipe_device()?;
-        rig.time((self.from, Tier::Device), self.data.len(), || rig.load(buffers))
+        rig.time(&[(self.from, Tier::Device)], self.data.len(), || rig.load(buffers))
     }
 
     fn verify(&mut self) -> Result {
@@ -98,12 +87,49 @@ impl Side for Offload {
     fn round(&mut self) -> Result<f64> {
         self.data.rewrite()?;
         let data = &self.data;
-        data.rig.time((Tier::Device, self.to), data.len(), || data.move_to(self.to))
+        data.rig.time(&[(Tier::Device, self.to)], data.len(), || data.move_to(self.to))
     }
 
     fn verify(&mut self) -> Result {
         self.data.rig.wipe_device()?;
         self.data.rig.load(&self.data.buffers)?;
+        self.data.verify_on_device()
+    }
+}
+
+/// From the device to a new safetensors file, until that is durable.
+pub(super) struct Save {
+    data: Data,
+    dir: TempDir,
+}
+
+impl Save {
+    const NAME: &str = "saved.safetensors";
+
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        let mut data = Data::new(settings, Tier::File)?;
+        data.rewrite()?;
+        Ok(Self { data, dir: tempfile::tempdir_in(&settings.dir)? })
+    }
+}
+
+impl Side for Save {
+    fn round(&mut self) -> Result<f64> {
+        let (Data { rig, buffers, .. }, path) = (&self.data, self.dir.path().join(Self::NAME));
+        let _ = fs::remove_file(&path);
+        let save = (0..).zip(buffers).fold(rig.store.save(path), |save, (n, buffer)| {
+            save.tensor(format!("layers.{n}"), DType::U8, [PIECE], buffer)
+        });
+        rig.time(&[(Tier::Device, Tier::File)], self.data.len(), || Ok(save.write().wait()?))
+    }
+
+    fn verify(&mut self) -> Result {
+        let Data { rig, buffers, .. } = &self.data;
+        let saved = rig.store.open_checkpoint(self.dir.path().join(Self::NAME))?;
+        for (buffer, saved) in buffers.iter().zip(saved.buffers()) {
+            buffer.swap(saved).wait()?;
+        }
+        drop(saved);
         self.data.verify_on_device()
     }
 }

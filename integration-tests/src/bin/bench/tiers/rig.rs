@@ -7,7 +7,7 @@ use std::{
 
 use device_backend::{ByteSize, Stream};
 use integration_tests::ram;
-use tiered_storage::{Buffer, Store, Tier};
+use tiered_storage::{Buffer, LeaseSet, Store, StoreBuilder, Tier};
 
 use crate::{
     Result,
@@ -21,63 +21,99 @@ pub(super) struct Rig {
     size: usize,
 }
 
+/// The bytes of each kind of memory that a case's store may use.
+#[derive(Default)]
+pub(super) struct Budgets {
+    pub(super) device: usize,
+    pub(super) host: usize,
+    pub(super) stable: usize,
+}
+
 impl Rig {
     /// A store that moves between the device and `other`. Its host tier has room only if that is
     /// `other`, so no file case can be served from memory.
     pub(super) fn new(settings: &Settings, other: Tier) -> Result<Self> {
-        let Settings { device, dir, size, .. } = settings;
         // One piece more, for the padding between a checkpoint's tensors.
-        let on_device = size.saturating_add(PIECE);
-        let on_host = if other == Tier::Host { *size } else { 0 };
-        need_ram(on_host.saturating_add(if device.is_host() { on_device } else { 0 }))?;
-        let store = Store::builder(device)
-            .device_budget(on_device as u64)
-            .host_budget(on_host as u64)
-            .spill_dir(dir)
-            .build()?;
-        Ok(Self { store, stream: device.stream()?, size: *size })
+        let device = settings.size.saturating_add(PIECE);
+        let host = if other == Tier::Host { settings.size } else { 0 };
+        let budgets = Budgets { device, host, stable: 0 };
+        Self::with(settings, budgets, |builder| builder.spill_dir(&settings.dir))
     }
 
-    /// Empty buffers that add up to the case's size.
-    pub(super) fn buffers(&self) -> Result<Vec<Buffer>> {
-        (0..self.size / PIECE).map(|_| Ok(self.store.buffer(PIECE)?)).collect()
+    /// It has no spill directory, unless `configure` sets one.
+    pub(super) fn with(
+        settings: &Settings,
+        budgets: Budgets,
+        configure: impl FnOnce(StoreBuilder) -> StoreBuilder,
+    ) -> Result<Self> {
+        let device = &settings.device;
+        let on_device = budgets.device.saturating_add(budgets.stable);
+        need_ram(budgets.host.saturating_add(if device.is_host() { on_device } else { 0 }))?;
+        let builder = Store::builder(device)
+            .device_budget(budgets.device as u64)
+            .host_budget(budgets.host as u64)
+            .stable_budget(budgets.stable as u64);
+        let builder = settings.ring.into_iter().fold(builder, StoreBuilder::ring_size);
+        Ok(Self {
+            store: configure(builder).build()?,
+            stream: device.stream()?,
+            size: settings.size,
+        })
+    }
+
+    /// Buffers that hold no data yet.
+    pub(super) fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
+        (0..count).map(|_| Ok(self.store.buffer(len)?)).collect()
     }
 
     /// Zeroes the empty device tier, so that an earlier round's bytes can't pass for the next's.
     pub(super) fn wipe_device(&self) -> Result {
-        for buffer in &self.buffers()? {
-            let lease = buffer.write(&self.stream)?;
-            // SAFETY: the lease covers this range until the stream has passed its drop.
-            unsafe { self.stream.fill_raw(lease.ptr(), 0, PIECE) }?;
+        self.wipe(self.size / PIECE, PIECE)
+    }
+
+    /// The same, for `count` holes of `len` bytes.
+    pub(super) fn wipe(&self, count: usize, len: usize) -> Result {
+        let used = || self.store.stats().used(Tier::Device);
+        let before = used();
+        // A buffer with no data is zeroed for its first writer.
+        drop(self.store.acquire_mut(&self.buffers(count, len)?, &self.stream).wait()?);
+        self.stream.synchronize()?;
+        if settles(|| used() <= before) {
+            Ok(())
+        } else {
+            Err("dropped buffers kept their memory".into())
         }
-        Ok(self.stream.synchronize()?)
     }
 
     /// Brings the buffers to the device as a user does, and waits until a kernel could read them.
-    pub(super) fn load<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Result {
-        let _leases = self.store.acquire(buffers, &self.stream).wait()?;
-        Ok(self.stream.synchronize()?)
+    pub(super) fn load<'a>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Result<LeaseSet> {
+        let leases = self.store.acquire(buffers, &self.stream).wait()?;
+        self.stream.synchronize()?;
+        Ok(leases)
     }
 
-    /// Times `work`, and checks against the store's own count that it did move `bytes`.
-    pub(super) fn time(
+    /// Times `work`, and checks against the store's own count that it did move `bytes` along each
+    /// of the routes.
+    pub(super) fn time<T>(
         &self,
-        (from, to): (Tier, Tier),
+        routes: &[(Tier, Tier)],
         bytes: usize,
-        work: impl FnOnce() -> Result,
+        work: impl FnOnce() -> Result<T>,
     ) -> Result<f64> {
-        let count = || self.store.stats().moved(from, to);
-        let before = count();
-        let speed = gb_per_second(bytes, work)?;
-        // A copy is counted by a completion thread, a moment after the stream has passed it.
-        let deadline = Instant::now() + Duration::from_secs(2);
-        while count() - before < bytes as u64 && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
+        let before = self.store.stats();
+        let speed = gb_per_second(bytes * routes.len(), work)?;
+        for &(from, to) in routes {
+            let moved = || self.store.stats().moved(from, to) - before.moved(from, to);
+            if !settles(|| moved() == bytes as u64) {
+                return Err(
+                    format!("{} bytes went from {from} to {to}, not {bytes}", moved()).into()
+                );
+            }
         }
-        match count() - before {
-            moved if moved == bytes as u64 => Ok(speed),
-            moved => Err(format!("{moved} bytes went from {from:?} to {to:?}, not {bytes}").into()),
-        }
+        Ok(speed)
     }
 
     /// Copies a buffer from the device into `bytes`, which is as long.
@@ -92,6 +128,19 @@ impl Drop for Rig {
             eprintln!("note: in the next case, the store fell back: {fallback}");
         }
     }
+}
+
+/// Waits briefly for the store's books, which a completion thread writes a moment after the stream
+/// has passed the work.
+pub(super) fn settles(mut holds: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while !holds() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(Duration::from_micros(50));
+    }
+    true
 }
 
 /// Fails a case that would otherwise have the kernel kill the whole run.
