@@ -110,7 +110,8 @@ fn a_wake_that_fails_rolls_back_and_can_be_tried_again() -> Outcome {
             trouble(&it.faults);
             let error = it.store.wake(&buffers).wait().unwrap_err();
             assert_eq!(matches!(error, Error::Device(OutOfMemory { .. })), index < 2, "{error}");
-            assert!(buffers[..3].iter().all(|buffer| buffer.state().tier() == Some(tier)));
+            let mut states = buffers[..3].iter().map(Buffer::state);
+            assert!(states.all(|state| state.is_in(tier) && !state.is_in(Tier::Device)));
             assert_eq!(it.faults.device_bytes(), PAGE, "the one that was awake stays so");
             it.faults.clear();
             it.store.wake(&buffers).wait()?;
