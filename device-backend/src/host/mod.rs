@@ -1,5 +1,6 @@
 //! The host backend: device memory is ordinary memory, and each stream is a thread.
 
+mod copy;
 mod direct_io;
 mod queue;
 mod virtual_memory;
@@ -51,13 +52,6 @@ unsafe fn queue<'a>(stream: RawStream) -> &'a HostStream {
 unsafe fn slot<'a>(event: RawEvent) -> &'a HostEvent {
     // SAFETY: the caller's promise.
     unsafe { &*ptr::with_exposed_provenance(event.0) }
-}
-
-fn pointer(address: Address) -> *mut u8 {
-    match address {
-        Address::Host(ptr) => ptr,
-        Address::Device(ptr) => ptr.as_ptr(),
-    }
 }
 
 // SAFETY: one thread runs a stream's work in order, and nothing fails once queued. Waits return
@@ -160,7 +154,7 @@ unsafe impl Backend for Host {
 
     unsafe fn copy(&self, stream: RawStream, dst: Address, src: Address, len: usize) -> Result<()> {
         // SAFETY: the caller keeps both ranges valid and apart until the work has ended.
-        let work = move || unsafe { ptr::copy_nonoverlapping(pointer(src), pointer(dst), len) };
+        let work = move || unsafe { copy::copy(dst, src, len) };
         // SAFETY: a live handle.
         unsafe { self.call(stream, Box::new(work)) }
     }
@@ -198,7 +192,7 @@ unsafe impl Kernels for Host {
         let work = move || {
             for SpanCopy { dst, src, len } in spans {
                 // SAFETY: the caller keeps the ranges valid and apart until the work has ended.
-                unsafe { ptr::copy_nonoverlapping(pointer(src), pointer(dst), len) }
+                unsafe { copy::copy(dst, src, len) }
             }
         };
         // SAFETY: a live handle.

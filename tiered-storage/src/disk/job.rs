@@ -37,6 +37,7 @@ pub(super) type JobId = u64;
 #[derive(Debug)]
 pub(super) struct Flight {
     pub job: JobId,
+    pub len: usize,
     chunk: usize,
     ptr: *mut u8,
     /// `None` for a chunk that is moved in place.
@@ -171,7 +172,7 @@ impl Job {
             Some(host) if chunk.in_place => (host.wrapping_add(first.in_item), None),
             _ => ring.take().map(|slot| (slot.ptr(), Some(slot)))?,
         };
-        let flight = Flight { job: id, chunk: self.begun, ptr, slot };
+        let flight = Flight { job: id, len: chunk.len, chunk: self.begun, ptr, slot };
         self.begun += 1;
         self.in_flight += 1;
         Some(flight)

@@ -5,6 +5,7 @@
 //! pinned [`ring`] unless it can be read or written in place.
 
 mod data_file;
+mod depth;
 mod direct;
 mod engine;
 mod file_copy;
@@ -58,7 +59,7 @@ const DEPTH: usize = 40;
 const MAX_DEPTH: usize = 255;
 const UPLOADING: usize = 24;
 
-/// How many chunks are handled between two visits to the disk, and share one fence on a stream.
+/// How many chunks share one fence on a stream.
 const BATCH: usize = 4;
 
 /// Hears how a job ended. It runs on the mover's thread, so it must not wait for another job.

@@ -9,13 +9,15 @@ use std::{
     collections::{BTreeMap, VecDeque},
     mem,
     sync::Arc,
+    time::Instant,
 };
 
 use device_backend::{Device, Stream};
 
 use super::{
-    BATCH, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, UPLOADING,
+    BATCH, CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, UPLOADING,
     data_file::DataFile,
+    depth::Depth,
     direct::Workers,
     engine::{Completion, Direction, Engine, Step},
     inbox::Inbox,
@@ -74,9 +76,12 @@ pub(super) struct Mover {
     waiting: UrgencyQueue<JobId>,
     /// The chunks that are between their two hops, and need this thread.
     ready: VecDeque<Flight>,
-    /// How many chunks have begun and not finished their I/O. At most `depth`.
+    /// How many chunks have begun and not finished their I/O, and their bytes.
     disk_bound: usize,
-    depth: usize,
+    disk_bytes: usize,
+    /// The limit on those chunks, and by direction that on their bytes.
+    most: usize,
+    depths: [Depth; 2],
     closed: bool,
 }
 
@@ -89,13 +94,16 @@ impl Mover {
         direct: Workers,
         inbox: Arc<Inbox<Message>>,
     ) -> Result<Self> {
+        let most = (ring.bytes() / CHUNK).saturating_sub(UPLOADING).clamp(DEPTH, MAX_DEPTH);
         let lane = || device.stream().map(|stream| Lane { stream, unfenced: Vec::new() });
         Ok(Self {
             engine,
             inbox,
             up: lane()?,
             down: lane()?,
-            depth: (ring.bytes() / super::CHUNK).saturating_sub(UPLOADING).clamp(DEPTH, MAX_DEPTH),
+            most,
+            depths: [Depth::new(most), Depth::new(most)],
+            disk_bytes: 0,
             ring,
             spill,
             direct,
@@ -125,6 +133,7 @@ impl Mover {
             if ended.is_empty() {
                 self.serve_ready();
             }
+            self.time_disk(&ended);
             for completion in ended.drain(..) {
                 self.complete(completion);
             }
@@ -175,14 +184,21 @@ impl Mover {
     /// Begins as many chunks as there is room for, running on from one job into the next.
     fn begin_chunks(&mut self) {
         // Reads in place take no slot, so only the second bound stops them outrunning checksums.
-        while self.disk_bound < self.depth && self.ready.len() < 2 * self.depth {
-            let Some(id) = self.waiting.front() else { break };
+        while self.disk_bound < self.most && self.ready.len() < 2 * self.most {
+            let Some(id) = self.waiting.front() else {
+                self.depths.iter_mut().for_each(Depth::interrupt);
+                break;
+            };
             let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_more()) else {
                 self.waiting.pop();
                 continue;
             };
+            if self.disk_bytes >= self.depths[job.direction() as usize].bytes() {
+                break;
+            }
             let Some(flight) = job.begin(id, &mut self.ring) else { break };
-            self.disk_bound += 1;
+            (self.disk_bound, self.disk_bytes) =
+                (self.disk_bound + 1, self.disk_bytes + flight.len);
             if job.direction() == Direction::Read {
                 self.engine.push(job.op(flight));
             } else if job.queue_copies(&flight, &self.down.stream) {
@@ -194,9 +210,28 @@ impl Mover {
         self.down.fence(&self.inbox);
     }
 
+    /// Only large chunks that all go one way say what a depth is worth.
+    fn time_disk(&mut self, ended: &[Completion]) {
+        let Some((first, _)) = ended.first() else { return };
+        let (direction, bytes) = (first.direction, ended.iter().map(|(op, _)| op.flight.len).sum());
+        let is_plain = self.disk_bytes >= self.disk_bound * CHUNK / 2
+            && ended.iter().all(|(op, _)| op.direction == direction);
+        for (index, depth) in self.depths.iter_mut().enumerate() {
+            if is_plain && index == direction as usize {
+                depth.ended(bytes, Instant::now())
+            } else {
+                depth.interrupt()
+            }
+        }
+    }
+
+    fn leave_disk(&mut self, flight: &Flight) {
+        (self.disk_bound, self.disk_bytes) = (self.disk_bound - 1, self.disk_bytes - flight.len);
+    }
+
     fn complete(&mut self, (mut op, result): Completion) {
         let Step::Ended(result) = op.advance(result) else { return self.engine.push(op) };
-        self.disk_bound -= 1;
+        self.leave_disk(&op.flight);
         match result {
             Ok(()) if op.direction == Direction::Read => self.ready.push_back(op.flight),
             Ok(()) => self.end(op.flight),
@@ -207,31 +242,33 @@ impl Mover {
         }
     }
 
-    /// Sends a batch of chunks on their second hop.
+    /// Sends one chunk on its second hop. A shallow disk queue would run dry during several.
     fn serve_ready(&mut self) {
-        for _ in 0..BATCH {
-            let Some(flight) = self.ready.pop_front() else { break };
-            let job = job_of(&mut self.jobs, &flight);
-            match job.direction() {
-                Direction::Read => {
-                    job.unpack(&flight);
-                    if !job.has_failed() && job.queue_copies(&flight, &self.up.stream) {
-                        self.up.add(flight, &self.inbox);
-                    } else {
-                        self.end(flight);
-                    }
-                }
-                Direction::Write if job.has_failed() => {
-                    self.disk_bound -= 1;
+        let Some(flight) = self.ready.pop_front() else { return };
+        let job = job_of(&mut self.jobs, &flight);
+        let direction = job.direction();
+        match direction {
+            Direction::Read => {
+                job.unpack(&flight);
+                if !job.has_failed() && job.queue_copies(&flight, &self.up.stream) {
+                    self.up.add(flight, &self.inbox);
+                } else {
                     self.end(flight);
-                }
-                Direction::Write => {
-                    job.pack(&flight);
-                    self.engine.push(job.op(flight));
+                    self.up.fence(&self.inbox);
                 }
             }
+            Direction::Write if job.has_failed() => {
+                self.leave_disk(&flight);
+                self.end(flight);
+            }
+            Direction::Write => {
+                job.pack(&flight);
+                self.engine.push(job.op(flight));
+            }
         }
-        self.up.fence(&self.inbox);
+        if self.ready.is_empty() || direction == Direction::Write {
+            self.up.fence(&self.inbox);
+        }
     }
 
     fn end(&mut self, flight: Flight) {

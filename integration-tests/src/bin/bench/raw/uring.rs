@@ -59,6 +59,8 @@ pub(crate) struct DirectIo {
     buffered: File,
     len: usize,
     access: Access,
+    /// Whether a round ends only once its writes are durable.
+    syncs: bool,
     shape: Shape,
     /// The part of the file that each slot of `memory` was last used for.
     slots: Vec<Range<usize>>,
@@ -85,10 +87,15 @@ impl DirectIo {
         Self { access, ..this }.at_its_best(quick)
     }
 
+    pub(crate) fn durable(self) -> Self {
+        Self { syncs: true, ..self }
+    }
+
     pub(crate) fn name(&self) -> String {
         let Shape { block, depth } = self.shape;
         let access = if self.access == Access::Read { "reads" } else { "overwrites" };
-        format!("io_uring direct {access}, {depth} x {} KiB", block / KIB)
+        let then = if self.syncs { ", then fsync" } else { "" };
+        format!("io_uring direct {access}, {depth} x {} KiB{then}", block / KIB)
     }
 
     fn new(file: &File, access: Access) -> Result<Self> {
@@ -109,7 +116,18 @@ impl DirectIo {
         let is_registered = unsafe { ring.submitter().register_buffers(&[whole]) }.is_ok();
         let (buffered, len) = (file.try_clone()?, file.metadata()?.len().try_into()?);
         let (shape, slots) = (SHAPES[0], Vec::new());
-        Ok(Self { ring, memory, is_registered, direct, buffered, len, access, shape, slots })
+        Ok(Self {
+            ring,
+            memory,
+            is_registered,
+            direct,
+            buffered,
+            len,
+            access,
+            syncs: false,
+            shape,
+            slots,
+        })
     }
 
     /// Tries each shape on its own part of the file, then the first three again, since one short
@@ -188,7 +206,10 @@ impl DirectIo {
 impl Side for DirectIo {
     fn round(&mut self) -> Result<f64> {
         drop_from_cache(&self.buffered)?;
-        gb_per_second(self.len, || self.pass(0..self.len))
+        gb_per_second(self.len, || {
+            self.pass(0..self.len)?;
+            if self.syncs { Ok(self.direct.sync_all()?) } else { Ok(()) }
+        })
     }
 
     /// Every block's length was checked as it completed. This compares those still in memory.

@@ -57,7 +57,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("file-to-device", |s| spill(s, Load::new(s, Tier::File)?, Access::Read)),
         Case::new("device-to-file", |s| spill(s, Offload::new(s, Tier::File)?, Access::Write)),
         Case::new("checkpoint-to-device", checkpoint),
-        Case::new("save", |s| spill(s, Save::new(s)?, Access::Write)),
+        Case::new("save", save),
     ]);
     cases.extend(million::cases());
     cases
@@ -96,6 +96,13 @@ impl SharedLink {
 
 fn spill(settings: &Settings, mut ours: impl Side, access: Access) -> Result<Comparison> {
     let mut peer = DirectIo::scratch(&settings.dir, settings.size, access, settings.quick)?;
+    compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
+}
+
+fn save(settings: &Settings) -> Result<Comparison> {
+    let mut ours = Save::new(settings)?;
+    let mut peer =
+        DirectIo::scratch(&settings.dir, settings.size, Access::Write, settings.quick)?.durable();
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
 }
 
