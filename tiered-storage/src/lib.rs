@@ -49,6 +49,7 @@
 mod borrow;
 mod buffer;
 mod builder;
+mod cache;
 mod checkpoint;
 mod disk;
 mod error;

@@ -44,7 +44,8 @@ impl Mover {
 }
 
 impl Shared {
-    /// Returns at once, and ends the job on this thread only if it has failed already.
+    /// Returns at once, and ends the job on this thread only if it has failed already. The
+    /// scheduler must run afterwards, for the leases that wait only for an upload to be queued.
     pub(crate) fn launch(self: &Arc<Self>, mut job: Job) {
         job.span = Some(trace::span(job.source(), job.to, job.bytes, job.items.len(), job.cause()));
         let this = self.clone();
@@ -56,6 +57,7 @@ impl Shared {
             self.keeper.run(move || {
                 let mapped = this.map_pages(&job.pages);
                 this.go_on(job, mapped, Self::start);
+                this.update(|_| {});
             });
         }
     }
@@ -199,9 +201,6 @@ impl Shared {
         stream.after(move |outcome| {
             this.end(job, queued.and(outcome).map(|()| Vec::new()).map_err(Into::into));
         });
-        if can_lease_early {
-            self.update(|_| {});
-        }
     }
 
     fn run_on_disk(self: &Arc<Self>, mut job: Job) {

@@ -60,11 +60,30 @@ impl Shared {
 
     fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
         // Jobs first: the links shouldn't idle behind a waker.
-        effects.sort_by_key(|effect| !matches!(effect, Effect::Launch(_) | Effect::Alarm(_)));
+        let is_first = |it: &mut Effect| matches!(it, Effect::Launch(_) | Effect::RunAgain);
+        loop {
+            let mut has_launched = false;
+            for effect in effects.extract_if(.., is_first) {
+                has_launched = true;
+                if let Effect::Launch(job) = effect {
+                    let _ = catch_unwind(AssertUnwindSafe(|| self.launch(job)));
+                }
+            }
+            if !has_launched {
+                break;
+            }
+            let more = self.lock().run();
+            effects.extend(more);
+        }
+        effects.sort_by_key(|effect| match effect {
+            Effect::Alarm(_) => 0,
+            Effect::CatchUp => 2,
+            _ => 1,
+        });
         for effect in effects {
             // One user's panicking waker or destructor must not strand the others' leases.
             let _ = catch_unwind(AssertUnwindSafe(|| match effect {
-                Effect::Launch(job) => self.launch(job),
+                Effect::Launch(_) | Effect::RunAgain => {}
                 Effect::Alarm(at) => self.keeper.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
                 Effect::ReplyUnmapped(reply, outcome) => {
@@ -73,6 +92,10 @@ impl Shared {
                         this.unmap_retired();
                         reply.send(&this, outcome);
                     });
+                }
+                Effect::CatchUp => {
+                    let this = self.clone();
+                    self.keeper.run(move || this.lock().catch_up());
                 }
                 Effect::Unmap => {
                     let this = self.clone();

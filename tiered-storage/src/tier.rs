@@ -59,6 +59,10 @@ impl Tiers {
         self.0 == 0
     }
 
+    pub(crate) fn fastest(self) -> Option<Tier> {
+        Tier::ALL.get(self.0.trailing_zeros() as usize).copied()
+    }
+
     /// Fastest first.
     pub(crate) fn iter(self) -> impl Iterator<Item = Tier> {
         Tier::ALL.into_iter().filter(move |&tier| self.has(tier))

@@ -1,9 +1,14 @@
 //! Ranking buffers that are in no declared order, for eviction.
 
 mod guarded;
+mod journal;
 mod reuse_distance;
 
-pub(crate) use self::{guarded::Guarded, reuse_distance::ReuseDistance};
+pub(crate) use self::{
+    guarded::Guarded,
+    journal::{Journal, News},
+    reuse_distance::ReuseDistance,
+};
 use crate::BufferId;
 
 /// Decides which buffers leave a tier first. Each tier has a policy of its own.
@@ -11,7 +16,8 @@ use crate::BufferId;
 /// A policy only ranks. The store skips what is leased or pinned, and evicts only as much as makes
 /// a large enough hole. Buffers in a [`Plan`](crate::Plan) are ranked by the plan instead.
 ///
-/// The methods run under the store's lock, so they must be quick and must not use the store.
+/// The methods run under the store's lock, so they must be quick and must not use the store. They
+/// are told of events in order, and of all of them before they are asked for victims.
 /// A wrong policy costs only speed: buffers that it leaves out are evicted last, and after a panic
 /// the default policy takes over.
 ///

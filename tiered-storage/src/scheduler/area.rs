@@ -5,7 +5,10 @@ use std::collections::{BTreeSet, VecDeque};
 use pool_alloc::Ranges;
 
 use super::RequestId;
-use crate::{BufferId, Error, Tier, policy::Policy};
+use crate::{
+    BufferId, Error, Tier,
+    policy::{Journal, Policy},
+};
 
 /// Blocks start at multiples of this, which suits both kernels and direct I/O.
 pub(crate) const ALIGNMENT: u64 = 512;
@@ -48,7 +51,7 @@ pub(super) enum Space {
 
 pub(crate) struct Area {
     pub(super) space: Space,
-    pub(super) policy: Box<dyn Policy>,
+    pub(super) journal: Journal,
     /// Room is given strictly in this order, so that large buffers don't starve.
     pub(super) line: VecDeque<Need>,
     /// Victims whose memory hasn't been released yet.
@@ -90,7 +93,7 @@ impl Area {
     fn new(space: Space, policy: Box<dyn Policy>) -> Self {
         Self {
             space,
-            policy,
+            journal: Journal::new(policy),
             line: VecDeque::new(),
             leaving: BTreeSet::new(),
             moves: 0,

@@ -142,6 +142,15 @@ impl Entries {
         std::mem::replace(&mut self[id], Entry { references: 1, ..Entry::default() })
     }
 
+    /// Starts to fetch an entry that a loop over `ids`, now at `index`, will reach soon. A set's
+    /// entries lie anywhere, and waiting for each would take longer than all that is done to it.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, ids: &[BufferId], index: usize) {
+        if let Some(entry) = ids.get(index + 8).and_then(|&id| self.get(id)) {
+            crate::cache::prefetch(entry);
+        }
+    }
+
     /// `None` if they are the same.
     pub(super) fn pair(&mut self, ids: [BufferId; 2]) -> Option<[&mut Entry; 2]> {
         self.slots.get_disjoint_mut(ids.map(BufferId::index)).ok()

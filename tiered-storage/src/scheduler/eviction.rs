@@ -16,7 +16,7 @@ impl Scheduler {
     pub(super) fn evict(&mut self, id: BufferId, area: AreaId, urgent: bool) {
         let (entry, tier) = (&mut self.entries[id], area.tier());
         let is_arriving = entry.state.is_arriving_in(tier);
-        if self.areas[area].leaving.contains(&id) || !(entry.state.is_in(tier) || is_arriving) {
+        if self.areas[area].leaving.contains(&id) || !entry.state.present().has(tier) {
             if urgent {
                 entry.eviction.iter_mut().for_each(|eviction| eviction.urgent = true);
                 entry.urgency.iter().for_each(crate::disk::Urgency::raise);
@@ -77,9 +77,7 @@ impl Scheduler {
             return true;
         };
         match self.step(id, Event::Want(Goal::Evict { tier, to })) {
-            Verdict::Busy
-                if self.entries[id].state.is_in(tier)
-                    || self.entries[id].state.is_arriving_in(tier) => {}
+            Verdict::Busy if self.entries[id].state.present().has(tier) => {}
             Verdict::Needs(_) if to == Tier::File && !self.settings.can_spill => {
                 self.fail_eviction(id, Error::NoSpillDir { asked: self.entries[id].len as u64 });
             }

@@ -14,6 +14,7 @@ use crate::{
     disk::{FileCopy, Urgency},
     place::Place,
     state::{Event, Goal},
+    tier::Tiers,
 };
 
 /// A batch commits as one. These keep it large enough to hide its own cost, and small enough for
@@ -34,6 +35,7 @@ pub(crate) struct Job {
     /// The mover opens and closes it, since a subscriber must not run under the lock.
     pub(crate) span: Option<tracing::Span>,
     cause: Cause,
+    word: &'static str,
 }
 
 impl Job {
@@ -44,11 +46,7 @@ impl Job {
 
     /// Why it runs, in a word.
     pub(crate) fn cause(&self) -> &'static str {
-        match self.cause {
-            Cause::Request(_, word) => word,
-            Cause::Eviction => "eviction",
-            Cause::Prefetch(_) => "prefetch",
-        }
+        self.word
     }
 }
 
@@ -65,7 +63,7 @@ pub(crate) struct Item {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
-    Request(RequestId, &'static str),
+    Request(RequestId),
     Eviction,
     /// For a plan, or for the hint with this number.
     Prefetch(Option<u64>),
@@ -74,6 +72,7 @@ pub(super) enum Cause {
 /// On whose behalf a move runs.
 pub(super) struct Owner {
     cause: Cause,
+    word: &'static str,
     urgent: bool,
     via: Option<Via>,
 }
@@ -86,21 +85,21 @@ impl Owner {
             Goal::Fill(_) => "gather",
             _ => "move",
         };
-        Self { cause: Cause::Request(id, word), urgent: wish.is_urgent(), via: wish.via.clone() }
+        Self { cause: Cause::Request(id), word, urgent: wish.is_urgent(), via: wish.via.clone() }
     }
 
     pub(super) fn eviction(urgent: bool) -> Self {
-        Self { cause: Cause::Eviction, urgent, via: None }
+        Self { cause: Cause::Eviction, word: "eviction", urgent, via: None }
     }
 
     pub(super) fn prefetch(hint: Option<u64>) -> Self {
-        Self { cause: Cause::Prefetch(hint), urgent: false, via: None }
+        Self { cause: Cause::Prefetch(hint), word: "prefetch", urgent: false, via: None }
     }
 }
 
 impl Scheduler {
     /// Starts a move that the state machine asked for, if there is a hole for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
         if !self.take_room(id, it.to()) {
             return false;
@@ -110,8 +109,10 @@ impl Scheduler {
             it = it.through_host();
         }
         self.step(id, Event::Start(it));
-        for area in it.tiers().iter().filter_map(|tier| self.entries[id].area(tier)) {
-            self.areas[area].moves += 1;
+        for tier in [Tier::Device, Tier::Host] {
+            if let Some(area) = self.entries[id].area(tier).filter(|_| it.tiers().has(tier)) {
+                self.areas[area].moves += 1;
+            }
         }
         let item = Item {
             id,
@@ -141,7 +142,7 @@ impl Scheduler {
         found
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_to_job(&mut self, item: Item, it: Move, owner: &Owner) {
         let takes = |job: &Job| {
             (job.from, job.to, job.cause) == (it.from(), it.to(), owner.cause)
@@ -150,8 +151,8 @@ impl Scheduler {
                 && job.items.len() < BATCH_ITEMS
         };
         // One request has at most three routes open.
-        let recent = self.open_jobs.iter().enumerate().rev().take(4);
-        let index = recent.filter(|(_, job)| takes(job)).map(|(index, _)| index).next();
+        let open = self.open_jobs.len();
+        let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open_jobs[at]));
         let index = index.unwrap_or_else(|| {
             self.open_jobs.push(Job {
                 from: it.from(),
@@ -163,6 +164,7 @@ impl Scheduler {
                 pages: Vec::new(),
                 span: None,
                 cause: owner.cause,
+                word: owner.word,
             });
             self.open_jobs.len() - 1
         });
@@ -183,11 +185,13 @@ impl Scheduler {
 
     /// Every copy of an upload is on a stream, and ends at `arrival`.
     pub(crate) fn job_queued(&mut self, job: &Job, arrival: &StreamEvent) {
-        for item in &job.items {
-            self.step(item.id, Event::Queued);
-            self.entries[item.id].arrival = Some(arrival.clone());
+        let ids: Vec<_> = job.items.iter().map(|item| item.id).collect();
+        for (index, &id) in ids.iter().enumerate() {
+            self.entries.prefetch(&ids, index);
+            self.step(id, Event::Queued);
+            self.entries[id].arrival = Some(arrival.clone());
         }
-        self.changed.extend(job.items.iter().rev().map(|item| item.id));
+        self.changed.extend(ids.iter().rev());
     }
 
     /// Nothing touches the job's memory any more. A job to a file brings a copy for each item.
@@ -200,16 +204,19 @@ impl Scheduler {
             job.items.iter().filter(|it| it.through.is_some()).map(|it| it.len).sum();
         // Their file copies go too, so that an extent is free by the time its move is reported.
         let ids: Vec<_> = job.items.drain(..).map(|item| item.id).collect();
-        for &id in &ids {
+        for (index, &id) in ids.iter().enumerate() {
+            self.entries.prefetch(&ids, index);
             let entry = &mut self.entries[id];
             (entry.arrival, entry.urgency) = (None, None);
             if let Some(copy) = copies.next() {
                 entry.file = Some(copy);
             }
-            let tiers = entry.state.moving().into_iter().flat_map(|it| it.tiers().iter());
-            for area in tiers.filter_map(|tier| entry.area(tier)) {
-                self.areas[area].moves -= 1;
-                self.areas[area].changed = true;
+            let tiers = entry.state.moving().map_or(Tiers::NONE, |it| it.tiers());
+            for tier in [Tier::Device, Tier::Host] {
+                if let Some(area) = entry.area(tier).filter(|_| tiers.has(tier)) {
+                    self.areas[area].moves -= 1;
+                    self.areas[area].changed = true;
+                }
             }
             self.step(id, if error.is_none() { Event::Finished } else { Event::Failed });
         }
@@ -223,10 +230,10 @@ impl Scheduler {
                 self.prefetch_ended(hint, ids.len(), job.bytes, error)
             }
             // A wake that is being undone has its error, and must wait for its other loads.
-            (Cause::Request(id, _), _)
+            (Cause::Request(id), _)
                 if job.to == Tier::Device
                     && self.requests.get(&id).is_some_and(|it| it.is_undoing()) => {}
-            (Cause::Request(id, _), Some(error)) => self.finish(id, Err(error)),
+            (Cause::Request(id), Some(error)) => self.finish(id, Err(error)),
             (Cause::Eviction, Some(error)) => {
                 ids.into_iter().for_each(|id| self.fail_eviction(id, error.clone()));
             }

@@ -21,7 +21,8 @@ pub(crate) struct Grant {
 impl Scheduler {
     pub(super) fn grant(&mut self, buffers: Vec<BufferId>, tier: Tier, access: Access) -> Grant {
         let (mut places, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
-        for &id in &buffers {
+        for (index, &id) in buffers.iter().enumerate() {
+            self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
             let entry = &self.entries[id];
             places.extend(self.place(id, tier).map(|place| (place, entry.len)));

@@ -9,7 +9,7 @@ use super::{
     area::{AreaId, Space},
     pages::{PageId, Seat},
 };
-use crate::{BufferId, Tier, place::Place, tier::Tiers};
+use crate::{BufferId, Tier, place::Place, policy::News, tier::Tiers};
 
 impl Scheduler {
     /// Says whether there was room.
@@ -32,19 +32,20 @@ impl Scheduler {
             }
             (Space::Pages { .. }, None) => return false,
         }
-        let used = self.used(tier);
+        let used = match tier {
+            Tier::Device => self.areas[AreaId::Device].used() + self.areas[AreaId::Stable].used(),
+            _ => self.areas[area].used(),
+        };
         let peak = &mut self.stats.tiers[tier as usize].peak;
         *peak = used.max(*peak);
         true
     }
 
-    #[inline]
-    pub(super) fn used(&self, tier: Tier) -> u64 {
-        let areas = AreaId::ALL.into_iter().filter(|area| area.tier() == tier);
-        areas.map(|area| self.areas[area].used()).sum()
+    pub(super) fn release(&mut self, id: BufferId, tiers: Tiers) {
+        tiers.iter().for_each(|tier| self.release_in(id, tier));
     }
 
-    pub(super) fn release(&mut self, id: BufferId, tier: Tier) {
+    fn release_in(&mut self, id: BufferId, tier: Tier) {
         let entry = &mut self.entries[id];
         let Some(area) = entry.area(tier) else {
             match tier {
@@ -85,7 +86,7 @@ impl Scheduler {
     }
 
     /// Where the buffer's memory in `tier` is, if it has any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(&self, id: BufferId, tier: Tier) -> Option<Place> {
         let entry = &self.entries[id];
         match (tier, entry.area(tier)) {
@@ -106,10 +107,9 @@ impl Scheduler {
     #[inline]
     pub(super) fn rank(&mut self, id: BufferId) {
         let entry = &self.entries[id];
-        let ranks = |tier| {
-            let is_there = entry.state.is_in(tier) || entry.state.is_arriving_in(tier);
-            Tiers::only(tier).when(is_there && entry.pins[tier as usize] == 0)
-        };
+        let present = entry.state.present();
+        let ranks =
+            |tier| Tiers::only(tier).when(present.has(tier) && entry.pins[tier as usize] == 0);
         let tiers = ranks(Tier::Device) | ranks(Tier::Host);
         self.set_ranked(id, tiers.when(entry.plans == 0 && entry.len > 0));
     }
@@ -121,12 +121,12 @@ impl Scheduler {
             if tiers.has(tier) != entry.ranked.has(tier)
                 && let Some(area) = entry.area(tier)
             {
-                let policy = &mut self.areas[area].policy;
+                let journal = &mut self.areas[area].journal;
                 if tiers.has(tier) {
-                    policy.entered(id, entry.len);
+                    journal.note(News::Entered(id, entry.len));
                     entry.ranked = entry.ranked | Tiers::only(tier);
                 } else {
-                    policy.left(id);
+                    journal.note(News::Left(id));
                     entry.ranked = entry.ranked - Tiers::only(tier);
                 }
             }

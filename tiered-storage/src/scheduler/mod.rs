@@ -47,6 +47,7 @@ use crate::{
     BufferId, Result, State, Tier,
     disk::DirectSwitch,
     place::Bases,
+    policy::News,
     state::{self, Event, Goal, Verdict},
     stats::Stats,
 };
@@ -84,6 +85,9 @@ pub(crate) struct Settings {
 /// Work for whoever unlocks the scheduler.
 pub(crate) enum Effect {
     Launch(Job),
+    RunAgain,
+    /// Call [`Scheduler::catch_up`], on a thread that nobody waits for.
+    CatchUp,
     Reply(Box<dyn Reply>, Result<Grant>),
     /// A reply that must wait until the retired pages are unmapped.
     ReplyUnmapped(Box<dyn Reply>, Result<Grant>),
@@ -134,13 +138,17 @@ impl Scheduler {
         self.stats.moved[from as usize][to as usize] += bytes as u64;
     }
 
-    /// Takes everything as far as it can go, and returns what must be done about it.
+    /// Takes everything as far as it can go, and returns what must be done about it. It stops
+    /// early, with [`Effect::RunAgain`], so that a long request's first jobs can start.
     pub(crate) fn run(&mut self) -> Vec<Effect> {
         loop {
             if let Some(id) = self.changed.pop() {
                 self.review(id);
             } else if let Some(id) = self.runnable.pop_front() {
-                self.advance(id);
+                if self.advance(id).is_break() {
+                    self.effects.push(Effect::RunAgain);
+                    break;
+                }
             } else if let Some(id) = AreaId::ALL.into_iter().rfind(|&id| self.areas[id].changed) {
                 self.areas[id].changed = false;
                 self.serve_line(id);
@@ -149,28 +157,44 @@ impl Scheduler {
             }
         }
         self.effects.extend(self.open_jobs.drain(..).map(Effect::Launch));
+        match self.areas.iter().map(|area| area.journal.backlog()).sum() {
+            0 => {}
+            1..256 | 100_000.. => self.catch_up(),
+            _ if self.requests.is_empty() => self.effects.push(Effect::CatchUp),
+            _ => {}
+        }
         std::mem::take(&mut self.effects)
     }
 
+    /// Tells the policies all that has happened.
+    pub(crate) fn catch_up(&mut self) {
+        self.areas.iter_mut().for_each(|area| area.journal.catch_up());
+    }
+
     /// Feeds the state machine, and carries out what concerns the buffer's own memory.
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, id: BufferId, event: Event) -> Verdict {
-        let before = self.entries[id].state;
+        let state = &mut self.entries[id].state;
+        let before = *state;
         let (after, actions) = state::step(before, event);
         debug_assert_ne!(actions.verdict, Verdict::Impossible, "{event:?} in {before:?}");
-        if after != before {
-            self.entries[id].state = after;
-            for tier in actions.release.iter() {
-                self.release(id, tier);
-            }
+        *state = after;
+        if !actions.release.is_empty() {
+            self.release(id, actions.release);
+        }
+        if after.present() != before.present() {
             self.rank(id);
-            if after.awaits_only_streams()
-                && let Some(area) = self.entries[id].area(Tier::Device)
-            {
-                self.areas[area].leaving.insert(id);
-            }
+        }
+        if after.awaits_only_streams() {
+            self.note_leaving(id);
         }
         actions.verdict
+    }
+
+    fn note_leaving(&mut self, id: BufferId) {
+        if let Some(area) = self.entries[id].area(Tier::Device) {
+            self.areas[area].leaving.insert(id);
+        }
     }
 
     /// Lets whoever waits on a buffer see its new state, and frees it if nothing names it.
@@ -192,7 +216,7 @@ impl Scheduler {
             if let Some(seat) = self.entries.remove(id).seat {
                 self.vacate(*seat);
             }
-            self.areas.iter_mut().for_each(|area| area.policy.forget(id));
+            self.areas.iter_mut().for_each(|area| area.journal.note(News::Forgotten(id)));
         }
     }
 }

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     BufferId, Error, Tier,
     order::Order,
+    policy::News,
     state::{Event, Goal, Verdict},
 };
 
@@ -116,7 +117,7 @@ impl Scheduler {
         self.prefetcher.paused = false;
         if entry.plans == 0 {
             for area in [Tier::Device, Tier::Host].into_iter().filter_map(|tier| entry.area(tier)) {
-                self.areas[area].policy.used(id);
+                self.areas[area].journal.note(News::Used(id));
             }
             return;
         }
@@ -141,7 +142,7 @@ impl Scheduler {
 
     /// Counts a gather into the buffer, or a scatter from it.
     pub(super) fn note_exchange(&mut self, id: BufferId, goal: Goal) {
-        self.areas[AreaId::Host].policy.used(id);
+        self.areas[AreaId::Host].journal.note(News::Used(id));
         match (goal, self.entries[id].state.tier()) {
             (Goal::Borrow, Some(Tier::File)) => self.stats.misses += 1,
             (Goal::Borrow, Some(_)) => self.stats.hits += 1,

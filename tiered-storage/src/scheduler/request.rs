@@ -6,6 +6,7 @@
 
 use std::{
     collections::HashMap,
+    ops::ControlFlow,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,6 +25,9 @@ use crate::{
     shared::Shared,
     state::{Access, Event, Goal, Verdict},
 };
+
+/// A request for more buffers than this has the moves of the first so many launched ahead.
+const FIRST_SLICE: usize = 1024;
 
 /// Older requests sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,7 +139,10 @@ impl Scheduler {
         let checked = self.check(&request);
         match (&checked, request.wish.goal, &request.wish.via) {
             (Ok(()), Goal::Lease(tier, _), _) => {
-                request.members.iter().for_each(|&member| self.note_use(member, tier));
+                for (index, &member) in request.members.iter().enumerate() {
+                    self.entries.prefetch(&request.members, index);
+                    self.note_use(member, tier);
+                }
             }
             (Ok(()), goal, Some(Via::Spans(_))) => {
                 request.members.iter().for_each(|&member| self.note_exchange(member, goal));
@@ -149,8 +156,10 @@ impl Scheduler {
     }
 
     pub(super) fn enqueue(&mut self, id: RequestId, request: &mut Request) {
-        let mut behind = 0;
+        let (mut behind, mut index) = (0, 0);
         request.members.retain(|&member| {
+            self.entries.prefetch(&request.wish.buffers, index);
+            index += 1;
             let queue = &mut self.entries[member].queue;
             let is_new = queue.last() != Some(&id);
             if is_new {
@@ -167,7 +176,7 @@ impl Scheduler {
             // Others may have written to its buffers while it was out of their queues.
             request.stage = Stage::Discarding;
         }
-        request.todo.clone_from(&request.members);
+        request.todo.clear();
         self.runnable.push_back(id);
     }
 
@@ -204,8 +213,19 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn advance(&mut self, id: RequestId) {
+    /// Breaks if the request has more to do once the jobs so far have been launched.
+    pub(super) fn advance(&mut self, id: RequestId) -> ControlFlow<()> {
         self.advance_with(id, false);
+        if self
+            .requests
+            .get(&id)
+            .is_some_and(|it| it.behind == 0 && it.waiting > 0 && !it.todo.is_empty())
+            && !self.parked.contains_key(&id)
+        {
+            self.runnable.push_front(id);
+            return ControlFlow::Break(());
+        }
+        ControlFlow::Continue(())
     }
 
     /// Starts over with every member, ahead of the line: a hole has been cleared for them.
@@ -219,7 +239,7 @@ impl Scheduler {
         if let Some(request) = self.requests.get_mut(&id) {
             request.leave_lines(id, &mut self.areas);
             request.waiting = 0;
-            request.todo.clone_from(&request.members);
+            request.todo.clear();
             request.members.iter().for_each(|&member| self.entries[member].watched = false);
             self.runnable.push_back(id);
         }
@@ -255,26 +275,35 @@ impl Scheduler {
         request: &mut Request,
         jumps_line: bool,
     ) -> Result<bool, Stop> {
-        let todo = std::mem::take(&mut request.todo);
-        for &member in &todo {
-            self.pursue_member(id, request, member, jumps_line)?;
+        let mut todo = std::mem::take(&mut request.todo);
+        // With nothing left to wait for, one look at them all is enough.
+        let looks_at_all = request.waiting == 0;
+        if looks_at_all {
+            todo.clone_from(&request.members);
         }
-        if request.waiting == 0 && todo.len() < request.members.len() {
-            // An older request may have evicted a member since it was found ready.
-            for index in 0..request.members.len() {
-                let member = request.members[index];
-                self.pursue_member(id, request, member, jumps_line)?;
+        let owner = Owner::of(id, &request.wish);
+        for (index, &member) in todo.iter().enumerate() {
+            if index == FIRST_SLICE && looks_at_all && !jumps_line && request.waiting > 0 {
+                request.todo = todo.split_off(index);
+                return Ok(false);
             }
+            self.entries.prefetch(&todo, index);
+            self.pursue_member(id, request, member, &owner, jumps_line)?;
+        }
+        if request.waiting == 0 && !looks_at_all {
+            // An older request may have evicted a member since it was found ready.
+            return self.pursue(id, request, jumps_line);
         }
         Ok(request.waiting == 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pursue_member(
         &mut self,
         id: RequestId,
         request: &mut Request,
         member: BufferId,
+        owner: &Owner,
         jumps_line: bool,
     ) -> Result<(), Stop> {
         let Some(goal) = request.goal_for(member) else { return Ok(()) };
@@ -313,7 +342,7 @@ impl Scheduler {
                         .or_insert(it.from().map_or(Goal::Discard, |_| evict));
                 }
                 let may_try = jumps_line || area.is_none_or(|it| self.areas[it].line.is_empty());
-                if may_try && self.try_start(member, it, &Owner::of(id, &request.wish)) {
+                if may_try && self.try_start(member, it, owner) {
                     self.entries[member].watched = true;
                 } else if let Some(area) = area {
                     let (waiter, len) = (Waiter::Request(id), self.entries[member].footprint(area));
@@ -327,7 +356,7 @@ impl Scheduler {
     }
 
     /// What the state machine says to a request's goal. An eviction is never interrupted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn verdict(&mut self, member: BufferId, goal: Goal) -> Verdict {
         match self.entries[member].eviction {
             Some(_) => Verdict::Busy,

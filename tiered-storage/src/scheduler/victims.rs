@@ -60,6 +60,7 @@ impl Scheduler {
     /// Starts evictions that make holes for as many of `needs` as it can, in order. Says whether
     /// the first of them gets one.
     pub(super) fn evict_for(&mut self, needs: &[u64], search: Search) -> bool {
+        self.areas[search.area].journal.catch_up();
         let area = &self.areas[search.area];
         let marks = match area.space {
             Space::Extents(_) => Marks::Extents(Windows::default()),
@@ -85,8 +86,8 @@ impl Hunt<'_> {
             self.take()?;
         }
 
-        let mut ranked = area.policy.victims().peekable();
-        let cold = std::iter::from_fn(|| ranked.next_if(|&id| !area.policy.is_hot(id)));
+        let mut ranked = area.journal.policy().victims().peekable();
+        let cold = std::iter::from_fn(|| ranked.next_if(|&id| !area.journal.policy().is_hot(id)));
         if purpose == Purpose::Cache {
             return self.offer_idle_first(cold.take(CACHE_LOOKS));
         }

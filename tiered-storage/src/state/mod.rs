@@ -114,8 +114,8 @@ pub(crate) struct Actions {
     pub(crate) release: Tiers,
 }
 
-/// The state machine.
-#[inline]
+/// The state machine. Inlined where the event is known, it is a few instructions.
+#[inline(always)]
 pub(crate) fn step(before: State, event: Event) -> (State, Actions) {
     let mut state = before;
     let Some(verdict) = state.apply(event) else {
@@ -129,7 +129,7 @@ pub(crate) fn step(before: State, event: Event) -> (State, Actions) {
 impl State {
     /// The fastest tier that has the bytes, or `None` if the buffer holds no data.
     pub fn tier(&self) -> Option<Tier> {
-        self.valid.iter().next()
+        self.valid.fastest()
     }
 
     /// Whether the buffer has been written, and not discarded since.
@@ -174,6 +174,12 @@ impl State {
         self.borrowers > 0
     }
 
+    /// The tiers in which it can be leased at once.
+    #[inline(always)]
+    pub(crate) fn present(&self) -> Tiers {
+        self.valid | self.moving.map_or(Tiers::NONE, |it| Tiers::only(it.to).when(it.queued))
+    }
+
     /// Whether `tier`'s copy can be leased, and is only waiting for its upload to end.
     pub(crate) fn is_arriving_in(&self, tier: Tier) -> bool {
         self.moving.is_some_and(|it| it.queued && it.to == tier)
@@ -198,13 +204,14 @@ impl State {
     }
 
     /// The tiers whose memory can't be released.
+    #[inline(always)]
     fn needed(&self) -> Tiers {
         let moving = self.moving.map_or(Tiers::NONE, |it| it.tiers());
         self.valid | self.leased() | moving | Tiers::only(Tier::Device).when(self.is_draining())
     }
 
     /// `None` if the event is impossible.
-    #[inline]
+    #[inline(always)]
     fn apply(&mut self, event: Event) -> Option<Verdict> {
         match event {
             Event::Want(goal) => return Some(self.want(goal)),
@@ -250,7 +257,7 @@ impl State {
         Some(Verdict::Ready)
     }
 
-    #[inline]
+    #[inline(always)]
     fn want(&mut self, goal: Goal) -> Verdict {
         match goal {
             Goal::Lease(tier, access) => self.lease(tier, access),
@@ -276,7 +283,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lease(&self, tier: Tier, access: Access) -> Verdict {
         if self.writer.is_some() || (access == Access::Write && self.is_leased()) {
             return Verdict::Leased;
@@ -294,7 +301,7 @@ impl State {
     }
 
     /// Asks for a copy in a tier that has none. With no source, the copy is zeros.
-    #[inline]
+    #[inline(always)]
     fn bring(&self, to: Tier, leaves: bool) -> Verdict {
         let from = if self.is_in(Tier::Host) { Some(Tier::Host) } else { self.tier() };
         let it = Move { from, to, leaves, through_host: false, queued: false };
@@ -307,6 +314,7 @@ impl State {
         }
     }
 
+    #[inline(always)]
     fn can_start(&self, it: Move) -> bool {
         self.moving.is_none()
             && self.writer.is_none()
@@ -324,6 +332,7 @@ impl State {
     }
 
     /// Drops copies. The goal is reached once their memory has gone too.
+    #[inline(always)]
     fn give_up(&mut self, tiers: Tiers) -> Verdict {
         if self.leased().meets(tiers) {
             return Verdict::Leased;
