@@ -3,7 +3,7 @@
 use std::{
     fmt,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
@@ -185,14 +185,23 @@ impl StoreBuilder {
                 None => Box::new(ReuseDistance::new(budget)),
             }
         };
-        let scheduler = Mutex::new(Scheduler::new(
-            settings,
+        let areas = [
             Area::of_extents(on_device, policy(Tier::Device, on_device)),
             Area::of_pages(stable, policy(Tier::Device, stable)),
             Area::of_extents(on_host, policy(Tier::Host, on_host)),
-        ));
+        ];
         let ((keeper, inbox), mover) = (Keeper::new(), Mover::new(&device)?);
-        let shared = Arc::new(Shared { device, scheduler, mover, disk, keeper, memory });
+        let shared = Arc::new_cyclic(|weak: &Weak<Shared>| {
+            let weak = weak.clone();
+            // The scheduler runs only under a handle to the store, so the upgrade succeeds.
+            let hand_over = move |job| {
+                if let Some(shared) = weak.upgrade() {
+                    shared.clone().keeper.run(move || shared.launch(job));
+                }
+            };
+            let scheduler = Mutex::new(Scheduler::new(settings, areas, Box::new(hand_over)));
+            Shared { device, scheduler, mover, disk, keeper, memory }
+        });
 
         let weak = Arc::downgrade(&shared);
         inbox.start(move || _ = weak.upgrade().map(|shared| shared.update(Scheduler::expire)))?;

@@ -7,28 +7,23 @@ use std::{
 
 use device_backend::{DevicePtr, Stream};
 
-use crate::{BufferId, Error, Result, lock};
+use crate::{BufferId, Error, Result, latch::Latch, lock};
 
 /// One buffer's bytes in the caller's device memory, end to end.
 pub(crate) type Spans = Arc<[(DevicePtr, usize)]>;
 
-type Waiter = Box<dyn FnOnce(Result<()>) + Send>;
+type Finish = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// Whatever can touch the spans holds this, so its drop is when the caller gets them back.
 pub(crate) struct Exchange {
     /// Sorted by buffer.
     spans: Vec<(BufferId, Spans)>,
-    latch: Mutex<Latch>,
+    /// Copies wait here, on the host, for the caller's stream. Making one of the store's own
+    /// streams wait for it would let one stalled caller stall every other.
+    pub(crate) ready: Latch<()>,
     /// The first error.
     outcome: Mutex<Result<()>>,
-    finish: Mutex<Option<Waiter>>,
-}
-
-/// Copies wait here, on the host, for the caller's stream. Making one of the store's own streams
-/// wait for it would let one stalled caller stall every other.
-enum Latch {
-    Closed(Vec<Waiter>),
-    Open(Result<()>),
+    finish: Mutex<Option<Finish>>,
 }
 
 impl Exchange {
@@ -41,16 +36,16 @@ impl Exchange {
         spans.sort_unstable_by_key(|&(id, _)| id);
         let this = Arc::new(Self {
             spans,
-            latch: Mutex::new(Latch::Closed(Vec::new())),
+            ready: Latch::new(),
             outcome: Mutex::new(Ok(())),
             finish: Mutex::new(Some(Box::new(finish))),
         });
         let ready = stream.record();
         if ready.is_done() {
-            this.open(ready.wait().map_err(Into::into));
+            this.ready.open(ready.wait().map_err(Into::into));
         } else {
             let this = this.clone();
-            stream.after(move |outcome| this.open(outcome.map_err(Into::into)));
+            stream.after(move |outcome| this.ready.open(outcome.map_err(Into::into)));
         }
         this
     }
@@ -64,26 +59,10 @@ impl Exchange {
         &self.spans[self.spans.partition_point(|&(other, _)| other < id)].1
     }
 
-    /// Calls `then`, perhaps at once, with the outcome of the caller's earlier work.
-    pub(crate) fn when_ready(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
-        let outcome = match &mut *lock(&self.latch) {
-            Latch::Closed(waiters) => return waiters.push(Box::new(then)),
-            Latch::Open(outcome) => outcome.clone(),
-        };
-        then(outcome);
-    }
-
     pub(crate) fn fail(&self, error: Error) {
         let mut outcome = lock(&self.outcome);
         if outcome.is_ok() {
             *outcome = Err(error);
-        }
-    }
-
-    fn open(&self, outcome: Result<()>) {
-        let before = mem::replace(&mut *lock(&self.latch), Latch::Open(outcome.clone()));
-        if let Latch::Closed(waiters) = before {
-            waiters.into_iter().for_each(|waiter| waiter(outcome.clone()));
         }
     }
 }

@@ -46,13 +46,21 @@ impl Held {
         }
         let stream = stream.cloned();
         let goal = Goal::Lease(if stream.is_some() { Tier::Device } else { Tier::Host }, access);
-        shared.request(goal, buffers, None, move |shared, Grant { buffers, places, after }| {
-            let held = Self { shared: shared.clone(), buffers, places, access, stream };
-            if let Some(stream) = &held.stream {
-                after.iter().try_for_each(|event| stream.wait_event(event))?;
-            }
-            Ok(wrap(held))
-        })
+        shared.request(
+            goal,
+            buffers,
+            None,
+            move |shared, Grant { buffers, places, after, arrivals }| {
+                let held = Self { shared: shared.clone(), buffers, places, access, stream };
+                if let Some(stream) = &held.stream {
+                    after.iter().try_for_each(|event| stream.wait_event(event))?;
+                    for outcome in arrivals.iter().filter_map(|arrival| arrival.outcome()) {
+                        stream.wait_event(&outcome?)?;
+                    }
+                }
+                Ok(wrap(held))
+            },
+        )
     }
 
     fn device_span(&self, index: usize) -> Option<(DevicePtr, usize)> {

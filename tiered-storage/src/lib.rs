@@ -56,6 +56,7 @@ mod error;
 mod exchange;
 mod fallback;
 mod keeper;
+mod latch;
 mod lease;
 mod lent;
 mod mover;

@@ -44,20 +44,18 @@ impl Mover {
 }
 
 impl Shared {
-    /// Returns at once, and ends the job on this thread only if it has failed already. The
-    /// scheduler must run afterwards, for the leases that wait only for an upload to be queued.
+    /// Returns at once, and ends the job on this thread only if it has failed already.
     pub(crate) fn launch(self: &Arc<Self>, mut job: Job) {
         job.span = Some(trace::span(job.source(), job.to, job.bytes, job.items.len(), job.cause()));
         let this = self.clone();
         if let Some(Via::Spans(exchange)) = job.via.clone() {
-            exchange.when_ready(move |ready| this.go_on(job, ready, Self::start));
+            exchange.ready.when_open(move |ready| this.go_on(job, ready, Self::start));
         } else if job.pages.is_empty() {
             self.start(job);
         } else {
             self.keeper.run(move || {
                 let mapped = this.map_pages(&job.pages);
                 this.go_on(job, mapped, Self::start);
-                this.update(|_| {});
             });
         }
     }
@@ -94,7 +92,12 @@ impl Shared {
 
     fn end(self: &Arc<Self>, mut job: Job, outcome: Result<Vec<FileCopy>>) {
         (job.span, job.pages) = Default::default();
+        // Those who were promised the upload hear of its failure once the buffers are at rest.
+        let broken = job.arrival.take().zip(outcome.as_ref().err().cloned());
         self.update(|scheduler| scheduler.job_ended(job, outcome));
+        if let Some((arrival, error)) = broken {
+            arrival.open(Err(error));
+        }
     }
 
     /// On the keeper's thread, which alone maps and unmaps.
@@ -191,16 +194,20 @@ impl Shared {
                 }),
             }
         };
-        let can_lease_early = queued.is_ok() && job.from == Some(Tier::Host) && job.via.is_none();
-        if can_lease_early {
-            let arrival = stream.record();
-            // Only noted for now: the job must be in its callback before any waker can block.
-            self.lock().job_queued(&job, &arrival);
+        let mut kept = None;
+        match (&job.arrival, &queued) {
+            (Some(arrival), Ok(())) => kept = Some((arrival.clone(), stream.record())),
+            (Some(_), Err(_)) => self.lock().withdraw_promise(&job),
+            (None, _) => {}
         }
         let this = self.clone();
         stream.after(move |outcome| {
             this.end(job, queued.and(outcome).map(|()| Vec::new()).map_err(Into::into));
         });
+        // Only now: the job must be in its callback before any waker can block.
+        if let Some((arrival, event)) = kept {
+            arrival.open(Ok(event));
+        }
     }
 
     fn run_on_disk(self: &Arc<Self>, mut job: Job) {

@@ -60,30 +60,15 @@ impl Shared {
 
     fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
         // Jobs first: the links shouldn't idle behind a waker.
-        let is_first = |it: &mut Effect| matches!(it, Effect::Launch(_) | Effect::RunAgain);
-        loop {
-            let mut has_launched = false;
-            for effect in effects.extract_if(.., is_first) {
-                has_launched = true;
-                if let Effect::Launch(job) = effect {
-                    let _ = catch_unwind(AssertUnwindSafe(|| self.launch(job)));
-                }
-            }
-            if !has_launched {
-                break;
-            }
-            let more = self.lock().run();
-            effects.extend(more);
-        }
         effects.sort_by_key(|effect| match effect {
-            Effect::Alarm(_) => 0,
+            Effect::Launch(_) | Effect::Alarm(_) => 0,
             Effect::CatchUp => 2,
             _ => 1,
         });
         for effect in effects {
             // One user's panicking waker or destructor must not strand the others' leases.
             let _ = catch_unwind(AssertUnwindSafe(|| match effect {
-                Effect::Launch(_) | Effect::RunAgain => {}
+                Effect::Launch(job) => self.launch(job),
                 Effect::Alarm(at) => self.keeper.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
                 Effect::ReplyUnmapped(reply, outcome) => {
@@ -176,8 +161,15 @@ pub(crate) fn reply_with<T: Send + 'static>(
 ) -> (Pending<T>, Box<dyn Reply>) {
     struct Resolver<T, F>(Completer<T, Error>, F);
 
-    impl<T: Send, F: FnOnce(&Arc<Shared>, Grant) -> Result<T> + Send> Reply for Resolver<T, F> {
+    impl<T: Send + 'static, F: FnOnce(&Arc<Shared>, Grant) -> Result<T> + Send + 'static> Reply
+        for Resolver<T, F>
+    {
         fn send(self: Box<Self>, shared: &Arc<Shared>, outcome: Result<Grant>) {
+            let mut arrivals = outcome.iter().flat_map(|grant| &grant.arrivals);
+            if let Some(unqueued) = arrivals.rfind(|it| it.outcome().is_none()).cloned() {
+                let shared = shared.clone();
+                return unqueued.when_open(move |_| self.send(&shared, outcome));
+            }
             let Self(completer, finish) = *self;
             completer.complete(outcome.and_then(|grant| finish(shared, grant)));
         }

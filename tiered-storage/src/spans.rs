@@ -80,7 +80,7 @@ impl Store {
                     Err(error) => return exchange.fail(error),
                 };
                 let scatter = Arc::new(Scatter { borrowed, exchange: exchange.clone() });
-                exchange.when_ready(move |ready| match ready {
+                exchange.ready.when_open(move |ready| match ready {
                     Ok(()) => scatter.start(&spans),
                     Err(error) => scatter.exchange.fail(error),
                 });

@@ -2,8 +2,12 @@
 
 use std::{
     ffi::{c_int, c_void},
+    fs::File,
     io,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::{
+        fd::{AsRawFd, BorrowedFd},
+        unix::fs::OpenOptionsExt,
+    },
     ptr,
     sync::OnceLock,
 };
@@ -14,6 +18,7 @@ use super::Cuda;
 use crate::{
     DevicePtr, Error, Result,
     ability::{DIRECT_IO, DirectIo, RawFile},
+    direct_file::status_flags,
     driver_lock,
 };
 
@@ -92,6 +97,30 @@ impl Status {
     }
 }
 
+/// What a [`RawFile`] points to.
+struct Registered {
+    handle: *mut c_void,
+    _file: File,
+}
+
+/// cuFile refuses a descriptor with flags that it doesn't expect, such as `O_TMPFILE`.
+fn reopen_plainly(fd: BorrowedFd<'_>) -> Result<File> {
+    let (flags, path) = (status_flags(fd)?, format!("/proc/thread-self/fd/{}", fd.as_raw_fd()));
+    let mut options = File::options();
+    let mode = flags & libc::O_ACCMODE;
+    options.read(mode != libc::O_WRONLY).write(mode != libc::O_RDONLY);
+    let file = options.custom_flags(flags & libc::O_DIRECT).open(&path);
+    file.map_err(|error| refusal(format!("{path} can't be opened: {error}")))
+}
+
+/// # Safety
+///
+/// The file must be open.
+unsafe fn handle_of(file: RawFile) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    unsafe { (*ptr::with_exposed_provenance::<Registered>(file.0)).handle }
+}
+
 fn refusal(reason: String) -> Error {
     Error::Unsupported { ability: DIRECT_IO, reason }
 }
@@ -109,7 +138,8 @@ fn count(call: &'static str, result: isize) -> Result<usize> {
 unsafe impl DirectIo for Cuda {
     unsafe fn open(&self, fd: BorrowedFd<'_>) -> Result<RawFile> {
         let (mut file, mut handle) = (ptr::null_mut(), Handle { whole: ptr::null_mut() });
-        handle.fd = fd.as_raw_fd();
+        let plain = reopen_plainly(fd)?;
+        handle.fd = plain.as_raw_fd();
         let mut description = Description { kind: DESCRIPTOR, handle, operations: ptr::null() };
         // cuFile allocates and pins buffers of its own.
         let _guard = driver_lock::lock();
@@ -117,16 +147,19 @@ unsafe impl DirectIo for Cuda {
             unsafe { (CuFile::get()?.register)(&raw mut file, &raw mut description) }
                 .check("cuFileHandleRegister")
         })?;
-        Ok(RawFile(file.expose_provenance()))
+        Ok(RawFile(
+            Box::into_raw(Box::new(Registered { handle: file, _file: plain })).expose_provenance(),
+        ))
     }
 
     unsafe fn close(&self, file: RawFile) {
-        let file = ptr::with_exposed_provenance_mut(file.0);
-        let _ = self.context.enter(|_| CuFile::get().map(|it| unsafe { (it.deregister)(file) }));
+        let file = unsafe { Box::from_raw(ptr::with_exposed_provenance_mut::<Registered>(file.0)) };
+        let _ =
+            self.context.enter(|_| CuFile::get().map(|it| unsafe { (it.deregister)(file.handle) }));
     }
 
     unsafe fn read(&self, file: RawFile, dst: DevicePtr, len: usize, offset: u64) -> Result<usize> {
-        let (file, offset) = (ptr::with_exposed_provenance_mut(file.0), offset.cast_signed());
+        let (file, offset) = (unsafe { handle_of(file) }, offset.cast_signed());
         self.context.enter(|_| {
             count("cuFileRead", unsafe {
                 (CuFile::get()?.read)(file, dst.as_ptr(), len, offset, 0)
@@ -141,7 +174,7 @@ unsafe impl DirectIo for Cuda {
         len: usize,
         offset: u64,
     ) -> Result<usize> {
-        let (file, offset) = (ptr::with_exposed_provenance_mut(file.0), offset.cast_signed());
+        let (file, offset) = (unsafe { handle_of(file) }, offset.cast_signed());
         self.context.enter(|_| {
             count("cuFileWrite", unsafe {
                 (CuFile::get()?.write)(file, src.as_ptr(), len, offset, 0)

@@ -4,6 +4,7 @@ mod best_fit;
 mod spans;
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -43,7 +44,7 @@ pub struct Ranges {
     /// The alignment, less one.
     mask: u64,
     /// Tells our extents from those of other instances.
-    owner: u32,
+    owner: NonZeroU32,
 }
 
 /// An allocated part of a [`Ranges`]. It stays allocated until it is passed to [`Ranges::free`].
@@ -53,7 +54,7 @@ pub struct Extent {
     offset: u64,
     len: u64,
     span: Id,
-    owner: u32,
+    owner: NonZeroU32,
 }
 
 impl Extent {
@@ -126,7 +127,7 @@ impl Ranges {
     fn with_mask(range: Range<u64>, mask: u64) -> Self {
         static OWNERS: AtomicU32 = AtomicU32::new(0);
         let start = range.start.saturating_add(mask) & !mask;
-        let owner = OWNERS.fetch_add(1, Ordering::Relaxed);
+        let owner = NonZeroU32::MIN.saturating_add(OWNERS.fetch_add(1, Ordering::Relaxed));
         let (spans, holes) = (Spans::new(), Holes::new());
         let mut ranges = Self { spans, holes, start, end: start, used: 0, mask, owner };
         ranges.extend(range.end);

@@ -5,7 +5,7 @@ use pool_alloc::Extent;
 use smallvec::SmallVec;
 
 use super::{
-    RequestId,
+    Arrival, RequestId,
     area::{AreaId, footprint},
     pages::Seat,
 };
@@ -17,42 +17,49 @@ use crate::{
     tier::Tiers,
 };
 
+/// The fields that a lease from the host touches come first, and fill three cache lines.
 #[derive(Default)]
+#[repr(C, align(64))]
 pub(super) struct Entry {
     pub(super) state: State,
     pub(super) len: usize,
-    pub(super) name: Option<Box<str>>,
     /// Its memory on the device and on the host.
     pub(super) rooms: [Option<Extent>; 2],
-    pub(super) file: Option<FileCopy>,
     /// A stable buffer's place on the device, in place of a room.
     pub(super) seat: Option<Box<Seat>>,
     /// The caller's memory, for as long as it is this buffer's copy in its tier.
     pub(super) lent: Option<Box<Lent>>,
-    /// How many guards keep it from being evicted, by tier.
-    pub(super) pins: [u32; 3],
 
-    /// The handle and queued prefetches. With none of them, an idle entry is freed.
-    pub(super) references: u32,
     /// The requests that name this buffer, oldest first. The first has the turn.
     pub(super) queue: SmallVec<[RequestId; 2]>,
-    /// Whether the request with the turn waits for the state to change.
-    pub(super) watched: bool,
-    pub(super) eviction: Option<Eviction>,
-    /// The tiers whose policy knows that the buffer is in them.
-    pub(super) ranked: Tiers,
+    /// Where streams dropped the leases that are draining.
+    pub(super) fences: SmallVec<[(Event, Access); 1]>,
+    /// Of the upload that is in flight, if it can be leased.
+    pub(super) arrival: Option<Arrival>,
+
+    /// How many guards keep it from being evicted, by tier.
+    pub(super) pins: [u32; 3],
+    /// The handle and queued prefetches. With none of them, an idle entry is freed.
+    pub(super) references: u32,
     /// How many plans name it. They rank it in place of the policies.
     pub(super) plans: u32,
+    pub(super) eviction: Option<Eviction>,
+    /// Whether the request with the turn waits for the state to change.
+    pub(super) watched: bool,
+    /// The tiers whose policy knows that the buffer is in them.
+    pub(super) ranked: Tiers,
     /// Loaded ahead of a use that hasn't come yet.
     pub(super) prefetched: bool,
 
-    /// Where streams dropped the leases that are draining.
-    pub(super) fences: SmallVec<[(Event, Access); 1]>,
-    /// The end of the queued upload that is in flight.
-    pub(super) arrival: Option<Event>,
+    pub(super) file: Option<FileCopy>,
     /// Of the disk work that is in flight.
     pub(super) urgency: Option<Urgency>,
+    pub(super) name: Option<Box<str>>,
 }
+
+/// The bytes at the start of an entry that are worth fetching ahead.
+const HOT: usize = std::mem::offset_of!(Entry, file);
+const _: () = assert!(HOT <= 3 * 64);
 
 /// A buffer is on its way out of a tier, to make room.
 #[derive(Clone, Copy)]
@@ -100,11 +107,11 @@ impl Entry {
         self.lent.as_ref().is_some_and(|lent| lent.tier == tier && !lent.writable)
     }
 
-    /// The stream work that a new device lease must wait for.
+    /// The work of earlier leases that a new one on the device must wait for.
     pub(super) fn work_before(&self, access: Access) -> impl Iterator<Item = &Event> {
         let conflicts = move |kind| access == Access::Write || kind == Access::Write;
         let fences = self.fences.iter().filter(move |(_, kind)| conflicts(*kind));
-        fences.map(|(event, _)| event).chain(&self.arrival)
+        fences.map(|(event, _)| event)
     }
 
     /// How errors speak of the buffer.
@@ -147,7 +154,7 @@ impl Entries {
     #[inline(always)]
     pub(super) fn prefetch(&self, ids: &[BufferId], index: usize) {
         if let Some(entry) = ids.get(index + 8).and_then(|&id| self.get(id)) {
-            crate::cache::prefetch(entry);
+            crate::cache::prefetch(entry, HOT);
         }
     }
 

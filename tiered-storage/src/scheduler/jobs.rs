@@ -12,6 +12,7 @@ use super::{
 use crate::{
     BufferId, Move, Result, Tier,
     disk::{FileCopy, Urgency},
+    latch::Latch,
     place::Place,
     state::{Event, Goal},
     tier::Tiers,
@@ -20,7 +21,13 @@ use crate::{
 /// A batch commits as one. These keep it large enough to hide its own cost, and small enough for
 /// its buffers not to wait long for each other.
 const BATCH_BYTES: usize = 16 << 20;
-const BATCH_ITEMS: usize = 2048;
+const BATCH_ITEMS: usize = 1000;
+
+/// A full batch of at least this many buffers starts while the rest of its request is placed.
+const WORTH_HANDING_OVER: usize = 256;
+
+/// Opens once an upload's copies are on a stream, with their end, or once it has failed.
+pub(crate) type Arrival = Arc<Latch<StreamEvent>>;
 
 /// Moves along one route, which succeed or fail together.
 pub(crate) struct Job {
@@ -30,6 +37,8 @@ pub(crate) struct Job {
     pub(crate) bytes: usize,
     pub(crate) urgency: Urgency,
     pub(crate) via: Option<Via>,
+    /// For an upload that leases may count on before it has ended.
+    pub(crate) arrival: Option<Arrival>,
     /// The pages that must be mapped before it starts.
     pub(crate) pages: Vec<Arc<Reservation>>,
     /// The mover opens and closes it, since a subscriber must not run under the lock.
@@ -154,6 +163,12 @@ impl Scheduler {
         let open = self.open_jobs.len();
         let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open_jobs[at]));
         let index = index.unwrap_or_else(|| {
+            if let Some(full) = self
+                .open_jobs
+                .pop_if(|last| last.arrival.is_some() && last.items.len() >= WORTH_HANDING_OVER)
+            {
+                (self.hand_over)(full);
+            }
             self.open_jobs.push(Job {
                 from: it.from(),
                 to: it.to(),
@@ -161,6 +176,7 @@ impl Scheduler {
                 bytes: 0,
                 urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
                 via: owner.via.clone(),
+                arrival: (it.is_upload() && owner.via.is_none()).then(|| Arc::new(Latch::new())),
                 pages: Vec::new(),
                 span: None,
                 cause: owner.cause,
@@ -179,19 +195,21 @@ impl Scheduler {
                 job.pages.push(page.clone());
             }
         }
+        let (id, arrival) = (item.id, job.arrival.clone());
         job.bytes += item.len;
         job.items.push(item);
+        if arrival.is_some() {
+            self.entries[id].arrival = arrival;
+            self.step(id, Event::Queued(true));
+        }
     }
 
-    /// Every copy of an upload is on a stream, and ends at `arrival`.
-    pub(crate) fn job_queued(&mut self, job: &Job, arrival: &StreamEvent) {
-        let ids: Vec<_> = job.items.iter().map(|item| item.id).collect();
-        for (index, &id) in ids.iter().enumerate() {
-            self.entries.prefetch(&ids, index);
-            self.step(id, Event::Queued);
-            self.entries[id].arrival = Some(arrival.clone());
+    /// An upload's copies couldn't all be queued, so no further lease may count on it.
+    pub(crate) fn withdraw_promise(&mut self, job: &Job) {
+        for item in &job.items {
+            self.step(item.id, Event::Queued(false));
+            self.entries[item.id].arrival = None;
         }
-        self.changed.extend(ids.iter().rev());
     }
 
     /// Nothing touches the job's memory any more. A job to a file brings a copy for each item.

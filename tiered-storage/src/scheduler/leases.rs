@@ -1,8 +1,10 @@
 //! Handing leases out and taking them back.
 
+use std::sync::Arc;
+
 use device_backend::Event as StreamEvent;
 
-use super::Scheduler;
+use super::{Arrival, Scheduler};
 use crate::{
     BufferId, Tier,
     place::Place,
@@ -16,16 +18,24 @@ pub(crate) struct Grant {
     pub(crate) places: Vec<(Place, usize)>,
     /// Stream work that must end before device memory is used.
     pub(crate) after: Vec<StreamEvent>,
+    /// Uploads that must have been queued before the leases are handed out, and end before their use.
+    pub(crate) arrivals: Vec<Arrival>,
 }
 
 impl Scheduler {
     pub(super) fn grant(&mut self, buffers: Vec<BufferId>, tier: Tier, access: Access) -> Grant {
         let (mut places, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
+        let mut arrivals = Vec::<Arrival>::new();
         for (index, &id) in buffers.iter().enumerate() {
             self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
             let entry = &self.entries[id];
             places.extend(self.place(id, tier).map(|place| (place, entry.len)));
+            if let Some(arrival) = &entry.arrival
+                && !arrivals.iter().rev().take(4).any(|known| Arc::ptr_eq(known, arrival))
+            {
+                arrivals.push(arrival.clone());
+            }
             for event in entry.work_before(access).filter(|_| tier == Tier::Device) {
                 // Neighbours mostly share their events. Waiting for one twice is only wasteful.
                 if !after.iter().rev().take(4).any(|known| known == event) {
@@ -33,7 +43,7 @@ impl Scheduler {
                 }
             }
         }
-        Grant { buffers, places, after }
+        Grant { buffers, places, after, arrivals }
     }
 
     /// Leases were dropped. Those on the device drain from `fence` until [`Self::leases_passed`].
@@ -82,7 +92,7 @@ impl Scheduler {
                 entry.state.tier().and_then(|tier| Some((self.place(id, tier)?, entry.len))),
             );
         }
-        Grant { buffers, places, after: Vec::new() }
+        Grant { buffers, places, ..Grant::default() }
     }
 
     pub(crate) fn borrow_ended(&mut self, buffers: &[BufferId]) {

@@ -34,6 +34,7 @@ use area::AreaId;
 pub(crate) use area::{Area, footprint};
 pub(crate) use buffers::Origin;
 use entry::Entries;
+use jobs::Arrival;
 pub(crate) use jobs::{Item, Job};
 pub(crate) use leases::Grant;
 use pages::Pages;
@@ -70,6 +71,8 @@ pub(crate) struct Scheduler {
     prefetcher: Prefetcher,
     /// Moves that have started and are still being gathered into batches.
     open_jobs: Vec<Job>,
+    /// Has another thread launch a job, without waiting for this one to unlock. It doesn't block.
+    hand_over: Box<dyn Fn(Job) + Send>,
     effects: Vec<Effect>,
     stats: Stats,
 }
@@ -85,7 +88,6 @@ pub(crate) struct Settings {
 /// Work for whoever unlocks the scheduler.
 pub(crate) enum Effect {
     Launch(Job),
-    RunAgain,
     /// Call [`Scheduler::catch_up`], on a thread that nobody waits for.
     CatchUp,
     Reply(Box<dyn Reply>, Result<Grant>),
@@ -100,11 +102,17 @@ pub(crate) enum Effect {
 }
 
 impl Scheduler {
-    pub(crate) fn new(settings: Settings, device: Area, stable: Area, host: Area) -> Self {
+    /// The areas are the device's, the stable buffers' and the host's.
+    pub(crate) fn new(
+        settings: Settings,
+        areas: [Area; AreaId::ALL.len()],
+        hand_over: Box<dyn Fn(Job) + Send>,
+    ) -> Self {
         Self {
             settings,
             entries: Entries::default(),
-            areas: [device, stable, host],
+            areas,
+            hand_over,
             pages: Pages::default(),
             requests: BTreeMap::new(),
             next_request: 0,
@@ -138,17 +146,13 @@ impl Scheduler {
         self.stats.moved[from as usize][to as usize] += bytes as u64;
     }
 
-    /// Takes everything as far as it can go, and returns what must be done about it. It stops
-    /// early, with [`Effect::RunAgain`], so that a long request's first jobs can start.
+    /// Takes everything as far as it can go, and returns what must be done about it.
     pub(crate) fn run(&mut self) -> Vec<Effect> {
         loop {
             if let Some(id) = self.changed.pop() {
                 self.review(id);
             } else if let Some(id) = self.runnable.pop_front() {
-                if self.advance(id).is_break() {
-                    self.effects.push(Effect::RunAgain);
-                    break;
-                }
+                self.advance(id);
             } else if let Some(id) = AreaId::ALL.into_iter().rfind(|&id| self.areas[id].changed) {
                 self.areas[id].changed = false;
                 self.serve_line(id);

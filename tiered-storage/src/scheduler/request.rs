@@ -6,7 +6,6 @@
 
 use std::{
     collections::HashMap,
-    ops::ControlFlow,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -25,9 +24,6 @@ use crate::{
     shared::Shared,
     state::{Access, Event, Goal, Verdict},
 };
-
-/// A request for more buffers than this has the moves of the first so many launched ahead.
-const FIRST_SLICE: usize = 1024;
 
 /// Older requests sort first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -213,19 +209,8 @@ impl Scheduler {
         }
     }
 
-    /// Breaks if the request has more to do once the jobs so far have been launched.
-    pub(super) fn advance(&mut self, id: RequestId) -> ControlFlow<()> {
+    pub(super) fn advance(&mut self, id: RequestId) {
         self.advance_with(id, false);
-        if self
-            .requests
-            .get(&id)
-            .is_some_and(|it| it.behind == 0 && it.waiting > 0 && !it.todo.is_empty())
-            && !self.parked.contains_key(&id)
-        {
-            self.runnable.push_front(id);
-            return ControlFlow::Break(());
-        }
-        ControlFlow::Continue(())
     }
 
     /// Starts over with every member, ahead of the line: a hole has been cleared for them.
@@ -283,10 +268,6 @@ impl Scheduler {
         }
         let owner = Owner::of(id, &request.wish);
         for (index, &member) in todo.iter().enumerate() {
-            if index == FIRST_SLICE && looks_at_all && !jumps_line && request.waiting > 0 {
-                request.todo = todo.split_off(index);
-                return Ok(false);
-            }
             self.entries.prefetch(&todo, index);
             self.pursue_member(id, request, member, &owner, jumps_line)?;
         }
@@ -343,7 +324,11 @@ impl Scheduler {
                 }
                 let may_try = jumps_line || area.is_none_or(|it| self.areas[it].line.is_empty());
                 if may_try && self.try_start(member, it, owner) {
-                    self.entries[member].watched = true;
+                    let entry = &mut self.entries[member];
+                    if goal == Goal::Lease(Tier::Device, Access::Read) && entry.arrival.is_some() {
+                        return Ok(());
+                    }
+                    entry.watched = true;
                 } else if let Some(area) = area {
                     let (waiter, len) = (Waiter::Request(id), self.entries[member].footprint(area));
                     self.join_line(area, Need { waiter, buffer: Some(member), len });

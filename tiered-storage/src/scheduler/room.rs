@@ -59,6 +59,8 @@ impl Scheduler {
         match goal.map_or(Verdict::Ready, |goal| self.verdict(member, goal)) {
             Verdict::Needs(it) if self.try_start(member, it, &owner) => {
                 self.entries[member].watched = true;
+                // An upload can be leased from its start.
+                self.changed.extend(self.entries[member].arrival.is_some().then_some(member));
             }
             Verdict::Needs(_) => return false,
             // Its state has changed while it stood in line.

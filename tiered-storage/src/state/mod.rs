@@ -72,8 +72,9 @@ pub(crate) enum Event {
     Want(Goal),
     /// Room has been found for the move that [`Verdict::Needs`] asked for.
     Start(Move),
-    /// The move's last step, a device copy, is on a stream.
-    Queued,
+    /// Whether all that is left of the move is a device copy that a lease's stream can wait for.
+    /// It is promised as the move starts, and taken back if the copy can't be queued.
+    Queued(bool),
     Finished,
     Failed,
     /// A lease is handed out, [`Goal::Lease`] having been ready.
@@ -219,8 +220,8 @@ impl State {
                 self.can_start(it).then_some(())?;
                 self.moving = Some(it);
             }
-            Event::Queued => {
-                self.moving.as_mut().filter(|it| it.is_upload())?.queued = true;
+            Event::Queued(queued) => {
+                self.moving.as_mut().filter(|it| it.is_upload())?.queued = queued;
             }
             Event::Finished => {
                 let it = self.moving.take()?;

@@ -26,8 +26,14 @@ fn goals() -> Vec<Goal> {
 }
 
 fn reachable() -> (HashSet<State>, Vec<Event>) {
-    let mut events =
-        vec![Event::Queued, Event::Finished, Event::Failed, Event::Borrowed, Event::Returned];
+    let mut events = vec![
+        Event::Queued(true),
+        Event::Queued(false),
+        Event::Finished,
+        Event::Failed,
+        Event::Borrowed,
+        Event::Returned,
+    ];
     events.extend(goals().into_iter().map(Event::Want));
     events.extend(LEASES.iter().flat_map(|&(t, a)| [Event::Grant(t, a), Event::Dropped(t, a)]));
     for access in ACCESSES {
