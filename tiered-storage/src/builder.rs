@@ -119,7 +119,7 @@ impl StoreBuilder {
     }
 
     /// The pinned memory that file transfers pass through, besides the host budget. The default is
-    /// 64 MiB. It is rounded up to whole MiB, and to at least two. A larger ring keeps more
+    /// 128 MiB. It is rounded up to whole MiB, and to at least two. A larger ring keeps more
     /// reads and writes at the disk.
     pub fn ring_size(mut self, bytes: u64) -> Self {
         self.disk.ring_bytes = in_memory(bytes);

@@ -38,6 +38,12 @@ impl Depth {
         DEPTHS[self.current].min(self.most) * CHUNK
     }
 
+    /// Whether so little is in flight that slots are best reused at once. Otherwise one that other
+    /// cores and the device have just read is slower to fill than one that they have forgotten.
+    pub(super) fn fits_cache(&self) -> bool {
+        self.bytes() <= 8 * CHUNK
+    }
+
     /// Something other than the disk has set the pace, so the window says nothing of it.
     pub(super) fn interrupt(&mut self) {
         (self.start, self.bytes) = (None, 0);

@@ -165,12 +165,12 @@ impl Job {
     }
 
     /// Starts the next chunk, unless it needs a slot and none is free.
-    pub(super) fn begin(&mut self, id: JobId, ring: &mut Ring) -> Option<Flight> {
+    pub(super) fn begin(&mut self, id: JobId, ring: &mut Ring, warm: bool) -> Option<Flight> {
         let chunk = &self.chunks[self.begun];
         let first = chunk.pieces[0];
         let (ptr, slot) = match self.items[first.item].host() {
             Some(host) if chunk.in_place => (host.wrapping_add(first.in_item), None),
-            _ => ring.take().map(|slot| (slot.ptr(), Some(slot)))?,
+            _ => ring.take(warm).map(|slot| (slot.ptr(), Some(slot)))?,
         };
         let flight = Flight { job: id, len: chunk.len, chunk: self.begun, ptr, slot };
         self.begun += 1;

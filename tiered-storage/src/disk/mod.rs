@@ -83,7 +83,7 @@ impl Default for DiskConfig {
     fn default() -> Self {
         Self {
             spill_dirs: Vec::new(),
-            ring_bytes: 64 << 20,
+            ring_bytes: 128 << 20,
             io_uring: true,
             direct_io: true,
             device_direct: false,

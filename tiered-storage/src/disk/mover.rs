@@ -193,10 +193,11 @@ impl Mover {
                 self.waiting.pop();
                 continue;
             };
-            if self.disk_bytes >= self.depths[job.direction() as usize].bytes() {
+            let depth = &self.depths[job.direction() as usize];
+            if self.disk_bytes >= depth.bytes() {
                 break;
             }
-            let Some(flight) = job.begin(id, &mut self.ring) else { break };
+            let Some(flight) = job.begin(id, &mut self.ring, depth.fits_cache()) else { break };
             (self.disk_bound, self.disk_bytes) =
                 (self.disk_bound + 1, self.disk_bytes + flight.len);
             if job.direction() == Direction::Read {

@@ -1,6 +1,6 @@
 //! The pinned staging memory, in slots of one chunk.
 
-use std::{mem, sync::Arc};
+use std::{collections::VecDeque, mem, sync::Arc};
 
 use device_backend::{Device, PinnedMemory};
 
@@ -24,9 +24,9 @@ impl Slot {
     }
 }
 
-/// The free slots. The one used last goes out first, because it may still be in the CPU's cache.
+/// The free slots, the one used last at the back.
 pub(super) struct Ring {
-    free: Vec<Slot>,
+    free: VecDeque<Slot>,
     memory: Arc<PinnedMemory>,
 }
 
@@ -50,11 +50,12 @@ impl Ring {
         mem::forget(Arc::clone(&self.memory));
     }
 
-    pub(super) fn take(&mut self) -> Option<Slot> {
-        self.free.pop()
+    /// A slot that is likely to be in the CPU's cache still, or one that is likely to have left it.
+    pub(super) fn take(&mut self, warm: bool) -> Option<Slot> {
+        if warm { self.free.pop_back() } else { self.free.pop_front() }
     }
 
     pub(super) fn put(&mut self, slot: Slot) {
-        self.free.push(slot);
+        self.free.push_back(slot);
     }
 }

@@ -5,7 +5,7 @@ use pool_alloc::Extent;
 use smallvec::SmallVec;
 
 use super::{
-    Arrival, RequestId,
+    ArrivalId, RequestId,
     area::{AreaId, footprint},
     pages::Seat,
 };
@@ -35,7 +35,7 @@ pub(super) struct Entry {
     /// Where streams dropped the leases that are draining.
     pub(super) fences: SmallVec<[(Event, Access); 1]>,
     /// Of the upload that is in flight, if it can be leased.
-    pub(super) arrival: Option<Arrival>,
+    pub(super) arrival: Option<ArrivalId>,
 
     /// How many guards keep it from being evicted, by tier.
     pub(super) pins: [u32; 3],

@@ -1,6 +1,6 @@
 //! Starting moves, gathering them into batches for the mover, and committing them.
 
-use std::sync::Arc;
+use std::{num::NonZeroU64, sync::Arc};
 
 use device_backend::{Event as StreamEvent, Reservation};
 
@@ -29,6 +29,11 @@ const WORTH_HANDING_OVER: usize = 256;
 /// Opens once an upload's copies are on a stream, with their end, or once it has failed.
 pub(crate) type Arrival = Arc<Latch<StreamEvent>>;
 
+/// What entries keep in its place. A reference count would cost each an atomic operation, which
+/// waits for all the cache misses before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ArrivalId(NonZeroU64);
+
 /// Moves along one route, which succeed or fail together.
 pub(crate) struct Job {
     pub(crate) from: Option<Tier>,
@@ -43,6 +48,7 @@ pub(crate) struct Job {
     pub(crate) pages: Vec<Arc<Reservation>>,
     /// The mover opens and closes it, since a subscriber must not run under the lock.
     pub(crate) span: Option<tracing::Span>,
+    arrival_id: Option<ArrivalId>,
     cause: Cause,
     word: &'static str,
 }
@@ -162,28 +168,7 @@ impl Scheduler {
         // One request has at most three routes open.
         let open = self.open_jobs.len();
         let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open_jobs[at]));
-        let index = index.unwrap_or_else(|| {
-            if let Some(full) = self
-                .open_jobs
-                .pop_if(|last| last.arrival.is_some() && last.items.len() >= WORTH_HANDING_OVER)
-            {
-                (self.hand_over)(full);
-            }
-            self.open_jobs.push(Job {
-                from: it.from(),
-                to: it.to(),
-                items: Vec::new(),
-                bytes: 0,
-                urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
-                via: owner.via.clone(),
-                arrival: (it.is_upload() && owner.via.is_none()).then(|| Arc::new(Latch::new())),
-                pages: Vec::new(),
-                span: None,
-                cause: owner.cause,
-                word: owner.word,
-            });
-            self.open_jobs.len() - 1
-        });
+        let index = index.unwrap_or_else(|| self.open_job(it, owner));
         let job = &mut self.open_jobs[index];
         if it.tiers().has(Tier::File) && !owner.urgent {
             self.entries[item.id].urgency = Some(job.urgency.clone());
@@ -195,13 +180,47 @@ impl Scheduler {
                 job.pages.push(page.clone());
             }
         }
-        let (id, arrival) = (item.id, job.arrival.clone());
+        let (id, arrival) = (item.id, job.arrival_id);
         job.bytes += item.len;
         job.items.push(item);
         if arrival.is_some() {
             self.entries[id].arrival = arrival;
             self.step(id, Event::Queued(true));
         }
+    }
+
+    /// Returns its index among the open jobs.
+    #[cold]
+    fn open_job(&mut self, it: Move, owner: &Owner) -> usize {
+        let is_long =
+            |job: &mut Job| job.arrival.is_some() && job.items.len() >= WORTH_HANDING_OVER;
+        let full = self.open_jobs.pop_if(is_long);
+        // One long batch is usually followed by another.
+        let items = Vec::with_capacity(full.as_ref().map_or(1, |job| job.items.len()));
+        full.into_iter().for_each(&self.hand_over);
+
+        let arrival = (it.is_upload() && owner.via.is_none()).then(|| Arc::new(Latch::new()));
+        let arrival_id = arrival.clone().map(|arrival| {
+            let id = ArrivalId(NonZeroU64::MIN.saturating_add(self.uploads));
+            self.uploads += 1;
+            self.arrivals.insert(id, arrival);
+            id
+        });
+        self.open_jobs.push(Job {
+            from: it.from(),
+            to: it.to(),
+            items,
+            bytes: 0,
+            urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
+            via: owner.via.clone(),
+            arrival,
+            arrival_id,
+            pages: Vec::new(),
+            span: None,
+            cause: owner.cause,
+            word: owner.word,
+        });
+        self.open_jobs.len() - 1
     }
 
     /// An upload's copies couldn't all be queued, so no further lease may count on it.
@@ -214,6 +233,7 @@ impl Scheduler {
 
     /// Nothing touches the job's memory any more. A job to a file brings a copy for each item.
     pub(crate) fn job_ended(&mut self, mut job: Job, outcome: Result<Vec<FileCopy>>) {
+        job.arrival_id.and_then(|id| self.arrivals.remove(&id));
         let (mut copies, error) = match outcome {
             Ok(copies) => (copies.into_iter(), None),
             Err(error) => (Vec::new().into_iter(), Some(error)),

@@ -1,10 +1,8 @@
 //! Handing leases out and taking them back.
 
-use std::sync::Arc;
-
 use device_backend::Event as StreamEvent;
 
-use super::{Arrival, Scheduler};
+use super::{Arrival, RequestId, Scheduler};
 use crate::{
     BufferId, Tier,
     place::Place,
@@ -23,18 +21,23 @@ pub(crate) struct Grant {
 }
 
 impl Scheduler {
-    pub(super) fn grant(&mut self, buffers: Vec<BufferId>, tier: Tier, access: Access) -> Grant {
+    /// Takes the request out of the buffers' queues on the way.
+    pub(super) fn grant(
+        &mut self,
+        request: RequestId,
+        buffers: Vec<BufferId>,
+        tier: Tier,
+        access: Access,
+    ) -> Grant {
         let (mut places, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
-        let mut arrivals = Vec::<Arrival>::new();
+        let mut arrivals = Vec::new();
         for (index, &id) in buffers.iter().enumerate() {
             self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
             let entry = &self.entries[id];
             places.extend(self.place(id, tier).map(|place| (place, entry.len)));
-            if let Some(arrival) = &entry.arrival
-                && !arrivals.iter().rev().take(4).any(|known| Arc::ptr_eq(known, arrival))
-            {
-                arrivals.push(arrival.clone());
+            if let Some(arrival) = entry.arrival.filter(|it| arrivals.last() != Some(it)) {
+                arrivals.push(arrival);
             }
             for event in entry.work_before(access).filter(|_| tier == Tier::Device) {
                 // Neighbours mostly share their events. Waiting for one twice is only wasteful.
@@ -42,7 +45,11 @@ impl Scheduler {
                     after.push(event.clone());
                 }
             }
+            self.leave_queue(request, id);
         }
+        arrivals.sort_unstable();
+        arrivals.dedup();
+        let arrivals = arrivals.iter().map(|id| self.arrivals[id].clone()).collect();
         Grant { buffers, places, after, arrivals }
     }
 

@@ -98,6 +98,7 @@ impl Scheduler {
     }
 
     /// Whether the buffer's room in `area` is not in a page that `seen` has counted already.
+    #[inline]
     pub(super) fn counts(&self, id: BufferId, area: AreaId, seen: &mut HashSet<PageId>) -> bool {
         area != AreaId::Stable
             || self.entries[id].seat.as_ref().is_none_or(|it| seen.insert(it.page))

@@ -34,7 +34,7 @@ use area::AreaId;
 pub(crate) use area::{Area, footprint};
 pub(crate) use buffers::Origin;
 use entry::Entries;
-use jobs::Arrival;
+use jobs::{Arrival, ArrivalId};
 pub(crate) use jobs::{Item, Job};
 pub(crate) use leases::Grant;
 use pages::Pages;
@@ -69,6 +69,9 @@ pub(crate) struct Scheduler {
     /// Buffers whose state has changed since those who wait on them last looked.
     changed: Vec<BufferId>,
     prefetcher: Prefetcher,
+    /// Of the uploads in flight, and how many there have been.
+    arrivals: BTreeMap<ArrivalId, Arrival>,
+    uploads: u64,
     /// Moves that have started and are still being gathered into batches.
     open_jobs: Vec<Job>,
     /// Has another thread launch a job, without waiting for this one to unlock. It doesn't block.
@@ -121,6 +124,8 @@ impl Scheduler {
             alarm: None,
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
+            arrivals: BTreeMap::new(),
+            uploads: 0,
             open_jobs: Vec::new(),
             effects: Vec::new(),
             stats: Stats::default(),

@@ -61,7 +61,7 @@ impl Scheduler {
             if let Some(deadline) = deadline {
                 request.patience = deadline.saturating_duration_since(Instant::now());
             }
-            self.enqueue(id, &mut request);
+            self.enqueue(id, &mut request, |_, _| {});
             request.members.iter().for_each(|&member| self.entries[member].references -= 1);
             self.requests.insert(id, request);
         }

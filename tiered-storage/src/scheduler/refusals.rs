@@ -4,43 +4,59 @@ use std::{cmp::Reverse, collections::HashSet, time::Duration};
 
 use device_backend::ByteSize;
 
-use super::{Request, Scheduler, area::AreaId};
+use super::{Request, Scheduler, area::AreaId, pages::PageId};
 use crate::{
-    Error, Result, Tier,
+    BufferId, Error, Result, Tier,
     state::{Access, Goal},
 };
 
+/// What a request's members need in each area: their bytes, and the room that those take.
+#[derive(Default)]
+pub(super) struct Totals {
+    areas: [(u64, u64); AreaId::ALL.len()],
+    pages: HashSet<PageId>,
+}
+
 impl Scheduler {
-    /// Refuses what no amount of waiting would make possible.
-    pub(super) fn check(&self, request: &Request) -> Result<()> {
-        let tier = match request.wish.goal {
-            Goal::Lease(_, Access::Write) if request.members.len() < request.wish.buffers.len() => {
-                return Err(Error::Invalid("a buffer is named twice in one write lease".into()));
-            }
+    #[inline(always)]
+    pub(super) fn add_up(&self, totals: &mut Totals, id: BufferId, goal: Goal) {
+        let tier = match goal {
             Goal::Lease(tier, _) | Goal::MoveTo(tier) | Goal::Fill(tier) => tier,
             Goal::Load => Tier::Device,
-            Goal::Evict { .. } | Goal::Discard | Goal::Borrow | Goal::Idle => return Ok(()),
+            Goal::Evict { .. } | Goal::Discard | Goal::Borrow | Goal::Idle => return,
         };
-        let (mut totals, mut pages) = ([(0u64, 0u64); AreaId::ALL.len()], HashSet::new());
-        for &id in &request.members {
-            let entry = &self.entries[id];
-            if let Some(area) = entry.area(tier) {
-                let (asked, room) = &mut totals[area];
-                *asked = asked.saturating_add(entry.len as u64);
-                if self.counts(id, area, &mut pages) {
-                    *room = room.saturating_add(entry.footprint(area));
-                }
+        let entry = &self.entries[id];
+        if let Some(area) = entry.area(tier) {
+            let (asked, room) = &mut totals.areas[area];
+            *asked = asked.saturating_add(entry.len as u64);
+            if self.counts(id, area, &mut totals.pages) {
+                *room = room.saturating_add(entry.footprint(area));
             }
         }
+    }
+
+    /// Refuses what no amount of waiting would make possible.
+    pub(super) fn check(&self, request: &Request, totals: &Totals) -> Result<()> {
+        if matches!(request.wish.goal, Goal::Lease(_, Access::Write))
+            && request.members.len() < request.wish.buffers.len()
+        {
+            return Err(Error::Invalid("a buffer is named twice in one write lease".into()));
+        }
         for area in AreaId::ALL {
-            let ((asked, room), budget) = (totals[area], self.areas[area].capacity());
+            let ((asked, room), budget) = (totals.areas[area], self.areas[area].capacity());
             if room > budget {
                 let what = match request.members[..] {
                     [id] => self.entries[id].describe(id),
                     _ => format!("a set of {} buffers", request.members.len()),
                 };
                 let asked = if asked > budget { asked } else { room };
-                return Err(Error::TooLarge { what, tier, asked, budget, setting: area.setting() });
+                return Err(Error::TooLarge {
+                    what,
+                    tier: area.tier(),
+                    asked,
+                    budget,
+                    setting: area.setting(),
+                });
             }
         }
         Ok(())

@@ -17,6 +17,7 @@ use super::{
     area::{Area, AreaId, Need, Waiter},
     jobs::Owner,
     parking::Obstacle,
+    refusals::Totals,
 };
 use crate::{
     BufferId, Error, Result, Tier,
@@ -131,27 +132,31 @@ impl Scheduler {
             stalled: None,
             undo: HashMap::new(),
         };
-        self.enqueue(id, &mut request);
-        let checked = self.check(&request);
-        match (&checked, request.wish.goal, &request.wish.via) {
-            (Ok(()), Goal::Lease(tier, _), _) => {
-                for (index, &member) in request.members.iter().enumerate() {
-                    self.entries.prefetch(&request.members, index);
-                    self.note_use(member, tier);
-                }
+        let (goal, mut totals) = (request.wish.goal, Totals::default());
+        let has_spans = matches!(request.wish.via, Some(Via::Spans(_)));
+        // All in one pass, since a large set's entries don't stay in the cache for a second.
+        self.enqueue(id, &mut request, |this, member| {
+            this.add_up(&mut totals, member, goal);
+            match goal {
+                Goal::Lease(tier, _) => this.note_use(member, tier),
+                _ if has_spans => this.note_exchange(member, goal),
+                _ => {}
             }
-            (Ok(()), goal, Some(Via::Spans(_))) => {
-                request.members.iter().for_each(|&member| self.note_exchange(member, goal));
-            }
-            _ => {}
-        }
+        });
+        let checked = self.check(&request, &totals);
         self.requests.insert(id, request);
         if let Err(error) = checked {
             self.finish(id, Err(error));
         }
     }
 
-    pub(super) fn enqueue(&mut self, id: RequestId, request: &mut Request) {
+    /// Calls `joined` for each member, once the request stands in its queue.
+    pub(super) fn enqueue(
+        &mut self,
+        id: RequestId,
+        request: &mut Request,
+        mut joined: impl FnMut(&mut Self, BufferId),
+    ) {
         let (mut behind, mut index) = (0, 0);
         request.members.retain(|&member| {
             self.entries.prefetch(&request.wish.buffers, index);
@@ -161,6 +166,7 @@ impl Scheduler {
             if is_new {
                 behind += usize::from(!queue.is_empty());
                 queue.push(id);
+                joined(self, member);
             }
             is_new
         });
@@ -179,22 +185,29 @@ impl Scheduler {
     /// Takes a request out of every queue and line, and passes its turns on.
     pub(super) fn dequeue(&mut self, id: RequestId, request: &mut Request) {
         request.leave_lines(id, &mut self.areas);
-        for &member in &request.members {
-            let entry = &mut self.entries[member];
-            let Some(position) = entry.queue.iter().position(|&it| it == id) else { continue };
-            entry.queue.remove(position);
-            if position > 0 {
-                continue;
+        request.members.iter().for_each(|&member| self.leave_queue(id, member));
+    }
+
+    #[inline(always)]
+    pub(super) fn leave_queue(&mut self, id: RequestId, member: BufferId) {
+        let entry = &mut self.entries[member];
+        match entry.queue.iter().position(|&it| it == id) {
+            None => return,
+            Some(0) if entry.queue.len() == 1 => entry.queue.clear(),
+            Some(0) => _ = entry.queue.remove(0),
+            Some(later) => {
+                entry.queue.remove(later);
+                return;
             }
-            entry.watched = false;
-            if let Some(&next) = entry.queue.first()
-                && let Some(request) = self.requests.get_mut(&next)
-            {
-                request.behind -= 1;
-                self.runnable.push_back(next);
-            } else if entry.references == 0 {
-                self.changed.push(member);
-            }
+        }
+        entry.watched = false;
+        if let Some(&next) = entry.queue.first()
+            && let Some(request) = self.requests.get_mut(&next)
+        {
+            request.behind -= 1;
+            self.runnable.push_back(next);
+        } else if entry.references == 0 {
+            self.changed.push(member);
         }
     }
 
@@ -364,7 +377,7 @@ impl Scheduler {
         }
         let outcome = match &request.stage {
             Stage::Undoing(cause) => Err((**cause).clone()),
-            _ => outcome.and_then(|()| self.fulfil(&mut request.wish)),
+            _ => outcome.and_then(|()| self.fulfil(id, &mut request)),
         };
         let is_use = matches!(request.wish.goal, Goal::Lease(..) | Goal::Borrow);
         if let (Goal::Lease(..), Some(since)) = (request.wish.goal, request.stalled) {
@@ -381,13 +394,17 @@ impl Scheduler {
     }
 
     /// Does what the wish was for, now that its goal holds.
-    fn fulfil(&mut self, wish: &mut Wish) -> Result<Grant> {
+    fn fulfil(&mut self, id: RequestId, request: &mut Request) -> Result<Grant> {
+        let wish = &mut request.wish;
         let buffers = std::mem::take(&mut wish.buffers);
         match (wish.goal, &buffers[..]) {
             (Goal::Lease(..), _) if wish.reply.is_detached() => {
                 Err(Error::Invalid("detached".into()))
             }
-            (Goal::Lease(tier, access), _) => Ok(self.grant(buffers, tier, access)),
+            (Goal::Lease(tier, access), _) => {
+                request.members.clear();
+                Ok(self.grant(id, buffers, tier, access))
+            }
             (Goal::Borrow, _) => Ok(self.lend_to_store(buffers)),
             (Goal::Idle, &[a, b]) => {
                 self.swap_contents([a, b]);
