@@ -57,6 +57,6 @@ impl Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        self.shared.update(|scheduler| scheduler.borrow_ended(&self.buffers[self.returned..]));
+        self.shared.update(|scheduler| scheduler.buffers_returned(&self.buffers[self.returned..]));
     }
 }

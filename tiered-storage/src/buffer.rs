@@ -103,7 +103,8 @@ impl Buffer {
 
     /// Keeps the buffer from being evicted from `tier`, whenever it is there, while the guard lives.
     ///
-    /// It loads nothing, and stops neither a write elsewhere nor a move that you ask for.
+    /// It loads nothing, and stops no write elsewhere, no move that you ask for, and no eviction
+    /// that is already copying.
     pub fn pin(&self, tier: Tier) -> PinGuard {
         self.shared().update(|scheduler| scheduler.pin(self.id(), tier));
         PinGuard { buffer: self.clone(), tier }

@@ -56,7 +56,7 @@ pub(crate) struct Area {
     pub(super) line: VecDeque<Need>,
     /// Victims whose memory hasn't been released yet.
     pub(super) leaving: BTreeSet<BufferId>,
-    /// Moves and borrows in flight that touch this area. Each may free room, or a victim, when it ends.
+    /// Moves in flight that touch this area. Each may free room, or a victim, when it ends.
     pub(super) moves: usize,
     /// Why a write-back for this waiter failed. It gets clean victims only, and then this error.
     pub(super) refusal: Option<(Waiter, Error)>,

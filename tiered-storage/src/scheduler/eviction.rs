@@ -3,7 +3,7 @@
 use super::{
     Scheduler,
     area::{Area, AreaId, Need, Waiter, footprint},
-    entry::Eviction,
+    entry::{Entry, Eviction},
     jobs::Owner,
 };
 use crate::{
@@ -76,6 +76,13 @@ impl Scheduler {
         let Some(Eviction { tier, to, urgent, .. }) = self.entries[id].eviction else {
             return true;
         };
+        let Entry { state, pins, .. } = &self.entries[id];
+        let has_started =
+            !state.present().has(tier) || state.moving().is_some_and(|it| it.to() != tier);
+        if pins[tier as usize] > 0 && !has_started {
+            self.cancel_eviction(id);
+            return true;
+        }
         match self.step(id, Event::Want(Goal::Evict { tier, to })) {
             Verdict::Busy if self.entries[id].state.present().has(tier) => {}
             Verdict::Needs(_) if to == Tier::File && !self.settings.can_spill => {

@@ -2,7 +2,7 @@
 
 use device_backend::Event as StreamEvent;
 
-use super::{Arrival, RequestId, Scheduler};
+use super::{Arrival, RequestId, Scheduler, area::AreaId};
 use crate::{
     BufferId, Tier,
     place::Place,
@@ -90,7 +90,7 @@ impl Scheduler {
 
     /// Keeps the buffers' copies for the store's own reading, and says where the fastest are.
     pub(super) fn lend_to_store(&mut self, buffers: Vec<BufferId>) -> Grant {
-        self.areas.iter_mut().for_each(|area| area.moves += 1);
+        self.borrowed += buffers.len();
         let mut places = Vec::with_capacity(buffers.len());
         for &id in &buffers {
             self.step(id, Event::Borrowed);
@@ -102,14 +102,24 @@ impl Scheduler {
         Grant { buffers, places, ..Grant::default() }
     }
 
-    pub(crate) fn borrow_ended(&mut self, buffers: &[BufferId]) {
-        self.areas.iter_mut().for_each(|area| area.moves -= 1);
-        self.buffers_returned(buffers);
-    }
-
     pub(crate) fn buffers_returned(&mut self, buffers: &[BufferId]) {
         buffers.iter().for_each(|&id| _ = self.step(id, Event::Returned));
+        self.borrowed -= buffers.len();
         self.leases_changed(buffers);
+        self.unpark();
+    }
+
+    /// Whether the end of a borrow could make room that leases and pins alone would leave.
+    pub(super) fn borrows_block(&self, area: AreaId, asked: u64) -> bool {
+        let (mut held, mut any) = (asked, false);
+        for (_, entry) in self.entries.iter().take_while(|_| self.borrowed > 0) {
+            if entry.is_held(area) {
+                held = held.saturating_add(entry.len as u64);
+            } else if entry.state.is_borrowed() && entry.state.holds(area.tier()) {
+                any |= entry.area(area.tier()) == Some(area);
+            }
+        }
+        any && held <= self.areas[area].capacity()
     }
 
     fn leases_changed(&mut self, buffers: &[BufferId]) {

@@ -112,7 +112,9 @@ impl Scheduler {
         let ranks =
             |tier| Tiers::only(tier).when(present.has(tier) && entry.pins[tier as usize] == 0);
         let tiers = ranks(Tier::Device) | ranks(Tier::Host);
-        self.set_ranked(id, tiers.when(entry.plans == 0 && entry.len > 0));
+        // Even an empty stable buffer keeps its page mapped.
+        let takes_room = entry.len > 0 || entry.seat.is_some();
+        self.set_ranked(id, tiers.when(entry.plans == 0 && takes_room));
     }
 
     #[inline]

@@ -69,6 +69,8 @@ pub(crate) struct Scheduler {
     /// Buffers whose state has changed since those who wait on them last looked.
     changed: Vec<BufferId>,
     prefetcher: Prefetcher,
+    /// How many borrows of a buffer there are.
+    borrowed: usize,
     /// Of the uploads in flight, and how many there have been.
     arrivals: BTreeMap<ArrivalId, Arrival>,
     uploads: u64,
@@ -126,6 +128,7 @@ impl Scheduler {
             prefetcher: Prefetcher::default(),
             arrivals: BTreeMap::new(),
             uploads: 0,
+            borrowed: 0,
             open_jobs: Vec::new(),
             effects: Vec::new(),
             stats: Stats::default(),

@@ -20,9 +20,15 @@ pub(super) enum Obstacle {
 impl Scheduler {
     /// Sets a request aside until a lease is dropped or another request lets go.
     pub(super) fn park(&mut self, id: RequestId, obstacle: Obstacle) {
+        // A borrow ends by itself, so like a disk it is waited for with no deadline.
+        let is_brief =
+            matches!(obstacle, Obstacle::Room { area, asked } if self.borrows_block(area, asked));
         // A wake keeps its turn, or it could no longer tell what to undo.
         if self.requests.get(&id).is_some_and(|request| request.wish.goal == Goal::Load) {
-            return self.give_up(id, obstacle, Duration::ZERO);
+            if !is_brief {
+                self.give_up(id, obstacle, Duration::ZERO);
+            }
+            return;
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
         request.stalled.get_or_insert_with(Instant::now);
@@ -30,13 +36,13 @@ impl Scheduler {
         request.members.iter().for_each(|&member| self.entries[member].references += 1);
         self.dequeue(id, &mut request);
         let (now, patience) = (Instant::now(), request.patience);
-        let deadline = now.checked_add(patience);
+        let deadline = now.checked_add(patience).filter(|_| !is_brief);
         self.requests.insert(id, request);
         // Younger requests could not evict its buffers until now. Waking older ones as well would
         // let two of them evict each other's for ever.
         self.unpark_from(id);
         self.parked.insert(id, Parked { obstacle, deadline });
-        if patience.is_zero() {
+        if patience.is_zero() && !is_brief {
             self.give_up(id, obstacle, self.settings.lease_timeout);
         } else if let Some(deadline) = deadline {
             self.set_alarm(deadline);

@@ -278,6 +278,13 @@ impl Scheduler {
         let looks_at_all = request.waiting == 0;
         if looks_at_all {
             todo.clone_from(&request.members);
+            // One that must wait for a lease has lost no data meanwhile. No lease comes after this.
+            let discards =
+                |id| !request.is_undoing() && request.goal_for(id) == Some(Goal::Discard);
+            let mut doomed = todo.iter().take_while(|&&id| discards(id));
+            if let Some(&leased) = doomed.find(|&&id| self.entries[id].state.is_leased()) {
+                return Err(Stop::Parked(Obstacle::Lease(leased)));
+            }
         }
         let owner = Owner::of(id, &request.wish);
         for (index, &member) in todo.iter().enumerate() {

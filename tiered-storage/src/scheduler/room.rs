@@ -105,6 +105,7 @@ impl Scheduler {
                     None => self.park(id, Obstacle::Room { area, asked: head.len }),
                 }
             }
+            Waiter::Eviction(_) if self.borrows_block(area, head.len) => {}
             Waiter::Eviction(id) => {
                 self.areas[area].line.pop_front();
                 self.areas[area].changed = true;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use device_backend::testing::Gate;
 use tiered_storage::{Buffer, BufferId, Device, Error, FallbackKind, Policy, Store, Tier};
 
-use crate::fixture::{Fixture, Outcome, eventually};
+use crate::fixture::{Fixture, HEAD_START, MIB, Outcome, eventually};
 
 const LEN: usize = 64 << 10;
 
@@ -142,5 +143,22 @@ fn a_program_that_runs_ahead_of_its_stream_loads_no_more_than_one_that_waits() -
     it.faults.delay_copies(Duration::from_micros(200));
     let (before, after) = (passes(2)?, passes(4)?);
     assert!(after - before <= 4 * 36, "{}", after - before);
+    Ok(())
+}
+
+#[test]
+fn a_pin_stops_an_eviction_that_has_not_started() -> Outcome {
+    let it = Fixture::with(MIB, 4 * MIB, |it| it.lease_timeout(HEAD_START));
+    let (other, kept) = (it.filled_in(Tier::Host, MIB, 1), it.filled(MIB, 2));
+    let slow = it.device.stream()?;
+    let (lease, gate) = (kept.write(&slow)?, Gate::hold(&slow)?);
+    drop(lease);
+    let asker = other.read_async(&it.stream);
+
+    let _pin = kept.pin(Tier::Device);
+    assert!(kept.state().is_in(Tier::Device) && kept.state().moving().is_none());
+    gate.open();
+    let _ = asker.wait();
+    assert!(kept.state().is_in(Tier::Device), "it was evicted under its pin");
     Ok(())
 }

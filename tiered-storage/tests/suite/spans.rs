@@ -1,5 +1,7 @@
 //! Gathers from the caller's device memory, scatters to it, and many small buffers in one call.
 
+use std::time::Duration;
+
 use device_backend::testing::{Ability, Call, Faults, Gate, pattern};
 use tiered_storage::{
     Buffer, Device, DeviceMemory, Error, FallbackKind, Store, Tier,
@@ -154,5 +156,72 @@ fn without_kernels_the_bytes_are_the_same_and_the_store_says_so() -> Outcome {
     store.gather([&buffer], vec![memory.split(100)?], &stream).wait()?;
     assert!(*buffer.read_host()? == pattern(PAGE, 1));
     assert!(store.stats().fallbacks().iter().any(|it| it.kind() == FallbackKind::CopyLoop));
+    Ok(())
+}
+
+#[test]
+fn a_stalled_scatter_from_the_host_holds_up_no_line_for_the_device() -> Outcome {
+    let it = Fixture::with(2 * MIB, 8 * MIB, |it| it.lease_timeout(HEAD_START));
+    let [page, large, small] = [4096, 2 * MIB, 4096].map(|len| it.filled_in(Tier::Host, len, 1));
+    let held = it.filled(MIB, 2);
+    let _lease = held.read(&it.stream)?;
+
+    let (slow, spans) = (it.device.stream()?, vec![it.pieces(&[0; 4096], 4096)]);
+    let gate = Gate::hold(&slow)?;
+    let scatter = it.store.scatter([&page], spans, &slow);
+    let (refused, fits) = (large.read_async(&it.stream), small.read_async(&it.stream));
+    let ended =
+        [fits.wait_timeout(Duration::from_secs(20)), refused.wait_timeout(Duration::from_secs(20))];
+    gate.open();
+    scatter.wait()?;
+    assert!(matches!(refused.wait(), Err(Error::NoRoom { .. })));
+    assert_eq!(ended, [true, true], "the one that fits, and the one that must time out");
+    Ok(())
+}
+
+#[test]
+fn a_parked_gather_leaves_its_other_buffers_readable() -> Outcome {
+    let it = Fixture::new(MIB, MIB);
+    let buffers = [1, 2].map(|seed| it.filled_in(Tier::Host, 4096, seed));
+    let lease = buffers[1].read_host()?;
+    let spans = [3, 4].map(|seed| it.pieces(&pattern(4096, seed), 4096)).into();
+    let gather = it.store.gather(&buffers, spans, &it.stream);
+    let passing = buffers[0].read_host().map(|bytes| bytes.to_vec());
+    drop(lease);
+    gather.wait()?;
+    assert!([1, 3].map(|seed| pattern(4096, seed)).contains(&passing?));
+    Ok(())
+}
+
+#[test]
+fn a_parked_gather_keeps_a_write_that_passed_it() -> Outcome {
+    let it = Fixture::with(MIB, MIB, |it| it.lease_timeout(10 * HEAD_START));
+    let buffers = [1, 2].map(|seed| it.filled_in(Tier::Host, 4096, seed));
+    let _lease = buffers[1].read_host()?;
+    let spans = [3, 4].map(|seed| it.pieces(&pattern(4096, seed), 4096)).into();
+    let gather = it.store.gather(&buffers, spans, &it.stream);
+    buffers[0].write_host()?.fill(7);
+    assert!(gather.wait().is_err());
+    assert!(*buffers[0].read_host()? == [7; 4096]);
+    Ok(())
+}
+
+#[test]
+fn room_that_a_scatter_holds_is_waited_for_with_no_deadline() -> Outcome {
+    let it = Fixture::with(PAGE, PAGE, |it| it.lease_timeout(Duration::ZERO));
+    let ([other, woken], page) =
+        ([1, 2].map(|seed| it.filled_in(Tier::File, PAGE, seed)), it.filled(PAGE, 3));
+    let (slow, mut to) = (it.device.stream()?, slots(&it, 1, 4));
+    for is_wake in [false, true] {
+        it.assert_holds(&page, 3);
+        page.swap(&page).wait()?;
+        let gate = Gate::hold(&slow)?;
+        let scatter = it.store.scatter([&page], to, &slow);
+        let asked = if is_wake { it.store.wake([&woken]) } else { other.move_to(Tier::Device) };
+        assert!(!asked.wait_timeout(HEAD_START));
+        gate.open();
+        to = scatter.wait()?;
+        asked.wait()?;
+    }
     Ok(())
 }

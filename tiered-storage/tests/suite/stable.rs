@@ -173,3 +173,13 @@ fn what_can_never_be_stable_is_refused_when_it_is_made() -> Outcome {
     assert!(matches!(error, Error::Device(Unsupported { .. })), "{error}");
     Ok(())
 }
+
+#[test]
+fn an_empty_stable_buffer_gives_its_page_up() -> Outcome {
+    let it = Fixture::with(0, 8 * MIB, |it| it.stable_budget(2 << 20).lease_timeout(HEAD_START));
+    let [empty, whole] = [0, 2 * MIB].map(|len| it.store.build_buffer(len).stable().build());
+    let (empty, whole) = (empty?, whole?);
+    it.store.wake([&empty]).wait()?;
+    whole.write(&it.stream)?;
+    Ok(())
+}

@@ -20,21 +20,24 @@ const SEGMENT: usize = 32 * CHUNK;
 /// How many segments are being loaded or written. They bound the memory that a save takes.
 const IN_FLIGHT: usize = 4;
 
-pub(super) fn write(mut header: Vec<u8>, borrowed: Borrowed, file: &TargetFile) -> Result<()> {
-    let mut sources = vec![(Place::Host(HostPtr(header.as_mut_ptr())), header.len())];
-    sources.extend(borrowed.places.iter().cloned());
+pub(super) fn write(mut header: Vec<u8>, mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
+    // Each is dropped once it has been used, since a copy on disk keeps its extent.
+    let mut sources = VecDeque::from(mem::take(&mut borrowed.places));
+    let buffers = sources.len();
+    sources.push_front((Place::Host(HostPtr(header.as_mut_ptr())), header.len()));
     // Declared after what its segments point into, so that it is dropped before.
     let mut writer = Writer { segments: VecDeque::new(), spare: Vec::new(), borrowed, file };
-    let (mut next, mut at, mut offset) = (0, 0, 0);
-    while next < sources.len() {
+    let (mut at, mut offset) = (0, 0);
+    while !sources.is_empty() {
         let (mut parts, mut len) = (Vec::new(), 0);
-        while let Some((place, total)) = sources.get(next).filter(|_| len < SEGMENT) {
-            let end = (*total).min(at + SEGMENT - len);
-            parts.push((place, *total, at..end));
+        while let Some((place, total)) = sources.front().filter(|_| len < SEGMENT).cloned() {
+            let end = total.min(at + SEGMENT - len);
+            parts.push((place, total, at..end));
             len += end - at;
-            (next, at) = if end == *total { (next + 1, 0) } else { (next, end) };
+            at = if end == total { 0 } else { end };
+            sources.drain(..usize::from(end == total));
         }
-        writer.add(&parts, offset, next.saturating_sub(1))?;
+        writer.add(&parts, offset, buffers.saturating_sub(sources.len()))?;
         offset += len as u64;
     }
     writer.drain(0)
@@ -84,7 +87,7 @@ impl Writer<'_> {
     /// `parts` are ranges of places, each with the place's whole length.
     fn add(
         &mut self,
-        parts: &[(&Place, usize, Range<usize>)],
+        parts: &[(Place, usize, Range<usize>)],
         offset: u64,
         buffers_done: usize,
     ) -> Result<()> {
@@ -102,7 +105,7 @@ impl Writer<'_> {
 
         let (mut free, mut loads, mut bytes) =
             (staging.as_mut_ptr(), Vec::<(FileCopy, _)>::new(), [0; 3]);
-        let memory = |(place, total, part): &(&Place, usize, Range<usize>)| {
+        let memory = |(place, total, part): &(Place, usize, Range<usize>)| {
             let (at, len) = (part.start, part.len());
             bytes[place.tier() as usize] += len;
             match place {
