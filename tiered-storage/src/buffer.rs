@@ -11,7 +11,12 @@ use crate::{Error, Pending, State, Tier, shared::Shared, state::Goal};
 /// Clones are cheap and name the same buffer. Its memory goes back once the last clone and the
 /// last lease are dropped and its moves have ended. It keeps its store alive.
 #[derive(Clone)]
-pub struct Buffer(Arc<Handle>);
+pub struct Buffer {
+    handle: Arc<Handle>,
+    // Copies of what the handle says, so that naming a set of thousands reads no handle.
+    id: BufferId,
+    store: usize,
+}
 
 struct Handle {
     shared: Arc<Shared>,
@@ -39,21 +44,26 @@ impl fmt::Display for BufferId {
 impl Buffer {
     /// Takes over the reference that the scheduler counted for a new entry.
     pub(crate) fn new(shared: &Arc<Shared>, id: BufferId, len: usize) -> Self {
-        Self(Arc::new(Handle { shared: shared.clone(), id, len }))
+        let handle = Arc::new(Handle { shared: shared.clone(), id, len });
+        Self { handle, id, store: Arc::as_ptr(shared).addr() }
+    }
+
+    pub(crate) fn is_of(&self, shared: &Arc<Shared>) -> bool {
+        self.store == Arc::as_ptr(shared).addr()
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
-        &self.0.shared
+        &self.handle.shared
     }
 
     /// The buffer's identity in its store.
     pub fn id(&self) -> BufferId {
-        self.0.id
+        self.id
     }
 
     /// The length in bytes.
     pub fn len(&self) -> usize {
-        self.0.len
+        self.handle.len
     }
 
     /// Whether the length is zero.
@@ -133,6 +143,6 @@ impl Drop for Handle {
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Buffer").field("id", &self.0.id.0).field("len", &self.len()).finish()
+        f.debug_struct("Buffer").field("id", &self.id.0).field("len", &self.len()).finish()
     }
 }

@@ -1,4 +1,4 @@
-//! A hint to the CPU's cache.
+//! Hints to the CPU's caches.
 
 /// Starts to fetch the first `len` bytes of `value`, where the CPU has a way to ask.
 #[inline(always)]
@@ -12,4 +12,20 @@ pub(crate) fn prefetch<T>(value: &T, len: usize) {
         };
     }
     let _ = (value, len);
+}
+
+/// Doubles a table's capacity, on huge pages once it is large: walking it at random otherwise
+/// spends more time on page tables than on its contents.
+pub(crate) fn grow<T>(table: &mut Vec<T>) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let mut larger = Vec::<T>::with_capacity((2 * table.capacity()).max(16));
+    let start = larger.as_mut_ptr().cast::<u8>();
+    let skip = start.addr().wrapping_neg() % HUGE_PAGE;
+    let len = (larger.capacity() * size_of::<T>()).saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the range lies in the allocation, and this advice changes no contents.
+        unsafe { libc::madvise(start.add(skip).cast(), len, libc::MADV_HUGEPAGE) };
+    }
+    larger.append(table);
+    *table = larger;
 }

@@ -119,7 +119,7 @@ impl Shared {
         let buffers = buffers.into_iter();
         let mut ids = Vec::with_capacity(buffers.size_hint().0);
         for buffer in buffers {
-            if !Arc::ptr_eq(buffer.shared(), self) {
+            if !buffer.is_of(self) {
                 return Err(Error::Invalid(format!("{} belongs to another store", buffer.id())));
             }
             ids.push(buffer.id());

@@ -139,6 +139,9 @@ impl Entries {
             return id;
         }
         let id = BufferId(u32::try_from(self.slots.len()).expect("there is a vacancy"));
+        if self.slots.len() == self.slots.capacity() {
+            crate::cache::grow(&mut self.slots);
+        }
         self.slots.push(entry);
         id
     }
@@ -153,7 +156,7 @@ impl Entries {
     /// entries lie anywhere, and waiting for each would take longer than all that is done to it.
     #[inline(always)]
     pub(super) fn prefetch(&self, ids: &[BufferId], index: usize) {
-        if let Some(entry) = ids.get(index + 8).and_then(|&id| self.get(id)) {
+        if let Some(entry) = ids.get(index + 16).and_then(|&id| self.get(id)) {
             crate::cache::prefetch(entry, HOT);
         }
     }

@@ -123,6 +123,9 @@ impl Scheduler {
         if caches {
             it = it.through_host();
         }
+        if owner.via.is_none() {
+            it = it.promised();
+        }
         self.step(id, Event::Start(it));
         for tier in [Tier::Device, Tier::Host] {
             if let Some(area) = self.entries[id].area(tier).filter(|_| it.tiers().has(tier)) {
@@ -180,13 +183,9 @@ impl Scheduler {
                 job.pages.push(page.clone());
             }
         }
-        let (id, arrival) = (item.id, job.arrival_id);
+        self.entries[item.id].arrival = job.arrival_id;
         job.bytes += item.len;
         job.items.push(item);
-        if arrival.is_some() {
-            self.entries[id].arrival = arrival;
-            self.step(id, Event::Queued(true));
-        }
     }
 
     /// Returns its index among the open jobs.
@@ -199,7 +198,7 @@ impl Scheduler {
         let items = Vec::with_capacity(full.as_ref().map_or(1, |job| job.items.len()));
         full.into_iter().for_each(&self.hand_over);
 
-        let arrival = (it.is_upload() && owner.via.is_none()).then(|| Arc::new(Latch::new()));
+        let arrival = it.is_promised().then(|| Arc::new(Latch::new()));
         let arrival_id = arrival.clone().map(|arrival| {
             let id = ArrivalId(NonZeroU64::MIN.saturating_add(self.uploads));
             self.uploads += 1;
@@ -226,7 +225,7 @@ impl Scheduler {
     /// An upload's copies couldn't all be queued, so no further lease may count on it.
     pub(crate) fn withdraw_promise(&mut self, job: &Job) {
         for item in &job.items {
-            self.step(item.id, Event::Queued(false));
+            self.step(item.id, Event::Withdrawn);
             self.entries[item.id].arrival = None;
         }
     }

@@ -29,6 +29,8 @@ pub struct State {
 
 /// A copy between tiers that is in flight.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+// A word, so that copies of it are single loads and stores.
+#[repr(align(8))]
 pub struct Move {
     from: Option<Tier>,
     to: Tier,
@@ -72,9 +74,8 @@ pub(crate) enum Event {
     Want(Goal),
     /// Room has been found for the move that [`Verdict::Needs`] asked for.
     Start(Move),
-    /// Whether all that is left of the move is a device copy that a lease's stream can wait for.
-    /// It is promised as the move starts, and taken back if the copy can't be queued.
-    Queued(bool),
+    /// A [promised](Move::promised) upload could not be queued, and will fail.
+    Withdrawn,
     Finished,
     Failed,
     /// A lease is handed out, [`Goal::Lease`] having been ready.
@@ -220,9 +221,7 @@ impl State {
                 self.can_start(it).then_some(())?;
                 self.moving = Some(it);
             }
-            Event::Queued(queued) => {
-                self.moving.as_mut().filter(|it| it.is_upload())?.queued = queued;
-            }
+            Event::Withdrawn => self.moving.as_mut().filter(|it| it.queued)?.queued = false,
             Event::Finished => {
                 let it = self.moving.take()?;
                 self.valid = (self.valid | it.targets()) - self.left_by(it);
@@ -369,7 +368,16 @@ impl Move {
         Self { through_host: true, ..self }
     }
 
-    pub(crate) fn is_upload(&self) -> bool {
+    /// An upload that leases may count on from its start.
+    pub(crate) fn promised(self) -> Self {
+        Self { queued: self.is_upload(), ..self }
+    }
+
+    pub(crate) fn is_promised(&self) -> bool {
+        self.queued
+    }
+
+    fn is_upload(&self) -> bool {
         (self.from, self.to) == (Some(Tier::Host), Tier::Device)
     }
 

@@ -26,14 +26,8 @@ fn goals() -> Vec<Goal> {
 }
 
 fn reachable() -> (HashSet<State>, Vec<Event>) {
-    let mut events = vec![
-        Event::Queued(true),
-        Event::Queued(false),
-        Event::Finished,
-        Event::Failed,
-        Event::Borrowed,
-        Event::Returned,
-    ];
+    let mut events =
+        vec![Event::Withdrawn, Event::Finished, Event::Failed, Event::Borrowed, Event::Returned];
     events.extend(goals().into_iter().map(Event::Want));
     events.extend(LEASES.iter().flat_map(|&(t, a)| [Event::Grant(t, a), Event::Dropped(t, a)]));
     for access in ACCESSES {
@@ -52,7 +46,7 @@ fn reachable() -> (HashSet<State>, Vec<Event>) {
             }
             if let Verdict::Needs(it) = actions.verdict {
                 let through = it.passes_host().then(|| it.through_host());
-                for start in [it].into_iter().chain(through).map(Event::Start) {
+                for start in [it, it.promised()].into_iter().chain(through).map(Event::Start) {
                     if !events.contains(&start) {
                         events.push(start);
                     }

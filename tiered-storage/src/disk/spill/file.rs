@@ -98,6 +98,8 @@ impl SpillFile {
                 Err(error) if !is_full(&error) => return Err(Error::io("write to", dir, error)),
                 _ => {}
             }
+            // From here on, disk space is taken in whole slabs.
+            let _ = data.file().set_len(0);
         }
         let limit = quota.min(1 << 60) / block * block;
         let failed = |error| Error::io("set up a spill file in", dir, error);
