@@ -78,7 +78,7 @@ pub use error::{Error, Failed, Result};
 pub use event::Event;
 pub use host_fn::in_host_function;
 pub use pending::{Completer, Pending};
-pub use pinned::{PinnedMemory, Registered};
+pub use pinned::{PinnedMemory, Registered, Registration};
 pub use reclaim::drop_later;
 pub use reservation::Reservation;
 pub use size::{ByteSize, ParseSizeError};

@@ -28,8 +28,8 @@ unsafe impl<T: Send> Send for Pin<T> {}
 unsafe impl<T> Sync for Pin<T> {}
 
 impl<T: Send + 'static> Pin<T> {
-    /// `range` must give memory that stays valid, and unused by others, while its argument is
-    /// left alone.
+    /// `range` must give memory that stays valid while its argument is left alone, and that is
+    /// unused by others if it is ever borrowed.
     fn new(
         device: &Device,
         owner: T,
@@ -78,6 +78,21 @@ impl Device {
         memory: T,
     ) -> Result<Registered<T>, Failed<T>> {
         Pin::new(self, memory, |memory| memory.as_mut().into()).map(|pin| Registered(Some(pin)))
+    }
+
+    /// Pins host memory that others may write to, such as a shared mapping. `owner` is dropped once
+    /// it has been unpinned.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped and writable for as long as `owner` lives.
+    pub unsafe fn register_raw(
+        &self,
+        range: NonNull<[u8]>,
+        owner: impl Send + 'static,
+    ) -> Result<Registration> {
+        let pin = Pin::<Box<dyn Send>>::new(self, Box::new(owner), |_| range)?;
+        Ok(Registration(Registered(Some(pin))))
     }
 
     /// Allocates zeroed, page-aligned, pinned host memory. Forked children don't inherit it.
@@ -155,6 +170,19 @@ impl<T: Send + 'static> fmt::Debug for Registered<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pin = self.pin();
         f.debug_struct("Registered").field("ptr", &pin.host).field("len", &pin.len).finish()
+    }
+}
+
+/// A range that [`Device::register_raw`] has pinned. It gives no access to the bytes.
+///
+/// Dropping it may wait for every kernel on the device.
+#[derive(Debug)]
+pub struct Registration(Registered<Box<dyn Send>>);
+
+impl Registration {
+    /// The address at which the device's kernels see the range.
+    pub fn device_ptr(&self) -> DevicePtr {
+        self.0.device_ptr()
     }
 }
 

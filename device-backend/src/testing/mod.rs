@@ -4,11 +4,16 @@ pub mod conformance;
 mod faults;
 mod faulty;
 mod gate;
+mod tmpfs;
 
 use std::{io::Write, process::Command};
 
 pub use faults::{Ability, Call, Faults};
 pub use gate::Gate;
+pub use tmpfs::with_own_tmpfs;
+
+/// Set in a process that [`in_own_process`] has started.
+const MARK: &str = "MEMLANE_TEST_IN_OWN_PROCESS";
 
 /// Says that the current test can't run here, past the test harness's capture of output.
 pub fn skip(reason: impl std::fmt::Display) {
@@ -40,8 +45,7 @@ fn mix(n: u64) -> u64 {
 /// `false` once the new one has passed, and panics with its output otherwise. `configure` can set
 /// the new process's environment.
 pub fn in_own_process(configure: impl FnOnce(&mut Command)) -> bool {
-    const MARK: &str = "MEMLANE_TEST_IN_OWN_PROCESS";
-    if std::env::var_os(MARK).is_some() {
+    if is_own_process() {
         return true;
     }
     let mut command = rerun_current_test();
@@ -53,6 +57,10 @@ pub fn in_own_process(configure: impl FnOnce(&mut Command)) -> bool {
         let _ = writeln!(std::io::stderr(), "\n{line}");
     }
     false
+}
+
+fn is_own_process() -> bool {
+    std::env::var_os(MARK).is_some()
 }
 
 /// A command that runs only the current test, with its output not captured.

@@ -3,20 +3,17 @@
 
 use std::{
     env,
-    ffi::{CStr, CString, c_int},
+    ffi::c_int,
     fs,
     io::{self, BufRead, BufReader},
-    os::unix::{
-        ffi::OsStrExt,
-        process::{CommandExt, ExitStatusExt},
-    },
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    ptr, thread,
+    thread,
     time::{Duration, Instant},
 };
 
-use device_backend::testing::{in_own_process, rerun_current_test, skip};
+use device_backend::testing::{rerun_current_test, skip, with_own_tmpfs};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -46,54 +43,10 @@ pub(crate) fn open_files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<>
 /// Runs the current test again in a process that alone sees a disk of `size` bytes. There this
 /// returns the disk's directory. Here it returns `None`, once the test has passed or was skipped.
 pub(crate) fn on_small_disk(size: usize) -> Option<PathBuf> {
-    if let Some(dir) = env::var_os(DIR) {
-        return Some(dir.into());
-    }
-    let dir = scratch();
-    let mut trial = rerun_current_test();
-    mount_privately(trial.arg("--list"), dir.path(), size);
-    match trial.output() {
-        Err(error) => skip(format_args!("can't mount a tmpfs in a private namespace: {error}")),
-        Ok(_) => _ = in_own_process(|test| mount_privately(test, dir.path(), size)),
-    }
-    None
-}
-
-/// Before the program starts, because only a process with one thread can enter a user namespace.
-fn mount_privately(command: &mut Command, dir: &Path, size: usize) {
-    fn check(result: c_int) -> io::Result<()> {
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-    }
-    fn write(path: &CStr, text: &str) -> io::Result<()> {
-        // SAFETY: both pointers are good for the calls. The descriptor closes at `exec`.
-        let written = unsafe {
-            let file = libc::open(path.as_ptr(), libc::O_WRONLY | libc::O_CLOEXEC);
-            check(file)?;
-            libc::write(file, text.as_ptr().cast(), text.len())
-        };
-        check(if written < 0 { -1 } else { 0 })
-    }
-
-    let target = CString::new(dir.as_os_str().as_bytes()).unwrap();
-    let options = CString::new(format!("size={size}")).unwrap();
-    // SAFETY: neither call has a precondition.
-    let [user, group] = unsafe { [libc::getuid(), libc::getgid()] }.map(|n| format!("{n} {n} 1"));
-    let enter = move || {
-        let (tmpfs, private) = (c"tmpfs".as_ptr(), libc::MS_REC | libc::MS_PRIVATE);
-        // SAFETY: every pointer is a C string, or null where that is allowed.
-        unsafe {
-            if libc::unshare(libc::CLONE_NEWNS) < 0 {
-                check(libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS))?;
-                write(c"/proc/self/setgroups", "deny")?;
-                write(c"/proc/self/uid_map", &user)?;
-                write(c"/proc/self/gid_map", &group)?;
-            }
-            check(libc::mount(ptr::null(), c"/".as_ptr(), ptr::null(), private, ptr::null()))?;
-            check(libc::mount(tmpfs, target.as_ptr(), tmpfs, 0, options.as_ptr().cast()))
-        }
-    };
-    // SAFETY: the closure makes system calls only: it takes no lock and allocates nothing.
-    unsafe { command.env(DIR, dir).pre_exec(enter) };
+    let inherited = env::var_os(DIR).map(PathBuf::from);
+    let made = inherited.is_none().then(scratch);
+    let dir = inherited.or_else(|| Some(made.as_ref()?.path().to_owned()))?;
+    with_own_tmpfs(&dir, size, |test| _ = test.env(DIR, &dir)).then_some(dir)
 }
 
 /// Takes all the room that is left on a small disk, with a file that has no name.

@@ -1,0 +1,92 @@
+//! Descriptors that a forked child doesn't keep.
+//!
+//! A lock belongs to an open file, which a child shares. Left alone, a child would keep its dead
+//! parent counted as alive.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeSet,
+    fs::File,
+    io,
+    os::fd::{AsRawFd, IntoRawFd, RawFd},
+    sync::{
+        Mutex, MutexGuard, Once, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+/// How many forks lie between the first process and this one. Unlike a process id, it tells parent
+/// from child across PID namespaces too.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    /// Held across a fork, so that the child finds the set whole and unlocked.
+    static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
+}
+
+fn open_set() -> MutexGuard<'static, BTreeSet<RawFd>> {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    let _ = FORKING.try_with(|held| held.replace(Some(open_set())));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(RefCell::take);
+}
+
+extern "C" fn in_child() {
+    if let Ok(Some(mut open)) = FORKING.try_with(RefCell::take) {
+        GENERATION.fetch_add(1, Relaxed);
+        // SAFETY: with the new generation, their owners never use or close them again.
+        open.iter().for_each(|&fd| _ = unsafe { libc::close(fd) });
+        // The allocator may not be usable yet.
+        std::mem::forget(std::mem::take(&mut *open));
+    }
+}
+
+/// A file that is closed in a forked child.
+#[derive(Debug)]
+pub(crate) struct Unshared {
+    fd: RawFd,
+    generation: u64,
+}
+
+impl Unshared {
+    /// Opens `file` anew, so that it shares no lock with any other descriptor or mapping.
+    pub(crate) fn reopen(file: &File) -> io::Result<Self> {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers live as long as the process.
+        HANDLERS.call_once(|| {
+            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+        });
+        let mut open = open_set();
+        let fd = File::options().read(true).write(true).open(link_of(file))?.into_raw_fd();
+        open.insert(fd);
+        Ok(Self { fd, generation: GENERATION.load(Relaxed) })
+    }
+
+    /// `None` in a forked child.
+    pub(crate) fn fd(&self) -> Option<RawFd> {
+        (self.generation == GENERATION.load(Relaxed)).then_some(self.fd)
+    }
+}
+
+impl Drop for Unshared {
+    fn drop(&mut self) {
+        if let Some(fd) = self.fd() {
+            let mut open = open_set();
+            open.remove(&fd);
+            // SAFETY: the descriptor is ours.
+            unsafe { libc::close(fd) };
+        }
+    }
+}
+
+/// A path to an open file, with or without a name.
+pub(crate) fn link_of(file: &File) -> String {
+    format!("/proc/thread-self/fd/{}", file.as_raw_fd())
+}

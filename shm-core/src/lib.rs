@@ -1,0 +1,56 @@
+//! Shared memory between processes that appears whole, knows who holds it, and leaves nothing behind.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use shm_core::{Device, Segment};
+//!
+//! // The name goes when one peer has attached. The memory lives until its last holder is gone.
+//! let segment = Segment::builder(1 << 20).expect_peers(1).create()?;
+//! segment.write(0, b"hello")?;
+//!
+//! // In another process, which has been told the name:
+//! let peer = Segment::attach(segment.name().unwrap(), Duration::from_secs(5))?;
+//! let mut greeting = [0; 5];
+//! peer.read(0, &mut greeting)?;
+//! assert_eq!((&greeting, peer.holders()?), (b"hello", 2));
+//!
+//! let mapped = peer.register(&Device::auto()?)?; // kernels can use `mapped.device_ptr()`
+//! # Ok::<(), shm_core::Error>(())
+//! ```
+//!
+//! # Design
+//!
+//! - **Whole or not at all.** A segment gets its pages and its header before it gets a name, so a
+//!   full `/dev/shm` is an error at creation and never a `SIGBUS`.
+//! - **The kernel counts the holders.** Each holds a lock that ends with its process, however that
+//!   ends. A name with no holder is reclaimed by the next create, or by [`sweep`].
+//! - **No slice into memory that a peer may write.** Safe access is by checked copies and atomics.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
+
+mod access;
+mod attach;
+mod builder;
+mod error;
+mod fork;
+mod header;
+mod holder;
+mod mapped;
+mod mapping;
+mod name;
+mod segment;
+
+pub use builder::SegmentBuilder;
+pub use device_backend::{Device, DevicePtr, Error as DeviceError};
+pub use error::{Error, Result};
+pub use mapped::Mapped;
+pub use name::sweep;
+pub use segment::Segment;
+
+/// A wait for a peer. Await it, or `wait()` for it.
+pub type Pending<T> = device_backend::Pending<T, Error>;
