@@ -1,4 +1,4 @@
-//! A best-fit pool of GPU or pinned memory, whose blocks free in stream order.
+//! A best-fit pool of GPU, pinned or shared memory, whose blocks free in stream order.
 //!
 //! ```
 //! use pool_alloc::{Device, Pool};
@@ -35,27 +35,45 @@
 //! |---|---|
 //! | Device memory, on the same stream | At once |
 //! | Device memory, on another stream | At once, and that stream waits for an event |
-//! | Pinned memory, or [`Pool::alloc`] with no stream | After the calling thread has waited for an event |
+//! | Pinned or shared memory, or [`Pool::alloc`] with no stream | After the calling thread has waited for an event |
 //!
 //! The pool avoids both waits where it can, by taking the best fit among the places that need
 //! none. A stream looks at the two ends of the 16 smallest holes that fit; the host looks
 //! everywhere. [`Stats`] counts the waits that remain. Streams that must never wait for each other
 //! should have a pool each.
 //!
+//! # More
+//!
+//! | For | See |
+//! |---|---|
+//! | Growing and trimming | [`PoolBuilder::grow_to`], [`Pool::trim`] |
+//! | Registering with an RDMA card | [`RegionHook`] |
+//! | Callers that hold only an address | [`Block::into_raw`] |
+//! | Finding where the memory went | [`Block::set_label`], [`Pool::snapshot`], [`Trace`] |
+//!
 //! # Features
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
+//! | `shm` | `Pool::shared`, whose blocks other processes resolve by a handle |
 
 mod error;
 mod pool;
 mod ranges;
+mod snapshot;
+mod trace;
 
 pub use device_backend::{
     Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Error as DeviceError,
     HostBuffer, HostBufferMut, PinnedMemory, Stream,
 };
-pub use error::{Error, Result};
-pub use pool::{Block, Memory, Pool, PoolBuilder, Region, Stats};
+pub use error::{AddressFault, Error, Result};
+#[cfg(feature = "shm")]
+pub use pool::shared::{BlockHandle, Resolver, SharedMemory, SharedView};
+pub use pool::{Block, BlockInfo, Memory, Pool, PoolBuilder, Region, RegionHook, Stats};
 pub use ranges::{DEFAULT_ALIGNMENT, Extent, RangeError, Ranges};
+#[cfg(feature = "shm")]
+pub use shm_core::{Error as SegmentError, Segment};
+pub use snapshot::Snapshot;
+pub use trace::Trace;

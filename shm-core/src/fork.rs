@@ -59,9 +59,9 @@ impl Unshared {
     /// Opens `file` anew, so that it shares no lock with any other descriptor or mapping.
     pub(crate) fn reopen(file: &File) -> io::Result<Self> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers live as long as the process.
         HANDLERS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+            // SAFETY: the handlers live as long as the process.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         });
         let mut open = open_set();
         let fd = File::options().read(true).write(true).open(link_of(file))?.into_raw_fd();

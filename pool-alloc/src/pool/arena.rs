@@ -3,96 +3,82 @@
 //! The lock is never held across a call to the driver, and a free makes no such call at all, so a
 //! block can be dropped anywhere, a stream's host function included.
 
-use std::ops::Range;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use device_backend::{Device, DeviceMemory, DevicePtr, Stream, StreamId};
+use device_backend::{Device, DeviceMemory, DevicePtr, Stream};
 
+use super::block::Claim;
+use super::books::{Books, Part};
 use super::fence::Fence;
-use super::lanes::{Fences, Lanes};
+use super::growth::Growth;
+use super::lanes::Fences;
+use super::region::Hook;
 use super::stats::Stats;
-use crate::{Extent, RangeError, Ranges};
-
-/// How many holes a stream looks at for memory that it needn't wait for. The host looks at all of
-/// them, since its wait blocks a thread.
-const STREAM_TRIES: usize = 16;
+use crate::{Extent, Result};
 
 pub(super) struct Arena {
     pub(super) device: Device,
-    /// Added to one of our addresses, with wrapping, it gives the one that kernels use.
-    to_device: u64,
+    /// `None` for a pool of fixed size.
+    pub(super) growth: Option<Growth>,
+    pub(super) hook: Option<Box<dyn Hook>>,
+    /// The blocks that foreign code holds by address. Like any block, each keeps the arena alive.
+    pub(super) raw: Mutex<HashMap<u64, Claim>>,
     books: Mutex<Books>,
     refused_waits: AtomicU64,
-    /// Keeps the addresses valid. Only `drop` takes it.
-    memory: Option<Box<dyn Send + Sync>>,
-}
-
-struct Books {
-    ranges: Ranges,
-    lanes: Lanes,
-    peak: u64,
-    blocks: usize,
-    stream_waits: u64,
-    host_waits: u64,
-}
-
-impl Books {
-    #[inline]
-    fn count_block(&mut self) {
-        self.blocks += 1;
-        self.peak = self.peak.max(self.ranges.used());
-    }
-
-    /// The best fit among the places that no queued work, other than `own`'s, may touch.
-    fn alloc_quiet(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
-        let busy_until = |start, len| self.lanes.busy_until(&(start..start + len), own);
-        if own.is_some() {
-            // A stream's wait is cheap, so it isn't worth cutting a hole in two to avoid.
-            return self.ranges.alloc_placed(len, STREAM_TRIES, |hole, len| {
-                [hole.start, hole.end - len].into_iter().find(|&at| busy_until(at, len).is_none())
-            });
-        }
-        self.ranges.alloc_placed(len, usize::MAX, |hole, len| {
-            let mut at = hole.start;
-            while at <= hole.end - len {
-                let Some(end) = busy_until(at, len) else { return Some(at) };
-                at = end;
-            }
-            None
-        })
-    }
 }
 
 impl Arena {
     pub(super) fn new(
         device: Device,
-        memory: Box<dyn Send + Sync>,
-        to_device: u64,
-        ranges: Ranges,
+        books: Books,
+        growth: Option<Growth>,
+        hook: Option<Box<dyn Hook>>,
     ) -> Self {
-        let lanes = Lanes::default();
-        let books = Books { ranges, lanes, peak: 0, blocks: 0, stream_waits: 0, host_waits: 0 };
         Self {
             device,
-            to_device,
+            growth,
+            hook,
+            raw: Mutex::default(),
             books: books.into(),
             refused_waits: 0.into(),
-            memory: Some(memory),
         }
     }
 
     /// Allocates memory that later work on `stream` may use, or with no stream, anyone at once.
     #[inline]
-    pub(super) fn alloc(&self, len: u64, stream: Option<&Stream>) -> Result<Extent, RangeError> {
+    pub(super) fn alloc(&self, len: u64, stream: Option<&Stream>) -> Result<Extent> {
+        self.try_alloc(len, stream).map_or_else(|| self.alloc_from_more(len, stream), Ok)
+    }
+
+    #[inline]
+    fn try_alloc(&self, len: u64, stream: Option<&Stream>) -> Option<Extent> {
         let mut books = self.lock();
-        let extent = books.ranges.alloc(len)?;
+        let extent = books.layout.ranges.alloc(len).ok()?;
         let busy = books.lanes.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
         if (busy || books.lanes.sweep_is_due()) && !extent.is_empty() {
             return self.alloc_contended(books, extent, len, stream);
         }
-        books.count_block();
-        Ok(extent)
+        Some(books.hand_out(extent, len))
+    }
+
+    /// Grows. At the limit, or if the driver refuses, it gives idle parts back and tries again.
+    #[cold]
+    fn alloc_from_more(&self, len: u64, stream: Option<&Stream>) -> Result<Extent> {
+        let mut may_trim = len <= self.lock().stats.limit;
+        loop {
+            let grown = self.growth.as_ref().map_or(Ok(false), |it| self.grow(it, len, false));
+            let is_worth_a_try =
+                matches!(grown, Ok(true)) || (std::mem::take(&mut may_trim) && self.trim() > 0);
+            if let Some(extent) = self.try_alloc(len, stream) {
+                return Ok(extent);
+            }
+            if !is_worth_a_try {
+                grown?;
+                return Err(self.lock().out_of_memory(len));
+            }
+        }
     }
 
     fn alloc_contended<'a>(
@@ -101,7 +87,7 @@ impl Arena {
         best_fit: Extent,
         len: u64,
         stream: Option<&Stream>,
-    ) -> Result<Extent, RangeError> {
+    ) -> Option<Extent> {
         let own = stream.map(Stream::id);
         if books.lanes.sweep_is_due() {
             books.lanes.fence_all();
@@ -110,7 +96,7 @@ impl Arena {
             // else would block the host for all the work queued by then.
             books.lanes.fence(&best_fit.range(), None);
         }
-        books.ranges.free(best_fit);
+        books.layout.ranges.free(best_fit);
 
         let outstanding = books.lanes.outstanding();
         if !outstanding.is_empty() {
@@ -122,17 +108,17 @@ impl Arena {
         let (extent, fences) = match books.alloc_quiet(len, own) {
             Some(extent) => (extent, Fences::new()),
             None => {
-                let extent = books.ranges.alloc(len)?;
+                let extent = books.layout.ranges.alloc(len).ok()?;
                 let fences = books.lanes.fence(&extent.range(), own);
                 match own {
                     _ if fences.is_empty() => {}
-                    Some(_) => books.stream_waits += 1,
-                    None => books.host_waits += 1,
+                    Some(_) => books.stats.stream_waits += 1,
+                    None => books.stats.host_waits += 1,
                 }
                 (extent, fences)
             }
         };
-        books.count_block();
+        let extent = books.hand_out(extent, len);
         drop(books);
 
         for fence in fences {
@@ -141,7 +127,7 @@ impl Arena {
                 None => fence.wait(),
             }
         }
-        Ok(extent)
+        Some(extent)
     }
 
     fn hold_back(&self, stream: &Stream, fence: &Fence) {
@@ -163,8 +149,7 @@ impl Arena {
         if !extent.is_empty() {
             streams.for_each(|stream| books.lanes.note_free(stream, extent.range()));
         }
-        books.ranges.free(extent);
-        books.blocks -= 1;
+        books.take_back(extent);
     }
 
     #[inline]
@@ -181,53 +166,45 @@ impl Arena {
 
     pub(super) fn drain(&self) {
         let fences = self.lock().lanes.fence_all();
-        // Recorded first, so that no fence covers work queued during the wait for another.
-        for fence in &fences {
-            fence.event();
-        }
         self.settle(fences, Fence::wait);
     }
 
     /// Runs `check` on each fence, then retires those that have passed.
-    fn settle(&self, fences: Fences, check: impl Fn(&Fence)) {
+    pub(super) fn settle(&self, fences: Fences, check: impl Fn(&Fence)) {
+        // Recorded first, so that no fence covers work queued during the wait for another.
+        fences.iter().for_each(|fence| _ = fence.event());
         fences.iter().for_each(|fence| check(fence));
         let idle = self.lock().lanes.retire();
         drop(idle);
     }
 
-    #[inline]
-    pub(super) fn device_ptr(&self, addr: u64) -> DevicePtr {
-        DevicePtr::new(addr.wrapping_add(self.to_device))
-    }
-
-    pub(super) fn range(&self) -> Range<u64> {
-        self.lock().ranges.range()
-    }
-
     pub(super) fn stats(&self) -> Stats {
         let books = self.lock();
         Stats {
-            capacity: books.ranges.capacity(),
-            used: books.ranges.used(),
-            peak: books.peak,
-            largest_hole: books.ranges.largest_hole(),
-            blocks: books.blocks,
-            stream_waits: books.stream_waits,
-            host_waits: books.host_waits + self.refused_waits.load(Ordering::Relaxed),
+            largest_hole: books.layout.ranges.largest_hole(),
+            host_waits: books.stats.host_waits + self.refused_waits.load(Ordering::Relaxed),
+            ..books.stats
         }
     }
 
     #[inline]
-    fn lock(&self) -> MutexGuard<'_, Books> {
-        // No user code runs under the lock.
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn lock(&self) -> MutexGuard<'_, Books> {
+        lock(&self.books)
     }
+}
+
+/// No user code runs under the pool's locks, so poison says nothing.
+#[inline]
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        let fences = self.lock().lanes.fence_all();
-        let remains = Remains { fences, _memory: self.memory.take() };
+        let books = self.books.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let (fences, parts) = (books.lanes.fence_all(), std::mem::take(&mut books.parts));
+        let remains =
+            Remains { fences, parts, hook: self.hook.take(), _growth: self.growth.take() };
         // The last block may be dropped in a host function, where waiting for its stream would
         // never end. Lent memory drops its owner only on a thread that may block in the driver.
         // SAFETY: the range is empty.
@@ -238,11 +215,16 @@ impl Drop for Arena {
 /// A dropped pool's memory, which goes back only after the work that may touch it.
 struct Remains {
     fences: Fences,
-    _memory: Option<Box<dyn Send + Sync>>,
+    parts: BTreeMap<u64, Part>,
+    hook: Option<Box<dyn Hook>>,
+    _growth: Option<Growth>,
 }
 
 impl Drop for Remains {
     fn drop(&mut self) {
         self.fences.iter().for_each(|fence| fence.wait());
+        if let Some(hook) = &self.hook {
+            self.parts.values().for_each(|part| hook.remove(&part.region));
+        }
     }
 }

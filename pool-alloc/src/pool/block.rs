@@ -10,8 +10,8 @@ use device_backend::{
     PinnedMemory, Stream,
 };
 
-use super::Memory;
-use super::arena::Arena;
+use super::arena::{Arena, lock};
+use super::{Memory, Region};
 use crate::{Extent, Result};
 
 /// An owned part of a [`Pool`](crate::Pool). Its contents are arbitrary at first.
@@ -24,37 +24,103 @@ use crate::{Extent, Result};
 /// A `Block<PinnedMemory>` derefs to its bytes. If you queue work of your own on it, it is for you
 /// to keep the CPU and transfers away from the block until that has ended.
 pub struct Block<M = DeviceMemory> {
-    arena: Arc<Arena>,
+    pub(super) claim: Claim,
+    kind: PhantomData<fn() -> M>,
+}
+
+/// A block of any kind of memory.
+pub(super) struct Claim {
+    pub(super) arena: Arc<Arena>,
     /// Only `drop` takes it.
     extent: Option<Extent>,
-    addr: u64,
+    pub(super) addr: u64,
     len: usize,
     /// Apart from the others, so that a block with one stream needs no lock and no heap.
     home: Option<Stream>,
     others: Mutex<Vec<Stream>>,
-    kind: PhantomData<fn() -> M>,
+}
+
+impl Claim {
+    #[inline]
+    pub(super) fn new(arena: Arc<Arena>, extent: Extent, len: usize, home: Option<Stream>) -> Self {
+        // An empty block's address leads nowhere, but is aligned and isn't null.
+        let addr = if extent.is_empty() { 1 << 40 } else { extent.offset() };
+        Self { arena, extent: Some(extent), addr, len, home, others: Mutex::default() }
+    }
+
+    /// Where the books keep their note on it, unless it is empty.
+    pub(super) fn note(&self) -> Option<usize> {
+        self.extent.as_ref().filter(|extent| !extent.is_empty()).map(Extent::index)
+    }
+
+    /// The address at which kernels see host memory.
+    pub(super) fn device_ptr(&self) -> DevicePtr {
+        let books = self.arena.lock();
+        let region = self.note().and_then(|_| books.part_at(self.addr)).map(|part| &part.region);
+        DevicePtr::new(
+            region.map_or(self.addr, |it| it.device_ptr().addr() + (self.addr - it.base())),
+        )
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "it was a host address")]
+    pub(super) fn host_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.addr as usize)
+    }
 }
 
 impl<M: Memory> Block<M> {
     #[inline]
-    pub(super) fn new(arena: Arc<Arena>, extent: Extent, len: usize, home: Option<Stream>) -> Self {
-        let (addr, others) = (extent.offset(), Mutex::default());
-        Self { arena, extent: Some(extent), addr, len, home, others, kind: PhantomData }
+    pub(super) fn new(claim: Claim) -> Self {
+        Self { claim, kind: PhantomData }
     }
 
     /// The length that was asked for.
     pub fn len(&self) -> usize {
-        self.len
+        self.claim.len
     }
 
     /// Whether the length is zero.
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.claim.len == 0
     }
 
     /// The device whose pool this came from.
     pub fn device(&self) -> &Device {
-        &self.arena.device
+        &self.claim.arena.device
+    }
+
+    /// Names the block in out-of-memory errors and snapshots.
+    pub fn set_label(&self, label: &str) {
+        if let Some(note) = self.claim.note() {
+            let label = Some(label.into());
+            self.claim.arena.lock().notes[note].label = label;
+        }
+    }
+
+    /// The region that the block lies in, unless it is empty.
+    pub fn region(&self) -> Option<Region> {
+        let (books, addr) = (self.claim.note().map(|_| self.claim.arena.lock())?, self.claim.addr);
+        match books.part_at(addr)? {
+            part if part.backing.is_some() => Some(part.region.clone()),
+            _ => books.regions().into_iter().find(|region| region.range.contains(&addr)),
+        }
+    }
+
+    /// Gives the block up to foreign code, and returns its address, or zero if it is empty.
+    ///
+    /// It stays allocated, and keeps the pool's memory, until [`Pool::free_raw`] or
+    /// [`Pool::from_raw`] is called with that address.
+    ///
+    /// [`Pool::free_raw`]: crate::Pool::free_raw
+    /// [`Pool::from_raw`]: crate::Pool::from_raw
+    #[must_use = "without its address, the block can never be freed"]
+    pub fn into_raw(self) -> u64 {
+        if self.is_empty() {
+            return 0;
+        }
+        let (arena, addr) = (self.claim.arena.clone(), self.claim.addr);
+        lock(&arena.raw).insert(addr, self.claim);
+        addr
     }
 
     /// Prepares for work of your own on `stream`, such as a kernel.
@@ -63,8 +129,8 @@ impl<M: Memory> Block<M> {
     /// them.
     pub fn use_on(&self, stream: &Stream) -> Result<()> {
         self.wait_for_streams(stream)?;
-        let mut others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
-        if !self.home.iter().chain(&*others).any(|known| known.id() == stream.id()) {
+        let mut others = lock(&self.claim.others);
+        if !self.claim.home.iter().chain(&*others).any(|known| known.id() == stream.id()) {
             others.push(stream.clone());
         }
         Ok(())
@@ -73,9 +139,9 @@ impl<M: Memory> Block<M> {
     /// This also orders `stream` after the memory's earlier owners: the home stream is ordered
     /// after them, and a block without one was handed out only once they had ended.
     fn wait_for_streams(&self, stream: &Stream) -> device_backend::Result<()> {
-        self.arena.check_stream(stream)?;
-        let others = self.others.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        (self.home.iter().chain(&others))
+        self.claim.arena.check_stream(stream)?;
+        let others = lock(&self.claim.others).clone();
+        (self.claim.home.iter().chain(&others))
             .filter(|known| known.id() != stream.id())
             .try_for_each(|known| stream.wait_event(&known.record()))
     }
@@ -84,24 +150,23 @@ impl<M: Memory> Block<M> {
 impl Block<DeviceMemory> {
     /// The first byte's address.
     pub fn ptr(&self) -> DevicePtr {
-        DevicePtr::new(self.addr)
+        DevicePtr::new(self.claim.addr)
     }
 }
 
 impl Block<PinnedMemory> {
     /// The address at which the device's kernels see this memory.
     pub fn device_ptr(&self) -> DevicePtr {
-        self.arena.device_ptr(self.addr)
+        self.claim.device_ptr()
     }
 
     /// The first byte's address, without borrowing the bytes.
-    #[expect(clippy::cast_possible_truncation, reason = "it was a host address")]
     pub fn base(&self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.addr as usize)
+        self.claim.host_ptr()
     }
 }
 
-impl<M> Drop for Block<M> {
+impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
         if let Some(extent) = self.extent.take() {
@@ -115,15 +180,15 @@ impl<M> Drop for Block<M> {
 // of its earlier owners, and on the block's own streams, is what `order_on` waits for.
 unsafe impl DeviceBuffer for Block<DeviceMemory> {
     fn device(&self) -> &Device {
-        &self.arena.device
+        &self.claim.arena.device
     }
 
     fn ptr(&self) -> DevicePtr {
-        DevicePtr::new(self.addr)
+        DevicePtr::new(self.claim.addr)
     }
 
     fn len(&self) -> usize {
-        self.len
+        self.claim.len
     }
 
     /// Unlike [`Block::use_on`], this leaves it to the caller to keep the block until the work has
@@ -136,7 +201,7 @@ unsafe impl DeviceBuffer for Block<DeviceMemory> {
 // SAFETY: the type isn't `Clone`, so one value has the range.
 unsafe impl DeviceBufferMut for Block<DeviceMemory> {}
 
-// SAFETY: the arena keeps the memory, which started zeroed, and the extent keeps other blocks off
+// SAFETY: the arena keeps the memory, which is initialised, and the extent keeps other blocks off
 // the range. A pinned block is handed out only after the work of its earlier owners has ended.
 unsafe impl HostBuffer for Block<PinnedMemory> {
     fn as_ptr(&self) -> *const u8 {
@@ -144,7 +209,7 @@ unsafe impl HostBuffer for Block<PinnedMemory> {
     }
 
     fn len(&self) -> usize {
-        self.len
+        self.claim.len
     }
 }
 
@@ -156,20 +221,20 @@ impl Deref for Block<PinnedMemory> {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: as for `HostBuffer`. A transfer that writes to the range would own `self`.
-        unsafe { slice::from_raw_parts(self.base(), self.len) }
+        unsafe { slice::from_raw_parts(self.base(), self.claim.len) }
     }
 }
 
 impl DerefMut for Block<PinnedMemory> {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.base(), self.len) }
+        unsafe { slice::from_raw_parts_mut(self.base(), self.claim.len) }
     }
 }
 
 impl<M> fmt::Debug for Block<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addr = format_args!("{:#x}", self.addr);
-        f.debug_struct("Block").field("addr", &addr).field("len", &self.len).finish()
+        let addr = format_args!("{:#x}", self.claim.addr);
+        f.debug_struct("Block").field("addr", &addr).field("len", &self.claim.len).finish()
     }
 }

@@ -1,33 +1,70 @@
 //! The settings of a new pool.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use device_backend::{Device, DeviceMemory};
+use device_backend::{Device, DeviceMemory, HostBuffer, PinnedMemory, Registered};
 
 use super::arena::Arena;
-use super::{Memory, Pool};
-use crate::{DEFAULT_ALIGNMENT, Error, RangeError, Ranges, Result};
+use super::books::Books;
+use super::growth::{Addresses, Growth, Source};
+use super::lanes::Lanes;
+use super::layout::Layout;
+use super::memory::{Allocation, allocate_aligned, too_large};
+use super::region::Hook;
+use super::{Memory, Pool, RegionHook, Stats};
+use crate::{DEFAULT_ALIGNMENT, Error, Result};
 
-/// The settings of a new pool, from [`Pool::device`] or [`Pool::pinned`].
-#[derive(Debug)]
+/// The settings of a new pool, from [`Pool::device`], [`Pool::pinned`] or `Pool::shared`.
 #[must_use = "a builder does nothing until `build` is called"]
 pub struct PoolBuilder<M = DeviceMemory> {
-    device: Device,
+    pub(super) device: Device,
     capacity: Option<u64>,
+    limit: Option<u64>,
+    step: u64,
     alignment: u64,
+    split_share: Option<f64>,
+    hook: Option<Box<dyn Hook>>,
+    pub(super) supplied: Option<Result<Allocation>>,
     kind: PhantomData<fn() -> M>,
 }
 
 impl<M: Memory> PoolBuilder<M> {
     pub(super) fn new(device: &Device) -> Self {
-        let device = device.clone();
-        Self { device, capacity: None, alignment: DEFAULT_ALIGNMENT, kind: PhantomData }
+        Self {
+            device: device.clone(),
+            capacity: None,
+            limit: None,
+            step: 32 << 20,
+            alignment: DEFAULT_ALIGNMENT,
+            split_share: None,
+            hook: None,
+            supplied: None,
+            kind: PhantomData,
+        }
     }
 
-    /// The bytes that the pool can hand out, rounded up to the alignment. It must be set.
+    /// The bytes that the pool takes at once and keeps, rounded up to the alignment.
     pub fn capacity(mut self, bytes: u64) -> Self {
         self.capacity = Some(bytes);
+        self
+    }
+
+    /// Lets the pool grow, when no hole fits, until it has this many bytes. By default it is fixed.
+    ///
+    /// Device memory grows inside one range of addresses where the backend has virtual memory, so
+    /// that holes merge across growth. The sizes are then rounded up to pages, usually of 2 MiB.
+    /// Otherwise, and with a [hook](Self::hook), each growth is a region of its own.
+    pub fn grow_to(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// The step in which the pool grows and is [trimmed](Pool::trim): 32 MiB by default.
+    pub fn grow_by(mut self, bytes: u64) -> Self {
+        self.step = bytes;
         self
     }
 
@@ -37,31 +74,117 @@ impl<M: Memory> PoolBuilder<M> {
         self
     }
 
-    /// Takes the whole capacity from the driver. The pool never asks it for memory again.
-    pub fn build(self) -> Result<Pool<M>> {
-        let Self { device, capacity, alignment, .. } = self;
-        let Some(asked) = capacity else {
-            return Err(Error::Invalid("a pool needs a size: call `capacity` first".into()));
-        };
-        if !alignment.is_power_of_two() {
-            return Err(RangeError::BadAlignment(alignment).into());
-        }
-        let too_large = || {
-            Error::Invalid(format!(
-                "a capacity of {asked} bytes, aligned to {alignment}, exceeds the address space"
-            ))
-        };
-        let capacity = asked.checked_next_multiple_of(alignment).ok_or_else(too_large)?;
-        // Room to reach an aligned address wherever the driver puts the memory.
-        let padded = capacity.checked_add(alignment.saturating_sub(M::ALIGNMENT));
-        let len = padded.and_then(|len| isize::try_from(len).ok()).ok_or_else(too_large)?;
+    /// Splits a hole only for a request of at most this share of it, from 0 to 1. A larger request
+    /// takes the whole hole. The default is 1, which always splits; the classic RDMA pool has 0.5.
+    pub fn split_up_to(mut self, share: f64) -> Self {
+        self.split_share = Some(share).filter(|&share| share != 1.0);
+        self
+    }
 
-        let reserved = M::reserve(&device, len.cast_unsigned())?;
-        let start = reserved.addr.next_multiple_of(alignment);
-        let end = (start + capacity).min(reserved.addr + len.cast_unsigned() as u64);
-        let ranges = Ranges::with_alignment(start..end, alignment)?;
-        let to_device = reserved.device_addr.wrapping_sub(reserved.addr);
-        let arena = Arena::new(device, Box::new(reserved.memory), to_device, ranges);
+    /// Tells `hook` of each region as it comes and goes. No block then spans two regions.
+    pub fn hook(mut self, hook: impl RegionHook) -> Self {
+        self.hook = Some(Box::new(hook));
+        self
+    }
+
+    /// Takes the pool's first memory. A fixed pool never asks the driver for any again.
+    pub fn build(self) -> Result<Pool<M>> {
+        let Self { device, capacity, limit, step, split_share, hook, supplied, .. } = self;
+        let refuse = |why: &str| Err(Error::Invalid(why.into()));
+        match (capacity, limit, &supplied) {
+            (None, None, None) => {
+                return refuse("a pool needs a size: call `capacity`, `grow_to` or `over`");
+            }
+            (Some(_), _, Some(_)) | (_, Some(_), Some(_)) => {
+                return refuse("a pool `over` your memory has that memory's size");
+            }
+            (Some(capacity), Some(limit), _) if capacity > limit => {
+                return refuse(&format!(
+                    "the capacity, {capacity} bytes, is above the limit, {limit}"
+                ));
+            }
+            _ => {}
+        }
+        if let Some(share) = split_share.filter(|share| !(0.0..=1.0).contains(share)) {
+            return refuse(&format!("a share is from 0 to 1, and {share} isn't"));
+        }
+        let alignment = if self.alignment.is_power_of_two() {
+            self.alignment.max(M::GRAIN)
+        } else {
+            self.alignment
+        };
+        let layout = Layout::new(alignment)?;
+
+        let page =
+            device.page_size().filter(|_| limit.is_some() && hook.is_none() && !M::HOST_VISIBLE);
+        let unit = alignment.max(page.unwrap_or(1) as u64);
+        // The greatest numbers mean "no limit", and nothing else.
+        let round =
+            |bytes: u64| bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX / unit * unit);
+        let asked = capacity.unwrap_or(0);
+        let capacity =
+            Some(round(asked)).filter(|&it| it < 1 << 63).ok_or_else(|| too_large(asked, unit))?;
+        let stats = Stats { limit: limit.map_or(capacity, round), ..Stats::default() };
+        let source = match page {
+            Some(_) => Source::Mapped(Addresses::reserve(&device, stats.limit, unit)?),
+            None => Source::Separate(allocate_aligned::<M>),
+        };
+        let growth = Growth { step: round(step.max(1)), source };
+
+        let (lanes, parts, notes) = (Lanes::default(), BTreeMap::new(), Vec::new());
+        let books = Books { layout, lanes, parts, notes, split_share, recording: None, stats };
+        let mut arena = Arena::new(device, books, None, hook);
+        if let Some(allocation) = supplied {
+            arena.adopt(allocation?, u64::MAX, false)?;
+            let stats = &mut arena.lock().stats;
+            stats.limit = stats.capacity;
+        } else if !arena.grow(&growth, capacity, true)? {
+            return Err(too_large(asked, unit));
+        }
+        arena.growth = limit.map(|_| growth);
         Ok(Pool { arena: Arc::new(arena), kind: PhantomData })
+    }
+}
+
+impl PoolBuilder<DeviceMemory> {
+    /// Lays the pool over your memory, in place of a capacity. Its ends are rounded inwards to the
+    /// alignment. A framework's memory comes in through [`DeviceMemory::from_raw`].
+    pub fn over(mut self, memory: DeviceMemory) -> Self {
+        let (ptr, len) = (memory.ptr(), memory.len());
+        self.supplied = Some(match *memory.device() == self.device {
+            true => Ok(Allocation::new(memory, ptr.addr(), len, ptr)),
+            false => Err(Error::Invalid(format!(
+                "the memory is of another `Device`, on {}",
+                memory.device().description()
+            ))),
+        });
+        self
+    }
+}
+
+impl PoolBuilder<PinnedMemory> {
+    /// Pins your memory, such as a `Vec<u8>` or a mapping, and lays the pool over it, in place of a
+    /// capacity. Its ends are rounded inwards to the alignment.
+    pub fn over(mut self, memory: impl AsMut<[u8]> + Send + 'static) -> Self {
+        let adopt = |pinned: Registered<_>| {
+            let (start, len) =
+                (HostBuffer::as_ptr(&pinned).expose_provenance(), HostBuffer::len(&pinned));
+            let device_ptr = pinned.device_ptr();
+            Allocation::new(pinned, start as u64, len, device_ptr)
+        };
+        self.supplied =
+            Some(self.device.register(memory).map(adopt).map_err(|it| Error::Device(it.into())));
+        self
+    }
+}
+
+impl<M> fmt::Debug for PoolBuilder<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolBuilder")
+            .field("device", &self.device)
+            .field("capacity", &self.capacity)
+            .field("limit", &self.limit)
+            .field("alignment", &self.alignment)
+            .finish_non_exhaustive()
     }
 }

@@ -2,27 +2,38 @@
 
 mod arena;
 mod block;
+mod books;
 mod builder;
 mod fence;
+mod growth;
 mod lanes;
+mod layout;
 mod memory;
 mod range_set;
+mod refusal;
+mod region;
+#[cfg(feature = "shm")]
+pub(crate) mod shared;
 mod stats;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use device_backend::{Device, DeviceMemory, DevicePtr, PinnedMemory, Stream};
+use device_backend::{Device, DeviceMemory, PinnedMemory, Stream};
 
-use crate::Result;
-use arena::Arena;
+use crate::trace::Recording;
+use crate::{Result, Snapshot, Trace};
+use arena::{Arena, lock};
 pub use block::Block;
+use block::Claim;
 pub use builder::PoolBuilder;
 pub use memory::Memory;
+pub use refusal::BlockInfo;
+pub use region::{Region, RegionHook};
 pub use stats::Stats;
 
-/// Device or pinned memory, taken from the driver once and handed out as [`Block`]s.
+/// Device, pinned or shared memory, taken from the driver in bulk and handed out as [`Block`]s.
 ///
 /// Clones are cheap and name the same pool, from any thread. The memory goes back to the driver
 /// when the last clone and the last block are gone. That drop waits for the streams of the dropped
@@ -49,14 +60,14 @@ impl Pool<PinnedMemory> {
 impl<M: Memory> Pool<M> {
     /// Allocates a block for work on `stream`. Dropping it frees it, in that stream's order.
     ///
-    /// For device memory the caller doesn't wait. If the block is made of memory that another
-    /// stream may still touch, `stream` waits for that one. For pinned memory the caller may wait,
+    /// For device memory the caller doesn't wait, unless the pool must grow. If the block is made of memory that another
+    /// stream may still touch, `stream` waits for that one. For host memory the caller may wait,
     /// as in [`alloc`](Self::alloc), because a stream doesn't order the CPU.
     #[inline]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Block<M>> {
         self.arena.check_stream(stream)?;
         let extent = self.arena.alloc(len as u64, (!M::HOST_VISIBLE).then_some(stream))?;
-        Ok(Block::new(self.arena.clone(), extent, len, Some(stream.clone())))
+        Ok(Block::new(Claim::new(self.arena.clone(), extent, len, Some(stream.clone()))))
     }
 
     /// Allocates a block that no queued work touches, and that has no stream yet.
@@ -66,7 +77,7 @@ impl<M: Memory> Pool<M> {
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Block<M>> {
         let extent = self.arena.alloc(len as u64, None)?;
-        Ok(Block::new(self.arena.clone(), extent, len, None))
+        Ok(Block::new(Claim::new(self.arena.clone(), extent, len, None)))
     }
 
     /// Waits until no queued work touches the blocks dropped so far.
@@ -77,17 +88,65 @@ impl<M: Memory> Pool<M> {
         self.arena.drain();
     }
 
-    /// The stretches of memory that the blocks lie in, for registering with a network card.
+    /// Gives the driver back what the pool has grown by, where no block lies in it, and says how
+    /// many bytes. It waits for the streams that may still touch that memory.
+    pub fn trim(&self) -> u64 {
+        self.arena.trim()
+    }
+
+    /// Takes back a block that [`Block::into_raw`] gave up, with its streams and its label.
+    pub fn from_raw(&self, addr: u64) -> Result<Block<M>> {
+        if addr == 0 {
+            return self.alloc(0);
+        }
+        let claim = lock(&self.arena.raw).remove(&addr);
+        claim.map(Block::new).ok_or_else(|| self.arena.lock().bad_address(addr))
+    }
+
+    /// Frees a block that [`Block::into_raw`] gave up, in the order of its streams.
+    ///
+    /// Any other address but zero is an error that changes nothing.
+    pub fn free_raw(&self, addr: u64) -> Result<()> {
+        self.from_raw(addr).map(drop)
+    }
+
+    /// The stretches of memory that the blocks lie in now, from the lowest up.
     pub fn regions(&self) -> Vec<Region> {
-        let range = self.arena.range();
-        let device_ptr = self.arena.device_ptr(range.start);
-        let region = Region { addr: range.start, size: range.end - range.start, device_ptr };
-        if range.is_empty() { Vec::new() } else { vec![region] }
+        self.arena.lock().regions()
     }
 
     /// The pool's figures now.
     pub fn stats(&self) -> Stats {
         self.arena.stats()
+    }
+
+    /// Sets the peaks in the [`Stats`] to the present figures.
+    pub fn reset_peaks(&self) {
+        let stats = &mut self.arena.lock().stats;
+        (stats.peak, stats.peak_blocks, stats.peak_capacity) =
+            (stats.used, stats.blocks, stats.capacity);
+    }
+
+    /// The regions and blocks now, and their history if the pool is recording.
+    pub fn snapshot(&self) -> Snapshot {
+        let books = self.arena.lock();
+        let regions = books.regions().into_iter().map(|region| region.range).collect();
+        let history =
+            books.recording.clone().unwrap_or_else(|| Recording::from_blocks(books.blocks()));
+        Snapshot { regions, blocks: books.blocks().collect(), history }
+    }
+
+    /// Starts to record each allocation and free, at 32 bytes apiece, in place of any earlier
+    /// recording. The blocks that are alive count as allocated now.
+    pub fn start_recording(&self) {
+        let mut books = self.arena.lock();
+        books.recording = Some(Recording::from_blocks(books.blocks()));
+    }
+
+    /// Ends the recording, if there is one. The blocks that are alive count as freed now.
+    pub fn stop_recording(&self) -> Option<Trace> {
+        let recording = self.arena.lock().recording.take();
+        recording.map(Recording::into_trace)
     }
 }
 
@@ -104,31 +163,5 @@ impl<M> fmt::Debug for Pool<M> {
             .field("device", &arena.device)
             .field("stats", &arena.stats())
             .finish()
-    }
-}
-
-/// A contiguous stretch of a pool's memory.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Region {
-    addr: u64,
-    size: u64,
-    device_ptr: DevicePtr,
-}
-
-impl Region {
-    /// The first byte's address: the host's for pinned memory, else the device's.
-    pub fn base(&self) -> u64 {
-        self.addr
-    }
-
-    /// The length in bytes.
-    #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
-    pub fn len(&self) -> u64 {
-        self.size
-    }
-
-    /// The address at which the device's kernels see the first byte.
-    pub fn device_ptr(&self) -> DevicePtr {
-        self.device_ptr
     }
 }

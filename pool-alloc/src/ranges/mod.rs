@@ -1,6 +1,7 @@
 //! The lower layer: best fit, split and merge over plain numbers.
 
 mod best_fit;
+mod reshaping;
 mod spans;
 
 use std::fmt;

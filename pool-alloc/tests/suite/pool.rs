@@ -1,9 +1,11 @@
 //! Building pools, and blocks as plain owned memory.
 
-use device_backend::testing::{Call, pattern};
-use pool_alloc::{Device, DeviceError, Error, Pool};
+use std::sync::Arc;
 
-use crate::device;
+use device_backend::testing::{Call, pattern};
+use pool_alloc::{AddressFault, Device, DeviceError, DeviceMemory, Error, Pool};
+
+use crate::{Outcome, device};
 
 #[test]
 fn blocks_carry_bytes_through_transfers() {
@@ -59,6 +61,11 @@ fn bad_settings_and_driver_failures_are_errors() {
         builder().capacity(1).alignment(1 << 63),
         builder().capacity(4096).alignment(0),
         builder().capacity(4096).alignment(48),
+        builder().capacity(4096).grow_to(4095),
+        builder().capacity(4096).split_up_to(1.5),
+        builder().capacity(4096).split_up_to(f64::NAN),
+        builder().capacity(4096).over(device.alloc(4096).unwrap()),
+        builder().over(Device::host().alloc(4096).unwrap()),
     ] {
         assert!(matches!(bad.build(), Err(Error::Invalid(_))));
     }
@@ -104,4 +111,85 @@ fn the_memory_lives_as_long_as_the_last_block() {
     stream.write(&mut block, &[1; 4096]).unwrap();
     drop(block);
     assert_eq!(faults.device_bytes(), 0);
+}
+
+#[test]
+fn a_pool_over_the_callers_memory_aligns_its_blocks_and_lets_go_of_it() -> Outcome {
+    let (_turn, device, _) = device();
+    for alignment in [4096, 2 << 20] {
+        let whole = Arc::new(device.alloc(8 << 20)?);
+        let (start, len) = (whole.ptr().add(257), whole.len() - 300);
+        // SAFETY: the range lies in `whole`, which nothing else uses.
+        let memory = unsafe { DeviceMemory::from_raw(&device, start, len, whole.clone()) };
+        let pool = Pool::device(&device).over(memory).alignment(alignment).build()?;
+        let blocks: Vec<_> = std::iter::from_fn(|| pool.alloc(1).ok()).collect();
+        assert!(blocks.len() as u64 >= (8 << 20) / alignment - 2);
+        for block in &blocks {
+            assert!(block.ptr().addr() % alignment == 0 && start <= block.ptr());
+            assert!(block.ptr().addr() + alignment <= start.add(len).addr());
+        }
+        drop((pool, blocks));
+        assert_eq!(Arc::strong_count(&whole), 1);
+
+        let host = Pool::pinned(&device).over(vec![3; 5 << 20]).alignment(alignment).build()?;
+        let block = host.alloc(2 << 20)?;
+        assert_eq!(block.base() as u64 % alignment, 0);
+        let (_, on_device) = device.stream()?.upload(block, device.alloc(2 << 20)?).wait()?;
+        assert_eq!(on_device.len(), 2 << 20);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_over_4_gib_has_blocks_past_and_across_that_line() -> Outcome {
+    let (_turn, device, _) = device();
+    let (pool, stream) = (Pool::device(&device).grow_to(5 << 30).build()?, device.stream()?);
+    let (large, mut last) = (pool.alloc((4 << 30) + 1)?, pool.alloc(4096)?);
+    assert_eq!(last.ptr().addr() - large.ptr().addr(), (4 << 30) + 512);
+    let mut bytes = [0; 4096];
+    stream.write(&mut last, &pattern(4096, 1))?;
+    stream.read(&last, &mut bytes)?;
+    assert_eq!((&bytes[..], pool.stats().used()), (&pattern(4096, 1)[..], (4 << 30) + 4608));
+    Ok(())
+}
+
+#[test]
+fn with_a_share_set_a_large_request_takes_its_whole_hole() -> Outcome {
+    let (_turn, device, _) = device();
+    let pool = Pool::device(&device).capacity(8192).split_up_to(0.5).build()?;
+    let half = pool.alloc(4096)?;
+    assert_eq!(pool.stats().largest_hole(), 4096);
+    let more = pool.alloc(2049)?;
+    assert_eq!((more.len(), pool.stats().used(), pool.alloc(1).is_err()), (2049, 8192, true));
+    drop((half, more));
+    assert_eq!((pool.stats().used(), pool.stats().largest_hole()), (0, 8192));
+    Ok(())
+}
+
+#[test]
+fn only_an_address_that_was_given_up_can_be_freed_and_only_once() -> Outcome {
+    let (_turn, device, faults) = device();
+    let pool = Pool::device(&device).capacity(8192).build()?;
+    let (raw, owned) = (pool.alloc(2000)?.into_raw(), pool.alloc(1)?);
+    let fault = |addr| match pool.free_raw(addr) {
+        Err(Error::BadAddress { addr: named, fault, .. }) if named == addr => fault,
+        other => panic!("{other:?}"),
+    };
+    for outside in [1, raw - 1, raw + 8192, u64::MAX] {
+        assert_eq!(fault(outside), AddressFault::Unknown);
+    }
+    assert!(matches!(fault(raw + 512), AddressFault::Interior { start, .. } if start == raw));
+    assert_eq!(fault(owned.ptr().addr()), AddressFault::Owned);
+    assert_eq!(pool.stats().used(), 2560);
+
+    let block = pool.from_raw(raw)?;
+    assert_eq!((block.len(), block.into_raw()), (2000, raw));
+    pool.free_raw(raw)?;
+    assert_eq!(fault(raw), AddressFault::Free);
+    pool.free_raw(pool.alloc(0)?.into_raw())?;
+
+    let _never_freed = owned.into_raw();
+    drop(pool);
+    assert!(faults.device_bytes() >= 8192, "foreign code may still use the block");
+    Ok(())
 }

@@ -310,3 +310,59 @@ fn threads_and_streams_on_a_tight_pool_never_share_bytes() {
     });
     assert_eq!((pool.stats().blocks(), pool.stats().largest_hole()), (0, 7 * LEN as u64));
 }
+
+#[test]
+fn a_block_that_is_freed_by_address_is_freed_in_its_streams_order() {
+    let (_turn, device, _) = device();
+    let ([a, b], pool) = (streams(&device), pool_of(&device, 1));
+    let (block, gate) = (pool.alloc_on(LEN, &a).unwrap(), Gate::hold(&a).unwrap());
+    kernel(&a, &block, 0xee);
+    pool.free_raw(block.into_raw()).unwrap();
+    let next = pool.alloc_on(LEN, &b).unwrap();
+    kernel(&b, &next, 1);
+    open_late(gate);
+    assert_ends_as(&next, 1, &[&b, &a]);
+}
+
+#[test]
+fn a_dropped_stream_is_still_waited_for_and_its_reused_handle_is_a_new_stream() {
+    let (_turn, device, _) = device();
+    let ([first, second], pool) = (streams(&device), pool_of(&device, 1));
+    // SAFETY: the owner is the stream itself.
+    let adopt = |it: &Stream| unsafe { device.adopt_stream(it.raw(), it.clone()) }.unwrap();
+    let gate = free_with_late_write(&pool, LEN, &adopt(&first));
+    drop(pool.alloc_on(LEN, &adopt(&first)).unwrap());
+    assert_eq!(pool.stats().stream_waits(), 1, "the same handle passed for the same stream");
+
+    drop(first);
+    let next = pool.alloc_on(LEN, &second).unwrap();
+    kernel(&second, &next, 1);
+    open_late(gate);
+    thread::sleep(2 * HEAD_START);
+    assert_ends_as(&next, 1, &[&second]);
+}
+
+#[test]
+fn blocks_freed_in_turn_on_two_stalled_streams_can_be_allocated_as_one() {
+    let (_turn, device, _) = device();
+    let ([a, b, c], pool) = (streams(&device), pool_of(&device, 8));
+    let blocks: Vec<_> =
+        [&a, &b].repeat(4).into_iter().map(|it| (pool.alloc_on(LEN, it).unwrap(), it)).collect();
+    let gates = [&a, &b].map(|stream| Gate::hold(stream).unwrap());
+    blocks.into_iter().for_each(|(block, stream)| kernel(stream, &block, 0xee));
+    let whole = pool.alloc_on(8 * LEN, &c).unwrap();
+    kernel(&c, &whole, 1);
+    gates.into_iter().for_each(open_late);
+    assert_ends_as(&whole, 1, &[&c, &a, &b]);
+}
+
+#[test]
+fn a_trim_waits_for_the_work_on_what_it_gives_back() {
+    let (_turn, device, faults) = device();
+    let ([a], pool) = (streams(&device), Pool::device(&device).grow_to(2 << 20).build().unwrap());
+    let (gate, passed) = (free_with_late_write(&pool, LEN, &a), a.record());
+    open_late(gate);
+    assert_eq!((pool.trim(), faults.device_bytes()), (2 << 20, 0));
+    assert!(passed.is_done());
+    a.synchronize().unwrap();
+}

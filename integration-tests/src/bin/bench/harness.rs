@@ -18,6 +18,7 @@ pub(crate) struct Settings {
     pub(crate) size: usize,
     /// The stores' ring, if not the default.
     pub(crate) ring: Option<u64>,
+    pub(crate) traces: Option<PathBuf>,
     pub(crate) quick: bool,
 }
 
@@ -46,6 +47,7 @@ pub(crate) struct Unit {
 impl Unit {
     pub(crate) const GB_PER_SECOND: Self = Self { name: "GB/s", more_is_better: true };
     pub(crate) const MILLISECONDS: Self = Self { name: "ms", more_is_better: false };
+    pub(crate) const NANOSECONDS: Self = Self { name: "ns", more_is_better: false };
     pub(crate) const BYTES: Self = Self { name: "bytes", more_is_better: false };
 }
 
@@ -64,6 +66,13 @@ pub(crate) fn gb_per_second<T>(bytes: usize, work: impl FnOnce() -> Result<T>) -
     let start = Instant::now();
     let _kept = work()?;
     Ok(bytes as f64 / 1e9 / start.elapsed().as_secs_f64())
+}
+
+/// Times `work`, which does `operations`.
+pub(crate) fn nanoseconds_each(operations: usize, work: impl FnOnce() -> Result) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64() * 1e9 / operations as f64)
 }
 
 /// The figures of one side, sorted.

@@ -2,6 +2,7 @@
 
 mod harness;
 mod pattern;
+mod pool;
 mod raw;
 mod report;
 mod tiers;
@@ -21,9 +22,9 @@ use report::Report;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A suite's name, and what lists its cases. Listing is cheap: a case sets up when it runs.
-type Suite = (&'static str, fn() -> Vec<Case>);
+type Suite = (&'static str, fn(&Settings) -> Result<Vec<Case>>);
 
-const SUITES: [Suite; 1] = [("tiers", tiers::cases)];
+const SUITES: [Suite; 2] = [("tiers", |_| Ok(tiers::cases())), ("pool", pool::cases)];
 
 /// Measures each case beside its peer. The two take turns, and each figure is a median.
 #[derive(Parser)]
@@ -38,7 +39,7 @@ struct Options {
     /// Also write one JSON object a line to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Allocation traces, for suites that replay them; `tiers` doesn't
+    /// A folder of CSV traces for `pool` to replay [default: generated ones]
     #[arg(long, value_name = "DIR")]
     traces: Option<PathBuf>,
     /// Fewer repeats of the same cases
@@ -72,8 +73,8 @@ fn run(options: Options) -> Result {
     if let Some(count) = options.count_buffers {
         return tiers::print_cost_of_buffers(count);
     }
-    let cases = choose(&options)?;
     let settings = settings(&options)?;
+    let cases = choose(&options, &settings)?;
     let mut report = Report::start(&settings, options.json.as_deref())?;
     let mut failed = Vec::new();
     for (suite, Case { name, run }) in cases {
@@ -89,12 +90,13 @@ fn run(options: Options) -> Result {
     if failed.is_empty() { Ok(()) } else { Err(format!("failed: {}", failed.join(", ")).into()) }
 }
 
-fn choose(options: &Options) -> Result<Vec<(&'static str, Case)>> {
-    let mut cases: Vec<_> = SUITES
-        .into_iter()
-        .filter(|(suite, _)| options.suite.as_ref().is_none_or(|wanted| wanted == suite))
-        .flat_map(|(suite, list)| list().into_iter().map(move |case| (suite, case)))
-        .collect();
+fn choose(options: &Options, settings: &Settings) -> Result<Vec<(&'static str, Case)>> {
+    let mut cases = Vec::new();
+    for (suite, list) in SUITES {
+        if options.suite.as_ref().is_none_or(|wanted| wanted == suite) {
+            cases.extend(list(settings)?.into_iter().map(|case| (suite, case)));
+        }
+    }
     let names: Vec<_> = cases.iter().map(|(_, case)| case.name.as_str()).collect();
     if let Some(typo) = options.cases.iter().find(|w| !names.iter().any(|name| name.contains(*w))) {
         return Err(format!("no case matches {typo:?}; there are {}", names.join(", ")).into());
@@ -121,6 +123,7 @@ fn settings(options: &Options) -> Result<Settings> {
         dir,
         size,
         ring: options.ring.map(|it| it.0),
+        traces: options.traces.clone(),
         quick: options.quick,
     })
 }

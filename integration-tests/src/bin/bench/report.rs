@@ -69,13 +69,13 @@ impl Report {
     }
 
     pub(crate) fn failure(&self, suite: &str, case: &str, error: &dyn Display) {
-        println!("{:28} FAILED: {error}", format!("{suite}:{case}"));
+        println!("{:38} FAILED: {error}", format!("{suite}:{case}"));
     }
 }
 
 fn print_row([case, unit, ours, our_spread, theirs, spread, ratio, rounds, peer]: [&str; 9]) {
     println!(
-        "{case:28} {unit:5} {ours:>9} {our_spread:>6} {theirs:>9} {spread:>6} {ratio:>6} \
+        "{case:38} {unit:5} {ours:>9} {our_spread:>6} {theirs:>9} {spread:>6} {ratio:>6} \
          {rounds:>6}  {peer}"
     );
 }

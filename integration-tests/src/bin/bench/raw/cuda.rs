@@ -28,6 +28,8 @@ macro_rules! call {
     };
 }
 
+pub(super) use call;
+
 /// `len` bytes on the first device, and as many of each kind of pinned memory.
 pub(super) struct CudaCopier {
     library: Library,

@@ -4,9 +4,11 @@
 mod cuda;
 mod huge_pages;
 mod link;
+mod stream_allocator;
 mod uring;
 mod work;
 
 pub(crate) use link::Link;
+pub(crate) use stream_allocator::StreamAllocator;
 pub(crate) use uring::{Access, DirectIo, drop_from_cache};
 pub(crate) use work::{Direction, Work};

@@ -1,0 +1,84 @@
+//! Allocating and dropping blocks, each thread on a stream of its own, all in one pool.
+
+use std::{hint::black_box, sync::Barrier, thread};
+
+use device_backend::Stream;
+use pool_alloc::Pool;
+
+use crate::{
+    Result,
+    harness::{Comparison, Settings, Side, Unit, compare, nanoseconds_each},
+    raw::StreamAllocator,
+};
+
+/// Over all threads.
+const PAIRS: usize = 96_000;
+const LENGTHS: [usize; 4] = [4096, 1 << 20, 70_000, 512];
+
+type Pair<'a> = &'a (dyn Fn(usize, usize) -> std::result::Result<(), String> + Sync);
+
+/// The figure is the time for all the threads' pairs, divided by their number.
+struct Threads<'a> {
+    count: usize,
+    /// Allocates and frees this many bytes for this thread.
+    pair: Pair<'a>,
+    /// Runs on each thread before the clock starts, and lets the last round's work end.
+    prepare: Pair<'a>,
+    check: &'a dyn Fn() -> Result,
+}
+
+impl Side for Threads<'_> {
+    fn round(&mut self) -> Result<f64> {
+        let (Self { count, pair, prepare, .. }, line) = (&*self, Barrier::new(self.count));
+        let work = |number| {
+            let prepared = prepare(number, 0);
+            line.wait();
+            let mut lengths = LENGTHS.into_iter().cycle().take(PAIRS / count);
+            let each = nanoseconds_each(PAIRS, || {
+                Ok(prepared.and(lengths.try_for_each(|len| pair(number, len)))?)
+            });
+            each.map_err(|error| error.to_string())
+        };
+        let times = thread::scope(|scope| {
+            let threads: Vec<_> =
+                (0..*count).map(|number| scope.spawn(move || work(number))).collect();
+            threads
+                .into_iter()
+                .map(|it| it.join().unwrap_or(Err("it panicked".into())))
+                .collect::<std::result::Result<Vec<_>, _>>()
+        });
+        Ok(times?.into_iter().fold(0.0, f64::max))
+    }
+
+    fn verify(&mut self) -> Result {
+        (self.check)()
+    }
+}
+
+pub(super) fn compare_threads(settings: &Settings, count: usize) -> Result<Comparison> {
+    let device = &settings.device;
+    let pool = Pool::device(device).capacity(256 << 20).build()?;
+    let streams =
+        (0..count).map(|_| device.stream()).collect::<device_backend::Result<Vec<Stream>>>()?;
+    let mut ours = Threads {
+        count,
+        pair: &|number, len| {
+            pool.alloc_on(len, &streams[number])
+                .map(|block| drop(black_box(block)))
+                .map_err(|it| it.to_string())
+        },
+        prepare: &|number, _| streams[number].synchronize().map_err(|it| it.to_string()),
+        check: &|| match pool.stats() {
+            stats if stats.peak() >= 1 << 20 && stats.largest_hole() == stats.capacity() => Ok(()),
+            stats => Err(format!("the pool isn't whole again: {stats:?}").into()),
+        },
+    };
+    let peer = StreamAllocator::new(device.backend_name(), count)?;
+    let mut theirs = Threads {
+        count,
+        pair: &|number, len| peer.alloc_and_free(number, len),
+        prepare: &|number, _| peer.enter(number),
+        check: &|| Ok((0..count).try_for_each(|number| peer.enter(number))?),
+    };
+    compare(settings.quick, Unit::NANOSECONDS, &mut ours, peer.name().into(), &mut theirs)
+}

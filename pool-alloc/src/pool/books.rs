@@ -1,0 +1,152 @@
+//! All that a pool knows, under its one lock. Nothing here calls the driver or the user's code.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use device_backend::StreamId;
+
+use super::lanes::Lanes;
+use super::layout::{Layout, Stretch};
+use super::memory::Backing;
+use super::{Region, Stats};
+use crate::trace::Recording;
+use crate::{BlockInfo, Extent};
+
+/// How many holes a stream looks at for memory that it needn't wait for. The host looks at all of
+/// them, since its wait blocks a thread.
+const STREAM_TRIES: usize = 16;
+
+pub(super) struct Books {
+    pub(super) layout: Layout,
+    pub(super) lanes: Lanes,
+    /// By their start.
+    pub(super) parts: BTreeMap<u64, Part>,
+    /// By the index of each live block's extent.
+    pub(super) notes: Vec<Note>,
+    /// A hole is split only for a request of at most this share of it.
+    pub(super) split_share: Option<f64>,
+    pub(super) recording: Option<Recording>,
+    /// All but the largest hole.
+    pub(super) stats: Stats,
+}
+
+/// Memory that comes and goes as one.
+pub(super) struct Part {
+    pub(super) region: Region,
+    /// `None` for a piece of the pool's reserved addresses.
+    pub(super) backing: Option<Arc<dyn Backing>>,
+    /// Whether it was added by growing.
+    pub(super) can_trim: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Note {
+    pub(super) asked: u64,
+    pub(super) label: Option<Box<str>>,
+    /// The serial number of its handle, or zero if it has none.
+    pub(super) export: u64,
+}
+
+impl Books {
+    /// Applies the rule for splitting to a fresh extent, and counts it as a block.
+    #[inline]
+    pub(super) fn hand_out(&mut self, mut extent: Extent, asked: u64) -> Extent {
+        self.stats.blocks += 1;
+        self.stats.peak_blocks = self.stats.peak_blocks.max(self.stats.blocks);
+        if extent.is_empty() {
+            return extent;
+        }
+        if let Some(share) = self.split_share {
+            let hole = self.layout.ranges.reach(&extent);
+            if extent.len() as f64 > share * (hole.end - hole.start) as f64 {
+                self.layout.ranges.widen(&mut extent);
+            }
+        }
+        if self.notes.len() <= extent.index() {
+            self.notes.resize_with(extent.index() + 1, Note::default);
+        }
+        self.notes[extent.index()].asked = asked;
+        let stats = &mut self.stats;
+        stats.used += extent.len();
+        stats.peak = stats.peak.max(stats.used);
+        if let Some(recording) = &mut self.recording {
+            recording.allocated(extent.offset(), extent.len(), asked);
+        }
+        extent
+    }
+
+    #[inline]
+    pub(super) fn take_back(&mut self, extent: Extent) {
+        self.stats.blocks -= 1;
+        if extent.is_empty() {
+            return;
+        }
+        let note = &mut self.notes[extent.index()];
+        note.label = None;
+        if std::mem::take(&mut note.export) != 0 {
+            let backing = self.part_at(extent.offset()).and_then(|part| part.backing.as_ref());
+            backing.into_iter().for_each(|backing| backing.revoke(extent.offset()));
+        }
+        if let Some(recording) = &mut self.recording {
+            recording.freed(extent.offset(), extent.len());
+        }
+        self.stats.used -= extent.len();
+        self.layout.ranges.free(extent);
+    }
+
+    /// The best fit among the places that no queued work, other than `own`'s, may touch.
+    pub(super) fn alloc_quiet(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
+        let busy_until = |start, len| self.lanes.busy_until(&(start..start + len), own);
+        if own.is_some() {
+            // A stream's wait is cheap, so it isn't worth cutting a hole in two to avoid.
+            return self.layout.ranges.alloc_placed(len, STREAM_TRIES, |hole, len| {
+                [hole.start, hole.end - len].into_iter().find(|&at| busy_until(at, len).is_none())
+            });
+        }
+        self.layout.ranges.alloc_placed(len, usize::MAX, |hole, len| {
+            let mut at = hole.start;
+            while at <= hole.end - len {
+                let Some(end) = busy_until(at, len) else { return Some(at) };
+                at = end;
+            }
+            None
+        })
+    }
+
+    pub(super) fn part_at(&self, addr: u64) -> Option<&Part> {
+        let (_, part) = self.parts.range(..=addr).next_back()?;
+        Some(part).filter(|part| part.region.range.contains(&addr))
+    }
+
+    /// Pieces of reserved addresses that touch are one region.
+    pub(super) fn regions(&self) -> Vec<Region> {
+        let mut regions = Vec::<Region>::new();
+        for Part { region, backing, .. } in self.parts.values() {
+            match regions.last_mut() {
+                Some(last) if backing.is_none() && last.range.end == region.base() => {
+                    last.range.end = region.range.end;
+                }
+                _ => regions.push(region.clone()),
+            }
+        }
+        regions
+    }
+
+    /// The live blocks that aren't empty, from the lowest up.
+    pub(super) fn blocks(&self) -> impl Iterator<Item = BlockInfo> {
+        self.layout.walk().filter_map(|(range, stretch)| match stretch {
+            Stretch::Block(index) => Some(self.describe(range, index)),
+            Stretch::Gap | Stretch::Hole => None,
+        })
+    }
+
+    pub(super) fn describe(&self, range: std::ops::Range<u64>, index: usize) -> BlockInfo {
+        let Note { asked, label, .. } = &self.notes[index];
+        BlockInfo {
+            addr: range.start,
+            asked: *asked,
+            size: range.end - range.start,
+            label: label.clone(),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Pools over shared memory, whose blocks other processes can find.
+
+mod resolver;
+mod table;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use device_backend::{Device, DevicePtr};
+use shm_core::{Mapped, Segment};
+
+use super::memory::{Allocation, Backing, Kind};
+use super::{Block, Memory, Pool, PoolBuilder};
+use crate::Result;
+pub use resolver::{Resolver, SharedView};
+pub use table::BlockHandle;
+use table::Table;
+
+/// The kind of memory of [`Pool::shared`].
+#[derive(Debug)]
+pub enum SharedMemory {}
+
+impl Memory for SharedMemory {}
+
+impl Kind for SharedMemory {
+    const HOST_VISIBLE: bool = true;
+    const ALIGNMENT: u64 = table::GRAIN as u64;
+    const GRAIN: u64 = table::GRAIN as u64;
+
+    fn allocate(device: &Device, len: usize) -> Result<Allocation> {
+        // Nobody will ask again for the random name of a pool whose process was killed.
+        let _ = shm_core::sweep();
+        Shared::over(&Segment::builder(Table::segment_len(len)).create()?, device)
+    }
+}
+
+/// One region of a shared pool.
+struct Shared(Mapped);
+
+impl Shared {
+    fn over(segment: &Segment, device: &Device) -> Result<Allocation> {
+        let start = Table(segment).format()?;
+        let mapped = segment.register(device)?;
+        let (addr, device_ptr) =
+            (mapped.as_ptr().expose_provenance() + start, mapped.device_ptr().add(start));
+        Ok(Allocation::new(Self(mapped), addr as u64, segment.len() - start, device_ptr))
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "it was a host address")]
+    fn offset_of(&self, addr: u64) -> usize {
+        addr as usize - self.0.as_ptr().addr()
+    }
+
+    /// `None` in a forked child, whose drops must change nothing for its parent.
+    fn own_table(&self) -> Option<Table<'_>> {
+        Some(Table(self.0.segment())).filter(|table| !table.0.is_inherited())
+    }
+}
+
+impl Backing for Shared {
+    fn revoke(&self, addr: u64) {
+        self.own_table().into_iter().for_each(|table| table.revoke(self.offset_of(addr)));
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.own_table().into_iter().for_each(|table| table.retire());
+    }
+}
+
+impl Pool<SharedMemory> {
+    /// Starts a pool of shared memory that is pinned for `device`. Blocks are aligned to at least
+    /// 512 bytes.
+    ///
+    /// Each region is a named segment, a 64th larger than its capacity, which any process of this
+    /// user can find from a [`BlockHandle`].
+    pub fn shared(device: &Device) -> PoolBuilder<SharedMemory> {
+        PoolBuilder::new(device)
+    }
+}
+
+impl PoolBuilder<SharedMemory> {
+    /// Lays the pool over a segment of yours, such as an anonymous one, in place of a capacity. Its
+    /// first 64th is overwritten. Peers pass the same segment to [`Resolver::add`].
+    pub fn over(mut self, segment: &Segment) -> Self {
+        self.supplied = Some(Shared::over(segment, &self.device));
+        self
+    }
+}
+
+impl Block<SharedMemory> {
+    /// A plain value by which another process finds these bytes, until the block is dropped.
+    pub fn export(&self) -> Result<BlockHandle> {
+        let Some((note, shared)) = self.claim.note().zip(self.shared()) else {
+            return Ok(BlockHandle::EMPTY);
+        };
+        let (table, offset) = (Table(shared.0.segment()), shared.offset_of(self.claim.addr));
+        let serial = &mut self.claim.arena.lock().notes[note].export;
+        if *serial == 0 {
+            *serial = table.next_serial()?;
+        }
+        table.publish(offset, self.len(), *serial)
+    }
+
+    /// Copies the bytes at `offset` into `to`, as [`Segment::read`] does.
+    pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.access(offset, to.len(), |segment, at| segment.read(at, to))
+    }
+
+    /// Copies `from` to the bytes at `offset`, as [`Segment::write`] does.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.access(offset, from.len(), |segment, at| segment.write(at, from))
+    }
+
+    /// The first byte's address, which is pinned. Peers may write there at any time.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.claim.host_ptr()
+    }
+
+    /// The address at which the device's kernels see this memory.
+    pub fn device_ptr(&self) -> DevicePtr {
+        self.claim.device_ptr()
+    }
+
+    fn access(
+        &self,
+        offset: usize,
+        len: usize,
+        copy: impl FnOnce(&Segment, usize) -> shm_core::Result<()>,
+    ) -> Result<()> {
+        table::check_bounds(offset, len, self.len())?;
+        let Some(shared) = self.shared() else { return Ok(()) };
+        Ok(copy(shared.0.segment(), shared.offset_of(self.claim.addr) + offset)?)
+    }
+
+    /// `None` for an empty block.
+    fn shared(&self) -> Option<Arc<Shared>> {
+        self.claim.note()?;
+        let backing: Arc<dyn Any + Send + Sync> =
+            self.claim.arena.lock().part_at(self.claim.addr)?.backing.clone()?;
+        backing.downcast().ok()
+    }
+}

@@ -1,0 +1,132 @@
+//! The start of a shared pool's segment, which says which handles are good.
+//!
+//! | Offset | Holds, as atomic 64-bit words |
+//! |---|---|
+//! | 0 | The magic number with the version, or zero once the pool has let go of the segment |
+//! | 8 | The last serial number that was given to a handle |
+//! | 64 | A word for each [`GRAIN`] bytes of the segment: the stamp of the exported block that starts there, or zero |
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use shm_core::Segment;
+
+use crate::{Error, Result};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"mlpool\x00\x01");
+const SERIAL: usize = 8;
+const STAMPS: usize = 64;
+pub(super) const GRAIN: usize = 512;
+
+/// Names an exported block of a shared pool, in any process on the same host.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BlockHandle {
+    pub(super) segment: u128,
+    pub(super) offset: usize,
+    pub(super) len: usize,
+    serial: u64,
+}
+
+impl BlockHandle {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const BYTES: usize = 40;
+
+    /// Of every empty block. It is never stale.
+    pub(super) const EMPTY: Self = Self { segment: 0, offset: 0, len: 0, serial: 0 };
+
+    /// The handle as bytes to send.
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        let (segment, words) = bytes.split_at_mut(16);
+        segment.copy_from_slice(&self.segment.to_le_bytes());
+        words.copy_from_slice(
+            [self.offset.to_le_bytes(), self.len.to_le_bytes(), self.serial.to_le_bytes()]
+                .as_flattened(),
+        );
+        bytes
+    }
+
+    /// The handle that was sent. Other bytes give one that is stale.
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        let word = |at: usize| std::array::from_fn(|index| bytes[at + index]);
+        Self {
+            segment: u128::from_le_bytes(std::array::from_fn(|index| bytes[index])),
+            offset: usize::from_le_bytes(word(16)),
+            len: usize::from_le_bytes(word(24)),
+            serial: u64::from_le_bytes(word(32)),
+        }
+    }
+
+    /// Never zero. It covers the length too, so a handle can't reach past its block.
+    fn stamp(&self) -> u64 {
+        (self.serial.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ (self.len as u64) << 1) | 1
+    }
+}
+
+pub(super) struct Table<'a>(pub(super) &'a Segment);
+
+impl Table<'_> {
+    /// How long a segment must be to have `len` bytes behind its table.
+    pub(super) fn segment_len(len: usize) -> usize {
+        let rest = len.saturating_add(STAMPS + 2 * GRAIN);
+        rest.saturating_add(rest.div_ceil(GRAIN / 8 - 1))
+    }
+
+    /// Makes every handle into the segment stale, and says where the blocks can start.
+    pub(super) fn format(&self) -> Result<usize> {
+        let words = self.0.len().div_ceil(GRAIN);
+        let start = (STAMPS + 8 * words).next_multiple_of(GRAIN);
+        check_bounds(0, start, self.0.len())?;
+        for word in 0..words {
+            self.stamp_at(word * GRAIN)?.store(0, Relaxed);
+        }
+        self.0.atomic_u64(0)?.store(MAGIC, SeqCst);
+        Ok(start)
+    }
+
+    pub(super) fn retire(&self) {
+        self.0.atomic_u64(0).into_iter().for_each(|magic| magic.store(0, SeqCst));
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.0.atomic_u64(0).is_ok_and(|magic| magic.load(SeqCst) == MAGIC)
+    }
+
+    pub(super) fn next_serial(&self) -> Result<u64> {
+        Ok(self.0.atomic_u64(SERIAL)?.fetch_add(1, SeqCst).wrapping_add(1).max(1))
+    }
+
+    pub(super) fn publish(&self, offset: usize, len: usize, serial: u64) -> Result<BlockHandle> {
+        let handle = BlockHandle { segment: self.0.id(), offset, len, serial };
+        self.stamp_at(offset)?.store(handle.stamp(), SeqCst);
+        Ok(handle)
+    }
+
+    pub(super) fn revoke(&self, offset: usize) {
+        self.stamp_at(offset).into_iter().for_each(|stamp| stamp.store(0, SeqCst));
+        // Whoever sees a byte of the next owner's then sees this too.
+        fence(SeqCst);
+    }
+
+    /// Whether the block is still alive, after every access that this thread has made so far.
+    pub(super) fn confirms(&self, handle: &BlockHandle) -> bool {
+        fence(SeqCst);
+        self.is_in_use()
+            && handle.offset.is_multiple_of(GRAIN)
+            && check_bounds(handle.offset, handle.len, self.0.len()).is_ok()
+            && self.stamp_at(handle.offset).is_ok_and(|stamp| stamp.load(SeqCst) == handle.stamp())
+    }
+
+    fn stamp_at(&self, offset: usize) -> Result<&AtomicU64> {
+        Ok(self.0.atomic_u64(STAMPS + offset / GRAIN * 8)?)
+    }
+}
+
+pub(super) fn check_bounds(offset: usize, len: usize, size: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= size => Ok(()),
+        _ => {
+            Err(Error::Invalid(format!("{len} bytes at offset {offset} don't fit in {size} bytes")))
+        }
+    }
+}

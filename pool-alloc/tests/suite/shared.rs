@@ -1,0 +1,163 @@
+//! Shared pools, and handles in other processes.
+
+use std::env;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+
+use device_backend::testing::{Gate, in_own_process, pattern, rerun_current_test, with_own_tmpfs};
+use pool_alloc::{BlockHandle, Device, Error, Pool, Resolver, Segment, SegmentError};
+
+use crate::{Outcome, device};
+
+const HANDLES: &str = "MEMLANE_TEST_HANDLES";
+
+#[track_caller]
+fn assert_stale<T: std::fmt::Debug>(outcome: pool_alloc::Result<T>) {
+    assert!(matches!(outcome, Err(Error::Stale { .. })), "{outcome:?}");
+}
+
+#[test]
+fn another_process_resolves_a_handle_to_the_same_bytes_and_is_refused_a_stale_one() -> Outcome {
+    if let Ok(text) = env::var(HANDLES) {
+        let bytes: Vec<u8> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
+        let (resolver, (handles, _)) = (Resolver::new(), bytes.as_chunks());
+        let mut views =
+            handles.iter().map(|&bytes| resolver.resolve(BlockHandle::from_bytes(bytes)));
+        assert_stale(views.next().ok_or("no handle")?);
+        for (seed, view) in (0..).zip(views) {
+            let view = view?;
+            let mut found = vec![0; view.len()];
+            view.read(0, &mut found)?;
+            assert!(found == pattern(view.len(), seed));
+            view.write(0, &pattern(view.len(), seed + 10))?;
+            assert!(
+                view.write(view.len(), &[0]).is_err()
+                    && view.read(usize::MAX, &mut [0; 2]).is_err()
+            );
+        }
+        return Ok(());
+    }
+    let (_turn, device, _) = device();
+    let pool = Pool::shared(&device).capacity(1 << 20).grow_to(8 << 20).grow_by(1).build()?;
+    // The next block has the same place and length.
+    let mut handles = vec![pool.alloc(5000)?.export()?];
+    let blocks = [5000, 0, 1, 3 << 20].map(|len| pool.alloc(len).unwrap());
+    for (seed, block) in (0..).zip(&blocks) {
+        block.write(0, &pattern(block.len(), seed))?;
+        handles.push(block.export()?);
+        assert_eq!(handles.last(), Some(&block.export()?));
+    }
+    let text: Vec<_> =
+        handles.iter().flat_map(|it| it.to_bytes()).map(|byte| byte.to_string()).collect();
+    let peer = rerun_current_test().env(HANDLES, text.join(" ")).output()?;
+    assert!(peer.status.success(), "{}", String::from_utf8_lossy(&peer.stderr));
+    for (seed, block) in (10..).zip(&blocks) {
+        let mut found = vec![0; block.len()];
+        block.read(0, &mut found)?;
+        assert!(found == pattern(block.len(), seed) && block.write(block.len(), &[0]).is_err());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_handle_with_any_bit_changed_or_of_a_pool_that_has_gone_is_stale() -> Outcome {
+    let (_turn, device, _) = device();
+    let (pool, resolver) = (Pool::shared(&device).capacity(1 << 16).build()?, Resolver::new());
+    let blocks = [0; 4].map(|_| pool.alloc(512).unwrap());
+    let handles = blocks.each_ref().map(|block| block.export().unwrap());
+    for bit in 0..8 * BlockHandle::BYTES {
+        let mut bytes = handles[1].to_bytes();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        assert_stale(resolver.resolve(BlockHandle::from_bytes(bytes)));
+    }
+    let view = resolver.resolve(handles[1])?;
+    drop((pool, blocks));
+    assert_stale(view.read(0, &mut [0]));
+    assert_stale(view.write(0, &[0]));
+    assert_stale(Resolver::new().resolve(handles[1]));
+    Ok(())
+}
+
+#[test]
+fn a_read_that_races_a_free_gives_the_blocks_bytes_or_an_error() -> Outcome {
+    const LEN: usize = 1 << 20;
+    let (_turn, device, _) = device();
+    let segment = Segment::builder(2 * LEN).anonymous().create()?;
+    let (pool, resolver) = (Pool::shared(&device).over(&segment).build()?, Resolver::new());
+    resolver.add(segment);
+    let ((sender, handles), has_read) = (mpsc::channel(), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut found = vec![0; LEN];
+            for (byte, handle) in handles {
+                let Ok(view) = resolver.resolve(handle) else { continue };
+                while view.read(0, &mut found).is_ok() {
+                    has_read.store(true, Relaxed);
+                    assert!(found[0] == byte && found[LEN - 1] == byte);
+                }
+            }
+        });
+        for byte in (0..=255).cycle().take(600) {
+            let block = pool.alloc(LEN).unwrap();
+            block.write(LEN - 1, &[byte]).and(block.write(0, &[byte])).unwrap();
+            sender.send((byte, block.export().unwrap())).unwrap();
+            thread::sleep(std::time::Duration::from_micros(200));
+        }
+        drop(sender);
+    });
+    assert!(has_read.into_inner());
+    Ok(())
+}
+
+#[test]
+fn a_shared_block_waits_for_the_device_work_of_its_last_owner() -> Outcome {
+    let (_turn, device, _) = device();
+    let (pool, stream) = (Pool::shared(&device).capacity(4096).build()?, device.stream()?);
+    let (block, gate) = (pool.alloc_on(4096, &stream)?, Gate::hold(&stream)?);
+    // SAFETY: the block is the stream's, so the pool orders its reuse.
+    unsafe { stream.fill_raw(block.device_ptr(), 7, 4096) }?;
+    drop(block);
+    thread::spawn(move || (thread::sleep(std::time::Duration::from_millis(50)), gate.open()));
+    let mut found = [0; 4096];
+    pool.alloc_on(4096, &stream)?.read(0, &mut found)?;
+    assert_eq!(found, [7; 4096]);
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_that_drops_a_block_leaves_its_handle_good() -> Outcome {
+    if !in_own_process(|_| {}) {
+        return Ok(());
+    }
+    let block = Pool::shared(&Device::host()).capacity(4096).build()?.alloc(100)?;
+    let (handle, mut status) = (block.export()?, -1);
+    // SAFETY: no other thread holds a lock that the child takes.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                drop(block);
+                libc::_exit(0)
+            }
+            child => libc::waitpid(child, &raw mut status, 0),
+        }
+    };
+    assert_eq!((status, Resolver::new().resolve(handle)?.len()), (0, 100));
+    Ok(())
+}
+
+#[test]
+fn a_full_tmpfs_is_an_error_and_a_trim_gives_its_room_back() -> Outcome {
+    if !with_own_tmpfs(Path::new("/dev/shm"), 64 << 20, |_| {}) {
+        return Ok(());
+    }
+    let pool = Pool::shared(&Device::auto()?).grow_to(1 << 30).build()?;
+    let first = pool.alloc(40 << 20)?;
+    assert!(matches!(pool.alloc(30 << 20), Err(Error::Segment(SegmentError::NoSpace { .. }))));
+    drop(first);
+    let second = pool.alloc(60 << 20)?;
+    drop((pool, second));
+    assert_eq!(std::fs::read_dir("/dev/shm")?.count(), 0);
+    Ok(())
+}
