@@ -156,9 +156,13 @@ impl Value<'_> {
                 );
             }
             Self::List(items) => {
-                to.extend([LIST[0], MARK]);
-                items.iter().for_each(|item| item.write(to));
-                to.push(LIST[1]);
+                to.push(LIST[0]);
+                // The viewer passes a batch as one call's arguments, which has a limit.
+                for batch in items.chunks(1000) {
+                    to.push(MARK);
+                    batch.iter().for_each(|item| item.write(to));
+                    to.push(LIST[1]);
+                }
             }
             Self::Dict(pairs) => {
                 to.extend([DICT[0], MARK]);

@@ -11,7 +11,8 @@ use crate::{Error, Result, Segment};
 ///
 /// Copies are unordered, and one that races with a write may see a mix of old and new bytes. To
 /// hand data over, write it, then store to an atomic with `Release`; the reader loads that with
-/// `Acquire`, and then reads. Use each atomic's bytes only through atomics of its width.
+/// `Acquire`, and then reads. Use each atomic's bytes only through atomics of its width: hardware
+/// defines a race between accesses of different widths, but Rust's memory model doesn't.
 impl Segment {
     /// Copies the bytes at `offset` into `to`.
     pub fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {

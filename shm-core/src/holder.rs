@@ -2,7 +2,8 @@
 //!
 //! The locked bytes are only numbers, and have nothing to do with the data there.
 //!
-//! - Each holder locks one slot: a byte from 1 up.
+//! - Each holder locks one slot: a byte from 2 up, which is never merged with byte 0. The creator
+//!   has the first.
 //! - A holder locks byte 0 while it removes the name.
 //! - Whoever reclaims a name locks every byte, which succeeds only if there is no holder, and keeps
 //!   new ones out meanwhile.
@@ -24,7 +25,7 @@ struct Bytes {
 }
 
 const NAME: Bytes = Bytes { start: 0, len: 1 };
-const SLOTS: Bytes = Bytes { start: 1, len: 1 << 32 };
+const SLOTS: Bytes = Bytes { start: 2, len: 1 << 32 };
 const ALL: Bytes = Bytes { start: 0, len: 0 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -107,6 +108,12 @@ pub(crate) fn life(file: &File) -> io::Result<Life> {
         Some(ALL) => Life::BeingReclaimed,
         Some(_) => Life::Held,
     })
+}
+
+/// `file` must hold no lock itself.
+pub(crate) fn has_creator(file: &File) -> io::Result<bool> {
+    let first = Bytes { start: SLOTS.start, len: 1 };
+    Ok(conflict(file.as_raw_fd(), first)? == Some(first))
 }
 
 /// `file` must hold no lock itself.

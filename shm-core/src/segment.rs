@@ -118,6 +118,11 @@ impl Segment {
         holder::count(&self.0.file).map_err(failed("count a segment's holders"))
     }
 
+    /// Whether the holder that created it is one of them.
+    pub fn is_creator_alive(&self) -> Result<bool> {
+        holder::has_creator(&self.0.file).map_err(failed("look for a segment's creator"))
+    }
+
     /// How many of the [expected](SegmentBuilder::expect_peers) peers have yet to attach.
     pub fn expected_peers(&self) -> Option<u32> {
         Some(self.0.mapping.field::<EXPECTED>().load(Acquire)).filter(|&count| count != UNLIMITED)

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use device_backend::{Device, DeviceMemory, DevicePtr, Stream};
 
@@ -17,6 +17,9 @@ use super::lanes::Fences;
 use super::region::Hook;
 use super::stats::Stats;
 use crate::{Extent, Result};
+
+/// How often an allocation may find the limit reached while other threads grow and trim.
+const MOST_REFUSALS: usize = 16;
 
 pub(super) struct Arena {
     pub(super) device: Device,
@@ -46,37 +49,71 @@ impl Arena {
         }
     }
 
-    /// Allocates memory that later work on `stream` may use, or with no stream, anyone at once.
-    #[inline]
-    pub(super) fn alloc(&self, len: u64, stream: Option<&Stream>) -> Result<Extent> {
-        self.try_alloc(len, stream).map_or_else(|| self.alloc_from_more(len, stream), Ok)
+    /// Allocates a block whose first stream is `home`. Later work on `ordered` may use it, or if that
+    /// is `None`, anyone at once.
+    #[inline(always)]
+    pub(super) fn alloc(
+        self: &Arc<Self>,
+        len: usize,
+        home: Option<&Stream>,
+        ordered: Option<&Stream>,
+    ) -> Result<Claim> {
+        let mut books = self.lock();
+        match books.best_fit(len as u64) {
+            Some(extent) if !books.is_contended(&extent, ordered) => {
+                let extent = books.hand_out(extent, len as u64);
+                let home = home.map(|stream| books.lanes.handle_to(stream));
+                drop(books);
+                Ok(Claim::new(self.clone(), extent, len, home))
+            }
+            best_fit => self.alloc_slowly(books, best_fit, len, home, ordered),
+        }
     }
 
-    #[inline]
+    #[cold]
+    fn alloc_slowly<'a>(
+        self: &'a Arc<Self>,
+        books: MutexGuard<'a, Books>,
+        best_fit: Option<Extent>,
+        len: usize,
+        home: Option<&Stream>,
+        ordered: Option<&Stream>,
+    ) -> Result<Claim> {
+        let found =
+            best_fit.and_then(|extent| self.alloc_contended(books, extent, len as u64, ordered));
+        let extent = found.map_or_else(|| self.alloc_from_more(len as u64, ordered), Ok)?;
+        Ok(Claim::new(self.clone(), extent, len, home.cloned()))
+    }
+
     fn try_alloc(&self, len: u64, stream: Option<&Stream>) -> Option<Extent> {
         let mut books = self.lock();
-        let extent = books.layout.ranges.alloc(len).ok()?;
-        let busy = books.lanes.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
-        if (busy || books.lanes.sweep_is_due()) && !extent.is_empty() {
+        let extent = books.best_fit(len)?;
+        if books.is_contended(&extent, stream) {
             return self.alloc_contended(books, extent, len, stream);
         }
         Some(books.hand_out(extent, len))
     }
 
     /// Grows. At the limit, or if the driver refuses, it gives idle parts back and tries again.
-    #[cold]
     fn alloc_from_more(&self, len: u64, stream: Option<&Stream>) -> Result<Extent> {
-        let mut may_trim = len <= self.lock().stats.limit;
+        let growth = self.growth.as_ref().filter(|_| len <= self.lock().stats.limit);
+        let mut refusals = 0;
         loop {
-            let grown = self.growth.as_ref().map_or(Ok(false), |it| self.grow(it, len, false));
-            let is_worth_a_try =
-                matches!(grown, Ok(true)) || (std::mem::take(&mut may_trim) && self.trim() > 0);
+            let before = self.lock().changes;
+            let grown = growth.map_or(Ok(false), |it| self.grow(it, len, false));
+            let is_refused = !matches!(grown, Ok(true));
+            if is_refused && growth.is_some() {
+                self.trim();
+            }
             if let Some(extent) = self.try_alloc(len, stream) {
                 return Ok(extent);
             }
-            if !is_worth_a_try {
+            refusals += usize::from(is_refused);
+            let books = self.lock();
+            // Another thread's trim makes a second try worth as much as our own does.
+            if is_refused && (books.changes == before || refusals == MOST_REFUSALS) {
                 grown?;
-                return Err(self.lock().out_of_memory(len));
+                return Err(books.out_of_memory(len));
             }
         }
     }
@@ -105,19 +142,13 @@ impl Arena {
             books = self.lock();
         }
 
-        let (extent, fences) = match books.alloc_quiet(len, own) {
-            Some(extent) => (extent, Fences::new()),
-            None => {
-                let extent = books.layout.ranges.alloc(len).ok()?;
-                let fences = books.lanes.fence(&extent.range(), own);
-                match own {
-                    _ if fences.is_empty() => {}
-                    Some(_) => books.stats.stream_waits += 1,
-                    None => books.stats.host_waits += 1,
-                }
-                (extent, fences)
-            }
-        };
+        let extent = books.quiet_fit(len, own).or_else(|| books.best_fit(len))?;
+        let fences = books.lanes.fence(&extent.range(), own);
+        match own {
+            _ if fences.is_empty() => {}
+            Some(_) => books.stats.stream_waits += 1,
+            None => books.stats.host_waits += 1,
+        }
         let extent = books.hand_out(extent, len);
         drop(books);
 
@@ -142,12 +173,17 @@ impl Arena {
         }
     }
 
-    /// Frees an extent that the work queued so far on `streams` may still touch.
-    #[inline]
-    pub(super) fn free<'a>(&self, extent: Extent, streams: impl Iterator<Item = &'a Stream>) {
+    /// Frees an extent that the work queued so far on `home` and `others` may still touch.
+    #[inline(always)]
+    pub(super) fn free(&self, extent: Extent, home: &mut Option<Stream>, others: &[Stream]) {
         let mut books = self.lock();
         if !extent.is_empty() {
-            streams.for_each(|stream| books.lanes.note_free(stream, extent.range()));
+            for stream in others {
+                books.lanes.note_free(stream, extent.range());
+            }
+            if let Some(lane) = home.as_ref().map(|it| books.lanes.note_free(it, extent.range())) {
+                lane.keep_handle(home);
+            }
         }
         books.take_back(extent);
     }

@@ -171,7 +171,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         if let Some(extent) = self.extent.take() {
             let others = self.others.get_mut().unwrap_or_else(PoisonError::into_inner);
-            self.arena.free(extent, self.home.iter().chain(&*others));
+            self.arena.free(extent, &mut self.home, others);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use device_backend::StreamId;
+use device_backend::{Stream, StreamId};
 
 use super::lanes::Lanes;
 use super::layout::{Layout, Stretch};
@@ -21,6 +21,8 @@ pub(super) struct Books {
     pub(super) lanes: Lanes,
     /// By their start.
     pub(super) parts: BTreeMap<u64, Part>,
+    /// How many times a part has come or gone.
+    pub(super) changes: u64,
     /// By the index of each live block's extent.
     pub(super) notes: Vec<Note>,
     /// A hole is split only for a request of at most this share of it.
@@ -48,19 +50,30 @@ pub(super) struct Note {
 }
 
 impl Books {
-    /// Applies the rule for splitting to a fresh extent, and counts it as a block.
-    #[inline]
-    pub(super) fn hand_out(&mut self, mut extent: Extent, asked: u64) -> Extent {
+    /// The best fit, whatever work is queued on it.
+    #[inline(always)]
+    pub(super) fn best_fit(&mut self, len: u64) -> Option<Extent> {
+        let extent = self.layout.ranges.alloc(len).ok()?;
+        Some(match self.split_share {
+            None => extent,
+            Some(share) => self.split_or_not(extent, share),
+        })
+    }
+
+    /// Whether a fresh extent needs more than handing out.
+    #[inline(always)]
+    pub(super) fn is_contended(&self, extent: &Extent, stream: Option<&Stream>) -> bool {
+        let is_busy = self.lanes.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
+        (is_busy || self.lanes.sweep_is_due()) && !extent.is_empty()
+    }
+
+    /// Counts a fresh extent as a block.
+    #[inline(always)]
+    pub(super) fn hand_out(&mut self, extent: Extent, asked: u64) -> Extent {
         self.stats.blocks += 1;
         self.stats.peak_blocks = self.stats.peak_blocks.max(self.stats.blocks);
         if extent.is_empty() {
             return extent;
-        }
-        if let Some(share) = self.split_share {
-            let hole = self.layout.ranges.reach(&extent);
-            if extent.len() as f64 > share * (hole.end - hole.start) as f64 {
-                self.layout.ranges.widen(&mut extent);
-            }
         }
         if self.notes.len() <= extent.index() {
             self.notes.resize_with(extent.index() + 1, Note::default);
@@ -75,7 +88,7 @@ impl Books {
         extent
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_back(&mut self, extent: Extent) {
         self.stats.blocks -= 1;
         if extent.is_empty() {
@@ -94,8 +107,28 @@ impl Books {
         self.layout.ranges.free(extent);
     }
 
+    #[inline(never)]
+    fn split_or_not(&mut self, mut extent: Extent, share: f64) -> Extent {
+        let hole = self.layout.ranges.reach(&extent);
+        if !extent.is_empty() && extent.len() as f64 > share * (hole.end - hole.start) as f64 {
+            self.layout.ranges.widen(&mut extent);
+        }
+        extent
+    }
+
     /// The best fit among the places that no queued work, other than `own`'s, may touch.
-    pub(super) fn alloc_quiet(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
+    ///
+    /// The rule for splitting may then widen it over places that aren't so.
+    pub(super) fn quiet_fit(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
+        let extent = self.quiet_place(len, own)?;
+        Some(
+            self.split_share
+                .into_iter()
+                .fold(extent, |extent, share| self.split_or_not(extent, share)),
+        )
+    }
+
+    fn quiet_place(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
         let busy_until = |start, len| self.lanes.busy_until(&(start..start + len), own);
         if own.is_some() {
             // A stream's wait is cheap, so it isn't worth cutting a hole in two to avoid.

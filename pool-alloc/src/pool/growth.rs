@@ -148,6 +148,7 @@ impl Arena {
             self.hook.iter().for_each(|hook| hook.remove(&part.region));
             return Err(Error::Invalid(format!("{:?} can't be a pool's memory", part.region)));
         }
+        books.changes += 1;
         books.stats.capacity += part.region.len();
         books.stats.peak_capacity = books.stats.peak_capacity.max(books.stats.capacity);
         books.parts.insert(part.region.base(), part);
@@ -186,6 +187,7 @@ impl Arena {
                 continue;
             }
             let Some(part) = books.parts.remove(&range.start) else { continue };
+            books.changes += 1;
             books.stats.capacity -= part.region.len();
             drop(books);
             trimmed += part.region.len();

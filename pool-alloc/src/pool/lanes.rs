@@ -20,12 +20,17 @@ const MAX_FENCES: usize = 8;
 /// memory nobody wants would otherwise stay for ever.
 const SWEEP_EVERY: usize = 32;
 
+/// How many handles to its stream a lane keeps for new blocks.
+const SPARE_HANDLES: usize = 64;
+
 pub(super) type Fences = Vec<Arc<Fence>>;
 
 /// The frees of one stream.
 pub(super) struct Lane {
     id: StreamId,
     stream: Stream,
+    /// From dropped blocks. Passing one on spares two atomic operations, of a block's eight.
+    spare: Vec<Stream>,
     /// Freed since the last fence.
     unfenced: RangeSet,
     /// Oldest first. Each fence also covers the sets before its own.
@@ -33,6 +38,16 @@ pub(super) struct Lane {
 }
 
 impl Lane {
+    /// Takes a handle to its stream, unless it has enough.
+    #[inline]
+    pub(super) fn keep_handle(&mut self, handle: &mut Option<Stream>) {
+        if self.spare.len() < SPARE_HANDLES
+            && let Some(handle) = handle.take()
+        {
+            self.spare.push(handle);
+        }
+    }
+
     fn overlap_end(&self, range: &Range<u64>) -> Option<u64> {
         let fenced = self.fenced.iter().map(|(_, set)| set);
         fenced.chain([&self.unfenced]).filter_map(|set| set.overlap_end(range)).max()
@@ -64,21 +79,32 @@ pub(super) struct Lanes {
 impl Lanes {
     /// Notes that the work queued on `stream` so far may touch `range`.
     #[inline]
-    pub(super) fn note_free(&mut self, stream: &Stream, range: Range<u64>) {
+    pub(super) fn note_free(&mut self, stream: &Stream, range: Range<u64>) -> &mut Lane {
         let id = stream.id();
         let index = self.lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
             let (stream, unfenced) = (stream.clone(), RangeSet::default());
-            self.lanes.push(Lane { id, stream, unfenced, fenced: Vec::new() });
+            self.lanes.push(Lane { id, stream, spare: Vec::new(), unfenced, fenced: Vec::new() });
             self.lanes.len() - 1
         });
         self.lanes[index].unfenced.insert(range);
+        &mut self.lanes[index]
+    }
+
+    /// A clone of `stream`.
+    #[inline]
+    pub(super) fn handle_to(&mut self, stream: &Stream) -> Stream {
+        let lane = self.lanes.iter_mut().find(|lane| lane.id == stream.id());
+        lane.and_then(|lane| lane.spare.pop()).unwrap_or_else(|| stream.clone())
     }
 
     /// If queued work may touch `range`, the next address at which a quiet range could start.
     #[inline]
     pub(super) fn busy_until(&self, range: &Range<u64>, own: Option<StreamId>) -> Option<u64> {
-        let others = self.lanes.iter().filter(|lane| Some(lane.id) != own);
-        others.filter_map(|lane| lane.overlap_end(range)).max()
+        let mut until = None;
+        for lane in self.lanes.iter().filter(|lane| Some(lane.id) != own) {
+            until = until.max(lane.overlap_end(range));
+        }
+        until
     }
 
     /// The fences that stand between `range` and a new owner.

@@ -26,7 +26,6 @@ use crate::trace::Recording;
 use crate::{Result, Snapshot, Trace};
 use arena::{Arena, lock};
 pub use block::Block;
-use block::Claim;
 pub use builder::PoolBuilder;
 pub use memory::Memory;
 pub use refusal::BlockInfo;
@@ -66,8 +65,7 @@ impl<M: Memory> Pool<M> {
     #[inline]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Block<M>> {
         self.arena.check_stream(stream)?;
-        let extent = self.arena.alloc(len as u64, (!M::HOST_VISIBLE).then_some(stream))?;
-        Ok(Block::new(Claim::new(self.arena.clone(), extent, len, Some(stream.clone()))))
+        self.arena.alloc(len, Some(stream), (!M::HOST_VISIBLE).then_some(stream)).map(Block::new)
     }
 
     /// Allocates a block that no queued work touches, and that has no stream yet.
@@ -76,8 +74,7 @@ impl<M: Memory> Pool<M> {
     /// Blocks from this call that only transfers have used never cause that.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Block<M>> {
-        let extent = self.arena.alloc(len as u64, None)?;
-        Ok(Block::new(Claim::new(self.arena.clone(), extent, len, None)))
+        self.arena.alloc(len, None, None).map(Block::new)
     }
 
     /// Waits until no queued work touches the blocks dropped so far.

@@ -7,6 +7,8 @@ use std::ops::Range;
 pub(super) struct RangeSet {
     /// From start to end. No two ranges overlap or touch.
     ranges: BTreeMap<u64, u64>,
+    /// The range that the last insertion fell into.
+    recent: Range<u64>,
 }
 
 impl RangeSet {
@@ -14,13 +16,21 @@ impl RangeSet {
         self.ranges.is_empty()
     }
 
-    /// Adds a range that isn't empty. One that is in the set already costs a single look-up, which
-    /// is the steady state of a stream that reuses its own memory.
+    /// Adds a range that isn't empty. One that is in the set already costs at most one look-up,
+    /// which is the steady state of a stream that reuses its own memory.
+    #[inline]
     pub(super) fn insert(&mut self, range: Range<u64>) {
+        if range.start < self.recent.start || self.recent.end < range.end {
+            self.recent = self.merge(range);
+        }
+    }
+
+    /// Returns the range that holds it afterwards.
+    fn merge(&mut self, range: Range<u64>) -> Range<u64> {
         let Range { mut start, mut end } = range;
         while let Some((&other_start, &other_end)) = self.ranges.range(..=end).next_back() {
             if other_start <= start && end <= other_end {
-                return;
+                return other_start..other_end;
             }
             if other_end < start {
                 break;
@@ -29,6 +39,7 @@ impl RangeSet {
             (start, end) = (start.min(other_start), end.max(other_end));
         }
         self.ranges.insert(start, end);
+        start..end
     }
 
     pub(super) fn absorb(&mut self, other: Self) {

@@ -5,7 +5,7 @@ mod reshaping;
 mod spans;
 
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -44,8 +44,8 @@ pub struct Ranges {
     used: u64,
     /// The alignment, less one.
     mask: u64,
-    /// Tells our extents from those of other instances.
-    owner: NonZeroU32,
+    /// Tells our extents from those of other instances, in its high half.
+    owner: NonZeroU64,
 }
 
 /// An allocated part of a [`Ranges`]. It stays allocated until it is passed to [`Ranges::free`].
@@ -54,11 +54,28 @@ pub struct Ranges {
 pub struct Extent {
     offset: u64,
     len: u64,
-    span: Id,
-    owner: NonZeroU32,
+    /// The owner above the span. As two fields they are written apart and read together, which
+    /// stalls the CPU on every move of an extent.
+    tag: NonZeroU64,
 }
 
 impl Extent {
+    #[inline(always)]
+    fn new(offset: u64, len: u64, span: Id, owner: NonZeroU64) -> Self {
+        Self { offset, len, tag: owner | u64::from(span) }
+    }
+
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "it is the low half")]
+    fn span(&self) -> Id {
+        self.tag.get() as Id
+    }
+
+    #[inline(always)]
+    fn is_of(&self, owner: NonZeroU64) -> bool {
+        (self.tag.get() ^ owner.get()) >> 32 == 0
+    }
+
     /// Where it starts, in the numbers of the range (not counted from the range's start).
     #[inline]
     pub fn offset(&self) -> u64 {
@@ -128,7 +145,9 @@ impl Ranges {
     fn with_mask(range: Range<u64>, mask: u64) -> Self {
         static OWNERS: AtomicU32 = AtomicU32::new(0);
         let start = range.start.saturating_add(mask) & !mask;
-        let owner = NonZeroU32::MIN.saturating_add(OWNERS.fetch_add(1, Ordering::Relaxed));
+        let owner = u64::from(OWNERS.fetch_add(1, Ordering::Relaxed)) << 32;
+        let owner =
+            NonZeroU64::new(owner).unwrap_or(const { NonZeroU64::new(u64::MAX << 32).unwrap() });
         let (spans, holes) = (Spans::new(), Holes::new());
         let mut ranges = Self { spans, holes, start, end: start, used: 0, mask, owner };
         ranges.extend(range.end);
@@ -138,7 +157,7 @@ impl Ranges {
     /// Takes `len`, rounded up to the alignment, from the smallest hole that fits.
     ///
     /// A length of zero takes no room and always succeeds.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&mut self, len: u64) -> Result<Extent, RangeError> {
         // An overflow wraps to zero, so one test sends both rare cases out of line.
         let rounded = len.wrapping_add(self.mask) & !self.mask;
@@ -199,13 +218,13 @@ impl Ranges {
     /// Gives an extent back, and merges it with the holes beside it.
     ///
     /// Returns `false`, and changes nothing, if the extent came from another `Ranges`.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, extent: Extent) -> bool {
         if !self.holds(&extent) {
-            return extent.is_empty() && extent.owner == self.owner;
+            return extent.is_empty() && extent.is_of(self.owner);
         }
         self.used -= extent.len;
-        self.release(extent.span);
+        self.release(extent.span());
         true
     }
 
@@ -216,7 +235,7 @@ impl Ranges {
         if !self.holds(extent) {
             return extent.offset..extent.offset;
         }
-        let span = &self.spans[extent.span];
+        let span = &self.spans[extent.span()];
         let (before, after) = (&self.spans[span.before], &self.spans[span.after]);
         let start = if before.is_hole() { before.offset } else { span.offset };
         start..if after.is_hole() { after.end() } else { span.end() }
@@ -263,9 +282,9 @@ impl Ranges {
     /// compared too.
     #[inline(always)]
     fn holds(&self, extent: &Extent) -> bool {
-        extent.owner == self.owner
-            && extent.span != NONE
-            && self.spans.get(extent.span).is_some_and(|span| {
+        extent.is_of(self.owner)
+            && extent.span() != NONE
+            && self.spans.get(extent.span()).is_some_and(|span| {
                 span.up == TAKEN && span.offset == extent.offset && span.len == extent.len
             })
     }
@@ -282,7 +301,7 @@ impl Ranges {
             self.spans.insert_before(hole, offset, len)
         };
         self.used += len;
-        Extent { offset, len, span, owner: self.owner }
+        Extent::new(offset, len, span, self.owner)
     }
 
     /// Turns an allocated span into a hole, or into part of a neighbouring one.
@@ -314,7 +333,7 @@ impl Ranges {
     }
 
     fn empty(&self, offset: u64) -> Extent {
-        Extent { offset, len: 0, span: NONE, owner: self.owner }
+        Extent::new(offset, 0, NONE, self.owner)
     }
 
     #[cold]

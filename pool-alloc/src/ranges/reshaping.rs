@@ -12,7 +12,7 @@ impl Extent {
     /// A small number that no other live extent has. It is zero for an empty allocation.
     #[inline]
     pub(crate) fn index(&self) -> usize {
-        self.span as usize
+        self.span() as usize
     }
 }
 
@@ -21,14 +21,14 @@ impl Ranges {
     pub(crate) fn split(&mut self, extent: &mut Extent, at: u64) -> Extent {
         let (offset, len) = (extent.offset, at - extent.offset);
         self.resize(extent, at..extent.range().end);
-        let span = self.spans.insert_before(extent.span, offset, len);
-        Extent { offset, len, span, owner: self.owner }
+        let span = self.spans.insert_before(extent.span(), offset, len);
+        Extent::new(offset, len, span, self.owner)
     }
 
     /// Makes one extent of two that touch.
     pub(crate) fn join(&mut self, low: Extent, mut high: Extent) -> Extent {
-        debug_assert_eq!(self.spans[low.span].after, high.span);
-        self.spans.remove(low.span);
+        debug_assert_eq!(self.spans[low.span()].after, high.span());
+        self.spans.remove(low.span());
         let whole = low.offset..high.range().end;
         self.resize(&mut high, whole);
         high
@@ -36,7 +36,7 @@ impl Ranges {
 
     /// Adds the holes on both sides to `extent`.
     pub(crate) fn widen(&mut self, extent: &mut Extent) {
-        let (reach, span) = (self.reach(extent), self.spans[extent.span]);
+        let (reach, span) = (self.reach(extent), self.spans[extent.span()]);
         for side in [span.before, span.after] {
             if self.spans[side].is_hole() {
                 self.used += self.spans[side].len;
@@ -64,7 +64,7 @@ impl Ranges {
     }
 
     fn resize(&mut self, extent: &mut Extent, to: Range<u64>) {
-        let span = &mut self.spans[extent.span];
+        let span = &mut self.spans[extent.span()];
         (span.offset, span.len) = (to.start, to.end - to.start);
         (extent.offset, extent.len) = (span.offset, span.len);
     }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use device_backend::driver_lock;
-use device_backend::testing::{Ability, Call, pattern};
+use device_backend::testing::{Ability, Call, Gate, pattern};
 use pool_alloc::{Block, Device, DeviceError, Error, Pool, PoolBuilder, Region, RegionHook};
 
 use crate::{Outcome, device};
@@ -175,5 +176,27 @@ fn threads_that_grow_and_trim_never_share_bytes_or_run_out_falsely() -> Outcome 
     thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
     pool.trim();
     assert!(faults.device_bytes() == 0 && pool.stats().peak_capacity() <= 24 << 20);
+    Ok(())
+}
+
+#[test]
+fn two_threads_that_both_need_a_trim_both_get_their_blocks() -> Outcome {
+    (0..15).try_for_each(|_| race_two_trims())
+}
+
+fn race_two_trims() -> Outcome {
+    let (_turn, device, _) = device();
+    let pool = Pool::pinned(&device).grow_to(4 << 20).grow_by(1 << 20).build()?;
+    let stream = device.stream()?;
+    let blocks = [0; 4].map(|_| pool.alloc_on(MIB, &stream).unwrap());
+    let gate = Gate::hold(&stream)?;
+    drop(blocks);
+    let outcomes = thread::scope(|scope| {
+        let threads = [0; 2].map(|_| scope.spawn(|| pool.alloc(2 * MIB)));
+        thread::sleep(Duration::from_millis(20));
+        gate.open();
+        threads.map(|thread| thread.join().unwrap())
+    });
+    assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
     Ok(())
 }

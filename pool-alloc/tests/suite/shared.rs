@@ -1,7 +1,9 @@
 //! Shared pools, and handles in other processes.
 
 use std::env;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::thread;
@@ -159,5 +161,87 @@ fn a_full_tmpfs_is_an_error_and_a_trim_gives_its_room_back() -> Outcome {
     let second = pool.alloc(60 << 20)?;
     drop((pool, second));
     assert_eq!(std::fs::read_dir("/dev/shm")?.count(), 0);
+    Ok(())
+}
+
+#[test]
+fn a_resolver_lets_go_of_a_killed_owners_segment() -> Outcome {
+    const OWNER: &str = "MEMLANE_TEST_OWNER";
+    let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+    let block = pool.alloc(100)?;
+    if env::var_os(OWNER).is_some() {
+        io::stdout().write_all(&[b"\0", &block.export()?.to_bytes()[..]].concat())?;
+        io::stdout().flush()?;
+        let _ = io::stdin().read(&mut [0]);
+        return Ok(());
+    }
+    let mut command = rerun_current_test();
+    let mut owner = command.env(OWNER, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut output, mut bytes) = (BufReader::new(owner.stdout.take().unwrap()), [0; 40]);
+    output.skip_until(0)?;
+    output.read_exact(&mut bytes)?;
+    let (resolver, handle) = (Resolver::new(), BlockHandle::from_bytes(bytes));
+    resolver.resolve(handle)?;
+    owner.kill()?;
+    owner.wait()?;
+
+    resolver.resolve(block.export()?)?;
+    shm_core::sweep()?;
+    let path = format!("/dev/shm/memlane.{:032x}", u128::from_le_bytes(bytes[..16].try_into()?));
+    let (is_left, resolves) = (Path::new(&path).exists(), Resolver::new().resolve(handle).is_ok());
+    drop(resolver);
+    shm_core::sweep()?;
+    assert_eq!((is_left, resolves), (false, false));
+    Ok(())
+}
+
+#[test]
+fn a_named_segment_that_was_added_before_its_pool_stays_known() -> Outcome {
+    let (device, resolver) = (Device::host(), Resolver::new());
+    let segment =
+        Segment::builder(1 << 20).name(format!("added-{}", std::process::id())).create()?;
+    resolver.add(segment.clone());
+    let other = Pool::shared(&device).capacity(4096).build()?.alloc(100)?;
+    resolver.resolve(other.export()?)?;
+    let block = Pool::shared(&device).over(&segment).build()?.alloc(100)?;
+    resolver.resolve(block.export()?)?;
+    Ok(())
+}
+
+#[test]
+fn a_second_pool_over_a_segment_leaves_the_first_alone() -> Outcome {
+    let (device, resolver) = (Device::host(), Resolver::new());
+    let segment = Segment::builder(1 << 20).anonymous().create()?;
+    resolver.add(segment.clone());
+    let first = Pool::shared(&device).over(&segment).build()?.alloc(1)?;
+    first.write(0, &[1])?;
+    let handle = first.export()?;
+    assert!(matches!(Pool::shared(&device).over(&segment).build(), Err(Error::Invalid(_))));
+    let mut found = [0];
+    first.read(0, &mut found)?;
+    assert_eq!((found, resolver.resolve(handle).is_ok()), ([1], true));
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_cannot_export_its_parents_block() -> Outcome {
+    if !in_own_process(|_| {}) {
+        return Ok(());
+    }
+    let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+    let (block, (mut reader, mut writer)) = (pool.alloc(100)?, io::pipe()?);
+    // SAFETY: no other thread holds a lock that the child takes.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                let _ = block.export().map(|handle| writer.write_all(&handle.to_bytes()));
+                libc::_exit(0)
+            }
+            child => libc::waitpid(child, std::ptr::null_mut(), 0),
+        }
+    };
+    drop((block, writer));
+    let mut bytes = [0; BlockHandle::BYTES];
+    assert!(reader.read_exact(&mut bytes).is_err(), "the parent's drop can't revoke that handle");
     Ok(())
 }

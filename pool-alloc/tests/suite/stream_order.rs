@@ -8,7 +8,7 @@ use device_backend::Address;
 use device_backend::testing::{Call, Gate};
 use pool_alloc::{Block, Device, DevicePtr, Pool, Stream};
 
-use crate::device;
+use crate::{Outcome, device};
 
 const LEN: usize = 4096;
 
@@ -365,4 +365,21 @@ fn a_trim_waits_for_the_work_on_what_it_gives_back() {
     assert_eq!((pool.trim(), faults.device_bytes()), (2 << 20, 0));
     assert!(passed.is_done());
     a.synchronize().unwrap();
+}
+
+#[test]
+fn a_block_that_takes_its_whole_hole_waits_for_the_work_on_all_of_it() -> Outcome {
+    let (_turn, device, _) = device();
+    let pool = Pool::pinned(&device).capacity(4 * 4096).split_up_to(0.5).build()?;
+    let stream = device.stream()?;
+    let (old, gate) = (pool.alloc_on(4096, &stream)?, Gate::hold(&stream)?);
+    // SAFETY: the block is the stream's, so the pool orders its reuse.
+    unsafe { stream.fill_raw(old.device_ptr(), 7, 4096) }?;
+    drop(old);
+    open_late(gate);
+    let mut new = pool.alloc(3 * 4096)?;
+    new.fill(1);
+    stream.synchronize()?;
+    assert_eq!(new[0], 1, "the last owner's fill reached the new block");
+    Ok(())
 }

@@ -1,6 +1,8 @@
 //! When names and memory come and go.
 
-use std::{fs, path::Path, sync::atomic::Ordering::SeqCst, thread, time::Duration};
+use std::{
+    collections::BTreeSet, fs, path::Path, sync::atomic::Ordering::SeqCst, thread, time::Duration,
+};
 
 use device_backend::testing::{in_own_process, with_own_tmpfs};
 use shm_core::{Device, Error, Segment, sweep};
@@ -26,7 +28,9 @@ fn the_last_expected_peer_removes_the_name_and_the_memory_outlives_its_creator()
     assert!(matches!(Segment::attach(&name(), NOW), Err(Error::NotFound { .. })));
     assert_eq!(second.clone().holders()?, 3);
 
+    assert!(second.is_creator_alive()?);
     drop((segment, first));
+    assert!(!second.is_creator_alive()?);
     let mut bytes = [1; 100];
     second.read(0, &mut bytes)?;
     assert_eq!((&bytes[..96], &bytes[96..], second.holders()?), (&[0; 96][..], &b"kept"[..], 1));
@@ -217,5 +221,20 @@ fn a_forked_child_that_exits_or_drops_changes_nothing() -> Outcome {
         (segment.holders()?, segment.expected_peers(), segment.atomic_u32(0)?.load(SeqCst) > 0),
         (1, Some(1), true)
     );
+    Ok(())
+}
+
+#[test]
+fn holders_are_counted_while_the_creator_removes_the_name() -> Outcome {
+    let creator = Segment::builder(1).name(name()).create()?;
+    let other = Segment::attach(&name(), NOW)?;
+    let mut counts = BTreeSet::from([other.holders()?]);
+    thread::scope(|scope| {
+        let removing = scope.spawn(|| (0..20_000).for_each(|_| creator.remove_name().unwrap()));
+        while !removing.is_finished() {
+            counts.insert(other.holders().unwrap());
+        }
+    });
+    assert_eq!(counts, BTreeSet::from([2]));
     Ok(())
 }

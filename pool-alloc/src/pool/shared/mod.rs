@@ -11,7 +11,7 @@ use shm_core::{Mapped, Segment};
 
 use super::memory::{Allocation, Backing, Kind};
 use super::{Block, Memory, Pool, PoolBuilder};
-use crate::Result;
+use crate::{Error, Result};
 pub use resolver::{Resolver, SharedView};
 pub use table::BlockHandle;
 use table::Table;
@@ -39,8 +39,8 @@ struct Shared(Mapped);
 
 impl Shared {
     fn over(segment: &Segment, device: &Device) -> Result<Allocation> {
-        let start = Table(segment).format()?;
         let mapped = segment.register(device)?;
+        let start = Table(segment).format()?;
         let (addr, device_ptr) =
             (mapped.as_ptr().expose_provenance() + start, mapped.device_ptr().add(start));
         Ok(Allocation::new(Self(mapped), addr as u64, segment.len() - start, device_ptr))
@@ -96,6 +96,9 @@ impl Block<SharedMemory> {
             return Ok(BlockHandle::EMPTY);
         };
         let (table, offset) = (Table(shared.0.segment()), shared.offset_of(self.claim.addr));
+        if table.0.is_inherited() {
+            return Err(Error::Invalid("a forked child can't export its parent's block".into()));
+        }
         let serial = &mut self.claim.arena.lock().notes[note].export;
         if *serial == 0 {
             *serial = table.next_serial()?;

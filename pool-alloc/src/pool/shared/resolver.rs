@@ -12,11 +12,13 @@ use crate::{Error, Result};
 
 /// Turns other processes' [`BlockHandle`]s into views of their blocks.
 ///
-/// It keeps the segments that it has attached to, so keep one and use it for every handle. One that
-/// its pool has let go of is dropped when the next is attached.
+/// It keeps the segments that it has attached to, so keep one and use it for every handle. One whose
+/// pool has let go of it, or has died, is dropped when the next is attached. One that was
+/// [added](Self::add) stays for as long as the resolver does.
 #[derive(Debug, Default)]
 pub struct Resolver {
-    segments: Mutex<HashMap<u128, Segment>>,
+    /// Each with whether it was added.
+    segments: Mutex<HashMap<u128, (Segment, bool)>>,
 }
 
 impl Resolver {
@@ -28,7 +30,7 @@ impl Resolver {
     /// Makes known a segment that a pool was laid [over](crate::PoolBuilder::over), which can't be
     /// found by its handles alone.
     pub fn add(&self, segment: Segment) {
-        lock(&self.segments).insert(segment.id(), segment);
+        lock(&self.segments).insert(segment.id(), (segment, true));
     }
 
     /// The block that `handle` names, or [`Error::Stale`] if it has been dropped.
@@ -36,22 +38,22 @@ impl Resolver {
         if handle == BlockHandle::EMPTY {
             return Ok(SharedView { segment: None, handle });
         }
-        let known = lock(&self.segments).get(&handle.segment).cloned();
+        let known = lock(&self.segments).get(&handle.segment).map(|known| known.0.clone());
         let view =
             SharedView { segment: Some(known.map_or_else(|| self.attach(&handle), Ok)?), handle };
         view.confirm().map(|()| view)
     }
 
     fn attach(&self, handle: &BlockHandle) -> Result<Segment> {
-        let name = format!("{:032x}", handle.segment);
-        let segment = match Segment::attach(&name, Duration::ZERO) {
-            Err(shm_core::Error::NotFound { .. }) => return Err(stale(handle)),
-            other => other?,
+        let is_wanted =
+            |it: &Segment| Table(it).is_in_use() && it.is_creator_alive().unwrap_or(true);
+        lock(&self.segments).retain(|_, (known, was_added)| *was_added || is_wanted(known));
+        let segment = match Segment::attach(&format!("{:032x}", handle.segment), Duration::ZERO) {
+            Ok(segment) if is_wanted(&segment) => segment,
+            Ok(_) | Err(shm_core::Error::NotFound { .. }) => return Err(stale(handle)),
+            Err(error) => return Err(error.into()),
         };
-        let mut segments = lock(&self.segments);
-        // One that was added may be waiting for its pool still.
-        segments.retain(|_, known| known.name().is_none() || Table(known).is_in_use());
-        segments.insert(handle.segment, segment.clone());
+        lock(&self.segments).entry(handle.segment).or_insert_with(|| (segment.clone(), false));
         Ok(segment)
     }
 }

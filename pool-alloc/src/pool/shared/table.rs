@@ -72,15 +72,17 @@ impl Table<'_> {
         rest.saturating_add(rest.div_ceil(GRAIN / 8 - 1))
     }
 
-    /// Makes every handle into the segment stale, and says where the blocks can start.
+    /// Claims the segment, makes every handle into it stale, and says where the blocks can start.
     pub(super) fn format(&self) -> Result<usize> {
         let words = self.0.len().div_ceil(GRAIN);
         let start = (STAMPS + 8 * words).next_multiple_of(GRAIN);
         check_bounds(0, start, self.0.len())?;
+        if self.0.atomic_u64(0)?.swap(MAGIC, SeqCst) == MAGIC {
+            return Err(Error::Invalid("the segment has a pool over it already".into()));
+        }
         for word in 0..words {
             self.stamp_at(word * GRAIN)?.store(0, Relaxed);
         }
-        self.0.atomic_u64(0)?.store(MAGIC, SeqCst);
         Ok(start)
     }
 

@@ -1,13 +1,13 @@
 //! Allocating and dropping blocks, each thread on a stream of its own, all in one pool.
 
-use std::{hint::black_box, sync::Barrier, thread};
+use std::{hint::black_box, sync::Barrier, thread, time::Instant};
 
 use device_backend::Stream;
 use pool_alloc::Pool;
 
 use crate::{
     Result,
-    harness::{Comparison, Settings, Side, Unit, compare, nanoseconds_each},
+    harness::{Comparison, Settings, Side, Unit, compare},
     raw::StreamAllocator,
 };
 
@@ -34,20 +34,21 @@ impl Side for Threads<'_> {
             let prepared = prepare(number, 0);
             line.wait();
             let mut lengths = LENGTHS.into_iter().cycle().take(PAIRS / count);
-            let each = nanoseconds_each(PAIRS, || {
-                Ok(prepared.and(lengths.try_for_each(|len| pair(number, len)))?)
-            });
-            each.map_err(|error| error.to_string())
+            let start = Instant::now();
+            prepared
+                .and(lengths.try_for_each(|len| pair(number, len)))
+                .map(|()| (start, Instant::now()))
         };
         let times = thread::scope(|scope| {
             let threads: Vec<_> =
                 (0..*count).map(|number| scope.spawn(move || work(number))).collect();
-            threads
-                .into_iter()
-                .map(|it| it.join().unwrap_or(Err("it panicked".into())))
-                .collect::<std::result::Result<Vec<_>, _>>()
+            let join =
+                |it: thread::ScopedJoinHandle<_>| it.join().unwrap_or(Err("it panicked".into()));
+            threads.into_iter().map(join).collect::<std::result::Result<Vec<_>, _>>()
         });
-        Ok(times?.into_iter().fold(0.0, f64::max))
+        let whole = times?.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        let (start, end) = whole.ok_or("there was no thread")?;
+        Ok((end - start).as_secs_f64() * 1e9 / PAIRS as f64)
     }
 
     fn verify(&mut self) -> Result {
