@@ -49,38 +49,36 @@ impl Arena {
         }
     }
 
-    /// Allocates a block whose first stream is `home`. Later work on `ordered` may use it, or if that
-    /// is `None`, anyone at once.
+    /// Allocates a block whose first stream is `home`, if that takes no more than the books. Later
+    /// work on `ordered` may use it, or if that is `None`, anyone at once.
     #[inline(always)]
+    pub(super) fn alloc_quickly(
+        self: &Arc<Self>,
+        len: usize,
+        home: Option<&Stream>,
+        ordered: Option<&Stream>,
+    ) -> Option<Claim> {
+        let mut books = self.lock();
+        let extent = books.best_fit(len as u64)?;
+        if books.is_contended(&extent, ordered) {
+            books.layout.ranges.free(extent);
+            return None;
+        }
+        let extent = books.hand_out(extent, len as u64);
+        let home = home.map(|stream| books.lanes.handle_to(stream));
+        drop(books);
+        Some(Claim::new(self.clone(), extent, len, home))
+    }
+
+    /// The same, whatever it takes.
     pub(super) fn alloc(
         self: &Arc<Self>,
         len: usize,
         home: Option<&Stream>,
         ordered: Option<&Stream>,
     ) -> Result<Claim> {
-        let mut books = self.lock();
-        match books.best_fit(len as u64) {
-            Some(extent) if !books.is_contended(&extent, ordered) => {
-                let extent = books.hand_out(extent, len as u64);
-                let home = home.map(|stream| books.lanes.handle_to(stream));
-                drop(books);
-                Ok(Claim::new(self.clone(), extent, len, home))
-            }
-            best_fit => self.alloc_slowly(books, best_fit, len, home, ordered),
-        }
-    }
-
-    #[cold]
-    fn alloc_slowly<'a>(
-        self: &'a Arc<Self>,
-        books: MutexGuard<'a, Books>,
-        best_fit: Option<Extent>,
-        len: usize,
-        home: Option<&Stream>,
-        ordered: Option<&Stream>,
-    ) -> Result<Claim> {
-        let found =
-            best_fit.and_then(|extent| self.alloc_contended(books, extent, len as u64, ordered));
+        home.map_or(Ok(()), |stream| self.check_stream(stream))?;
+        let found = self.try_alloc(len as u64, ordered);
         let extent = found.map_or_else(|| self.alloc_from_more(len as u64, ordered), Ok)?;
         Ok(Claim::new(self.clone(), extent, len, home.cloned()))
     }

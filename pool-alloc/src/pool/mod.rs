@@ -64,8 +64,7 @@ impl<M: Memory> Pool<M> {
     /// as in [`alloc`](Self::alloc), because a stream doesn't order the CPU.
     #[inline]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Block<M>> {
-        self.arena.check_stream(stream)?;
-        self.arena.alloc(len, Some(stream), (!M::HOST_VISIBLE).then_some(stream)).map(Block::new)
+        self.alloc_for(len, Some(stream))
     }
 
     /// Allocates a block that no queued work touches, and that has no stream yet.
@@ -74,7 +73,29 @@ impl<M: Memory> Pool<M> {
     /// Blocks from this call that only transfers have used never cause that.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Block<M>> {
-        self.arena.alloc(len, None, None).map(Block::new)
+        self.alloc_for(len, None)
+    }
+
+    /// Not inlined, so that the block is written once, into the caller's own place for it.
+    #[inline(never)]
+    fn alloc_for(&self, len: usize, home: Option<&Stream>) -> Result<Block<M>> {
+        let ordered = home.filter(|_| !M::HOST_VISIBLE);
+        if home.is_none_or(|stream| *stream.device() == self.arena.device)
+            && let Some(claim) = self.arena.alloc_quickly(len, home, ordered)
+        {
+            return Ok(Block::new(claim));
+        }
+        self.alloc_slowly(len, home, ordered)
+    }
+
+    #[inline(never)]
+    fn alloc_slowly(
+        &self,
+        len: usize,
+        home: Option<&Stream>,
+        ordered: Option<&Stream>,
+    ) -> Result<Block<M>> {
+        self.arena.alloc(len, home, ordered).map(Block::new)
     }
 
     /// Waits until no queued work touches the blocks dropped so far.

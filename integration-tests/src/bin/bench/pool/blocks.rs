@@ -63,10 +63,12 @@ pub(super) fn compare_threads(settings: &Settings, count: usize) -> Result<Compa
         (0..count).map(|_| device.stream()).collect::<device_backend::Result<Vec<Stream>>>()?;
     let mut ours = Threads {
         count,
-        pair: &|number, len| {
-            pool.alloc_on(len, &streams[number])
-                .map(|block| drop(black_box(block)))
-                .map_err(|it| it.to_string())
+        pair: &|number, len| match pool.alloc_on(len, &streams[number]) {
+            Ok(ref block) => {
+                black_box(block.ptr());
+                Ok(())
+            }
+            Err(ref error) => Err(error.to_string()),
         },
         prepare: &|number, _| streams[number].synchronize().map_err(|it| it.to_string()),
         check: &|| match pool.stats() {
