@@ -5,7 +5,7 @@
 //! on the remaining bits of the length, with a hole at every node: it needs no balancing, and is
 //! never deeper than a length has bits. Holes of one length share a node, as a chain of twins.
 
-use super::spans::{Id, NONE, ROOT, Spans, TAKEN};
+use super::spans::{Id, NONE, ROOT, Span, Spans, TAKEN};
 
 const BINS: usize = 64 * 64;
 
@@ -18,6 +18,13 @@ const SORTED_TWINS: usize = 8;
 fn bin_of(len: u64) -> u32 {
     let power = (len | 1).ilog2();
     power * 64 + ((len << (63 - power) >> 57) & 63) as u32
+}
+
+/// Whether a hole could have the length `len` where it stands, as a large one mostly can when a
+/// small block is cut from it or merges with it.
+#[inline(always)]
+pub(super) fn is_alone_in_bin_of(hole: &Span, len: u64) -> bool {
+    hole.up == ROOT + bin_of(len) && hole.twin == NONE && hole.children == [NONE; 2]
 }
 
 /// The bits of a length that its bin doesn't fix, from the top bit down: its path in the trie.

@@ -326,10 +326,16 @@ impl Ranges {
 
     #[inline(always)]
     fn reshape(&mut self, hole: Id, to: Range<u64>) {
-        self.holes.remove(&mut self.spans, hole);
+        let len = to.end - to.start;
+        let changes_place = !best_fit::is_alone_in_bin_of(&self.spans[hole], len);
+        if changes_place {
+            self.holes.remove(&mut self.spans, hole);
+        }
         let span = &mut self.spans[hole];
-        (span.offset, span.len) = (to.start, to.end - to.start);
-        self.holes.insert(&mut self.spans, hole);
+        (span.offset, span.len) = (to.start, len);
+        if changes_place {
+            self.holes.insert(&mut self.spans, hole);
+        }
     }
 
     fn empty(&self, offset: u64) -> Extent {
