@@ -14,6 +14,7 @@ use super::books::{Books, Part};
 use super::fence::Fence;
 use super::growth::Growth;
 use super::lanes::Fences;
+use super::lock::{Guard, Lock};
 use super::region::Hook;
 use super::stats::Stats;
 use crate::{Extent, Result};
@@ -28,7 +29,7 @@ pub(super) struct Arena {
     pub(super) hook: Option<Box<dyn Hook>>,
     /// The blocks that foreign code holds by address. Like any block, each keeps the arena alive.
     pub(super) raw: Mutex<HashMap<u64, Claim>>,
-    books: Mutex<Books>,
+    books: Lock<Books>,
     refused_waits: AtomicU64,
 }
 
@@ -44,7 +45,7 @@ impl Arena {
             growth,
             hook,
             raw: Mutex::default(),
-            books: books.into(),
+            books: Lock::new(books),
             refused_waits: 0.into(),
         }
     }
@@ -118,7 +119,7 @@ impl Arena {
 
     fn alloc_contended<'a>(
         &'a self,
-        mut books: MutexGuard<'a, Books>,
+        mut books: Guard<'a, Books>,
         best_fit: Extent,
         len: u64,
         stream: Option<&Stream>,
@@ -222,8 +223,8 @@ impl Arena {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+    pub(super) fn lock(&self) -> Guard<'_, Books> {
+        self.books.lock()
     }
 }
 
@@ -235,7 +236,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        let books = self.books.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let books = self.books.get_mut();
         let (fences, parts) = (books.lanes.fence_all(), std::mem::take(&mut books.parts));
         let remains =
             Remains { fences, parts, hook: self.hook.take(), _growth: self.growth.take() };

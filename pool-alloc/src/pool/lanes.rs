@@ -29,7 +29,7 @@ pub(super) type Fences = Vec<Arc<Fence>>;
 pub(super) struct Lane {
     id: StreamId,
     stream: Stream,
-    /// From dropped blocks. Passing one on spares two atomic operations, of a block's eight.
+    /// From dropped blocks. Passing one on spares two atomic operations.
     spare: Vec<Stream>,
     /// Freed since the last fence.
     unfenced: RangeSet,

@@ -8,6 +8,7 @@ mod fence;
 mod growth;
 mod lanes;
 mod layout;
+mod lock;
 mod memory;
 mod range_set;
 mod refusal;

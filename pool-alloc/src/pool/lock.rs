@@ -1,0 +1,106 @@
+//! The lock on a pool's books.
+//!
+//! They are held for tens of nanoseconds. A `Mutex` spends an atomic operation on unlocking, to learn
+//! whether anyone sleeps, and under contention a system call, which takes far longer than the wait
+//! that it ends. Here unlocking is a plain store, and a waiter looks again by itself.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+use std::{hint, thread};
+
+/// A waiter pauses twice as long each time, for this many times, and from then on naps: the holder
+/// is busy with a walk over every block, or has lost its core.
+const SPINS: u32 = 8;
+const NAP: Duration = Duration::from_micros(20);
+
+pub(super) struct Lock<T> {
+    is_held: AtomicBool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: one thread at a time reaches the value.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub(super) struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
+
+impl<T> Lock<T> {
+    pub(super) fn new(value: T) -> Self {
+        Self { is_held: AtomicBool::new(false), value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Guard<'_, T> {
+        if self.is_held.swap(true, Acquire) {
+            self.wait();
+        }
+        Guard(self, PhantomData)
+    }
+
+    #[cold]
+    fn wait(&self) {
+        let mut tries = 0;
+        while self.is_held.load(Relaxed) || self.is_held.swap(true, Acquire) {
+            if tries < SPINS {
+                (0..1 << tries).for_each(|_| hint::spin_loop());
+                tries += 1;
+            } else {
+                thread::sleep(NAP);
+            }
+        }
+    }
+
+    pub(super) fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock, and is borrowed exclusively.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.is_held.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_update_is_lost_even_when_the_holder_gives_up_its_core() {
+        let lock = Lock::new(0);
+        let count = || {
+            for step in 0..5000 {
+                let mut total = lock.lock();
+                let before = hint::black_box(*total);
+                if step % 100 == 0 {
+                    thread::sleep(NAP);
+                }
+                *total = before + 1;
+            }
+        };
+        thread::scope(|scope| [0; 4].map(|_| drop(scope.spawn(count))));
+        assert_eq!(*lock.lock(), 20_000);
+    }
+}
