@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use device_backend::driver_lock;
-use device_backend::testing::{Ability, Call, Gate, pattern};
+use device_backend::testing::{Ability, Call, Gate, pattern, skip};
 use pool_alloc::{Block, Device, DeviceError, Error, Pool, PoolBuilder, Region, RegionHook};
 
 use crate::{Outcome, device};
@@ -129,6 +129,19 @@ fn a_hook_hears_once_of_each_region_and_no_block_spans_two() -> Outcome {
     assert!(!registered().is_empty());
     drop(live);
     assert!(registered().is_empty());
+    Ok(())
+}
+
+#[test]
+fn regions_that_happen_to_touch_stay_apart() -> Outcome {
+    let (_turn, device, _) = device();
+    // With this alignment a region is a whole allocation, and the next often starts at its end.
+    let pool = growing(&device, 64).alignment(256).hook(Card::default()).build()?;
+    drop(blocks(&pool, 32, 2 * MIB));
+    if !pool.regions().windows(2).any(|pair| pair[0].base() + pair[0].len() == pair[1].base()) {
+        skip("no two allocations touch");
+    }
+    assert_eq!(pool.stats().largest_hole(), 2 << 20);
     Ok(())
 }
 

@@ -64,7 +64,7 @@ fn another_process_resolves_a_handle_to_the_same_bytes_and_is_refused_a_stale_on
 }
 
 #[test]
-fn a_handle_with_any_bit_changed_or_of_a_pool_that_has_gone_is_stale() -> Outcome {
+fn a_handle_with_any_bit_changed_or_of_a_block_that_has_gone_is_stale() -> Outcome {
     let (_turn, device, _) = device();
     let (pool, resolver) = (Pool::shared(&device).capacity(1 << 16).build()?, Resolver::new());
     let blocks = [0; 4].map(|_| pool.alloc(512).unwrap());
@@ -75,9 +75,11 @@ fn a_handle_with_any_bit_changed_or_of_a_pool_that_has_gone_is_stale() -> Outcom
         assert_stale(resolver.resolve(BlockHandle::from_bytes(bytes)));
     }
     let view = resolver.resolve(handles[1])?;
-    drop((pool, blocks));
+    drop(blocks);
+    let next_owner = pool.alloc(2048)?;
     assert_stale(view.read(0, &mut [0]));
     assert_stale(view.write(0, &[0]));
+    drop((pool, next_owner));
     assert_stale(Resolver::new().resolve(handles[1]));
     Ok(())
 }
