@@ -135,13 +135,13 @@ fn a_hook_hears_once_of_each_region_and_no_block_spans_two() -> Outcome {
 #[test]
 fn regions_that_happen_to_touch_stay_apart() -> Outcome {
     let (_turn, device, _) = device();
-    // With this alignment a region is a whole allocation, and the next often starts at its end.
-    let pool = growing(&device, 64).alignment(256).hook(Card::default()).build()?;
-    drop(blocks(&pool, 32, 2 * MIB));
+    // The kernel tends to put small mappings side by side.
+    let pool = Pool::pinned(&device).grow_to(32 << 16).grow_by(1).hook(Card::default()).build()?;
+    drop([0; 32].map(|_| pool.alloc(1 << 16).unwrap()));
     if !pool.regions().windows(2).any(|pair| pair[0].base() + pair[0].len() == pair[1].base()) {
         skip("no two allocations touch");
     }
-    assert_eq!(pool.stats().largest_hole(), 2 << 20);
+    assert_eq!(pool.stats().largest_hole(), 1 << 16);
     Ok(())
 }
 
