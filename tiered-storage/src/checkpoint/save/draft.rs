@@ -30,8 +30,8 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    /// `path` must be absolute.
-    pub(super) fn create(path: &Path) -> io::Result<Self> {
+    /// Returns the draft, and a descriptor to write it through. `path` must be absolute.
+    pub(super) fn create(path: &Path) -> io::Result<(Self, File)> {
         let (path, old) = (path.to_owned(), fs::metadata(path).ok());
         let names_a_file =
             path.file_name().is_some() && !path.as_os_str().as_bytes().ends_with(b"/");
@@ -56,15 +56,16 @@ impl Draft {
             _ => with_fresh_name(&dir, create_locked).map(|(file, name)| (file, Some(name)))?,
         };
         let this = Self { file, dir, path, temporary };
+        // Opened anew: the kernel keeps a dead process's I/O ring for a moment, with the files in
+        // it, and the lock must not last that long.
+        let again = this.temporary.clone().unwrap_or_else(|| link_of(&this.file));
+        let for_writing = File::options().write(true).open(again);
+        let for_writing = for_writing.or_else(|_| this.file.try_clone())?;
         if let Some(old) = old {
             // Some file systems have no modes to keep.
             let _ = this.file.set_permissions(old.permissions());
         }
-        Ok(this)
-    }
-
-    pub(super) fn file(&self) -> io::Result<File> {
-        self.file.try_clone()
+        Ok((this, for_writing))
     }
 
     /// The contents must be on disk already.

@@ -112,8 +112,8 @@ impl Save {
             path::absolute(&self.path).map_err(|error| Error::io("create", &self.path, error))?;
         let store = self.store.clone();
         let save = move || {
-            let draft = Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
-            let file = draft.file().map_err(|error| Error::io("create", &path, error))?;
+            let (draft, file) =
+                Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
             let target = store.shared().disk.target(file, &path, header.len() as u64 + data_len)?;
             let borrowed: Result<_> =
                 borrowed.recv().unwrap_or(Err(device_backend::Error::Panicked.into()));
