@@ -29,7 +29,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn host_budget(&self) -> u64 {
-        device_backend::HostBuffer::len(&self.memory.1) as u64
+        self.host_range().len() as u64
     }
 
     /// The addresses of the host tier.
@@ -38,7 +38,8 @@ impl Shared {
         start..start + device_backend::HostBuffer::len(&self.memory.1)
     }
 
-    /// For looking only. Changes go through [`update`](Self::update).
+    /// Doesn't run the scheduler. A change that may give it work goes through
+    /// [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
         crate::lock(&self.scheduler)
     }

@@ -34,15 +34,10 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub(super) fn new(
-        device: Device,
-        books: Books,
-        growth: Option<Growth>,
-        hook: Option<Box<dyn Hook>>,
-    ) -> Self {
+    pub(super) fn new(device: Device, books: Books, hook: Option<Box<dyn Hook>>) -> Self {
         Self {
             device,
-            growth,
+            growth: None,
             hook,
             raw: Mutex::default(),
             books: Lock::new(books),

@@ -134,7 +134,7 @@ impl<M: Memory> PoolBuilder<M> {
         let (lanes, parts, notes) = (Lanes::default(), BTreeMap::new(), Vec::new());
         let books =
             Books { layout, lanes, parts, changes: 0, notes, split_share, recording: None, stats };
-        let mut arena = Arena::new(device, books, None, hook);
+        let mut arena = Arena::new(device, books, hook);
         if let Some(allocation) = supplied {
             arena.adopt(allocation?, u64::MAX, false)?;
             let stats = &mut arena.lock().stats;

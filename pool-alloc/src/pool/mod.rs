@@ -60,9 +60,9 @@ impl Pool<PinnedMemory> {
 impl<M: Memory> Pool<M> {
     /// Allocates a block for work on `stream`. Dropping it frees it, in that stream's order.
     ///
-    /// For device memory the caller doesn't wait, unless the pool must grow. If the block is made of memory that another
-    /// stream may still touch, `stream` waits for that one. For host memory the caller may wait,
-    /// as in [`alloc`](Self::alloc), because a stream doesn't order the CPU.
+    /// For device memory the caller doesn't wait, unless the pool must grow. If the block is made
+    /// of memory that another stream may still touch, `stream` waits for that one. For host memory
+    /// the caller may wait, as in [`alloc`](Self::alloc), because a stream doesn't order the CPU.
     #[inline]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Block<M>> {
         self.alloc_for(len, Some(stream))
