@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, OnceLock, TryLockError},
+    sync::{Arc, Mutex, Once, OnceLock, TryLockError},
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,7 @@ use crate::{
     backend::{Collectives, RawCommunicator},
     driver_lock,
     reclaim::{self, Flight},
-    sync::{doze_until, lock},
+    sync::{doze_until, lock, spawn},
 };
 
 /// What the ranks of one [`Communicator`] meet by. One rank makes it and sends it to the others.
@@ -24,10 +24,12 @@ pub type CommunicatorId = [u8; 128];
 /// [`check`](Self::check) now and then, and [`abort`](Self::abort) at its own deadline.
 ///
 /// While any communicator has work in flight, this process's frees of device and pinned memory are
-/// put off. Dropping a communicator aborts its unfinished work, and otherwise counts as a free.
+/// put off. Dropping a communicator aborts its unfinished work, and counts as a free.
 pub struct Communicator {
     shared: Arc<Shared>,
     size: usize,
+    /// Resolves when the join has ended, well or not.
+    joined: Pending<()>,
     /// The ends of launches that may be unfinished. Locked for the whole of a launch.
     launched: Mutex<Vec<Event>>,
 }
@@ -39,6 +41,7 @@ struct Shared {
     raw: Mutex<Option<RawCommunicator>>,
     /// Set before an abort begins, so that work which the abort cuts short can't report success.
     failure: OnceLock<Error>,
+    aborted: Once,
 }
 
 impl Device {
@@ -51,12 +54,12 @@ impl Device {
         self.collectives()?.unique_id()
     }
 
-    /// Joins a communicator of `size` ranks, and blocks until all have come. The driver lock is
-    /// taken to start, and isn't held while waiting.
+    /// Starts to join a communicator of `size` ranks, under the driver lock. The first launch waits
+    /// until all have come. If they haven't within `timeout`, it fails with [`Error::TimedOut`].
     ///
     /// # Errors
     ///
-    /// As for [`communicator_id`](Self::communicator_id), and [`Error::TimedOut`].
+    /// As for [`communicator_id`](Self::communicator_id).
     pub fn communicator(
         &self,
         id: &CommunicatorId,
@@ -70,12 +73,20 @@ impl Device {
         }
         let guard = driver_lock::lock();
         // The library's threads go on calling the driver after the lock is released.
-        let _flight = Flight::begin(&guard);
+        let flight = Flight::begin(&guard);
         let raw = Mutex::new(Some(library.create(id, rank, size)?));
         drop(guard);
-        let shared = Arc::new(Shared { device: self.clone(), raw, failure: OnceLock::new() });
-        shared.settle("joining a communicator", start, timeout)?;
-        Ok(Communicator { shared, size, launched: Mutex::default() })
+        let (failure, aborted) = (OnceLock::new(), Once::new());
+        let shared = Arc::new(Shared { device: self.clone(), raw, failure, aborted });
+        let ((joined, completer), joining) = (Pending::channel(), shared.clone());
+        let join = move || {
+            // The failure is kept in `shared`.
+            let _ = joining.settle("joining a communicator", start, timeout);
+            drop(flight);
+            completer.complete(Ok(()));
+        };
+        spawn("memlane-join", join).map_err(|error| shared.fail(error))?;
+        Ok(Communicator { shared, size, joined, launched: Mutex::default() })
     }
 
     fn collectives(&self) -> Result<&dyn Collectives> {
@@ -124,6 +135,12 @@ impl Communicator {
                 ));
             }
         };
+        doze_until(|| match shared.failed().map(|()| self.joined.is_done())? {
+            false if start.elapsed() >= timeout => {
+                Err(shared.fail(Error::TimedOut { what: "joining a communicator", timeout }))
+            }
+            is_joined => Ok(is_joined),
+        })?;
         shared.poll()?;
 
         let guard = driver_lock::lock();
@@ -135,10 +152,10 @@ impl Communicator {
             all => unsafe { library.launch(raw, stream.raw(), all) },
         });
         drop(guard);
-        let queued = match started {
-            Ok(()) => shared.settle("launching on a communicator", start, timeout),
-            Err(error) => Err(shared.fail(error)),
-        };
+        if let Err(error) = started {
+            shared.fail(error);
+        }
+        let queued = shared.settle("launching on a communicator", start, timeout);
 
         launched.retain(|end| !end.is_done());
         launched.push(stream.record());
@@ -161,12 +178,12 @@ impl Communicator {
     }
 
     /// Ends the work in flight and the communicator, without the peers and without the driver lock.
-    /// Any thread may call it, also while another launches. Unfinished and later work fails with
+    /// It doesn't block, and any thread may call it, also while another launches. Unfinished and later work fails with
     /// [`Error::Aborted`], unless something else failed first.
     ///
-    /// The library frees its memory here, so the call waits for other kernels on the device, such
-    /// as another communicator's pending receive. So does a call that aborts on an error or at its
-    /// timeout. Abort several busy communicators from a thread each.
+    /// The library then frees its memory, which waits for other kernels on the device, such as
+    /// another communicator's pending receive. A launch that fails midway waits for that too, and
+    /// other launches may be held up. So abort together those that may be waiting for a peer.
     pub fn abort(&self) {
         self.shared.fail(Error::Aborted);
     }
@@ -182,7 +199,7 @@ impl Shared {
     }
 
     /// Whether the last call has settled.
-    fn poll(&self) -> Result<bool> {
+    fn poll(self: &Arc<Self>) -> Result<bool> {
         self.failed()?;
         // SAFETY: the handle is alive.
         self.with(|library, raw| unsafe { library.poll(raw) }).map_err(|error| self.fail(error))
@@ -193,7 +210,7 @@ impl Shared {
     }
 
     /// Whether work that has ended can be trusted. It can after a clean drop, too.
-    fn verdict(&self) -> Result<()> {
+    fn verdict(self: &Arc<Self>) -> Result<()> {
         self.failed()?;
         let library = self.device.collectives()?;
         // SAFETY: the handle is alive while the lock is held.
@@ -205,39 +222,59 @@ impl Shared {
     }
 
     /// Waits for the last call to settle. Even on an error, the library queues nothing afterwards.
-    fn settle(&self, what: &'static str, start: Instant, timeout: Duration) -> Result<()> {
+    fn settle(
+        self: &Arc<Self>,
+        what: &'static str,
+        start: Instant,
+        timeout: Duration,
+    ) -> Result<()> {
         let settled = doze_until(|| match self.poll()? {
             false if start.elapsed() >= timeout => Err(Error::TimedOut { what, timeout }),
             settled => Ok(settled),
         });
-        settled.map_err(|error| self.fail(error))
+        settled.map_err(|error| self.fail(error)).inspect_err(|_| self.end())
     }
 
-    /// Returns the first failure, once the abort has ended, whichever thread began it.
-    fn fail(&self, error: Error) -> Error {
-        let first = self.failure.get_or_init(|| error).clone();
-        let mut raw = lock(&self.raw);
-        if let Some(raw) = raw.take() {
+    /// Begins the abort, and returns the first failure.
+    ///
+    /// The library frees its memory there, which waits for every kernel on the device. One of those
+    /// may end only once the caller has aborted another communicator, so a thread does the waiting.
+    fn fail(self: &Arc<Self>, error: Error) -> Error {
+        let this = self.clone();
+        if self.failure.set(error.clone()).is_ok()
+            && spawn("memlane-abort", move || this.end()).is_err()
+        {
+            self.end();
+        }
+        self.failure.get().cloned().unwrap_or(error)
+    }
+
+    /// Returns once the abort has ended, whichever thread began it.
+    fn end(&self) {
+        self.aborted.call_once(|| {
+            let Some(raw) = lock(&self.raw).take() else { return };
             // SAFETY: the handle's last use.
             let aborted = self.device.collectives().and_then(|it| unsafe { it.abort(raw) });
             if let Err(error) = aborted {
                 tracing::warn!(%error, "a communicator could not be aborted");
             }
-        }
-        first
+        });
     }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
         let (shared, launched) = (self.shared.clone(), std::mem::take(&mut *lock(&self.launched)));
+        // Nobody is left to abort it, so it could hold every free off for ever.
+        let is_joined = self.joined.is_done();
         reclaim::release(move || {
-            // Nobody is left to abort it, so it could hold every free off for ever.
-            if !launched.iter().all(Event::is_done) {
+            if !is_joined || !launched.iter().all(Event::is_done) {
                 shared.fail(Error::Aborted);
             }
             // An error is kept for the handles that are yet to resolve.
-            let _ = shared.verdict();
+            if shared.verdict().is_err() {
+                return shared.end();
+            }
             let Some(raw) = lock(&shared.raw).take() else { return };
             reclaim::free(move |_guard| {
                 // SAFETY: the handle's last use, and its work has ended.

@@ -100,7 +100,8 @@ impl Rig {
     }
 
     fn join(&self) -> Result<Communicator> {
-        self.device.communicator(&self.device.communicator_id()?, 0, 2, LONG)
+        let communicator = self.device.communicator(&self.device.communicator_id()?, 0, 2, LONG)?;
+        await_join(&self.device, &communicator).map(|()| communicator)
     }
 
     fn launch(&self, on: &Communicator, timeout: Duration) -> Result<Pending<()>> {
@@ -109,6 +110,11 @@ impl Rig {
         // SAFETY: the stand-in touches no memory.
         unsafe { on.launch_raw(&stream, &[RECV], timeout) }
     }
+}
+
+pub(crate) fn await_join(device: &Device, communicator: &Communicator) -> Result<()> {
+    // SAFETY: there is no operation.
+    unsafe { communicator.launch_raw(&device.stream()?, &[], LONG) }?.wait()
 }
 
 pub(crate) fn eventually(holds: impl Fn() -> bool) {
@@ -186,6 +192,24 @@ fn an_asynchronous_error_a_deadline_and_a_drop_each_abort() -> Result<()> {
         let late = rig.launch(&communicator, Duration::from_millis(10));
         assert!(matches!(late, Err(Error::TimedOut { .. })));
         drop(rig.device.alloc(64)?);
+        eventually(|| rig.faults.device_bytes() == 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_join_ends_at_its_deadline_or_with_an_abort_or_a_drop() -> Result<()> {
+    if in_own_process(|_| {}) {
+        let rig = Rig::new();
+        rig.state.stalled.store(true, SeqCst);
+        let start = |timeout| rig.device.communicator(&[0; _], 0, 2, timeout);
+        let late = await_join(&rig.device, &start(Duration::from_millis(10))?);
+        assert!(matches!(late, Err(Error::TimedOut { .. })));
+
+        let (aborted, dropped) = (start(Duration::MAX)?, start(Duration::MAX)?);
+        aborted.abort();
+        assert_eq!(await_join(&rig.device, &aborted), Err(Error::Aborted));
+        drop((rig.device.alloc(64)?, dropped));
         eventually(|| rig.faults.device_bytes() == 0);
     }
     Ok(())

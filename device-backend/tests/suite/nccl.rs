@@ -15,7 +15,7 @@ use device_backend::{
     testing::{Faults, in_own_process, pattern, rerun_current_test, skip},
 };
 
-use crate::communicator::{Theirs, eventually};
+use crate::communicator::{Theirs, await_join, eventually};
 
 const LONG: Duration = Duration::from_secs(30);
 const SHORT: Duration = Duration::from_millis(500);
@@ -62,6 +62,7 @@ fn on_two_ranks(body: impl FnOnce(&mut Rank) -> Result<()>) -> Result<()> {
     }
     let rank = usize::from(child.is_none());
     let communicator = device.communicator(&id, rank, 2, LONG)?;
+    await_join(&device, &communicator)?;
     let mut rank = Rank { rank, communicator, stream: device.stream()?, faults, child };
     body(&mut rank)?;
     let child = rank.child.take();
@@ -167,9 +168,10 @@ fn every_operation_gives_its_result() -> Result<()> {
 fn a_peer_that_never_comes_times_out() -> Result<()> {
     let Some(device) = gpu() else { return Ok(()) };
     // The first communicator loads the kernels, which an abort has to wait for.
-    drop(device.communicator(&device.communicator_id()?, 0, 1, LONG)?);
+    await_join(&device, &device.communicator(&device.communicator_id()?, 0, 1, LONG)?)?;
     let start = Instant::now();
-    let joined = device.communicator(&device.communicator_id()?, 0, 2, SHORT);
+    let joined =
+        await_join(&device, &device.communicator(&device.communicator_id()?, 0, 2, SHORT)?);
     assert!(matches!(joined, Err(Error::TimedOut { .. })), "{joined:?}");
     assert!(start.elapsed() < 10 * SHORT, "{:?}", start.elapsed());
     Ok(())
