@@ -2,7 +2,7 @@
 
 use std::{any::TypeId, fmt};
 
-use crate::{DType, Element, Op, Pod, bf16, element::OPS, f16};
+use crate::{DType, Element, Error, Op, Pod, Result, bf16, element::OPS, f16};
 
 macro_rules! kinds {
     ($($variant:ident $name:literal,)*) => {
@@ -156,8 +156,22 @@ impl Call {
 }
 
 impl Fingerprint {
+    /// Checks that another rank is in the same call.
+    pub(crate) fn compare(self, rank: usize, other: Self, other_rank: usize) -> Result<()> {
+        let words = |call: Self| call.call().map(|call| call.to_string());
+        if self == other {
+            return Ok(());
+        }
+        Err(match (words(self), words(other)) {
+            (Some(call), Some(other_call)) if call != other_call => {
+                Error::Mismatch { rank, call, other_rank, other_call }
+            }
+            _ => Error::Corrupt(format!("rank {other_rank} shows no call that it made")),
+        })
+    }
+
     /// `None` if no call has this fingerprint.
-    pub(crate) fn call(self) -> Option<Call> {
+    fn call(self) -> Option<Call> {
         Some(Call {
             kind: KINDS.get((self.tag >> 27) as usize)?.0,
             op: *OPS.get((self.tag >> Type::CODE_BITS & 15) as usize)?,

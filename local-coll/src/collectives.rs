@@ -3,7 +3,7 @@
 use crate::{
     Element, Group, Op, Pod, Result,
     call::{Call, Kind, Type},
-    engine::{Engine, Slices},
+    engine::{Counts, Engine, Slices},
 };
 
 /// In these calls a *part* is one of `size` equal runs of a slice, and part `r` belongs to rank `r`.
@@ -16,25 +16,25 @@ impl Group {
     /// Copies the root's `data` into every other rank's.
     pub fn broadcast<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.broadcast(moving::<T>(Kind::Broadcast, root), slices))
+        self.even(moving::<T>(Kind::Broadcast, root), slices, Engine::broadcast)
     }
 
     /// Each rank has filled its own part of `data`, and gets all the others.
     pub fn all_gather<T: Pod>(&mut self, data: &mut [T]) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.all_gather(moving::<T>(Kind::AllGather, 0), slices))
+        self.even(moving::<T>(Kind::AllGather, 0), slices, Engine::all_gather)
     }
 
     /// Each rank's `input` becomes its part of every rank's `output`.
     pub fn all_gather_into<T: Pod>(&mut self, input: &[T], output: &mut [T]) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.all_gather(moving::<T>(Kind::AllGather, 0), slices))
+        self.even(moving::<T>(Kind::AllGather, 0), slices, Engine::all_gather)
     }
 
     /// [`all_gather`](Self::all_gather), where rank `r`'s part has `counts[r]` elements.
     pub fn all_gather_uneven<T: Pod>(&mut self, data: &mut [T], counts: &[usize]) -> Result<()> {
         let (call, slices) = (moving::<T>(Kind::AllGatherUneven, 0), Slices::in_place(data));
-        self.call(|engine| engine.all_gather_uneven(call, slices, counts))
+        self.uneven(call, slices, Counts { sent: counts, received: counts })
     }
 
     /// [`all_gather_into`](Self::all_gather_into), where rank `r` gives `counts[r]` elements.
@@ -45,14 +45,14 @@ impl Group {
         counts: &[usize],
     ) -> Result<()> {
         let (call, slices) = (moving::<T>(Kind::AllGatherUneven, 0), Slices::apart(input, output));
-        self.call(|engine| engine.all_gather_uneven(call, slices, counts))
+        self.uneven(call, slices, Counts { sent: counts, received: counts })
     }
 
     /// The root's `data` has all parts, with its own filled in, and gets the others. Another rank's
     /// `data` is its part alone.
     pub fn gather<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.gather(moving::<T>(Kind::Gather, root), slices))
+        self.even(moving::<T>(Kind::Gather, root), slices, Engine::gather)
     }
 
     /// Each rank's `input` becomes its part of the root's `output`. The others' `output` is unused,
@@ -64,13 +64,13 @@ impl Group {
         root: usize,
     ) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.gather(moving::<T>(Kind::Gather, root), slices))
+        self.even(moving::<T>(Kind::Gather, root), slices, Engine::gather)
     }
 
     /// The root's `data` has all parts, and stays as it is. Another rank's `data` gets its part.
     pub fn scatter<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.scatter(moving::<T>(Kind::Scatter, root), slices))
+        self.even(moving::<T>(Kind::Scatter, root), slices, Engine::scatter)
     }
 
     /// Each rank's `output` gets its part of the root's `input`. The others' `input` is unused, and
@@ -82,26 +82,26 @@ impl Group {
         root: usize,
     ) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.scatter(moving::<T>(Kind::Scatter, root), slices))
+        self.even(moving::<T>(Kind::Scatter, root), slices, Engine::scatter)
     }
 
     /// Part `r` of `data` goes to rank `r`, and is replaced by what that rank sends to this one.
     pub fn all_to_all<T: Pod>(&mut self, data: &mut [T]) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.all_to_all(moving::<T>(Kind::AllToAll, 0), slices))
+        self.even(moving::<T>(Kind::AllToAll, 0), slices, Engine::all_to_all)
     }
 
     /// Part `r` of `input` goes to rank `r`, and part `r` of `output` comes from it.
     pub fn all_to_all_into<T: Pod>(&mut self, input: &[T], output: &mut [T]) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.all_to_all(moving::<T>(Kind::AllToAll, 0), slices))
+        self.even(moving::<T>(Kind::AllToAll, 0), slices, Engine::all_to_all)
     }
 
     /// [`all_to_all`](Self::all_to_all), where `counts[r]` elements go to rank `r` and as many come
     /// back.
     pub fn all_to_all_uneven<T: Pod>(&mut self, data: &mut [T], counts: &[usize]) -> Result<()> {
         let (call, slices) = (moving::<T>(Kind::AllToAllUneven, 0), Slices::in_place(data));
-        self.call(|engine| engine.all_to_all_uneven(call, slices, counts, counts))
+        self.uneven(call, slices, Counts { sent: counts, received: counts })
     }
 
     /// [`all_to_all_into`](Self::all_to_all_into), where `send_counts[r]` elements go to rank `r`
@@ -114,13 +114,13 @@ impl Group {
         receive_counts: &[usize],
     ) -> Result<()> {
         let (call, slices) = (moving::<T>(Kind::AllToAllUneven, 0), Slices::apart(input, output));
-        self.call(|engine| engine.all_to_all_uneven(call, slices, send_counts, receive_counts))
+        self.uneven(call, slices, Counts { sent: send_counts, received: receive_counts })
     }
 
     /// Replaces the root's `data` with the reduction of all ranks'. The others' stays as it is.
     pub fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.reduce(reducing::<T>(Kind::Reduce, op, root), slices))
+        self.even(reducing::<T>(Kind::Reduce, op, root), slices, Engine::reduce)
     }
 
     /// The root's `output` gets the reduction of all ranks' `input`. The others' `output` is unused,
@@ -133,13 +133,13 @@ impl Group {
         root: usize,
     ) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.reduce(reducing::<T>(Kind::Reduce, op, root), slices))
+        self.even(reducing::<T>(Kind::Reduce, op, root), slices, Engine::reduce)
     }
 
     /// Replaces every rank's `data` with the reduction of all ranks'.
     pub fn all_reduce<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.all_reduce(reducing::<T>(Kind::AllReduce, op, 0), slices))
+        self.even(reducing::<T>(Kind::AllReduce, op, 0), slices, Engine::all_reduce)
     }
 
     /// Every rank's `output` gets the reduction of all ranks' `input`.
@@ -150,14 +150,14 @@ impl Group {
         op: Op,
     ) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.all_reduce(reducing::<T>(Kind::AllReduce, op, 0), slices))
+        self.even(reducing::<T>(Kind::AllReduce, op, 0), slices, Engine::all_reduce)
     }
 
     /// Replaces each rank's own part of `data` with the reduction of that part over all ranks. The
     /// other parts stay as they are.
     pub fn reduce_scatter<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
         let slices = Slices::in_place(data);
-        self.call(|engine| engine.reduce_scatter(reducing::<T>(Kind::ReduceScatter, op, 0), slices))
+        self.even(reducing::<T>(Kind::ReduceScatter, op, 0), slices, Engine::reduce_scatter)
     }
 
     /// Each rank's `output` gets the reduction of its part of all ranks' `input`.
@@ -168,7 +168,27 @@ impl Group {
         op: Op,
     ) -> Result<()> {
         let slices = Slices::apart(input, output);
-        self.call(|engine| engine.reduce_scatter(reducing::<T>(Kind::ReduceScatter, op, 0), slices))
+        self.even(reducing::<T>(Kind::ReduceScatter, op, 0), slices, Engine::reduce_scatter)
+    }
+
+    #[inline(always)]
+    fn even<'a>(
+        &mut self,
+        call: Call,
+        slices: Slices<'a>,
+        on_one_host: impl FnOnce(&mut Engine, Call, Slices<'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.call(|engine| engine.on_host(call, slices, Counts::default(), on_one_host))
+    }
+
+    fn uneven(&mut self, call: Call, slices: Slices<'_>, counts: Counts<'_>) -> Result<()> {
+        let Counts { sent, received } = counts;
+        self.call(|engine| {
+            engine.on_host(call, slices, counts, |engine, call, slices| match call.kind {
+                Kind::AllGatherUneven => engine.all_gather_uneven(call, slices, received),
+                _ => engine.all_to_all_uneven(call, slices, sent, received),
+            })
+        })
     }
 
     #[inline(always)]

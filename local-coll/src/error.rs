@@ -34,7 +34,7 @@ pub enum Error {
     #[non_exhaustive]
     Timeout {
         /// The ranks that were waited for. It is empty only if a join got no answer from a rank
-        /// that couldn't be identified.
+        /// that couldn't be identified. On the network route a collective names all peers.
         missing: Vec<usize>,
         /// The timeout that ran out.
         waited: Duration,
@@ -80,6 +80,31 @@ pub enum Error {
         expected: String,
         /// The message.
         found: Box<TensorSpec>,
+    },
+
+    /// On the network route, the next message from that rank has another key. It stays there.
+    #[error(
+        "the next message from rank {rank} is for {next:?}, not {key:?}: between hosts, keys are received in the order in which they are sent"
+    )]
+    #[non_exhaustive]
+    OutOfTurn {
+        /// The key that was asked for, followed by ` (reverse)` for a reverse channel.
+        key: String,
+        /// The message's key, written likewise.
+        next: String,
+        /// The sender.
+        rank: usize,
+    },
+
+    /// On the network route, the vendor's library has failed or lost a connection. A rank's death
+    /// shows like this.
+    #[error("lost the connection to {}: {source}", Ranks(ranks))]
+    #[non_exhaustive]
+    Unreachable {
+        /// The other ranks of the call. The library doesn't say which of them it was.
+        ranks: Vec<usize>,
+        /// The library's error.
+        source: device_backend::Error,
     },
 
     /// Two ranks gave different sizes for one group.
@@ -165,6 +190,23 @@ pub enum Error {
     /// The device refused or failed, or submitted work panicked.
     #[error(transparent)]
     Device(#[from] device_backend::Error),
+}
+
+impl Error {
+    /// For an error of a host's own group, whose rank `r` is `ranks[r]` in the whole one.
+    pub(crate) fn renumbered(mut self, ranks: &[usize]) -> Self {
+        let renumber = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
+        match &mut self {
+            Self::Died { rank }
+            | Self::Left { rank }
+            | Self::Aborted { rank }
+            | Self::PeerFailed { rank } => renumber(rank),
+            Self::Timeout { missing, .. } => missing.iter_mut().for_each(renumber),
+            Self::Ended { cause } => **cause = cause.clone().renumbered(ranks),
+            _ => {}
+        }
+        self
+    }
 }
 
 impl<B> From<Failed<B>> for Error {

@@ -8,8 +8,8 @@ use std::{
 };
 
 use crate::{
-    AbortHandle, GroupBuffer, GroupBuilder, Pod, Result, Stats, board::Protocol, engine::Engine,
-    member::Member, queue::Worker,
+    AbortHandle, GroupBuffer, GroupBuilder, Pod, Result, Stats, engine::Engine, member::Member,
+    queue::Worker,
 };
 
 /// One rank's membership of a group. Dropping it leaves the group, once its channels' endpoints have
@@ -61,12 +61,12 @@ impl Group {
 
     /// This member's rank, from 0.
     pub fn rank(&self) -> usize {
-        self.member.rank
+        self.member.place().0
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.member.board.size()
+        self.member.place().1
     }
 
     /// How long a call may take, from when the calls submitted before it have ended.

@@ -1,5 +1,5 @@
-//! Collectives and keyed channels between the processes or threads of one host, that need no
-//! launcher and never hang. For channels, start at [`Group::sender`] or [`Channel`].
+//! Collectives and keyed channels between processes or threads, that need no launcher and never
+//! hang. For channels, start at [`Group::sender`] or [`Channel`].
 //!
 //! ```
 //! use local_coll::{Group, Op};
@@ -36,6 +36,7 @@
 //! - **The same bits everywhere.** Reductions go in rank order, whatever the size, the algorithm and
 //!   the instruction set. See [`Op`].
 //! - **Device memory too.** [`Group::on`] has every collective, with the same bits and promises.
+//! - **Between hosts, the vendor's library.** See [`GroupBuilder::rendezvous`].
 //! - **Nothing to clean up.** Ranks meet at a Unix socket and share memory that has no name, so
 //!   `/dev/shm` isn't used.
 //!
@@ -58,12 +59,15 @@ mod heap;
 mod join;
 mod kernels;
 mod member;
+mod names;
+mod network;
 mod queue;
 mod span;
 mod split;
 mod stats;
 mod sync;
 
+pub use async_trait::async_trait;
 pub use bytemuck::Pod;
 pub use channel::{Channel, Receiver, Sender, TensorSpec};
 pub use device::OnStream;
@@ -77,6 +81,7 @@ pub use half::{bf16, f16};
 pub use heap::GroupBuffer;
 pub use join::GroupBuilder;
 pub use member::AbortHandle;
+pub use network::{Rendezvous, Route, SharedDir};
 pub use shm_core::Error as SegmentError;
 pub use stats::Stats;
 

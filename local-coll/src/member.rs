@@ -6,13 +6,14 @@ use std::sync::{
 };
 
 use crate::{
-    Error, Result, Stats,
+    Error, Result, Route, Stats,
     board::{Board, Protocol},
     channel::Channels,
     error::require,
     heap::Heap,
     join::{Settings, Sign},
     kernels,
+    network::Fabric,
     stats::Counters,
     sync::lock,
 };
@@ -25,6 +26,8 @@ pub(crate) struct Member {
     pub(crate) settings: Settings,
     pub(crate) counters: Counters,
     pub(crate) channels: Channels,
+    /// If the group is on the network. `rank` and `board` are then those of this host's own group.
+    pub(crate) fabric: OnceLock<Arc<Fabric>>,
     /// The last step that this rank has posted.
     pub(crate) step: AtomicU32,
     /// The error of the call that failed.
@@ -35,7 +38,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn new(board: Board, heap: Heap, settings: Settings) -> Self {
-        let (counters, channels, step, ended, sign) = Default::default();
+        let (counters, channels, fabric, step, ended, sign) = Default::default();
         Self {
             rank: board.rank(),
             board,
@@ -43,10 +46,26 @@ impl Member {
             settings,
             counters,
             channels,
+            fabric,
             step,
             ended,
             sign,
         }
+    }
+
+    /// The rank and the size, in the whole group.
+    pub(crate) fn place(&self) -> (usize, usize) {
+        self.fabric.get().map_or((self.rank, self.board.size()), |it| (it.rank, it.size))
+    }
+
+    /// The same on every rank, and no other group's.
+    pub(crate) fn id(&self) -> u128 {
+        self.fabric.get().map_or(self.board.id(), |fabric| fabric.token)
+    }
+
+    /// Whether a rank is known to have failed or gone.
+    pub(crate) fn is_troubled(&self) -> bool {
+        self.fabric.get().map_or(self.board.trouble().is_some(), |it| it.check().is_err())
     }
 
     #[inline]
@@ -79,6 +98,7 @@ impl Member {
 
     pub(crate) fn stats(&self) -> Stats {
         Stats {
+            route: self.fabric.get().map_or(Route::SharedMemory, |_| Route::Network),
             calls: self.counters.calls.get(),
             direct_calls: self.counters.direct_calls.get(),
             single_copy_calls: self.counters.single_copy_calls.get(),
@@ -111,6 +131,7 @@ impl AbortHandle {
         if member.board.is_alive(member.rank) {
             member.put_up(None);
             member.board.abort(member.step.load(Relaxed).wrapping_add(1));
+            member.fabric.get().inspect(|fabric| fabric.abort());
         }
     }
 }

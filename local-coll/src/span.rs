@@ -41,6 +41,11 @@ impl<'a, const IS_WRITABLE: bool> Span<'a, IS_WRITABLE> {
         self.len == 0
     }
 
+    #[inline(always)]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
     /// The addresses, for the kernel or a peer to use.
     #[inline(always)]
     pub(crate) fn addresses(self) -> Range<usize> {

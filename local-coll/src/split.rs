@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use crate::{
     Error, Group, GroupBuilder, Result,
-    board::Protocol,
     call::{Call, Kind},
-    engine::Slices,
+    engine::{Counts, Engine, Slices},
 };
 
 impl Group {
@@ -21,18 +20,23 @@ impl Group {
         let (usual, timeout) = (self.timeout, self.timeout());
         self.call(|engine| {
             let member = engine.member().clone();
-            let mut wishes = vec![[color, key]; member.board.size()];
-            engine.all_gather(Call::plain(Kind::Split), Slices::in_place(&mut wishes))?;
+            let ((own_rank, size), call) = (member.place(), Call::plain(Kind::Split));
+            let mut wishes = vec![[color, key]; size];
+            engine.on_host(
+                call,
+                Slices::in_place(&mut wishes),
+                Counts::default(),
+                Engine::all_gather,
+            )?;
             let mut ranks: Vec<_> = (0..wishes.len()).filter(|&r| wishes[r][0] == color).collect();
             ranks.sort_by_key(|&rank| wishes[rank][1]);
-            let rank = ranks.iter().take_while(|&&rank| rank != member.rank).count();
+            let rank = ranks.iter().take_while(|&&rank| rank != own_rank).count();
 
-            let name = format!("{:x}/{}/{color}", member.board.id(), member.counters.calls.get());
+            let name = format!("{:x}/{}/{color}", member.id(), member.counters.calls.get());
             let builder = GroupBuilder::new(name, rank, ranks.len()).like(&member.settings);
-            let joined = builder
-                .timeout(usual)
-                .join_timeout(timeout)
-                .join_unless(&|| member.board.trouble().is_some());
+            let _watch = member.fabric.get().map(|fabric| fabric.watch());
+            let joined =
+                builder.timeout(usual).join_timeout(timeout).join_unless(&|| member.is_troubled());
             engine.allow(timeout.saturating_add(HEAD_START));
             let group = joined.map_err(|error| match error {
                 Error::Timeout { missing, waited } => {

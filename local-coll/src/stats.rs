@@ -5,10 +5,14 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use crate::Route;
+
 /// One rank's figures since it joined.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The route that the collectives take.
+    pub route: Route,
     /// The collectives that succeeded.
     pub calls: u64,
     /// The calls that skipped staging because their data lay in group buffers.
@@ -25,7 +29,7 @@ pub struct Stats {
     pub device_calls: u64,
     /// Why those go through shared host memory, if they do. It is known after the first.
     pub no_device_ipc: Option<String>,
-    /// Why those reduce on the CPU, if they do. It is known after the first.
+    /// Why those reduce on the CPU, if they do. It is known after the first that does.
     pub no_device_reduce: Option<String>,
     /// The bytes in this rank's group buffers now.
     pub buffer_bytes: u64,

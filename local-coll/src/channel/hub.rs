@@ -11,13 +11,14 @@ use shm_core::fork::Birth;
 use super::{
     driver::Driver,
     inlet::Inlet,
+    lane::Uplink,
     lock,
     outlet::Outlet,
     port::{End, Endpoint, Name, Port},
     post::Post,
 };
 use crate::{
-    DeviceError, Group, Result,
+    DeviceError, Error, Group, Result,
     board::{Bell, Doorbell, Keeper, WAITER},
     member::Member,
 };
@@ -26,8 +27,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Channels {
     keeper: OnceLock<Weak<Keeper>>,
-    /// It holds the member in turn, until [`close`](Self::close).
-    hub: Mutex<Option<Arc<Hub>>>,
+    /// For this host and for the network. The first holds the member, until [`close`](Self::close).
+    hubs: Mutex<[Option<Arc<Hub>>; 2]>,
 }
 
 impl Channels {
@@ -35,17 +36,23 @@ impl Channels {
         let _ = self.keeper.set(Arc::downgrade(keeper));
     }
 
-    /// From now on only its endpoints keep the hub.
+    /// From now on only its endpoints keep a hub.
     pub(crate) fn close(&self) {
-        let hub = lock(&self.hub).take();
-        drop(hub);
+        let hubs = std::mem::take(&mut *lock(&self.hubs));
+        drop(hubs);
     }
 }
 
 /// Keeps the rank in its group for as long as it lives.
-pub(super) fn post_of(member: &Arc<Member>) -> Result<Post> {
+fn post_of(member: &Arc<Member>) -> Result<Post> {
     let keeper = member.channels.keeper.get().and_then(Weak::upgrade);
     Ok(Post::new(member.clone(), keeper.ok_or(DeviceError::Panicked)?))
+}
+
+/// The peer's rank in this host's own group, if it is in that.
+fn neighbour(member: &Member, peer: usize) -> Option<usize> {
+    let fabric = member.fabric.get();
+    fabric.map_or(Some(peer), |it| it.neighbours.iter().position(|&rank| rank == peer))
 }
 
 #[derive(Debug)]
@@ -54,8 +61,10 @@ pub(super) struct Hub {
     pub(super) driver: Driver,
     /// A lone channel has none until its two processes have met.
     post: OnceLock<Result<Post>>,
-    /// The doorbell until then.
-    bell: AtomicU32,
+    /// In its place, on the network. It is dropped before the ports, whose errands that ends.
+    uplink: OnceLock<Uplink>,
+    /// The doorbell, where there is no post.
+    bell: Arc<AtomicU32>,
     birth: Birth,
     outlets: Ports<Outlet>,
     inlets: Ports<Inlet>,
@@ -65,23 +74,69 @@ pub(super) struct Hub {
 
 impl Hub {
     pub(super) fn new(rank: usize) -> Arc<Self> {
-        let (driver, post, bell, outlets, inlets, own_group) = Default::default();
-        Arc::new(Self { rank, driver, post, bell, birth: Birth::now(), outlets, inlets, own_group })
+        let (driver, post, uplink, bell, outlets, inlets, own_group) = Default::default();
+        Arc::new(Self {
+            rank,
+            driver,
+            post,
+            uplink,
+            bell,
+            birth: Birth::now(),
+            outlets,
+            inlets,
+            own_group,
+        })
     }
 
-    pub(super) fn of(member: &Arc<Member>) -> Result<Arc<Self>> {
-        let mut known = lock(&member.channels.hub);
-        if let Some(hub) = &*known {
-            return Ok(hub.clone());
+    /// The hub that reaches `peer`, and the peer's number there.
+    pub(super) fn of(member: &Arc<Member>, peer: usize) -> Result<(Arc<Self>, usize)> {
+        let neighbour = neighbour(member, peer);
+        let mut hubs = lock(&member.channels.hubs);
+        let hub = match &mut hubs[usize::from(neighbour.is_none())] {
+            Some(hub) => hub,
+            none => {
+                let hub =
+                    Self::new(if neighbour.is_some() { member.rank } else { member.place().0 });
+                hub.connect(member, peer)?;
+                none.insert(hub)
+            }
+        };
+        Ok((hub.clone(), neighbour.unwrap_or(peer)))
+    }
+
+    /// Takes the route to `peer`.
+    pub(super) fn connect(&self, member: &Arc<Member>, peer: usize) -> Result<()> {
+        match member.fabric.get().filter(|_| neighbour(member, peer).is_none()) {
+            Some(fabric) => {
+                _ = self.uplink.set(Uplink { fabric: fabric.clone(), bell: self.bell.clone() })
+            }
+            None => _ = self.post.set(Ok(post_of(member)?)),
         }
-        let hub = Self::new(member.rank);
-        hub.connect(Ok(post_of(member)?));
-        Ok(known.insert(hub).clone())
+        Doorbell(&self.bell).ring_if(WAITER);
+        Ok(())
     }
 
-    pub(super) fn connect(&self, post: Result<Post>) {
-        let _ = self.post.set(post);
+    /// Fails every transfer, now and later.
+    pub(super) fn refuse(&self, error: Error) {
+        let _ = self.post.set(Err(error));
         Doorbell(&self.bell).ring_if(WAITER);
+    }
+
+    pub(super) fn uplink(&self) -> Option<&Uplink> {
+        self.uplink.get()
+    }
+
+    /// The whole group's number for each of this hub's ranks, where they differ.
+    fn ranks(&self) -> Option<&[usize]> {
+        Some(&self.post().ok()??.member.fabric.get()?.neighbours)
+    }
+
+    pub(super) fn renumber(&self, error: Error) -> Error {
+        error.renumbered(self.ranks().unwrap_or_default())
+    }
+
+    pub(super) fn number(&self, rank: usize) -> usize {
+        self.ranks().map_or(rank, |ranks| ranks[rank])
     }
 
     #[inline]
@@ -161,6 +216,11 @@ impl<E: End> Ports<E> {
         let mut known = lock(&self.0);
         if let Some(port) = known.ports.get(&name) {
             return port.clone();
+        }
+        if hub.uplink().is_some()
+            && let Some(first) = known.ports.values().find(|port| port.name.peer == name.peer)
+        {
+            return Arc::new(first.beside(name));
         }
         let unswept = (known.kept / 2).clamp(Self::ALWAYS_KEPT, Self::MOST_UNSWEPT);
         if known.ports.len() >= known.kept + unswept

@@ -13,9 +13,11 @@ use device_backend::{Address, Imported};
 use super::{
     TensorSpec,
     devices::{Errand, note_no_ipc},
+    lane::Uplink,
     memory::{Bytes, Incoming, OnDevice},
     port::{End, Name, Progress, Transfer},
     post::{Place, Post},
+    relay::Relay,
     ring::{Cursor, Frame, Ring, nonsense},
 };
 use crate::{Error, Result, engine::tuning, error::require};
@@ -32,6 +34,8 @@ pub(super) struct Inlet {
     copying: Option<(Frame, usize)>,
     /// The sender's memory, if this message comes through it.
     import: Option<Arc<Errand<Imported>>>,
+    /// In place of all that, on the network.
+    relay: Relay,
 }
 
 pub(super) struct Receiving<M> {
@@ -133,6 +137,17 @@ impl<M: Incoming> Transfer for Receiving<M> {
         Ok(inlet.take(&context, frame, len))
     }
 
+    fn relay(&mut self, uplink: &Uplink, name: &Name, relay: &mut Relay) -> Result<Progress> {
+        if self.spec.is_none() {
+            let Some(found) = relay.look(uplink, name)? else { return Ok(Progress::Queued) };
+            self.accept(name, found.clone())?;
+        }
+        match (&self.spec, self.memory.bytes()) {
+            (Some(spec), Some(bytes)) => relay.receive((uplink, name), spec.bytes(), bytes),
+            _ => Ok(Progress::Done),
+        }
+    }
+
     fn is_pointless(&self) -> bool {
         self.memory.is_pointless()
     }
@@ -228,6 +243,10 @@ impl Inlet {
 }
 
 impl End for Inlet {
+    fn relay(&mut self) -> &mut Relay {
+        &mut self.relay
+    }
+
     fn abandon(&mut self, post: &Post) -> bool {
         (self.copying, self.import) = (None, None);
         let place = self.place.filter(|_| self.received.is_some());

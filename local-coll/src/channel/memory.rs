@@ -1,6 +1,6 @@
 //! The caller's side of a transfer: a slice, a new vector, or device memory.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{marker::PhantomData, ops::Range, sync::Arc};
 
 use device_backend::{Address, Completer, DevicePtr, Event};
 
@@ -159,6 +159,16 @@ impl OnDevice {
         check_len(spec, self.len)
     }
 
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The address of a range of it.
+    pub(super) fn at(&self, range: &Range<usize>) -> DevicePtr {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.add(range.start)
+    }
+
     /// Whether the caller's earlier work and the last copy have ended.
     pub(super) fn is_idle(&mut self) -> Result<bool> {
         for slot in [&mut self.gate, &mut self.copy] {
@@ -189,8 +199,7 @@ impl OnDevice {
         other: Address,
         len: usize,
     ) -> Result<()> {
-        assert!(offset <= self.len && len <= self.len - offset);
-        let (copier, own) = (self.copier(post)?, Address::Device(self.start.add(offset)));
+        let (copier, own) = (self.copier(post)?, Address::Device(self.at(&(offset..offset + len))));
         let (to, from) = if is_inward { (own, other) } else { (other, own) };
         // SAFETY: the range lies inside the buffer, and the caller vouches for the other.
         unsafe { copier.stream.copy_raw(to, from, len) }?;

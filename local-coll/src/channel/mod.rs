@@ -2,17 +2,20 @@
 //!
 //! Each channel has a ring of its own (`ring.rs`), which its sender makes and its receiver finds
 //! (`post.rs`). The two ends (`outlet.rs`, `inlet.rs`) never block, so `driver.rs` can run any
-//! number of transfers on one thread, and no key waits for another.
+//! number of transfers on one thread, and no key waits for another. Between hosts, all keys to one
+//! peer share a lane (`lane.rs`, `relay.rs`) in place of their rings.
 
 mod devices;
 mod driver;
 mod hub;
 mod inlet;
+mod lane;
 mod memory;
 mod outlet;
 mod port;
 mod post;
 mod receiver;
+mod relay;
 mod ring;
 mod sender;
 mod spec;
@@ -26,7 +29,7 @@ pub use sender::Sender;
 pub use spec::TensorSpec;
 
 use crate::{
-    Failed, Group, GroupBuilder, Result,
+    Device, Failed, Group, GroupBuilder, Rendezvous, Result, Route,
     error::{failed, require},
     join::DEFAULT_TIMEOUT,
     sync::lock,
@@ -53,22 +56,21 @@ impl Group {
     /// # Ok::<(), local_coll::Error>(())
     /// ```
     pub fn sender(&self, key: &str, to: usize) -> Result<Sender> {
-        Ok(Sender(self.hub(key, to)?.outlet(to, false, key, self.timeout())))
+        let (hub, to) = self.hub(key, to)?;
+        Ok(Sender(hub.outlet(to, false, key, self.timeout())))
     }
 
     /// The receiving end of the channel `key` from rank `from`. See [`sender`](Self::sender).
     pub fn receiver(&self, key: &str, from: usize) -> Result<Receiver> {
-        Ok(Receiver {
-            endpoint: self.hub(key, from)?.inlet(from, false, key, self.timeout()),
-            expected: None,
-        })
+        let (hub, from) = self.hub(key, from)?;
+        Ok(Receiver { endpoint: hub.inlet(from, false, key, self.timeout()), expected: None })
     }
 
-    fn hub(&self, key: &str, peer: usize) -> Result<Arc<Hub>> {
+    fn hub(&self, key: &str, peer: usize) -> Result<(Arc<Hub>, usize)> {
         self.member.check()?;
         check_key(key)?;
         require!(peer < self.size(), "a group of {} has no rank {peer}", self.size());
-        Hub::of(&self.member)
+        Hub::of(&self.member, peer)
     }
 }
 
@@ -80,19 +82,32 @@ impl Group {
 #[must_use = "it does nothing until `sender` or `receiver` is called"]
 pub struct Channel {
     key: String,
-    dir: Option<PathBuf>,
+    /// All but the rank.
+    group: GroupBuilder,
 }
 
 impl Channel {
     /// The key is any text of up to 1,024 bytes. Each user has keys of their own.
     pub fn new(key: impl Into<String>) -> Self {
-        Self { key: key.into(), dir: None }
+        let key = key.into();
+        let group = Group::builder(format!("channel/{key}"), 0, 2).single_copy(false);
+        // Each call has a deadline of its own.
+        Self { key, group: group.join_timeout(Duration::MAX) }
     }
 
     /// Meets in this directory. See [`GroupBuilder::dir`].
-    pub fn dir(mut self, dir: impl Into<PathBuf>) -> Self {
-        self.dir = Some(dir.into());
-        self
+    pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { group: self.group.dir(dir), ..self }
+    }
+
+    /// Lets the two be on different hosts. See [`GroupBuilder::rendezvous`].
+    pub fn rendezvous(self, store: impl Rendezvous, device: &Device) -> Self {
+        Self { group: self.group.rendezvous(store, device), ..self }
+    }
+
+    /// Takes that route wherever the two are, or fails. Both must ask for the same.
+    pub fn route(self, route: Route) -> Self {
+        Self { group: self.group.route(route), ..self }
     }
 
     /// The sending end, with a timeout of five minutes.
@@ -110,17 +125,13 @@ impl Channel {
 
     fn meet(&self, rank: usize) -> Result<Arc<Hub>> {
         check_key(&self.key)?;
-        let builder = Group::builder(format!("channel/{}", self.key), rank, 2).single_copy(false);
-        // Each call has a deadline of its own.
-        let builder = self.dir.iter().fold(builder.join_timeout(Duration::MAX), GroupBuilder::dir);
-        let hub = Hub::new(rank);
+        let (builder, hub) = (self.group.clone().for_channel_as(rank), Hub::new(rank));
         let waiting = Arc::downgrade(&hub);
         let meet = move || {
             let joined = builder.join_unless(&|| waiting.strong_count() == 0);
             let Some(hub) = waiting.upgrade() else { return };
-            hub.connect(
-                joined.and_then(|group| hub::post_of(&lock(&hub.own_group).insert(group).member)),
-            );
+            let connect = |group| hub.connect(&lock(&hub.own_group).insert(group).member, 1 - rank);
+            joined.and_then(connect).unwrap_or_else(|error| hub.refuse(error));
         };
         thread::Builder::new()
             .name("memlane-join".into())

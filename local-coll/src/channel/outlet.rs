@@ -12,10 +12,12 @@ use pool_alloc::Extent;
 use super::{
     TensorSpec,
     devices::{Copier, IPC_CHUNK, note_no_ipc},
+    lane::Uplink,
     lock,
     memory::{Bytes, OnDevice, Outgoing},
     port::{End, Name, Progress, Transfer},
     post::{Place, Post},
+    relay::Relay,
     ring::{Cursor, DATA_LEN, FRAMES, Frame, Ring},
 };
 use crate::{Error, Result, engine::tuning, error::require, kernels::Stores, span::Source};
@@ -39,6 +41,8 @@ pub(super) struct Outlet {
     /// Posted once the device has copied its data.
     copying: Option<Frame>,
     route: Route,
+    /// In place of all that, on the network.
+    relay: Relay,
 }
 
 #[derive(Debug, Default)]
@@ -82,6 +86,10 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
             Bytes::Host(data) => outlet.send_from_host(&context, data),
             Bytes::Device(data) => outlet.send_from_device(&context, data),
         }
+    }
+
+    fn relay(&mut self, uplink: &Uplink, name: &Name, relay: &mut Relay) -> Result<Progress> {
+        relay.send((uplink, name), self.spec.borrow(), self.memory.bytes())
     }
 
     fn settle(&mut self) {
@@ -251,6 +259,10 @@ impl Outlet {
 }
 
 impl End for Outlet {
+    fn relay(&mut self) -> &mut Relay {
+        &mut self.relay
+    }
+
     fn abandon(&mut self, post: &Post) -> bool {
         self.copying = None;
         let Some(place) = self.place.filter(|_| self.sent.is_some()) else { return false };

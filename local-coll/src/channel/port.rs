@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{hub::Hub, lock, post::Post};
+use super::{hub::Hub, lane::Uplink, lock, post::Post, relay::Relay};
 use crate::{DeviceError, Error, Result, board::byte};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +28,8 @@ pub(super) trait Transfer {
     type End: End;
 
     fn advance(&mut self, post: &Post, name: &Name, end: &mut Self::End) -> Result<Progress>;
+    /// [`advance`](Self::advance), on the network.
+    fn relay(&mut self, uplink: &Uplink, name: &Name, relay: &mut Relay) -> Result<Progress>;
     /// Waits until no copy that it has started is under way.
     fn settle(&mut self);
 
@@ -37,6 +39,7 @@ pub(super) trait Transfer {
 }
 
 pub(super) trait End: Default + Send + 'static {
+    fn relay(&mut self) -> &mut Relay;
     /// Forgets a transfer that has failed. If that was in mid-message, it breaks the channel and
     /// says so.
     fn abandon(&mut self, post: &Post) -> bool;
@@ -64,6 +67,17 @@ impl Name {
         self.bytes[1] != 0
     }
 
+    /// What both ends know it by, given that they know who they are.
+    pub(super) fn on_wire(&self) -> &[u8] {
+        &self.bytes[1..]
+    }
+
+    /// For messages.
+    pub(super) fn describe(on_wire: &[u8]) -> String {
+        let (&is_reverse, key) = on_wire.split_first().unwrap_or((&0, &[]));
+        String::from_utf8_lossy(key).into_owned() + if is_reverse == 0 { "" } else { " (reverse)" }
+    }
+
     pub(super) fn key(&self) -> &str {
         str::from_utf8(&self.bytes[2..]).unwrap_or_default()
     }
@@ -72,7 +86,8 @@ impl Name {
 #[derive(Debug)]
 pub(super) struct Port<E> {
     pub(super) name: Name,
-    state: Mutex<State<E>>,
+    /// On the network, that of all the ports to one peer.
+    state: Arc<Mutex<State<E>>>,
 }
 
 #[derive(Debug, Default)]
@@ -85,9 +100,25 @@ struct State<E> {
     broken: Option<Error>,
 }
 
+impl<E> State<E> {
+    #[inline]
+    fn end_turn(&mut self, hub: &Hub, ticket: &mut Option<u64>) {
+        *ticket = None;
+        self.line.pop_front();
+        if !self.line.is_empty() {
+            hub.notify();
+        }
+    }
+}
+
 impl<E: End> Port<E> {
     pub(super) fn new(name: Name) -> Self {
-        Self { name, state: Mutex::default() }
+        Self { name, state: Arc::default() }
+    }
+
+    /// Another key in the same line.
+    pub(super) fn beside(&self, name: Name) -> Self {
+        Self { name, state: self.state.clone() }
     }
 
     /// For a port with no handle left. One that is broken has to stay so.
@@ -162,7 +193,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     #[inline]
     fn advance(&mut self) -> Result<Progress> {
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
-        let Some(post) = hub.post()? else { return Ok(Progress::Queued) };
+        let Some(post) = hub.post()? else { return self.relay() };
         if let Some(rank) = post.member.board.aborter() {
             return Err(Error::Aborted { rank });
         }
@@ -184,11 +215,28 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
             return Err(post.farewell(port.name.peer));
         }
         if progress == Progress::Done {
-            self.ticket = None;
-            state.line.pop_front();
-            if !state.line.is_empty() {
-                hub.notify();
-            }
+            state.end_turn(hub, &mut self.ticket);
+        }
+        Ok(progress)
+    }
+
+    /// [`advance`](Self::advance) on the network, or while a lone channel's route isn't known.
+    #[inline(never)]
+    fn relay(&mut self) -> Result<Progress> {
+        let Endpoint { hub, port, .. } = self.endpoint.borrow();
+        let Some(uplink) = hub.uplink() else { return Ok(Progress::Queued) };
+        let mut state = lock(&port.state);
+        if state.line.front() != self.ticket.as_ref() {
+            return Ok(Progress::Queued);
+        }
+        // A message that has crossed stands, even if the peer has failed since.
+        if !(state.broken.is_none() && state.end.relay().is_finishing()) {
+            uplink.fabric.check()?;
+        }
+        let progress = self.transfer.relay(uplink, &port.name, state.end.relay())?;
+        self.is_polling = progress == Progress::Polling;
+        if progress == Progress::Done {
+            state.end_turn(hub, &mut self.ticket);
         }
         Ok(progress)
     }
@@ -197,7 +245,13 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     pub(super) fn time_out(&mut self, waited: Duration) -> Error {
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
         let missing = vec![if self.is_polling { hub.rank } else { port.name.peer }];
-        self.fail(Error::Timeout { missing, waited })
+        let error = Error::Timeout { missing, waited };
+        // Only an abort takes back what has been launched.
+        let error = match hub.uplink().filter(|_| !self.transfer.is_pointless()) {
+            Some(uplink) => uplink.fabric.fail(error),
+            None => error,
+        };
+        self.fail(error)
     }
 
     #[cold]
@@ -207,7 +261,15 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         let _ = catch_unwind(AssertUnwindSafe(|| self.transfer.settle()));
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
-        if state.line.front() == Some(&ticket)
+        let has_turn = state.line.front() == Some(&ticket);
+        if has_turn
+            && let Some(uplink) = hub.uplink()
+            && state.end.relay().is_midway()
+        {
+            state.broken = Some(uplink.fabric.fail(error.clone()));
+            state.end.relay().settle();
+        }
+        if has_turn
             && let Ok(Some(post)) = hub.post()
             && state.broken.is_none()
             && state.end.abandon(post)
@@ -217,6 +279,6 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         }
         state.line.retain(|&other| other != ticket);
         hub.notify();
-        error
+        hub.renumber(error)
     }
 }

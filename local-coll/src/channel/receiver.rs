@@ -15,7 +15,8 @@ use crate::{DeviceBufferMut, Failed, Pending, Pod, Result, Stream};
 /// A receive gives a whole message or an error, after which its memory holds unspecified values. A
 /// message that isn't what it expects, or doesn't fit, is
 /// [`Error::Unexpected`](crate::Error::Unexpected) and stays in the channel. A failure in
-/// mid-message ends the channel, and any other leaves it as it was.
+/// mid-message ends the channel, and any other leaves it as it was. Between hosts,
+/// [less holds](crate::GroupBuilder::rendezvous).
 #[derive(Clone)]
 pub struct Receiver {
     pub(super) endpoint: Endpoint<Inlet>,
@@ -155,6 +156,9 @@ impl Receiver {
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = &self.endpoint.port.name;
-        f.debug_struct("Receiver").field("key", &name.key()).field("from", &name.peer).finish()
+        f.debug_struct("Receiver")
+            .field("key", &name.key())
+            .field("from", &self.endpoint.hub.number(name.peer))
+            .finish()
     }
 }

@@ -14,7 +14,8 @@ use crate::{DeviceBuffer, Failed, Pending, Pod, Result, Stream};
 ///
 /// A send ends when its data is out of the caller's memory and will arrive even if this process
 /// exits. A channel holds at least 64 messages, of 500 KiB in all, and past that a send waits. A failure
-/// in mid-message ends the channel, and any other leaves it as it was.
+/// in mid-message ends the channel, and any other leaves it as it was. Between hosts,
+/// [less holds](crate::GroupBuilder::rendezvous).
 #[derive(Clone)]
 pub struct Sender(pub(super) Endpoint<Outlet>);
 
@@ -98,6 +99,9 @@ impl Sender {
 impl fmt::Debug for Sender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = &self.0.port.name;
-        f.debug_struct("Sender").field("key", &name.key()).field("to", &name.peer).finish()
+        f.debug_struct("Sender")
+            .field("key", &name.key())
+            .field("to", &self.0.hub.number(name.peer))
+            .finish()
     }
 }

@@ -276,7 +276,7 @@ impl OnStream<'_> {
         let stream = self.stream;
         self.group.call(|engine| {
             let call = typed(call, dtype)?;
-            engine.on_device(call, stream, Regions::in_place(call, stream, data)?, counts)
+            engine.on_regions(call, Some(stream), Regions::in_place(call, stream, data)?, counts)
         })
     }
 
@@ -291,7 +291,12 @@ impl OnStream<'_> {
         let stream = self.stream;
         self.group.call(|engine| {
             let call = typed(call, dtype)?;
-            engine.on_device(call, stream, Regions::apart(call, stream, input, output)?, counts)
+            engine.on_regions(
+                call,
+                Some(stream),
+                Regions::apart(call, stream, input, output)?,
+                counts,
+            )
         })
     }
 }

@@ -4,7 +4,12 @@ use std::marker::PhantomData;
 
 use device_backend::{Address, DeviceBuffer, DeviceBufferMut, DevicePtr, Stream};
 
-use crate::{Result, call::Call, error::require, span::Target};
+use crate::{
+    Result,
+    call::Call,
+    error::require,
+    span::{Source, Span, Target},
+};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Region<'a, const IS_WRITABLE: bool> {
@@ -22,8 +27,8 @@ impl<'a, const IS_WRITABLE: bool> Region<'a, IS_WRITABLE> {
 
     /// # Safety
     ///
-    /// For `'a` the bytes are the group's device's, or are mapped, pinned for that device and behind
-    /// no reference. Any values are valid for them.
+    /// For `'a` the bytes are the group's device's, or are mapped and behind no reference. Any
+    /// values are valid for them.
     pub(crate) unsafe fn from_raw(start: Address, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
@@ -67,16 +72,19 @@ impl<'a, const IS_WRITABLE: bool> Region<'a, IS_WRITABLE> {
             Address::Host(_) => None,
         }
     }
-}
 
-impl<'a> Writable<'a> {
     /// The same bytes for the CPU. Device memory gives none.
-    pub(crate) fn span(self) -> Target<'a> {
+    pub(crate) fn span(self) -> Span<'a, IS_WRITABLE> {
         match self.start {
             // SAFETY: `from_raw`'s promise.
-            Address::Host(start) => unsafe { Target::from_raw(start, self.len) },
-            Address::Device(_) => Target::EMPTY,
+            Address::Host(start) => unsafe { Span::from_raw(start, self.len) },
+            Address::Device(_) => Span::EMPTY,
         }
+    }
+
+    fn of_host(span: Span<'a, IS_WRITABLE>) -> Self {
+        // SAFETY: a span promises the same.
+        unsafe { Self::from_raw(Address::Host(span.as_ptr()), span.len()) }
     }
 }
 
@@ -89,6 +97,10 @@ pub(crate) struct Regions<'a> {
 }
 
 impl<'a> Regions<'a> {
+    pub(crate) fn of_host(input: Source<'a>, output: Target<'a>, is_in_place: bool) -> Self {
+        Self { input: Region::of_host(input), output: Region::of_host(output), is_in_place }
+    }
+
     pub(super) fn in_place(
         call: Call,
         stream: &Stream,

@@ -69,7 +69,7 @@ impl Engine {
     /// The length of one part of `whole` bytes.
     #[inline(always)]
     pub(super) fn part_of(&self, call: Call, whole: usize) -> Result<usize> {
-        let (size, count) = (self.link.size(), call.element.count(whole));
+        let (size, count) = (self.size, call.element.count(whole));
         if count.is_multiple_of(size) {
             return Ok(whole / size);
         }
@@ -80,7 +80,7 @@ impl Engine {
     /// Starts a call whose ranks must agree on `bytes`.
     #[inline(always)]
     pub(super) fn begin(&mut self, call: Call, bytes: usize) -> Result<()> {
-        let (size, root) = (self.link.size(), call.root);
+        let (size, root) = (self.size, call.root);
         if root >= size {
             let name = call.name();
             return Err(Error::Invalid(format!("{name}: a group of {size} has no root {root}")));

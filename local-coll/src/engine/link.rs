@@ -38,7 +38,7 @@ pub(super) struct Link {
     pub(super) is_amd: bool,
     /// The last that this rank has posted.
     step: u32,
-    call: Fingerprint,
+    pub(super) call: Fingerprint,
     /// Whether each pair of ranks holds its lanes the other way round than at first.
     are_lanes_traded: bool,
     keeper: Arc<Keeper>,
@@ -171,15 +171,8 @@ impl Link {
 
     #[cold]
     fn mismatch(&self, other_rank: usize) -> Error {
-        let words = |call: Fingerprint| call.call().map(|call| call.to_string());
-        match (words(self.call), words(self.call_of(other_rank))) {
-            (Some(call), Some(other_call)) if call != other_call => {
-                Error::Mismatch { rank: self.rank, call, other_rank, other_call }
-            }
-            _ => {
-                Error::Corrupt(format!("rank {other_rank}'s flag line holds no call that it made"))
-            }
-        }
+        let compared = self.call.compare(self.rank, self.call_of(other_rank), other_rank);
+        compared.err().unwrap_or_else(|| self.explain(Stop::Trouble(Cause::Nonsense)))
     }
 
     pub(super) fn idle(&mut self, leader: usize) -> Result<()> {

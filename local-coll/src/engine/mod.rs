@@ -4,6 +4,7 @@ mod calls;
 mod device;
 mod link;
 mod moves;
+mod network;
 mod offers;
 mod reductions;
 mod remote;
@@ -20,13 +21,16 @@ use crate::{
     Error, Result,
     board::{Pace, Pause, Protocol},
     call::{Call, Kind},
+    device::Regions,
     error::require,
     heap::Windows,
     join::Sign,
     member::Member,
+    network::{Deadline, Fabric},
 };
 use device::DeviceState;
 use link::Link;
+use network::Network;
 use offers::Offer;
 use remote::Remote;
 
@@ -36,6 +40,10 @@ use uneven::Piece;
 #[derive(Debug)]
 pub(crate) struct Engine {
     link: Link,
+    /// In the whole group. On the network route, the link is to this host's own.
+    rank: usize,
+    size: usize,
+    network: Option<Box<Network>>,
     windows: Windows,
     remote: Remote,
     whole_until: usize,
@@ -53,6 +61,9 @@ impl Engine {
     pub(crate) fn new(member: Member) -> Result<Self> {
         let size = member.board.size();
         Ok(Self {
+            rank: member.rank,
+            size,
+            network: None,
             windows: Windows::new(&member.heap, size),
             remote: Remote::new(&member),
             whole_until: tuning::whole_until(size),
@@ -100,6 +111,35 @@ impl Engine {
         formed.map(|()| _ = self.remote.agree(&self.link)).map_err(|error| self.fail(error))
     }
 
+    /// Makes this host's group part of one on the network. With a deadline, it connects the
+    /// collectives by then.
+    pub(crate) fn spread(&mut self, fabric: Arc<Fabric>, deadline: Option<Deadline>) -> Result<()> {
+        let network = deadline.map(|deadline| Network::connect(&fabric, deadline)).transpose()?;
+        (self.rank, self.size, self.network) = (fabric.rank, fabric.size, network.map(Box::new));
+        self.pieces.resize(self.size, Piece::default());
+        let _ = self.member().fabric.set(fabric);
+        Ok(())
+    }
+
+    /// Makes a call on slices, with `on_one_host` unless the group is on the network.
+    #[inline(always)]
+    pub(crate) fn on_host<'a>(
+        &mut self,
+        call: Call,
+        slices: Slices<'a>,
+        counts: Counts<'_>,
+        on_one_host: impl FnOnce(&mut Self, Call, Slices<'a>) -> Result<()>,
+    ) -> Result<()> {
+        match self.network {
+            None => on_one_host(self, call, slices),
+            Some(_) => {
+                std::hint::cold_path();
+                let Slices { input, output, is_in_place } = slices;
+                self.on_regions(call, None, Regions::of_host(input, output, is_in_place), counts)
+            }
+        }
+    }
+
     /// Makes a call. Its failure ends the group.
     #[inline(always)]
     pub(crate) fn run<R>(
@@ -108,7 +148,7 @@ impl Engine {
         call: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
         self.member().check()?;
-        self.link.patience.begin_call(timeout);
+        self.allow(timeout);
         let result = call(self).map_err(|error| self.fail(error))?;
         self.member().counters.calls.add_one();
         Ok(result)
@@ -122,20 +162,36 @@ impl Engine {
     #[inline]
     pub(crate) fn meet(&mut self, kind: Kind) -> Result<()> {
         self.link.begin(Call::plain(kind));
-        self.link.step()
+        self.step()
+    }
+
+    #[inline]
+    fn step(&mut self) -> Result<()> {
+        match &mut self.network {
+            None => self.link.step(),
+            Some(network) => network.step(self.link.call),
+        }
     }
 
     /// Gives the rest of the call that long.
+    #[inline(always)]
     pub(crate) fn allow(&mut self, timeout: Duration) {
         self.link.patience.begin_call(timeout);
+        if let Some(network) = &mut self.network {
+            network.deadline = Deadline::after(timeout);
+        }
     }
 
     pub(crate) fn idle(&mut self, leader: usize) -> Result<()> {
         self.member().check()?;
         let mut idle = || {
-            let size = self.link.size();
+            let size = self.size;
             require!(leader < size, "idle: a group of {size} has no rank {leader}");
-            if leader == self.link.rank { Ok(()) } else { self.link.idle(leader) }
+            match &mut self.network {
+                _ if leader == self.rank => Ok(()),
+                None => self.link.idle(leader),
+                Some(network) => network.idle(leader),
+            }
         };
         idle().map_err(|error| self.fail(error))
     }
@@ -152,7 +208,13 @@ impl Engine {
     /// Ends the group, and tells the peers why.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
-        self.link.fail(error)
+        let Some(network) = &self.network else { return self.link.fail(error) };
+        // The rank's own mistake says more than what it made the peers do.
+        let first = network.fail(error.clone());
+        let error =
+            if matches!(error, Error::Invalid(_) | Error::Mismatch { .. }) { error } else { first };
+        self.member().end(&error);
+        error
     }
 }
 
@@ -167,6 +229,9 @@ impl Drop for Engine {
                 .peers()
                 .filter(|&rank| board.has_died(rank))
                 .for_each(|rank| heap.discard_share(rank));
+        } else {
+            // Its channels' threads and communicators are the parent's.
+            std::mem::forget(self.network.as_ref().map(|_| self.member().clone()));
         }
     }
 }

@@ -88,18 +88,17 @@ impl Engine {
         let total = self.lay_out(call, "counts", counts, |piece| &mut piece.received)?;
         check_len(call, if is_in_place { "data" } else { "output" }, output, total)?;
         if !is_in_place {
-            check_len(call, "input", input, self.pieces[self.link.rank].received.1)?;
+            check_len(call, "input", input, self.pieces[self.rank].received.1)?;
         }
 
         self.show(call, counts.iter())?;
-        for other_rank in self.link.peers() {
-            let theirs = self.link.inbox(Tray::Slot, other_rank);
+        for other_rank in (0..self.size).filter(|&rank| rank != self.rank) {
             for (owner, &count) in counts.iter().enumerate() {
-                let other_count = theirs.word(owner);
+                let other_count = self.shown(other_rank, owner);
                 if other_count != count {
                     let [ours, theirs] =
                         [count, other_count].map(|n| format!("{n} from rank {owner}"));
-                    return Err(mismatch(call, (self.link.rank, ours), (other_rank, theirs)));
+                    return Err(mismatch(call, (self.rank, ours), (other_rank, theirs)));
                 }
             }
         }
@@ -131,17 +130,17 @@ impl Engine {
     /// Checks every pair of ranks, so that all find a mismatch in the same step. Notes where each
     /// piece for this rank starts, and returns the length of the longest of all.
     fn compare_counts(&mut self, call: Call, sends: &[usize], receives: &[usize]) -> Result<usize> {
-        let (link, bytes) = (&self.link, |count: usize| count.saturating_mul(call.element.size));
-        let shown = |rank, own: &[usize], skip, other: usize| match rank == link.rank {
+        let (size, bytes) = (self.size, |count: usize| count.saturating_mul(call.element.size));
+        let shown = |this: &Self, rank, own: &[usize], skip, other: usize| match rank == this.rank {
             true => own[other],
-            false => link.inbox(Tray::Slot, rank).word(skip + other),
+            false => this.shown(rank, skip + other),
         };
         let mut longest = 0;
-        for sender in 0..link.size() {
+        for sender in 0..size {
             let mut start = 0usize;
-            for receiver in 0..link.size() {
-                let sent = shown(sender, sends, 0, receiver);
-                let expected = shown(receiver, receives, link.size(), sender);
+            for receiver in 0..size {
+                let sent = shown(self, sender, sends, 0, receiver);
+                let expected = shown(self, receiver, receives, size, sender);
                 if sent != expected {
                     let ours = (sender, format!("{sent} to rank {receiver}"));
                     return Err(mismatch(
@@ -150,7 +149,7 @@ impl Engine {
                         (receiver, format!("{expected} from rank {sender}")),
                     ));
                 }
-                if receiver == link.rank {
+                if receiver == self.rank {
                     self.pieces[sender].origin = start;
                 }
                 (start, longest) = (start.saturating_add(bytes(sent)), longest.max(bytes(sent)));
@@ -167,7 +166,7 @@ impl Engine {
         counts: &[usize],
         place: impl Fn(&mut Piece) -> &mut (usize, usize),
     ) -> Result<usize> {
-        let (size, given, what) = (self.link.size(), counts.len(), call.name());
+        let (size, given, what) = (self.size, counts.len(), call.name());
         require!(given == size, "{what}: `{name}` has {given} counts, and the group {size} ranks");
         let total = self.pieces.iter_mut().zip(counts).try_fold(0usize, |start, (piece, count)| {
             let len = count.checked_mul(call.element.size)?;
@@ -178,11 +177,22 @@ impl Engine {
     }
 
     fn show<'a>(&mut self, call: Call, counts: impl Iterator<Item = &'a usize>) -> Result<()> {
+        self.link.begin(call);
+        if let Some(network) = &mut self.network {
+            return network
+                .show(self.link.call, &Vec::from_iter(counts.map(|&count| count as u64)));
+        }
         for (number, &count) in counts.enumerate() {
             self.link.outbox(Tray::Slot).set_word(number, count);
         }
-        self.link.begin(call);
         self.link.step()
+    }
+
+    fn shown(&self, rank: usize, number: usize) -> usize {
+        match &self.network {
+            None => self.link.inbox(Tray::Slot, rank).word(number),
+            Some(network) => network.shown(rank, number),
+        }
     }
 
     fn with_pieces(&mut self, run: impl FnOnce(&mut Self, &[Piece]) -> Result<()>) -> Result<()> {

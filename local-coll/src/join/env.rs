@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 
 use super::GroupBuilder;
-use crate::{Error, Result, error::require};
+use crate::{Error, Result};
 
 struct Launcher {
     name: &'static str,
@@ -77,13 +77,11 @@ pub(super) fn read(variable: Variables<'_>) -> Result<GroupBuilder> {
 
     let local_size = number(variable, &[launcher.local_size])?;
     let hosts = number(variable, launcher.hosts)?.unwrap_or(1);
-    require!(
-        local_size.map_or(hosts == 1, |local_size| local_size == size),
-        "{} has spread this job's {size} ranks over several hosts, and a group is on one",
-        launcher.name
-    );
+    let is_spread = local_size.map_or(hosts != 1, |local_size| local_size != size);
 
     let value = |name: &&str| match *name {
+        // Each host has a launcher's process of its own.
+        "PMI_FD" if is_spread => variable(name).map(|_| String::new()),
         "PMI_FD" => launcher_pid(&variable(name)?),
         _ => variable(name),
     };
@@ -92,8 +90,13 @@ pub(super) fn read(variable: Variables<'_>) -> Result<GroupBuilder> {
         return Err(unset(launcher.job));
     }
     let parts = job.into_iter().chain(launcher.attempt.iter().map(value));
-    let parts: Vec<_> = parts.map(Option::unwrap_or_default).collect();
-    Ok(GroupBuilder::new(format!("{}/{}", launcher.name, parts.join("/")), rank, size))
+    let mut parts: Vec<_> = parts.map(Option::unwrap_or_default).collect();
+    if local_size == Some(size) {
+        // Jobs on other hosts may have the same port, and the same rendezvous.
+        parts.extend(super::hosts::boot_id());
+    }
+    let builder = GroupBuilder::new(format!("{}/{}", launcher.name, parts.join("/")), rank, size);
+    Ok(GroupBuilder { spread_by: is_spread.then_some(launcher.name), ..builder })
 }
 
 fn number(variable: Variables<'_>, names: &[&str]) -> Result<Option<usize>> {

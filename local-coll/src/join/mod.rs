@@ -7,6 +7,7 @@
 mod env;
 mod guest;
 mod host;
+mod hosts;
 mod message;
 mod place;
 mod sign;
@@ -21,10 +22,11 @@ use std::{
 pub(crate) use sign::Sign;
 
 use crate::{
-    Error, Group, MAX_RANKS, Pending, Result,
+    Device, Error, Group, MAX_RANKS, Pending, Rendezvous, Result, Route,
     board::{Cause, Pause, Protocol, byte},
     engine::Engine,
     error::{failed, require},
+    network::Store,
 };
 use place::{Place, Role};
 
@@ -43,6 +45,10 @@ pub struct GroupBuilder {
     timeout: Duration,
     join_timeout: Duration,
     settings: Settings,
+    /// The launcher, if that has put the ranks on several hosts.
+    spread_by: Option<&'static str>,
+    /// A lone channel's group has none, and so needs no communicator for them.
+    has_collectives: bool,
 }
 
 /// What a subgroup takes over.
@@ -50,18 +56,29 @@ pub struct GroupBuilder {
 pub(crate) struct Settings {
     dir: Option<PathBuf>,
     pub(crate) single_copy: bool,
+    rendezvous: Option<(Store, Device)>,
+    route: Option<Route>,
 }
 
 impl GroupBuilder {
     pub(crate) fn new(name: String, rank: usize, size: usize) -> Self {
-        let settings = Settings { dir: None, single_copy: true };
-        Self { name, rank, size, timeout: DEFAULT_TIMEOUT, join_timeout: DEFAULT_TIMEOUT, settings }
+        let settings = Settings { dir: None, single_copy: true, rendezvous: None, route: None };
+        Self {
+            name,
+            rank,
+            size,
+            timeout: DEFAULT_TIMEOUT,
+            join_timeout: DEFAULT_TIMEOUT,
+            settings,
+            spread_by: None,
+            has_collectives: true,
+        }
     }
 
     /// Takes the rank, the size and a name that no other job has from the launcher's environment
     /// variables: torchrun's, else mpirun's (Open MPI or MPICH), else Slurm's.
     ///
-    /// A job that spans several hosts is refused.
+    /// A job that spans several hosts needs a [`rendezvous`](Self::rendezvous) too.
     pub fn from_env() -> Result<Self> {
         env::read(&|name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
     }
@@ -71,6 +88,36 @@ impl GroupBuilder {
     /// Without it, the ranks must share a network namespace, and nothing is put in the file system.
     pub fn dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.settings.dir = Some(dir.into());
+        self
+    }
+
+    /// Lets the ranks be on several hosts. They meet through `store`, and find out where they are.
+    ///
+    /// If all share a host, the group is an ordinary one. Otherwise collectives, and channels between
+    /// hosts, run on the collective library of `device`, such as NCCL, with weaker promises:
+    ///
+    /// - A send ends only when it has been received, and all keys from one rank to another share one
+    ///   order. See [`Error::OutOfTurn`].
+    /// - Any deadline that passes ends the group and its channels between hosts.
+    /// - A death shows as [`Error::Unreachable`] if the library notices it, and else as a timeout.
+    /// - A reduction has the library's bits.
+    /// - Each rank needs a GPU of its own.
+    ///
+    /// ```no_run
+    /// use local_coll::{Device, GroupBuilder, SharedDir};
+    ///
+    /// let device = Device::cuda(0)?;
+    /// let group = GroupBuilder::from_env()?.rendezvous(SharedDir::new("/mnt/jobs"), &device).join()?;
+    /// # Ok::<(), local_coll::Error>(())
+    /// ```
+    pub fn rendezvous(mut self, store: impl Rendezvous, device: &Device) -> Self {
+        self.settings.rendezvous = Some((Store::new(store), device.clone()));
+        self
+    }
+
+    /// Takes that route wherever the ranks are, or fails. All ranks must ask for the same.
+    pub fn route(mut self, route: Route) -> Self {
+        self.settings.route = Some(route);
         self
     }
 
@@ -94,6 +141,10 @@ impl GroupBuilder {
     pub fn single_copy(mut self, enabled: bool) -> Self {
         self.settings.single_copy = enabled;
         self
+    }
+
+    pub(crate) fn for_channel_as(self, rank: usize) -> Self {
+        Self { rank, has_collectives: false, ..self }
     }
 
     pub(crate) fn like(self, settings: &Settings) -> Self {
@@ -127,6 +178,22 @@ impl GroupBuilder {
             *dir =
                 path::absolute(&dir).map_err(failed(format_args!("use the directory {dir:?}")))?;
         }
+        if let Some(rendezvous) = self.settings.rendezvous.clone() {
+            return self.join_through(rendezvous, is_called_off);
+        }
+        let launcher = self.spread_by.unwrap_or_default();
+        require!(
+            self.spread_by.is_none(),
+            "{launcher} has spread this job's {size} ranks over several hosts, so it needs a `rendezvous`"
+        );
+        require!(
+            self.settings.route != Some(Route::Network),
+            "the network route needs a `rendezvous`"
+        );
+        self.join_host(is_called_off)
+    }
+
+    fn join_host(self, is_called_off: &dyn Fn() -> bool) -> Result<Group> {
         let place = Place::new(&self.name, self.settings.dir.as_deref())?;
         let joining = Joining { wish: &self, place, started: Instant::now(), is_called_off };
         joining.run().map(|engine| Group::new(Box::new(engine), self.timeout))

@@ -15,7 +15,7 @@ use rustix::{
 use shm_core::fork::Unshared;
 
 use super::socket::Socket;
-use crate::{Error, MAX_RANKS, Result, error::failed};
+use crate::{Error, MAX_RANKS, Result, error::failed, names::digest};
 
 #[derive(Debug)]
 pub(super) struct Place {
@@ -51,13 +51,6 @@ impl Drop for Listener<'_> {
             let _ = fs::unlinkat(&file.dir, &file.name, AtFlags::empty());
         }
     }
-}
-
-/// FNV-1a. A socket's address has room for 107 bytes, and a group's name is any text.
-fn digest(text: &str) -> String {
-    const PRIME: u128 = 1 << 88 | 0x13b;
-    let mix = |hash: u128, byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME);
-    format!("{:032x}", text.bytes().fold(0x6c62_272e_07bb_0142_62b8_2175_6295_c58d, mix))
 }
 
 impl Place {

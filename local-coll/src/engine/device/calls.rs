@@ -4,7 +4,7 @@ use device_backend::Stream;
 
 use super::{
     super::{
-        Engine,
+        Engine, Link,
         calls::{check_len, kernel_of},
     },
     rounds::{Fold, Move},
@@ -23,10 +23,11 @@ pub(crate) struct Counts<'a> {
 }
 
 impl Engine {
-    pub(crate) fn on_device(
+    /// Only the network route takes host memory here, which has no `stream`.
+    pub(crate) fn on_regions(
         &mut self,
         call: Call,
-        stream: &Stream,
+        stream: Option<&Stream>,
         regions: Regions<'_>,
         counts: Counts<'_>,
     ) -> Result<()> {
@@ -40,22 +41,28 @@ impl Engine {
             Kind::Scatter | Kind::AllToAll => self.deal_regions(call, stream, regions),
             _ => self.share_regions(call, stream, regions),
         }?;
-        self.member().counters.device_calls.add_one();
+        if call.is_on_device {
+            self.member().counters.device_calls.add_one();
+        }
         Ok(())
     }
 
     /// A broadcast, a gather or an allgather.
-    fn share_regions(&mut self, call: Call, stream: &Stream, regions: Regions<'_>) -> Result<()> {
+    fn share_regions(
+        &mut self,
+        call: Call,
+        stream: Option<&Stream>,
+        regions: Regions<'_>,
+    ) -> Result<()> {
         let Regions { mut input, mut output, is_in_place } = regions;
-        let (rank, size, is_broadcast) =
-            (self.link.rank, self.link.size(), call.kind == Kind::Broadcast);
+        let (rank, size, is_broadcast) = (self.rank, self.size, call.kind == Kind::Broadcast);
         let is_root = rank == call.root;
         let is_sender = match call.kind {
             Kind::Broadcast => is_root,
             Kind::Gather => !is_root,
             _ => true,
         };
-        if is_sender && call.kind != Kind::AllGather {
+        if is_sender && matches!(call.kind, Kind::Broadcast | Kind::Gather) {
             output = Writable::EMPTY;
         } else if !is_broadcast && is_in_place {
             input = input.nth(rank, self.part_of(call, input.len())?);
@@ -65,6 +72,7 @@ impl Engine {
         let len = input.len();
         self.begin(call, len)?;
         let plan = Move {
+            is_in_place,
             longest: len,
             common: Some(input.only_if(is_sender)),
             outgoing: &|_| input,
@@ -73,14 +81,23 @@ impl Engine {
                 false => output.nth(from, len),
             },
         };
-        Self::in_rounds(&mut self.link, &mut self.device, (call, stream), |it| it.carry(&plan))
+        Self::carry_regions(
+            (&mut self.link, &mut self.device, &mut self.network),
+            call,
+            stream,
+            &plan,
+        )
     }
 
     /// A scatter or an all-to-all.
-    fn deal_regions(&mut self, call: Call, stream: &Stream, regions: Regions<'_>) -> Result<()> {
+    fn deal_regions(
+        &mut self,
+        call: Call,
+        stream: Option<&Stream>,
+        regions: Regions<'_>,
+    ) -> Result<()> {
         let Regions { mut input, mut output, is_in_place } = regions;
-        let (rank, size, is_scatter) =
-            (self.link.rank, self.link.size(), call.kind == Kind::Scatter);
+        let (rank, size, is_scatter) = (self.rank, self.size, call.kind == Kind::Scatter);
         if !is_scatter {
             check_len(call, "output", output.len(), input.len())?;
         } else if rank != call.root {
@@ -93,6 +110,7 @@ impl Engine {
         let len = if is_scatter { output.len() } else { self.part_of(call, input.len())? };
         self.begin(call, len)?;
         let plan = Move {
+            is_in_place,
             longest: len,
             common: None,
             outgoing: &|to| input.nth(to, len),
@@ -101,37 +119,53 @@ impl Engine {
                 false => output.nth(from, len),
             },
         };
-        Self::in_rounds(&mut self.link, &mut self.device, (call, stream), |it| it.carry(&plan))
+        Self::carry_regions(
+            (&mut self.link, &mut self.device, &mut self.network),
+            call,
+            stream,
+            &plan,
+        )
     }
 
     fn move_uneven_regions(
         &mut self,
         call: Call,
-        stream: &Stream,
+        stream: Option<&Stream>,
         Regions { input, output, is_in_place }: Regions<'_>,
         Counts { sent, received }: Counts<'_>,
     ) -> Result<()> {
         let lens = (input.len(), output.len());
         let (longest, common) = if call.kind == Kind::AllGatherUneven {
             let longest = self.agree_on_gather(call, lens, is_in_place, received)?;
-            let (start, len) = self.pieces[self.link.rank].received;
+            let (start, len) = self.pieces[self.rank].received;
             (longest, Some(if is_in_place { input.part(start, len) } else { input }))
         } else {
             (self.agree_on_exchange(call, lens, is_in_place, sent, received)?, None)
         };
         let pieces = &self.pieces;
         let plan = Move {
+            is_in_place,
             longest,
             common,
             outgoing: &|to| common.unwrap_or(input.part(pieces[to].sent.0, pieces[to].sent.1)),
             incoming: &|from| output.part(pieces[from].received.0, pieces[from].received.1),
         };
-        Self::in_rounds(&mut self.link, &mut self.device, (call, stream), |it| it.carry(&plan))
+        Self::carry_regions(
+            (&mut self.link, &mut self.device, &mut self.network),
+            call,
+            stream,
+            &plan,
+        )
     }
 
-    fn reduce_regions(&mut self, call: Call, stream: &Stream, regions: Regions<'_>) -> Result<()> {
+    fn reduce_regions(
+        &mut self,
+        call: Call,
+        stream: Option<&Stream>,
+        regions: Regions<'_>,
+    ) -> Result<()> {
         let Regions { input, mut output, is_in_place } = regions;
-        let (rank, mut len) = (self.link.rank, input.len());
+        let (rank, mut len) = (self.rank, input.len());
         if call.kind == Kind::ReduceScatter {
             len = self.part_of(call, len)?;
             if is_in_place {
@@ -146,6 +180,11 @@ impl Engine {
         self.begin(call, len)?;
         let (kernel, dtype) = kernel_of(call)?;
         let fold = Fold { kernel, dtype, op: call.op };
+        if let Some(network) = &mut self.network {
+            stream.map_or(Ok(()), |stream| network.wait_for(call, stream))?;
+            let Link { call: fingerprint, member, .. } = &self.link;
+            return network.reduce((call, *fingerprint), fold, (input, output), &member.counters);
+        }
         Self::in_rounds(&mut self.link, &mut self.device, (call, stream), |it| match call.kind {
             Kind::AllReduce => it.all_reduce(fold, input, output),
             Kind::Reduce => it.reduce_whole(fold, input, output),

@@ -14,19 +14,42 @@ pub(crate) use calls::Counts;
 use device_backend::Stream;
 pub(super) use set_up::DeviceState;
 
-use super::Engine;
+use super::{Engine, Link, Network};
 use crate::{
     Result,
     call::{Call, Kind},
     error::require,
 };
 use rounds::Rounds;
+pub(super) use rounds::{Fold, Move};
 
 impl Engine {
     pub(crate) fn barrier_after(&mut self, stream: &Stream) -> Result<()> {
-        self.link.begin(Call { is_on_device: true, ..Call::plain(Kind::Barrier) });
-        self.link.wait_for(stream)?;
-        self.link.step()
+        let call = Call { is_on_device: true, ..Call::plain(Kind::Barrier) };
+        self.link.begin(call);
+        match &self.network {
+            None => self.link.wait_for(stream),
+            Some(network) => network.wait_for(call, stream),
+        }?;
+        self.step()
+    }
+
+    /// It takes the engine in parts, because the plan may borrow another.
+    fn carry_regions<'a>(
+        (link, state, network): (
+            &'a mut Link,
+            &'a mut Option<DeviceState>,
+            &mut Option<Box<Network>>,
+        ),
+        call: Call,
+        stream: Option<&Stream>,
+        plan: &Move<'a, '_>,
+    ) -> Result<()> {
+        let Some(network) = network else {
+            return Self::in_rounds(link, state, (call, stream), |rounds| rounds.carry(plan));
+        };
+        stream.map_or(Ok(()), |stream| network.wait_for(call, stream))?;
+        network.carry((call, link.call), plan)
     }
 
     /// Runs the rounds of a call that has begun, after the work on the caller's `stream`.
@@ -34,11 +57,12 @@ impl Engine {
     /// They go on the group's own stream, and only once the host has seen that work end. Queued
     /// behind it they couldn't be taken back, so a slow kernel would outlast the deadline.
     fn in_rounds<'a>(
-        link: &'a mut super::Link,
+        link: &'a mut Link,
         state: &'a mut Option<DeviceState>,
-        (call, stream): (Call, &Stream),
+        (call, stream): (Call, Option<&Stream>),
         run: impl FnOnce(&mut Rounds<'a>) -> Result<()>,
     ) -> Result<()> {
+        let stream = stream.expect("host memory has algorithms of its own on one host");
         link.wait_for(stream)?;
         let state = match state {
             Some(state) => state,

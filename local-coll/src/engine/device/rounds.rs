@@ -18,21 +18,22 @@ const ALIGNMENT: usize = 256;
 /// instead of once for every rank.
 const SLICED_FROM: usize = 1 << 20;
 
-pub(super) struct Move<'a, 'b> {
+pub(in crate::engine) struct Move<'a, 'b> {
+    pub(in crate::engine) is_in_place: bool,
     /// The longest piece between any two ranks.
-    pub(super) longest: usize,
+    pub(in crate::engine) longest: usize,
     /// What all peers read, in a call that doesn't send each another piece.
-    pub(super) common: Option<Readable<'a>>,
-    pub(super) outgoing: &'b dyn Fn(usize) -> Readable<'a>,
-    pub(super) incoming: &'b dyn Fn(usize) -> Writable<'a>,
+    pub(in crate::engine) common: Option<Readable<'a>>,
+    pub(in crate::engine) outgoing: &'b dyn Fn(usize) -> Readable<'a>,
+    pub(in crate::engine) incoming: &'b dyn Fn(usize) -> Writable<'a>,
 }
 
 /// One operation on one type, for the CPU and for a device.
 #[derive(Clone, Copy)]
-pub(super) struct Fold {
-    pub(super) kernel: Kernel,
-    pub(super) dtype: DType,
-    pub(super) op: Op,
+pub(in crate::engine) struct Fold {
+    pub(in crate::engine) kernel: Kernel,
+    pub(in crate::engine) dtype: DType,
+    pub(in crate::engine) op: Op,
 }
 
 pub(super) struct Rounds<'a> {
@@ -66,7 +67,7 @@ impl<'a> Rounds<'a> {
     }
 
     pub(super) fn carry(&mut self, plan: &Move<'a, '_>) -> Result<()> {
-        let Move { longest, common, outgoing, incoming } = *plan;
+        let Move { longest, common, outgoing, incoming, .. } = *plan;
         let (rank, size, blocks) = (self.link.rank, self.link.size(), self.blocks);
         let (width, lane) = match common {
             Some(_) => (blocks.half_len(), 0),

@@ -1,0 +1,174 @@
+//! One direction between two ranks on the network, which all their keys share.
+//!
+//! It has a communicator of its own, because launches on one run in turn: a receive that waits would
+//! hold up a send. Connecting and launching block, so a thread does them, one *errand* at a time.
+
+use std::{
+    sync::{Arc, Mutex, atomic::AtomicU32, mpsc},
+    thread,
+    time::Duration,
+};
+
+use device_backend::{Operation, freeing_later};
+
+use super::{lock, port::Name};
+use crate::{
+    DeviceError, Pending, Result,
+    board::{Bell, Doorbell, WAITER},
+    error::failed,
+    join::DEFAULT_TIMEOUT,
+    network::{Deadline, Fabric, Wire},
+};
+
+/// A hub's way to the network.
+#[derive(Debug)]
+pub(super) struct Uplink {
+    pub(super) fabric: Arc<Fabric>,
+    pub(super) bell: Arc<AtomicU32>,
+}
+
+impl Drop for Uplink {
+    /// The last endpoint has gone, and the group before it.
+    fn drop(&mut self) {
+        self.fabric.close();
+    }
+}
+
+type Errand = Box<dyn FnOnce() + Send>;
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    errands: mpsc::Sender<Errand>,
+    bell: Arc<AtomicU32>,
+    /// The thread's while an errand is under way.
+    end: Arc<Mutex<Option<LaneEnd>>>,
+    under_way: Option<Pending<()>>,
+}
+
+/// What an errand works with.
+#[derive(Debug)]
+pub(super) struct LaneEnd {
+    pub(super) wire: Wire,
+    pub(super) fabric: Arc<Fabric>,
+    pub(super) rank_there: usize,
+    /// How many times the ends have [shaken hands](Self::shake_hands).
+    pub(super) handshakes: u64,
+}
+
+impl Lane {
+    /// Starts to connect.
+    pub(super) fn open(uplink: &Uplink, name: &Name, is_sender: bool) -> Result<Self> {
+        let (errands, inbox) = mpsc::channel::<Errand>();
+        let thread = thread::Builder::new().name("memlane-lane".into());
+        let serve = move || freeing_later(|| inbox.into_iter().for_each(|errand| errand()));
+        thread.spawn(serve).map_err(failed("start a thread"))?;
+        let (bell, peer) = (uplink.bell.clone(), name.peer);
+        let mut lane = Self { errands, bell, end: Arc::default(), under_way: None };
+        let fabric = uplink.fabric.clone();
+        lane.start_with(move |end| {
+            LaneEnd::connect(&fabric, peer, is_sender, end).map_err(|error| fabric.fail(error))
+        });
+        Ok(lane)
+    }
+
+    /// Whether the last errand has ended.
+    pub(super) fn is_free(&mut self) -> Result<bool> {
+        if self.under_way.as_ref().is_some_and(|errand| !errand.is_done()) {
+            return Ok(false);
+        }
+        self.settle().map(|()| true)
+    }
+
+    /// Waits for the last errand, which is brief once the fabric has failed.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        self.under_way.take().map_or(Ok(()), Pending::wait)
+    }
+
+    /// For a lane that is [free](Self::is_free).
+    pub(super) fn with<R>(&mut self, look: impl FnOnce(&mut LaneEnd) -> R) -> Result<R> {
+        Ok(look(lock(&self.end).as_mut().ok_or(DeviceError::Aborted)?))
+    }
+
+    /// For a lane that is [free](Self::is_free). An error ends the fabric.
+    pub(super) fn start(
+        &mut self,
+        errand: impl FnOnce(&mut LaneEnd) -> Result<()> + Send + 'static,
+    ) {
+        self.start_with(|end| {
+            let end = end.as_mut().ok_or(DeviceError::Aborted)?;
+            errand(end).map_err(|error| end.fabric.fail(error))
+        });
+    }
+
+    fn start_with(
+        &mut self,
+        errand: impl FnOnce(&mut Option<LaneEnd>) -> Result<()> + Send + 'static,
+    ) {
+        let ((under_way, completer), end, bell) =
+            (Pending::channel(), self.end.clone(), self.bell.clone());
+        self.under_way = Some(under_way);
+        // If the thread has gone, the completer is dropped, which is an error.
+        let _ = self.errands.send(Box::new(move || {
+            let result = errand(&mut lock(&end));
+            drop(end);
+            completer.complete(result);
+            Doorbell(&bell).ring_if(WAITER);
+        }));
+    }
+}
+
+impl Drop for Lane {
+    /// Lets the wire close here and not on the thread, which the process's exit might outrun.
+    fn drop(&mut self) {
+        let _ = self.under_way.as_ref().map(|errand| errand.wait_timeout(Duration::from_secs(2)));
+    }
+}
+
+impl LaneEnd {
+    /// The id is made only once both ends are there, since an unused one is never freed.
+    fn connect(
+        fabric: &Arc<Fabric>,
+        peer: usize,
+        is_sender: bool,
+        end: &mut Option<Self>,
+    ) -> Result<()> {
+        let ranks = if is_sender { [fabric.rank, peer] } else { [peer, fabric.rank] };
+        let [knock, invitation] =
+            ["knock", "id"].map(|what| format!("{what}-{}-{}", ranks[0], ranks[1]));
+        let (_watch, go_on) = (fabric.watch(), || fabric.check());
+        let mut join = |id: &_| {
+            // A wait with no deadline gets one here, since the peer was there a moment ago.
+            let deadline = Deadline::after(DEFAULT_TIMEOUT);
+            let wire = Wire::open(fabric, id, &ranks, deadline)?;
+            let (fabric, rank_there) = (fabric.clone(), usize::from(is_sender));
+            // The first use of each direction connects it, and later launches don't block.
+            end.insert(Self { wire, fabric, rank_there, handshakes: 0 }).shake_hands(peer, deadline)
+        };
+        if is_sender {
+            join(
+                &fabric.showing((&knock, ""), &go_on, || {
+                    fabric.await_invitation(&invitation, &go_on)
+                })?,
+            )
+        } else {
+            fabric.await_record(&knock, &go_on)?;
+            fabric.inviting(&invitation, &go_on, join)
+        }
+    }
+
+    /// Each end tells the other that all of its work so far was sound. A sender that aborts can feed
+    /// garbage to a receive, which then ends as if all were well.
+    pub(super) fn shake_hands(&mut self, rank: usize, deadline: Deadline) -> Result<()> {
+        const LEN: usize = size_of::<u64>();
+        self.handshakes += 1;
+        let (mark, peer) = (self.fabric.mark(self.handshakes).to_le_bytes(), self.rank_there);
+        self.wire.host()[..LEN].copy_from_slice(&mark);
+        let (src, dst) = (self.wire.upload(0..LEN)?, self.wire.staged(&(LEN..2 * LEN)));
+        let both =
+            [Operation::Send { src, len: LEN, peer }, Operation::Recv { dst, len: LEN, peer }];
+        // SAFETY: it is all staging, and the other end does the same.
+        unsafe { self.wire.run(&both, deadline) }?;
+        let is_sound = self.wire.download(LEN..2 * LEN)? == mark;
+        if is_sound { Ok(()) } else { Err(self.fabric.garbled(rank)) }
+    }
+}

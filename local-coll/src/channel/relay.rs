@@ -1,0 +1,291 @@
+//! A message's way over a [`Lane`]: a header, the data in chunks, and a handshake.
+//!
+//! The library has no tags, so the header names the key. Nothing here blocks.
+
+use std::{ops::Range, time::Duration};
+
+use device_backend::{DevicePtr, Operation};
+
+use super::{
+    TensorSpec,
+    lane::{Lane, LaneEnd, Uplink},
+    memory::{Bytes, OnDevice},
+    port::{Name, Progress},
+    ring::MAX_KEY,
+    spec::MAX_DIMS,
+};
+use crate::{
+    Error, Result,
+    error::require,
+    kernels::Stores,
+    network::{Deadline, Fabric},
+    span::{Source, Target},
+};
+
+/// Host memory is staged this much at a time. The other end's kind of memory isn't known, so device
+/// memory is cut alike.
+const CHUNK: usize = 16 << 20;
+const CHUNKS_A_LAUNCH: usize = 64;
+
+/// The mark, the type, the number of dimensions and the name's length. The shape and the name follow.
+const WORDS: usize = 4;
+const NAME_AT: usize = (WORDS + MAX_DIMS) * size_of::<u64>();
+const HEADER_LEN: usize = (NAME_AT + 1 + MAX_KEY).next_multiple_of(size_of::<u64>());
+
+/// The transfer's own deadline ends the fabric, and with it the errand.
+fn unhurried() -> Deadline {
+    Deadline::after(Duration::MAX)
+}
+
+/// One end of a lane, and how far the message at the front of its line has come.
+#[derive(Debug, Default)]
+pub(super) struct Relay {
+    lane: Option<Lane>,
+    stage: Stage,
+    /// The next message's name and spec, once the receiver has its header.
+    next: Option<(Box<[u8]>, TensorSpec)>,
+}
+
+/// What holds once the lane's errand has ended.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Between,
+    /// A header is in the receiver's staging.
+    Heard,
+    /// That many bytes have crossed, of which the last `staged` are in the receiver's staging.
+    Moved {
+        bytes: usize,
+        staged: usize,
+    },
+    /// The same, and the errand works on the caller's device memory.
+    Lent {
+        bytes: usize,
+    },
+    Shaken,
+}
+
+impl Relay {
+    pub(super) fn send(
+        &mut self,
+        (uplink, name): (&Uplink, &Name),
+        spec: &TensorSpec,
+        mut data: Bytes<'_, false>,
+    ) -> Result<Progress> {
+        if self.stage == Stage::Between && !is_ready(&mut data, &uplink.fabric)? {
+            return Ok(Progress::Polling);
+        }
+        let Some(lane) = free_lane(&mut self.lane, uplink, name, true)? else {
+            return Ok(Progress::Queued);
+        };
+        let total = spec.bytes();
+        self.stage = match self.stage {
+            Stage::Between | Stage::Heard => {
+                let (name, spec, staging) =
+                    (name.on_wire().to_vec(), spec.clone(), staging_for(&data, total));
+                lane.start(move |end| {
+                    end.wire.reserve(staging)?;
+                    let mark = end.fabric.mark(!end.handshakes);
+                    write_header(&mut end.wire.host()[..HEADER_LEN], mark, &name, &spec);
+                    end.send_staged(HEADER_LEN)
+                });
+                Stage::Moved { bytes: 0, staged: 0 }
+            }
+            Stage::Moved { bytes, .. } | Stage::Lent { bytes } if bytes == total => {
+                shake(lane, name)
+            }
+            Stage::Moved { bytes, .. } | Stage::Lent { bytes } => match data {
+                Bytes::Device(data) => lend(lane, data, bytes..total, |src, len, peer| {
+                    Operation::Send { src, len, peer }
+                }),
+                Bytes::Host(data) => {
+                    require!(data.len() == total, "a buffer changed its length while it was sent");
+                    let chunk = data.part(bytes, CHUNK);
+                    lane.with(|end| Target::new(end.wire.host()).fill(chunk, Stores::Cached))?;
+                    let len = chunk.len();
+                    lane.start(move |end| end.send_staged(len));
+                    Stage::Moved { bytes: bytes + len, staged: 0 }
+                }
+            },
+            Stage::Shaken => Stage::Between,
+        };
+        Ok(self.progress())
+    }
+
+    /// The next message, once its header has come.
+    pub(super) fn look(&mut self, uplink: &Uplink, name: &Name) -> Result<Option<&TensorSpec>> {
+        while self.next.is_none() {
+            let Some(lane) = free_lane(&mut self.lane, uplink, name, false)? else {
+                return Ok(None);
+            };
+            if self.stage == Stage::Between {
+                lane.start(|end| end.receive_staged(HEADER_LEN));
+                self.stage = Stage::Heard;
+                continue;
+            }
+            self.next = Some(lane.with(|end| {
+                let header =
+                    read_header(&end.wire.host()[..HEADER_LEN], end.fabric.mark(!end.handshakes));
+                header.ok_or_else(|| end.fabric.garbled(name.peer))
+            })??);
+        }
+        match &self.next {
+            Some((next, _)) if **next != *name.on_wire() => Err(Error::OutOfTurn {
+                key: Name::describe(name.on_wire()),
+                next: Name::describe(next),
+                rank: name.peer,
+            }),
+            next => Ok(next.as_ref().map(|next| &next.1)),
+        }
+    }
+
+    /// Takes the message that [`look`](Self::look) has shown, of `total` bytes.
+    pub(super) fn receive(
+        &mut self,
+        (uplink, name): (&Uplink, &Name),
+        total: usize,
+        mut data: Bytes<'_, true>,
+    ) -> Result<Progress> {
+        if self.stage == Stage::Heard && !is_ready(&mut data, &uplink.fabric)? {
+            return Ok(Progress::Polling);
+        }
+        let Some(lane) = free_lane(&mut self.lane, uplink, name, false)? else {
+            return Ok(Progress::Queued);
+        };
+        let bytes = match (self.stage, &data) {
+            (Stage::Shaken, _) => {
+                (self.stage, self.next) = (Stage::Between, None);
+                return Ok(Progress::Done);
+            }
+            (Stage::Moved { bytes, staged }, Bytes::Host(data)) => {
+                require!(data.len() >= total, "a buffer shrank while it was received into");
+                let chunk = data.part(bytes - staged, staged);
+                lane.with(|end| chunk.fill(Source::new(end.wire.host()), Stores::Cached))?;
+                bytes
+            }
+            (Stage::Moved { bytes, .. } | Stage::Lent { bytes }, _) => bytes,
+            (Stage::Between | Stage::Heard, _) => 0,
+        };
+        self.stage = match data {
+            _ if bytes == total => shake(lane, name),
+            Bytes::Device(data) => {
+                lend(lane, data, bytes..total, |dst, len, peer| Operation::Recv { dst, len, peer })
+            }
+            Bytes::Host(_) => {
+                let len = CHUNK.min(total - bytes);
+                lane.start(move |end| end.wire.reserve(len).and_then(|()| end.receive_staged(len)));
+                Stage::Moved { bytes: bytes + len, staged: len }
+            }
+        };
+        Ok(Progress::Moved)
+    }
+
+    fn progress(&self) -> Progress {
+        if self.stage == Stage::Between { Progress::Done } else { Progress::Moved }
+    }
+
+    /// Whether the message has crossed, though its transfer may not have seen that yet.
+    pub(super) fn is_finishing(&self) -> bool {
+        self.stage == Stage::Shaken
+    }
+
+    pub(super) fn is_midway(&self) -> bool {
+        !matches!(self.stage, Stage::Between | Stage::Heard)
+    }
+
+    /// Waits until the caller's memory is its own again. The fabric has failed.
+    pub(super) fn settle(&mut self) {
+        if let (Stage::Lent { .. }, Some(lane)) = (self.stage, &mut self.lane) {
+            let _ = lane.settle();
+        }
+    }
+}
+
+fn free_lane<'a>(
+    lane: &'a mut Option<Lane>,
+    uplink: &Uplink,
+    name: &Name,
+    is_sender: bool,
+) -> Result<Option<&'a mut Lane>> {
+    let lane = match lane {
+        Some(lane) => lane,
+        none => none.insert(Lane::open(uplink, name, is_sender)?),
+    };
+    Ok(lane.is_free()?.then_some(lane))
+}
+
+/// Whether the caller's earlier work on it has ended.
+fn is_ready<const IS_WRITABLE: bool>(
+    data: &mut Bytes<'_, IS_WRITABLE>,
+    fabric: &Fabric,
+) -> Result<bool> {
+    let Bytes::Device(data) = data else { return Ok(true) };
+    let (ours, theirs) = (&fabric.device, data.device());
+    require!(
+        ours == theirs,
+        "the channel reaches its peer through {ours:?}, and the memory is on {theirs:?}"
+    );
+    data.is_idle()
+}
+
+fn staging_for(data: &Bytes<'_, false>, total: usize) -> usize {
+    if matches!(data, Bytes::Host(_)) { total.min(CHUNK) } else { 0 }
+}
+
+fn shake(lane: &mut Lane, name: &Name) -> Stage {
+    let peer = name.peer;
+    lane.start(move |end| end.shake_hands(peer, unhurried()));
+    Stage::Shaken
+}
+
+/// Starts to move a range of the caller's device memory, or as much of it as one launch takes.
+fn lend(
+    lane: &mut Lane,
+    data: &OnDevice,
+    range: Range<usize>,
+    operation: fn(DevicePtr, usize, usize) -> Operation,
+) -> Stage {
+    let (start, bytes) = (data.at(&range), range.end.min(range.start + CHUNKS_A_LAUNCH * CHUNK));
+    let len = bytes - range.start;
+    lane.start(move |end| {
+        let chunk = |at| operation(start.add(at), CHUNK.min(len - at), end.rank_there);
+        let chunks: Vec<_> = (0..len).step_by(CHUNK).map(chunk).collect();
+        // SAFETY: the transfer holds the memory until the errand has ended or been settled. The
+        // header has told both ends the length.
+        unsafe { end.wire.run(&chunks, unhurried()) }
+    });
+    Stage::Lent { bytes }
+}
+
+impl LaneEnd {
+    fn send_staged(&mut self, len: usize) -> Result<()> {
+        let (src, peer) = (self.wire.upload(0..len)?, self.rank_there);
+        // SAFETY: it is staging, and the other end is at the same point of the message.
+        unsafe { self.wire.run(&[Operation::Send { src, len, peer }], unhurried()) }
+    }
+
+    fn receive_staged(&mut self, len: usize) -> Result<()> {
+        let (dst, peer) = (self.wire.staged(&(0..len)), self.rank_there);
+        // SAFETY: as above.
+        unsafe { self.wire.run(&[Operation::Recv { dst, len, peer }], unhurried()) }?;
+        self.wire.download(0..len).map(drop)
+    }
+}
+
+fn write_header(header: &mut [u8], mark: u64, name: &[u8], spec: &TensorSpec) {
+    let sizes = [spec.code().into(), spec.shape().len(), name.len()];
+    let sizes = sizes.iter().chain(spec.shape()).map(|&size| size as u64);
+    for (place, word) in header.as_chunks_mut().0.iter_mut().zip([mark].into_iter().chain(sizes)) {
+        *place = word.to_le_bytes();
+    }
+    header[NAME_AT..][..name.len()].copy_from_slice(name);
+}
+
+fn read_header(header: &[u8], mark: u64) -> Option<(Box<[u8]>, TensorSpec)> {
+    let mut words = header[..NAME_AT].as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+    words.next().filter(|&found| found == mark)?;
+    let mut size = || usize::try_from(words.next()?).ok();
+    let (code, dims, name_len) = (size()?.try_into().ok()?, size()?, size()?);
+    let shape = (0..dims.min(MAX_DIMS + 1)).map(|_| size()).collect::<Option<_>>()?;
+    Some((header[NAME_AT..].get(..name_len)?.into(), TensorSpec::from_code(code, shape)?))
+}

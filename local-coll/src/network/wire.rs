@@ -1,0 +1,176 @@
+//! One communicator, with a stream of its own and the memory that host data passes through.
+
+use std::{
+    mem,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::SeqCst, mpsc},
+    time::Duration,
+};
+
+use device_backend::{Address, CommunicatorId, DevicePtr, Operation, PinnedMemory, drop_later};
+
+use super::{Deadline, Fabric, fabric::Line};
+use crate::{DeviceError, DeviceMemory, Error, Result, Stream};
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// Enough for every header and step of a small group.
+const LEAST_STAGING: usize = 64 << 10;
+
+/// How long a drop waits for the communicator to close. That sends what the library still holds, and
+/// keeps the process from exiting under its threads. But it waits for every kernel on the device.
+const CLOSE_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(crate) struct Wire {
+    fabric: Arc<Fabric>,
+    /// `None` only while it is dropped.
+    held: Option<Held>,
+}
+
+#[derive(Debug)]
+struct Held {
+    line: Arc<Line>,
+    stream: Stream,
+    /// Twins: bytes move between the same offsets of the two.
+    host: PinnedMemory,
+    device: DeviceMemory,
+}
+
+impl Wire {
+    /// Starts to join the communicator of `ranks`, which the first [`run`](Self::run) waits for.
+    pub(crate) fn open(
+        fabric: &Arc<Fabric>,
+        id: &CommunicatorId,
+        ranks: &[usize],
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let device = &fabric.device;
+        let (stream, host) = (device.stream()?, device.pinned(LEAST_STAGING)?);
+        let staging = device.alloc(LEAST_STAGING)?;
+        let rank = ranks.iter().take_while(|&&rank| rank != fabric.rank).count();
+        let communicator = device.communicator(id, rank, ranks.len(), deadline.left())?;
+        let peers = ranks.iter().copied().filter(|&rank| rank != fabric.rank).collect();
+        let line = Arc::new(Line { communicator, peers, is_busy: false.into() });
+        fabric.adopt(&line);
+        Ok(Self {
+            fabric: fabric.clone(),
+            held: Some(Held { line, stream, host, device: staging }),
+        })
+    }
+
+    fn held(&self) -> &Held {
+        self.held.as_ref().expect("it isn't dropped")
+    }
+
+    fn held_mut(&mut self) -> &mut Held {
+        self.held.as_mut().expect("it isn't dropped")
+    }
+
+    /// Makes the staging at least that long. What it held is lost.
+    pub(crate) fn reserve(&mut self, len: usize) -> Result<()> {
+        if len > self.held().device.len() {
+            let (len, device) = (len.next_power_of_two(), self.fabric.device.clone());
+            let held = self.held_mut();
+            held.stream.synchronize()?;
+            drop_later(mem::replace(&mut held.host, device.pinned(len)?));
+            drop_later(mem::replace(&mut held.device, device.alloc(len)?));
+        }
+        Ok(())
+    }
+
+    /// The host's side of the staging. What is being uploaded must be left alone until a `run`.
+    pub(crate) fn host(&mut self) -> &mut [u8] {
+        &mut self.held_mut().host
+    }
+
+    /// The address of that range of the device's side.
+    pub(crate) fn staged(&self, range: &Range<usize>) -> DevicePtr {
+        let Held { device, host, .. } = self.held();
+        assert!(range.start <= range.end && range.end <= device.len().min(host.len()));
+        device.ptr().add(range.start)
+    }
+
+    /// Queues the copy of a range to the device's side.
+    pub(crate) fn upload(&mut self, range: Range<usize>) -> Result<DevicePtr> {
+        let (to, from) = (self.staged(&range), self.host()[range.clone()].as_mut_ptr());
+        // SAFETY: both are staging, which is freed only once the stream has ended.
+        unsafe { self.copy(to, Address::Host(from), range.len()) }.map(|()| to)
+    }
+
+    /// Fetches a range from the device's side.
+    pub(crate) fn download(&mut self, range: Range<usize>) -> Result<&[u8]> {
+        let (from, to) = (self.staged(&range), self.host()[range.clone()].as_mut_ptr());
+        let Held { stream, host, .. } = self.held();
+        // SAFETY: as in `upload`.
+        unsafe { stream.copy_raw(Address::Host(to), Address::Device(from), range.len()) }?;
+        stream.synchronize()?;
+        Ok(&host[range])
+    }
+
+    /// Queues a copy, unless the bytes are in place.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Stream::copy_raw`], until the next [`drain`](Self::drain) or [`run`](Self::run).
+    pub(crate) unsafe fn copy(&self, to: DevicePtr, from: Address, len: usize) -> Result<()> {
+        if Address::Device(to) != from {
+            // SAFETY: the caller's promise.
+            unsafe { self.held().stream.copy_raw(Address::Device(to), from, len) }?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn drain(&self) -> Result<()> {
+        Ok(self.held().stream.synchronize()?)
+    }
+
+    /// Runs operations together, and returns when nothing is left on the stream.
+    ///
+    /// [`DeviceError::Unsupported`] has changed nothing. Any other error has ended the fabric.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch_raw`](device_backend::Communicator::launch_raw), until this returns.
+    pub(crate) unsafe fn run(&self, operations: &[Operation], deadline: Deadline) -> Result<()> {
+        let (Held { line, stream, .. }, fabric) = (self.held(), &self.fabric);
+        let (_watch, late) = (fabric.watch(), || deadline.missed(line.peers.clone()));
+        let explain = |error| match error {
+            DeviceError::Unsupported { .. } => Error::Device(error),
+            DeviceError::TimedOut { .. } => fabric.fail(late()),
+            _ => fabric.lose(line, error),
+        };
+        line.is_busy.store(true, SeqCst);
+        let go_on = || {
+            let reason = fabric.check().and_then(|()| deadline.check(|| line.peers.clone()));
+            // This one may be younger than the failure.
+            reason.map_err(|error| fabric.fail(error)).inspect_err(|_| line.communicator.abort())
+        };
+        let ran = go_on().and_then(|()| {
+            // SAFETY: the caller's promise.
+            let launched =
+                unsafe { line.communicator.launch_raw(stream, operations, deadline.left()) };
+            let work = launched.map_err(explain)?;
+            while !work.wait_timeout(deadline.left().min(TICK)) {
+                go_on()?;
+            }
+            work.wait().map_err(explain)
+        });
+        line.is_busy.store(false, SeqCst);
+        ran.inspect_err(|_| _ = self.drain())
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        let held = self.held.take();
+        // A forked child may not call the driver.
+        if self.fabric.is_inherited() {
+            return mem::forget(held);
+        }
+        let _ = held.as_ref().map(|held| held.stream.synchronize());
+        let (closing, closed) = mpsc::channel::<()>();
+        drop_later((held, closing));
+        let _ = closed.recv_timeout(CLOSE_FOR);
+    }
+}
