@@ -2,7 +2,7 @@
 
 use std::{env, path::Path};
 
-use device_backend::{ByteSize, Device, Error};
+use device_backend::{ByteSize, DType, Device, Error, Op, Reduction};
 
 use crate::findings::Findings;
 
@@ -82,6 +82,50 @@ fn abilities(findings: &mut Findings, device: &Device) {
     let kernels = device.has_kernels().then_some(()).ok_or("small spans are copied one by one");
     findings.ability("gather and scatter", kernels);
     findings.ability("export to processes", device.alloc_exported(TRIAL_LEN).map(drop));
+    reduce_kernel(findings, device);
+    collective_library(findings, device);
+}
+
+fn reduce_kernel(findings: &mut Findings, device: &Device) {
+    let outcome = sum(device);
+    if let Err(error) = &outcome {
+        findings.problem(
+            format!("collectives can't reduce on the device: {error}"),
+            "Update the driver.",
+        );
+    }
+    findings.ability("reduce kernel", outcome);
+}
+
+fn collective_library(findings: &mut Findings, device: &Device) {
+    let outcome = device.communicator_id().map(drop);
+    // No vendor has one for the host backend, so there is nothing to change.
+    if let (Err(error), false) = (&outcome, device.is_host()) {
+        let remedy = match error {
+            Error::Unsupported { .. } => {
+                "Install NCCL, or set MEMLANE_NCCL_LIBRARY to the path of libnccl.so.2."
+            }
+            _ => "Run with NCCL_DEBUG=WARN for the cause, and check NCCL_SOCKET_IFNAME.",
+        };
+        findings.problem("device memory can't reach other hosts; one host needs no NCCL", remedy);
+    }
+    findings.ability("collective library", outcome);
+}
+
+fn sum(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
+    let stream = device.stream()?;
+    let (mut memory, result) = (device.alloc(TRIAL_LEN)?, device.alloc(TRIAL_LEN)?);
+    let (mut sent, mut returned) = (vec![0; TRIAL_LEN], vec![0; TRIAL_LEN]);
+    fastrand::fill(&mut sent);
+    stream.write(&mut memory, &sent)?;
+    let (dst, sources) = (result.ptr(), &[memory.ptr(); 2]);
+    let reduction = Reduction { dst, sources, count: TRIAL_LEN, dtype: DType::U8, op: Op::Sum };
+    // SAFETY: both allocations have that many bytes, and outlive the wait.
+    unsafe { stream.reduce_raw(reduction) }?;
+    stream.synchronize()?;
+    stream.read(&result, &mut returned)?;
+    let is_right = sent.iter().zip(returned).all(|(byte, sum)| byte.wrapping_mul(2) == sum);
+    if is_right { Ok(()) } else { Err("a sum came back wrong".into()) }
 }
 
 fn round_trip(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
