@@ -1,6 +1,8 @@
 //! What every case shares: two sides take turns, and each is judged by its median.
 
 use std::{
+    error::Error,
+    fmt,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -43,6 +45,18 @@ impl Case {
         Self { name: name.into(), run: Box::new(run) }
     }
 }
+
+/// The error of a case that this machine lacks something for. It doesn't fail the run.
+#[derive(Debug)]
+pub(crate) struct Skipped(pub(crate) String);
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl Error for Skipped {}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Unit {

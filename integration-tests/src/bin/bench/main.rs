@@ -18,7 +18,7 @@ use std::{
 use clap::{Parser, builder::PossibleValuesParser};
 use device_backend::{ByteSize, Device};
 
-use harness::{Case, Settings};
+use harness::{Case, Settings, Skipped};
 use report::Report;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -76,7 +76,7 @@ struct Options {
     /// Serves as one rank of a `coll` job
     #[arg(long, hide = true, num_args = 3)]
     coll_rank: Option<Vec<String>>,
-    /// Serves as one rank of a `device-round-trip` job
+    /// Serves as one rank of a `channel` job in device memory
     #[arg(long, hide = true, num_args = 4)]
     device_rank: Option<Vec<String>>,
 }
@@ -109,8 +109,9 @@ fn run(options: Options) -> Result {
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run(&settings)));
         match outcome.unwrap_or_else(|_| Err("it panicked".into())) {
             Ok(comparison) => report.row(suite, &name, &comparison)?,
+            Err(why) if why.is::<Skipped>() => report.no_figure(suite, &name, "skipped", &why),
             Err(error) => {
-                report.failure(suite, &name, &error);
+                report.no_figure(suite, &name, "FAILED", &error);
                 failed.push(name);
             }
         }

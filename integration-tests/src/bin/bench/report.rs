@@ -69,8 +69,9 @@ impl Report {
         Ok(())
     }
 
-    pub(crate) fn failure(&self, suite: &str, case: &str, error: &dyn Display) {
-        println!("{:38} FAILED: {error}", format!("{suite}:{case}"));
+    /// The JSON gets no line, since every line there has figures.
+    pub(crate) fn no_figure(&self, suite: &str, case: &str, verdict: &str, why: &dyn Display) {
+        println!("{:38} {verdict}: {why}", format!("{suite}:{case}"));
     }
 }
 

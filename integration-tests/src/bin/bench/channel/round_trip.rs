@@ -1,21 +1,18 @@
-//! The two ways for device memory to reach the other process.
+//! The two sides of `device-round-trip`: the ways for device memory to reach the other process.
 
 use device_backend::{Device, DeviceMemory, Stream};
 use local_coll::{DType, Group, Receiver, Sender, TensorSpec};
 
-use crate::{Result, coll::job::TIMEOUT, raw::IpcRoute};
+use super::device_rank::Side;
+use crate::{Result, raw::IpcRoute};
 
-/// One end, with an input and an output on the device. Every call blocks.
-pub(super) trait Route {
-    /// Sets the input, and with it the length of the messages that follow.
-    fn write(&mut self, bytes: &[u8]) -> Result;
-    fn send(&mut self, len: usize) -> Result;
-    fn receive(&mut self, len: usize) -> Result;
-    /// Fetches the output.
-    fn read(&mut self, bytes: &mut [u8]) -> Result;
+/// Whether a rank sends or receives, in each half of a trip.
+fn sends(rank: usize) -> [bool; 2] {
+    [rank == 0, rank != 0]
 }
 
 pub(super) struct Channels {
+    rank: usize,
     sender: Sender,
     receiver: Receiver,
     stream: Stream,
@@ -25,11 +22,11 @@ pub(super) struct Channels {
 }
 
 impl Channels {
-    pub(super) fn join(name: &str, rank: usize) -> Result<Self> {
+    pub(super) fn new(group: &Group) -> Result<Self> {
         const KEY: &str = "round-trip";
-        let device = Device::auto()?;
-        let group = Group::builder(name, rank, 2).timeout(TIMEOUT).join_timeout(TIMEOUT).join()?;
+        let (device, rank) = (Device::auto()?, group.rank());
         Ok(Self {
+            rank,
             sender: group.sender(KEY, 1 - rank)?,
             receiver: group.receiver(KEY, 1 - rank)?,
             stream: device.stream()?,
@@ -40,7 +37,7 @@ impl Channels {
     }
 }
 
-impl Route for Channels {
+impl Side for Channels {
     fn write(&mut self, bytes: &[u8]) -> Result {
         let (device, len) = (self.stream.device(), bytes.len());
         if len != self.spec.bytes() {
@@ -50,12 +47,14 @@ impl Route for Channels {
         Ok(self.stream.write(&mut self.input, bytes)?)
     }
 
-    fn send(&mut self, _: usize) -> Result {
-        Ok(self.sender.send_device(&self.spec, &self.input, &self.stream)?)
-    }
-
-    fn receive(&mut self, _: usize) -> Result {
-        self.receiver.recv_device(&mut self.output, &self.stream)?;
+    fn call(&mut self, _: usize) -> Result {
+        for is_sending in sends(self.rank) {
+            if is_sending {
+                self.sender.send_device(&self.spec, &self.input, &self.stream)?;
+            } else {
+                self.receiver.recv_device(&mut self.output, &self.stream)?;
+            }
+        }
         Ok(())
     }
 
@@ -64,20 +63,18 @@ impl Route for Channels {
     }
 }
 
-impl Route for IpcRoute<'_> {
+impl Side for IpcRoute<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result {
-        self.write_input(bytes)
+        self.card.write_input(bytes)
     }
 
-    fn send(&mut self, len: usize) -> Result {
-        self.send_input(len)
-    }
-
-    fn receive(&mut self, len: usize) -> Result {
-        self.receive_output(len)
+    fn call(&mut self, len: usize) -> Result {
+        sends(self.flags.rank()).into_iter().try_for_each(|is_sending| {
+            if is_sending { self.send_input(len) } else { self.receive_output(len) }
+        })
     }
 
     fn read(&mut self, bytes: &mut [u8]) -> Result {
-        self.read_output(bytes)
+        self.card.read_output(bytes)
     }
 }

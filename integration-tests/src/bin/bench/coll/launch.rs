@@ -58,6 +58,6 @@ fn set_up_open_mpi(command: &mut Command, prefix: &Path, placement: &Placement) 
 }
 
 /// The caller's environment wins, so that other settings can be tried.
-fn set_defaults(command: &mut Command, settings: &[(&str, &str)]) {
+pub(crate) fn set_defaults(command: &mut Command, settings: &[(&str, &str)]) {
     command.envs(settings.iter().copied().filter(|(name, _)| env::var_os(name).is_none()));
 }

@@ -7,7 +7,7 @@
 pub(crate) mod cores;
 pub(crate) mod data;
 pub(crate) mod job;
-mod launch;
+pub(crate) mod launch;
 mod our_calls;
 mod our_rank;
 mod peer;

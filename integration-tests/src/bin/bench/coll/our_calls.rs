@@ -85,6 +85,7 @@ impl Calls<'_> {
             }
             (AllToAll, true) => group.all_to_all(input),
             (AllToAll, false) => group.all_to_all_into(input, output),
+            (DeviceAllReduce, _) => return Err("this job has no device memory".into()),
             (RoundTrip, _) => {
                 let ((sender, receiver), spec) = self.trip.as_ref().ok_or("no channel is open")?;
                 if self.rank == 0 {
@@ -117,7 +118,9 @@ impl Calls<'_> {
         match self.work.operation {
             Operation::Barrier => Ok(()),
             Operation::Broadcast => expect(result, data.input(root, 0)),
-            Operation::AllReduce | Operation::AllReduceShared => expect(result, data.sum(0)),
+            Operation::AllReduce | Operation::AllReduceShared | Operation::DeviceAllReduce => {
+                expect(result, data.sum(0))
+            }
             Operation::ReduceScatter => expect(&result[self.own_part()], data.sum(own)),
             Operation::AllGather => expect_parts(0),
             Operation::AllToAll => expect_parts(own),

@@ -24,6 +24,8 @@ pub(crate) enum Operation {
     AllToAll,
     /// A message from rank 0 to rank 1, and then one back.
     RoundTrip,
+    /// In device memory, and only in place.
+    DeviceAllReduce,
 }
 
 impl Operation {
@@ -46,13 +48,14 @@ impl Operation {
             Self::ReduceScatter => "reduce-scatter",
             Self::AllToAll => "alltoall",
             Self::RoundTrip => "round-trip",
+            Self::DeviceAllReduce => "device-allreduce",
         }
     }
 
     pub(crate) fn named(name: &str) -> Option<Self> {
         Self::WITH_DATA
             .into_iter()
-            .chain([Self::Barrier, Self::RoundTrip])
+            .chain([Self::Barrier, Self::RoundTrip, Self::DeviceAllReduce])
             .find(|it| it.name() == name)
     }
 
@@ -66,7 +69,7 @@ impl Operation {
     }
 
     pub(crate) fn can_be_out_of_place(self) -> bool {
-        !matches!(self, Self::Barrier | Self::Broadcast | Self::RoundTrip)
+        !matches!(self, Self::Barrier | Self::Broadcast | Self::RoundTrip | Self::DeviceAllReduce)
     }
 }
 
