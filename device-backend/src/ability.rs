@@ -160,8 +160,10 @@ pub unsafe trait Ipc: Send + Sync {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RawCommunicator(pub usize);
 
-/// The vendor's collective library. No method waits for a peer without a bound, and calls on one
-/// communicator never overlap. `create`, `launch` and `destroy` are called under the driver lock.
+/// The vendor's collective library. Calls on one communicator never overlap.
+///
+/// Only `destroy` may wait for a peer without a bound, and the driver lock is held for its first
+/// seconds. `create` and `launch` are called under that lock.
 ///
 /// # Safety
 ///

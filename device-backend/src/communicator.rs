@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, Once, OnceLock, TryLockError},
+    sync::{Arc, Mutex, Once, OnceLock, TryLockError, mpsc},
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,10 @@ use crate::{
     reclaim::{self, Flight},
     sync::{doze_until, lock, spawn},
 };
+
+/// How long the driver lock is held for a communicator's destruction. That may wait for the other
+/// ranks of its host to destroy theirs, which they can put off for as long as they like.
+const LOCKED_FOR: Duration = Duration::from_secs(3);
 
 /// What the ranks of one [`Communicator`] meet by. One rank makes it and sends it to the others.
 pub type CommunicatorId = [u8; 128];
@@ -277,10 +281,18 @@ impl Drop for Communicator {
             }
             let Some(raw) = lock(&shared.raw).take() else { return };
             reclaim::free(move |_guard| {
-                // SAFETY: the handle's last use, and its work has ended.
-                let ended = shared.device.collectives().and_then(|it| unsafe { it.destroy(raw) });
-                if let Err(error) = ended {
-                    tracing::warn!(%error, "a communicator could not be destroyed");
+                let (destroying, destroyed) = mpsc::channel::<()>();
+                let destroy = move || {
+                    // SAFETY: the handle's last use, and its work has ended.
+                    let ended =
+                        shared.device.collectives().and_then(|it| unsafe { it.destroy(raw) });
+                    if let Err(error) = ended {
+                        tracing::warn!(%error, "a communicator could not be destroyed");
+                    }
+                    drop(destroying);
+                };
+                if spawn("memlane-close", destroy).is_ok() {
+                    let _ = destroyed.recv_timeout(LOCKED_FOR);
                 }
             });
         });

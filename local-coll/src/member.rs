@@ -125,7 +125,8 @@ impl AbortHandle {
 
     /// Makes every rank's call fail with [`Error::Aborted`]: the one that it waits in, or its next.
     ///
-    /// The group's channels fail too. It doesn't block, and does nothing once the rank has left.
+    /// The group's channels fail too, but for those within another host. It doesn't block, and does
+    /// nothing once the rank has left.
     pub fn abort(&self) {
         let Some(member) = self.0.upgrade().filter(|member| !member.is_inherited()) else { return };
         if member.board.is_alive(member.rank) {

@@ -249,6 +249,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn collectives(&self) -> Option<&dyn Collectives> {
+        // Later, loading would wait for a receive whose peer may take for ever.
+        self.kernels.as_ref().inspect(|kernels| kernels.load_all());
         Some(&self.nccl)
     }
 

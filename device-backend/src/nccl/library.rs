@@ -12,6 +12,9 @@ use crate::{CommunicatorId, DevicePtr, Error, Result};
 /// `ncclInProgress`: the call goes on in a thread of the library's.
 const IN_PROGRESS: c_int = 7;
 
+/// Older ones keep a non-blocking call's state in its thread, which may have ended by the next call.
+const OLDEST: c_int = 22700;
+
 type Comm = *mut c_void;
 
 /// An `ncclUniqueId`.
@@ -70,6 +73,7 @@ macro_rules! functions {
 
 // Device addresses and streams are pointers in C, which are passed as integers of their width are.
 functions! {
+    ncclGetVersion(*mut c_int) -> c_int;
     ncclGetUniqueId(*mut Id) -> c_int;
     ncclGetErrorString(c_int) -> *const c_char;
     ncclCommInitRankConfig(*mut Comm, c_int, Id, c_int, *mut Config) -> c_int;
@@ -115,13 +119,22 @@ impl Loader {
         let load = || {
             // It starts threads of its own, so it is never unloaded.
             let library = Box::leak(Box::new(self.names.open().map_err(unsupported)?));
-            Library::resolve(library).map_err(|symbol| {
+            let unfit = |why| {
                 let Names { product, setting, .. } = self.names;
                 unsupported(format!(
-                    "the library found for {product} lacks {symbol}; set {setting} to the path of \
-                     version 2.14 or later"
+                    "the library found for {product} {why}; set {setting} to the path of version \
+                     2.27 or later"
                 ))
-            })
+            };
+            let library =
+                Library::resolve(library).map_err(|symbol| unfit(format!("lacks {symbol}")))?;
+            let mut version = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { nccl!(library, ncclGetVersion(&raw mut version)) }?;
+            match version {
+                OLDEST.. => Ok(library),
+                _ => Err(unfit(format!("is version {}.{}", version / 10000, version / 100 % 100))),
+            }
         };
         self.loaded.get_or_init(load).as_ref().map_err(Clone::clone)
     }
@@ -147,6 +160,6 @@ mod tests {
 
     #[test]
     fn a_missing_function_is_named() {
-        assert!(reason(&["libc.so.6"]).contains("lacks ncclGetUniqueId"));
+        assert!(reason(&["libc.so.6"]).contains("lacks ncclGetVersion"));
     }
 }

@@ -83,6 +83,8 @@ pub(super) fn read(variable: Variables<'_>) -> Result<GroupBuilder> {
         // Each host has a launcher's process of its own.
         "PMI_FD" if is_spread => variable(name).map(|_| String::new()),
         "PMI_FD" => launcher_pid(&variable(name)?),
+        // Each host counts its own. A rendezvous tells attempts apart without it.
+        "TORCHELASTIC_RESTART_COUNT" if is_spread => None,
         _ => variable(name),
     };
     let job: Vec<_> = launcher.job.iter().map(value).collect();

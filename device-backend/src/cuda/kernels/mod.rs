@@ -62,6 +62,20 @@ impl Loaded {
         })?;
         Ok(Self { context: context.clone(), copy_spans, reducers: OnceLock::new() })
     }
+
+    fn reducers(&self) -> Result<&Reducers> {
+        let reducers = self.reducers.get().unwrap_or_else(|| {
+            // Outside the cell's own lock, for which the driver lock's holder may be waiting.
+            let _guard = driver_lock::lock();
+            self.reducers.get_or_init(|| Reducers::load(&self.context))
+        });
+        reducers.as_ref().map_err(Clone::clone)
+    }
+
+    /// Loads what is left now. A failure shows when it is used.
+    pub(super) fn load_all(&self) {
+        let _ = self.reducers();
+    }
 }
 
 fn number(address: Address) -> u64 {
@@ -112,13 +126,8 @@ unsafe impl Kernels for Loaded {
     }
 
     unsafe fn reduce(&self, stream: RawStream, reduction: Reduction<'_>) -> Result<()> {
-        let reducers = self.reducers.get().unwrap_or_else(|| {
-            // Outside the cell's own lock, for which the driver lock's holder may be waiting.
-            let _guard = driver_lock::lock();
-            self.reducers.get_or_init(|| Reducers::load(&self.context))
-        });
         // SAFETY: the caller's promise.
-        unsafe { reducers.as_ref().map_err(Clone::clone)?.launch(&self.context, stream, reduction) }
+        unsafe { self.reducers()?.launch(&self.context, stream, reduction) }
     }
 }
 
