@@ -159,12 +159,15 @@ impl Attendance<'_> {
             }
             roll.check_sizes(0, self.card.size).map(|()| roll.is_complete.then_some(()))
         });
-        // A rank removes its card once it has read how the meeting ended.
+        // A rank removes its card once it has read how the meeting ended. If it joins again at once,
+        // it answers this roll with another.
         let await_readers = |go_on: GoOn<'_>| {
             poll(go_on, || {
-                let absent = self.collect(&mut roll.clone(), go_on)?;
-                self.missing.replace((1..self.card.size).filter(|r| !absent.contains(r)).collect());
-                Ok((absent.len() + 1 == self.card.size).then_some(()))
+                let mut now = roll.clone();
+                let absent = self.collect(&mut now, go_on)?;
+                let reads = |&r: &usize| !absent.contains(&r) && now.cards[r] == roll.cards[r];
+                self.missing.replace((1..self.card.size).filter(reads).collect());
+                Ok(self.missing.borrow().is_empty().then_some(()))
             })
         };
         match called {
