@@ -154,7 +154,7 @@ impl Attendance<'_> {
                 // Whoever still had to read an earlier group's has now come to this one.
                 self.store.remove(note::KEY);
             }
-            if shown.as_ref() != Some(&roll) {
+            if shown.as_ref() != Some(&roll) || self.is_lost(ROLL)? {
                 self.store.set(ROLL, &shown.insert(roll.clone()).write(), self.go_on)?;
             }
             roll.check_sizes(0, self.card.size).map(|()| roll.is_complete.then_some(()))
@@ -178,6 +178,11 @@ impl Attendance<'_> {
         called.map(|()| roll)
     }
 
+    /// An earlier join of this rank's, which was called off, may remove a record of this one's.
+    fn is_lost(&self, key: &str) -> Result<bool> {
+        Ok(self.store.get(key, self.go_on)?.is_none())
+    }
+
     /// Enters the cards that answer the roll, and returns the ranks that have none.
     fn collect(&self, roll: &mut Roll, go_on: GoOn<'_>) -> Result<Vec<usize>> {
         let (answer, mut absent) = (format!("{}\n", roll.token), Vec::new());
@@ -197,7 +202,9 @@ impl Attendance<'_> {
             let Some(roll) = store.get(ROLL, *go_on)?.and_then(|it| Roll::read(&it)) else {
                 return Ok(None);
             };
-            if answered.replace(roll.token) != Some(roll.token) {
+            if answered.replace(roll.token) != Some(roll.token) || self.is_lost(&card_of(*rank))? {
+                // A join that was called off must not take the place of the one that follows it.
+                go_on()?;
                 store.set(&card_of(*rank), &format!("{}\n{}", roll.token, card.write()), *go_on)?;
             }
             if roll.cards.get(*rank).and_then(Option::as_ref) != Some(card) {
