@@ -25,6 +25,10 @@ use crate::{
 /// How often a device is asked, once a wait has come to sleeping.
 const DEVICE_TICK: Duration = Duration::from_micros(500);
 
+/// How often a wait with no deadline on the network asks whether its handle has been dropped, which
+/// rings no bell. Until that is seen, its peer's leaving ends the route.
+const IDLE_TICK: Duration = Duration::from_millis(10);
+
 /// A patience whose sleeps end in time for something that doesn't ring.
 struct Hurried<'a>(&'a mut Patience, &'a Cell<Duration>);
 
@@ -223,6 +227,8 @@ fn poll_all(
                 soonest = soonest.min(left);
                 if waiting == Progress::Polling {
                     soonest = soonest.min(DEVICE_TICK);
+                } else if task.timeout == Duration::MAX && task.hub.uplink().is_some() {
+                    soonest = soonest.min(IDLE_TICK);
                 }
                 None
             }

@@ -4,7 +4,11 @@
 //! hold up a send. Connecting and launching block, so a thread does them, one *errand* at a time.
 
 use std::{
-    sync::{Arc, Mutex, atomic::AtomicU32, mpsc},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -43,6 +47,7 @@ pub(super) struct Lane {
     /// The thread's while an errand is under way.
     end: Arc<Mutex<Option<LaneEnd>>>,
     under_way: Option<Pending<()>>,
+    is_abandoned: Arc<AtomicBool>,
 }
 
 /// What an errand works with.
@@ -63,16 +68,24 @@ impl Lane {
         let serve = move || freeing_later(|| inbox.into_iter().for_each(|errand| errand()));
         thread.spawn(serve).map_err(failed("start a thread"))?;
         let (bell, peer) = (uplink.bell.clone(), name.peer);
-        let mut lane = Self { errands, bell, end: Arc::default(), under_way: None };
-        let fabric = uplink.fabric.clone();
+        let (end, is_abandoned) = Default::default();
+        let mut lane = Self { errands, bell, end, under_way: None, is_abandoned };
+        let (fabric, is_abandoned) = (uplink.fabric.clone(), lane.is_abandoned.clone());
         lane.start_with(move |end| {
-            LaneEnd::connect(&fabric, peer, is_sender, end).map_err(|error| fabric.fail(error))
+            LaneEnd::connect(&fabric, peer, is_sender, is_abandoned, end)
+                .map_err(|error| fabric.fail(error))
         });
         Ok(lane)
     }
 
+    /// Nobody waits for the errand until the next [`is_free`](Self::is_free), so the peer may leave.
+    pub(super) fn abandon(&self) {
+        self.is_abandoned.store(true, SeqCst);
+    }
+
     /// Whether the last errand has ended.
     pub(super) fn is_free(&mut self) -> Result<bool> {
+        self.is_abandoned.store(false, SeqCst);
         if self.under_way.as_ref().is_some_and(|errand| !errand.is_done()) {
             return Ok(false);
         }
@@ -130,6 +143,7 @@ impl LaneEnd {
         fabric: &Arc<Fabric>,
         peer: usize,
         is_sender: bool,
+        is_abandoned: Arc<AtomicBool>,
         end: &mut Option<Self>,
     ) -> Result<()> {
         let ranks = if is_sender { [fabric.rank, peer] } else { [peer, fabric.rank] };
@@ -139,7 +153,7 @@ impl LaneEnd {
         let mut join = |id: &_| {
             // A wait with no deadline gets one here, since the peer was there a moment ago.
             let deadline = Deadline::after(DEFAULT_TIMEOUT);
-            let wire = Wire::open(fabric, id, &ranks, deadline)?;
+            let wire = Wire::open(fabric, id, &ranks, is_abandoned.clone(), deadline)?;
             let (fabric, rank_there) = (fabric.clone(), usize::from(is_sender));
             // The first use of each direction connects it, and later launches don't block.
             end.insert(Self { wire, fabric, rank_there, handshakes: 0 }).shake_hands(peer, deadline)

@@ -262,6 +262,9 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
         let has_turn = state.line.front() == Some(&ticket);
+        if has_turn && self.transfer.is_pointless() {
+            state.end.relay().abandon();
+        }
         if has_turn
             && let Some(uplink) = hub.uplink()
             && state.end.relay().is_midway()

@@ -193,6 +193,11 @@ impl Relay {
         !matches!(self.stage, Stage::Between | Stage::Heard)
     }
 
+    /// The wait for a header goes on, with no call behind it.
+    pub(super) fn abandon(&self) {
+        self.lane.iter().for_each(Lane::abandon);
+    }
+
     /// Waits until the caller's memory is its own again. The fabric has failed.
     pub(super) fn settle(&mut self) {
         if let (Stage::Lent { .. }, Some(lane)) = (self.stage, &mut self.lane) {

@@ -59,6 +59,8 @@ pub(super) struct Line {
     pub(super) peers: Vec<usize>,
     /// Only then do its errors matter: a peer that has nothing more to say may leave.
     pub(super) is_busy: AtomicBool,
+    /// Nor do they matter while no call waits for the work, which can't be taken back.
+    pub(super) is_abandoned: Arc<AtomicBool>,
 }
 
 /// While one of these lives, the sentry looks out for failures.
@@ -234,7 +236,9 @@ fn stand_guard(fabric: &Weak<Fabric>) {
             last_read = Instant::now();
             continue;
         }
-        for line in fabric.lines().iter().filter(|line| line.is_busy.load(SeqCst)) {
+        let matters =
+            |line: &&Arc<Line>| line.is_busy.load(SeqCst) && !line.is_abandoned.load(SeqCst);
+        for line in fabric.lines().iter().filter(matters) {
             match line.communicator.check() {
                 // The call that timed out says so itself, unless the abort keeps it waiting.
                 Err(DeviceError::TimedOut { timeout, .. }) => {

@@ -3,7 +3,11 @@
 use std::{
     mem,
     ops::Range,
-    sync::{Arc, atomic::Ordering::SeqCst, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
     time::Duration,
 };
 
@@ -38,11 +42,13 @@ struct Held {
 }
 
 impl Wire {
-    /// Starts to join the communicator of `ranks`, which the first [`run`](Self::run) waits for.
+    /// Starts to join the communicator of `ranks`, which the first [`run`](Self::run) waits for. While
+    /// `is_abandoned` is set, a broken connection goes unnoticed.
     pub(crate) fn open(
         fabric: &Arc<Fabric>,
         id: &CommunicatorId,
         ranks: &[usize],
+        is_abandoned: Arc<AtomicBool>,
         deadline: Deadline,
     ) -> Result<Self> {
         let device = &fabric.device;
@@ -51,7 +57,7 @@ impl Wire {
         let rank = ranks.iter().take_while(|&&rank| rank != fabric.rank).count();
         let communicator = device.communicator(id, rank, ranks.len(), deadline.left())?;
         let peers = ranks.iter().copied().filter(|&rank| rank != fabric.rank).collect();
-        let line = Arc::new(Line { communicator, peers, is_busy: false.into() });
+        let line = Arc::new(Line { communicator, peers, is_busy: false.into(), is_abandoned });
         fabric.adopt(&line);
         Ok(Self {
             fabric: fabric.clone(),

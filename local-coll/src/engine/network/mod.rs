@@ -47,7 +47,8 @@ impl Network {
         let _watch = fabric.watch();
         let go_on = || fabric.check().and_then(|()| deadline.check(|| vec![0]));
         let join = |id: &_| {
-            let wire = Wire::open(fabric, id, &Vec::from_iter(0..fabric.size), deadline)?;
+            let ranks = Vec::from_iter(0..fabric.size);
+            let wire = Wire::open(fabric, id, &ranks, Arc::default(), deadline)?;
             let (fabric, heard) = (fabric.clone(), Vec::new());
             let mut network = Self { fabric, wire, deadline, steps: 0, heard };
             // Told before the wire is dropped, which the peers would notice first.
