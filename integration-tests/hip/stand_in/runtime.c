@@ -1,0 +1,187 @@
+// Settings, errors and devices.
+
+#include "stand_in.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+struct Settings settings;
+_Thread_local int current_device;
+static _Thread_local hipError_t last_error;
+static bool is_forked;
+
+typedef struct Failure {
+    struct Failure *next;
+    int code;
+    char function[];
+} Failure;
+
+static pthread_mutex_t failures_lock = PTHREAD_MUTEX_INITIALIZER;
+static Failure *failures;
+
+void *new_zeroed(size_t size) {
+    void *memory = calloc(1, size);
+    if (!memory) abort();
+    return memory;
+}
+
+static void read_quirks(const char *list) {
+    char *copy = strdup(list), *rest = copy;
+    for (char *name; (name = strtok_r(rest, ", ", &rest));) {
+        if (!strcmp(name, "equal-pieces")) settings.equal_pieces = true;
+        else if (!strcmp(name, "keeps-memory")) settings.keeps_memory = true;
+        else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
+        else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
+        else {
+            // A misspelt quirk would let its test pass without testing anything.
+            fprintf(stderr, "HIP_STAND_IN_QUIRKS: there is no quirk %s\n", name);
+            abort();
+        }
+    }
+    free(copy);
+}
+
+static void note_fork(void) { is_forked = true; }
+
+static void start(void) {
+    const char *version = getenv("HIP_STAND_IN_VERSION"), *quirks = getenv("HIP_STAND_IN_QUIRKS");
+    const char *visible = getenv("HIP_VISIBLE_DEVICES");
+    settings.version = version && *version ? atoi(version) : 70000000;
+    settings.no_device = visible && (!*visible || !strcmp(visible, "-1"));
+    if (quirks) read_quirks(quirks);
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+void standInFailNext(const char *function, int code) {
+    Failure *failure = new_zeroed(sizeof *failure + strlen(function) + 1), **link = &failures;
+    failure->code = code;
+    strcpy(failure->function, function);
+    pthread_mutex_lock(&failures_lock);
+    while (*link) link = &(*link)->next;
+    *link = failure;
+    pthread_mutex_unlock(&failures_lock);
+}
+
+static bool take_failure(const char *function, hipError_t *code) {
+    pthread_mutex_lock(&failures_lock);
+    Failure **link = &failures;
+    while (*link && strcmp((*link)->function, function)) link = &(*link)->next;
+    Failure *failure = *link;
+    if (failure) *link = failure->next;
+    pthread_mutex_unlock(&failures_lock);
+    if (!failure) return false;
+    *code = (hipError_t)failure->code;
+    free(failure);
+    return true;
+}
+
+bool is_refused(const char *function, hipError_t *code) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, start);
+    // A forked child has none of the streams' threads, and may have inherited a held lock.
+    *code = hipErrorNotInitialized;
+    if (is_forked || take_failure(function, code)) return true;
+    *code = hipErrorNoDevice;
+    return settings.no_device && strcmp(function, "hipRuntimeGetVersion");
+}
+
+hipError_t remember(hipError_t code) {
+    if (code != hipSuccess && code != hipErrorNotReady) last_error = code;
+    return code;
+}
+
+hipError_t hipGetLastError(void) {
+    hipError_t code = last_error;
+    last_error = hipSuccess;
+    return code;
+}
+
+const char *hipGetErrorString(hipError_t code) {
+    switch ((int)code) {
+    case hipSuccess: return "no error";
+    case hipErrorInvalidValue: return "invalid argument";
+    case hipErrorOutOfMemory: return "out of memory";
+    case hipErrorNotInitialized: return "initialization error";
+    case hipErrorInvalidDevicePointer: return "invalid device pointer";
+    case hipErrorNoDevice: return "no ROCm-capable device is detected";
+    case hipErrorInvalidDevice: return "invalid device ordinal";
+    case hipErrorInvalidContext: return "invalid device context";
+    case hipErrorInvalidHandle: return "invalid resource handle";
+    case hipErrorNotFound: return "named symbol not found";
+    case hipErrorNotReady: return "device not ready";
+    case hipErrorIllegalAddress: return "an illegal memory access was encountered";
+    case hipErrorPeerAccessAlreadyEnabled: return "peer access is already enabled";
+    case hipErrorHostMemoryAlreadyRegistered:
+        return "part or all of the requested memory range is already mapped";
+    case hipErrorHostMemoryNotRegistered:
+        return "pointer does not correspond to a registered memory region";
+    case hipErrorLaunchFailure: return "unspecified launch failure";
+    case hipErrorNotSupported: return "operation not supported";
+    default: return "unknown error";
+    }
+}
+
+static hipError_t give(int *result, int value) {
+    if (!result) return hipErrorInvalidValue;
+    *result = value;
+    return hipSuccess;
+}
+
+hipError_t hipInit(unsigned flags) { ANSWER(flags ? hipErrorInvalidValue : hipSuccess); }
+
+hipError_t hipRuntimeGetVersion(int *version) { ANSWER(give(version, settings.version)); }
+
+hipError_t hipGetDeviceCount(int *count) {
+    give(count, 0);
+    ANSWER(give(count, DEVICES));
+}
+
+hipError_t hipGetDevice(int *device) { ANSWER(give(device, current_device)); }
+
+hipError_t hipSetDevice(int device) {
+    ANSWER(is_device(device) ? give(&current_device, device) : hipErrorInvalidDevice);
+}
+
+static hipError_t get_name(char *name, int len, int device) {
+    if (!is_device(device)) return hipErrorInvalidDevice;
+    if (!name || len <= 0) return hipErrorInvalidValue;
+    snprintf(name, (size_t)len, "CPU stand-in for HIP");
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetName(char *name, int len, hipDevice_t device) {
+    ANSWER(get_name(name, len, device));
+}
+
+static hipError_t get_attribute(int *value, int attribute, int device) {
+    if (!is_device(device)) return hipErrorInvalidDevice;
+    bool is_known = attribute == VIRTUAL_MEMORY_ATTRIBUTE && settings.version >= 50400000;
+    return is_known ? give(value, 1) : hipErrorInvalidValue;
+}
+
+hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
+    ANSWER(get_attribute(value, (int)attribute, device));
+}
+
+static hipError_t enable_peer(int peer, unsigned flags) {
+    static atomic_bool enabled[DEVICES][DEVICES];
+    if (flags) return hipErrorInvalidValue;
+    if (!is_device(peer) || peer == current_device) return hipErrorInvalidDevice;
+    bool was_enabled = atomic_exchange(&enabled[current_device][peer], true);
+    return was_enabled ? hipErrorPeerAccessAlreadyEnabled : hipSuccess;
+}
+
+hipError_t hipDeviceEnablePeerAccess(int peer, unsigned flags) { ANSWER(enable_peer(peer, flags)); }
+
+static hipError_t exchange_mode(hipStreamCaptureMode *mode) {
+    static _Thread_local hipStreamCaptureMode current = hipStreamCaptureModeGlobal;
+    if (!mode || (unsigned)*mode > hipStreamCaptureModeRelaxed) return hipErrorInvalidValue;
+    hipStreamCaptureMode before = current;
+    current = *mode;
+    *mode = before;
+    return hipSuccess;
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    ANSWER(exchange_mode(mode));
+}

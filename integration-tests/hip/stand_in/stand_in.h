@@ -1,0 +1,127 @@
+// A stand-in for libamdhip64 that runs on the CPU, for tests. Where HIP's versions differ, or HIP
+// differs from CUDA, it behaves in the way that is hardest on its caller.
+//
+//     cc -std=c11 -O2 -shared -fPIC -pthread -Wl,-z,nodelete *.c -o libamdhip64.so
+//
+// It reads these settings at its first call:
+//
+//     HIP_VISIBLE_DEVICES    Empty or -1 hides both devices.
+//     HIP_STAND_IN_VERSION   What hipRuntimeGetVersion reports; 70000000 by default.
+//     HIP_STAND_IN_QUIRKS    A comma list of the faults in `struct Settings`, with - for _.
+#pragma once
+
+#define _GNU_SOURCE
+#ifndef __HIP_PLATFORM_AMD__
+#define __HIP_PLATFORM_AMD__
+#endif
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <hip/hip_runtime_api.h>
+
+#include "../allocation_properties.h"
+
+// Makes the process's next call of `function` do nothing and return `code`.
+void standInFailNext(const char *function, int code);
+
+#pragma GCC visibility push(hidden)
+
+enum { DEVICES = 2, PAGE = 4096 };
+#define DEVICE_BYTES ((size_t)8 << 30)
+
+// runtime.c
+
+extern struct Settings {
+    int version;
+    bool no_device;
+    bool equal_pieces; // hipMemSetAccess needs a reservation's pieces to have one size.
+    bool keeps_memory; // Unmapped memory is free again only at hipMemAddressFree.
+    bool no_crossing;  // A copy can't cross from one piece into the next.
+    bool no_ipc;       // hipIpcGetMemHandle fails.
+} settings;
+
+extern _Thread_local int current_device;
+
+// Whether the call must return `*code` without doing anything.
+bool is_refused(const char *function, hipError_t *code);
+// Keeps an error for hipGetLastError.
+hipError_t remember(hipError_t code);
+// Zeroed. Aborts if there is no memory.
+void *new_zeroed(size_t size);
+
+// The whole body of a HIP function.
+#define ANSWER(work)  \
+    hipError_t code_; \
+    return remember(is_refused(__func__, &code_) ? code_ : (work))
+
+// The same, with the regions locked.
+#define ANSWER_LOCKED(work) ANSWER((lock_regions(), unlock_regions(work)))
+
+static inline bool is_device(int device) { return device >= 0 && device < DEVICES; }
+
+// regions.c. All but the first need the lock.
+
+typedef enum { ALLOCATION, IMPORT, RESERVATION, PIECE, HOST, HOST_ON_DEVICE } Kind;
+
+typedef struct Region {
+    Kind kind;
+    char *start;
+    size_t len;
+    char *bytes; // Where the CPU finds what `start` stands for.
+    int device;
+    bool touched;             // Whether work on it was ever queued.
+    hipIpcMemHandle_t handle; // Of an import, or an exported allocation.
+    int file;                 // Behind an exported allocation, or -1.
+    size_t opens;             // Of an import.
+    size_t kept[DEVICES];     // What a reservation has unmapped and not given back.
+    struct Physical *memory;  // Behind a piece.
+    bool accessible;          // Whether a piece has had hipMemSetAccess.
+    struct Region *on_device; // The device's view of host memory.
+    bool owned;               // Whether host memory came from hipHostMalloc.
+} Region;
+
+// Regions that don't overlap, in order of address.
+typedef struct {
+    Region **at;
+    size_t count, capacity;
+} Table;
+
+extern Table regions, pieces;
+extern size_t used[DEVICES];
+
+void lock_regions(void);
+hipError_t unlock_regions(hipError_t passed_on);
+Region *insert(Table *table, Kind kind, char *start, size_t len, char *bytes);
+void erase(Table *table, Region *region);
+// The index of the first region that ends after `address`.
+size_t first_after(const Table *table, const void *address);
+Region *containing(const Table *table, const void *address);
+Region *starting_at(const Table *table, const void *address, Kind kind);
+bool overlaps(const Table *table, const void *start, size_t len);
+// Addresses that always fault, and a shadow for their bytes, with `protection`. Null on failure.
+Region *new_shadowed(Kind kind, size_t len, int protection);
+void delete_shadowed(Region *region);
+
+static inline size_t whole_pages(size_t len) { return (len + PAGE - 1) / PAGE * PAGE; }
+
+static inline bool holds(const Region *region, const void *start, size_t len) {
+    return len <= region->len - (size_t)((const char *)start - region->start);
+}
+
+// virtual_memory.c
+
+// Whether one copy may touch this part of a reservation. Needs the lock.
+bool is_accessible(const char *start, size_t len);
+
+// streams.c. The regions must not be locked.
+
+hipError_t queue_copy(hipStream_t stream, void *to, const void *from, size_t len, bool wait);
+hipError_t queue_fill(hipStream_t stream, void *to, int byte, size_t len);
+enum { EVERY_DEVICE = -1 };
+hipError_t wait_for_streams(int device);
+
+#pragma GCC visibility pop
