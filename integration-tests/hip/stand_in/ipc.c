@@ -20,7 +20,8 @@ _Static_assert(sizeof(Export) == sizeof(hipIpcMemHandle_t), "a handle has 64 byt
 
 static bool share(Region *region, int file) {
     size_t len = whole_pages(region->len);
-    if (mmap(region->bytes, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED) {
+    if (mmap(region->bytes, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) ==
+        MAP_FAILED) {
         return false;
     }
     madvise(region->bytes, len, MADV_DONTFORK);
@@ -107,7 +108,8 @@ static hipError_t open_handle(void **result, const hipIpcMemHandle_t *handle, un
     int file = open_file(&export);
     if (file < 0) return hipErrorInvalidDevicePointer;
     struct stat status;
-    Region *region = fstat(file, &status) ? NULL : new_shadowed(IMPORT, (size_t)status.st_size, PROT_NONE);
+    Region *region =
+        fstat(file, &status) ? NULL : new_shadowed(IMPORT, (size_t)status.st_size, PROT_NONE);
     bool is_shared = region && share(region, file);
     close(file);
     if (!is_shared) {

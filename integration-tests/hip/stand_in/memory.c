@@ -62,7 +62,8 @@ static hipError_t pin(char *host, size_t len, bool owned) {
     size_t offset = (uintptr_t)host % PAGE;
     // It fails if any page isn't mapped.
     if (msync(host - offset, offset + len, MS_ASYNC)) return hipErrorInvalidValue;
-    char *view = mmap(NULL, offset + len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *view =
+        mmap(NULL, offset + len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (view == MAP_FAILED) return hipErrorOutOfMemory;
     Region *region = insert(&regions, HOST, host, len, host);
     region->on_device = insert(&regions, HOST_ON_DEVICE, view + offset, len, host);
@@ -145,7 +146,8 @@ static hipError_t copy(void *to, const void *from, size_t len, hipStream_t strea
     return to && from ? queue_copy(stream, to, from, len, is_pageable) : hipErrorInvalidValue;
 }
 
-hipError_t hipMemcpyAsync(void *to, const void *from, size_t len, hipMemcpyKind kind, hipStream_t stream) {
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t len, hipMemcpyKind kind,
+                          hipStream_t stream) {
     bool is_known = (unsigned)kind <= hipMemcpyDefault;
     ANSWER(is_known ? copy(to, from, len, stream) : hipErrorInvalidMemcpyDirection);
 }

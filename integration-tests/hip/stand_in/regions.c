@@ -49,8 +49,12 @@ Region *insert(Table *table, Kind kind, char *start, size_t len, char *bytes) {
         if (!table->at) abort();
     }
     Region *region = new_zeroed(sizeof *region);
-    *region = (Region){
-        .kind = kind, .start = start, .len = len, .bytes = bytes, .device = current_device, .file = -1};
+    *region = (Region){.kind = kind,
+                       .start = start,
+                       .len = len,
+                       .bytes = bytes,
+                       .device = current_device,
+                       .file = -1};
     size_t index = first_after(table, start);
     memmove(table->at + index + 1, table->at + index, (table->count++ - index) * sizeof *table->at);
     return table->at[index] = region;
@@ -65,7 +69,8 @@ void erase(Table *table, Region *region) {
 Region *new_shadowed(Kind kind, size_t len, int protection) {
     if (len > SIZE_MAX / 4) return NULL;
     size_t half = whole_pages(len);
-    char *start = mmap(NULL, 2 * half, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *start =
+        mmap(NULL, 2 * half, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return NULL;
     // A fork would otherwise have to copy the page tables of all device memory.
     madvise(start, 2 * half, MADV_DONTFORK);

@@ -111,7 +111,8 @@ static void *serve(void *argument) {
 
 static Stream *new_stream(void) {
     Stream *stream = new_zeroed(sizeof *stream);
-    *stream = (Stream){.next = streams, .device = current_device, .on_work = PTHREAD_COND_INITIALIZER};
+    *stream =
+        (Stream){.next = streams, .device = current_device, .on_work = PTHREAD_COND_INITIALIZER};
     if (pthread_create(&stream->thread, NULL, serve, stream)) {
         free(stream);
         return NULL;
@@ -232,7 +233,9 @@ static hipError_t query_stream(const Stream *stream) {
 
 hipError_t hipStreamQuery(hipStream_t handle) { ANSWER_WITH_STREAMS(query_stream(find(handle))); }
 
-hipError_t hipStreamSynchronize(hipStream_t handle) { ANSWER_WITH_STREAMS(synchronize(find(handle))); }
+hipError_t hipStreamSynchronize(hipStream_t handle) {
+    ANSWER_WITH_STREAMS(synchronize(find(handle)));
+}
 
 hipError_t hipStreamAddCallback(hipStream_t handle, hipStreamCallback_t callback, void *data,
                                 unsigned flags) {

@@ -61,7 +61,9 @@ static hipError_t unreserve(void *start, size_t len) {
     return hipSuccess;
 }
 
-hipError_t hipMemAddressFree(void *start, size_t len) { ANSWER_IF_SUPPORTED(unreserve(start, len)); }
+hipError_t hipMemAddressFree(void *start, size_t len) {
+    ANSWER_IF_SUPPORTED(unreserve(start, len));
+}
 
 static hipError_t create(hipMemGenericAllocationHandle_t *result, size_t len,
                          const struct AllocationProperties *properties) {
@@ -77,7 +79,8 @@ static hipError_t create(hipMemGenericAllocationHandle_t *result, size_t len,
 
 hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *result, size_t len,
                         const hipMemAllocationProp *properties, unsigned long long flags) {
-    ANSWER_IF_SUPPORTED(flags ? hipErrorInvalidValue : create(result, len, (const void *)properties));
+    ANSWER_IF_SUPPORTED(flags ? hipErrorInvalidValue
+                              : create(result, len, (const void *)properties));
 }
 
 static hipError_t release(Physical *memory) {
@@ -115,7 +118,8 @@ static hipError_t map(char *start, size_t len, Physical *memory) {
 
 hipError_t hipMemMap(void *start, size_t len, size_t offset, hipMemGenericAllocationHandle_t memory,
                      unsigned long long flags) {
-    ANSWER_IF_SUPPORTED(offset || flags ? hipErrorInvalidValue : map(start, len, (Physical *)memory));
+    ANSWER_IF_SUPPORTED(offset || flags ? hipErrorInvalidValue
+                                        : map(start, len, (Physical *)memory));
 }
 
 static bool has_equal_pieces(const Region *reservation) {
@@ -127,7 +131,8 @@ static bool has_equal_pieces(const Region *reservation) {
     return true;
 }
 
-static hipError_t set_access(char *start, size_t len, const hipMemAccessDesc *access, size_t count) {
+static hipError_t set_access(char *start, size_t len, const hipMemAccessDesc *access,
+                             size_t count) {
     Region *reservation = reservation_of(start, len);
     if (!reservation || !len || !access || !count) return hipErrorInvalidValue;
     if (settings.equal_pieces && !has_equal_pieces(reservation)) return hipErrorInvalidValue;
