@@ -1,18 +1,13 @@
 //! `cargo xtask bench`.
 
-use crate::{
-    Result,
-    arguments::Arguments,
-    bundle::{self, Bundle},
-    cargo, mpi, tool,
-};
+use crate::{Result, arguments::Arguments, bundle, cargo, launch::Launch, mpi};
 
 const NAME: &str = "bench";
 const SUITES_WITH_MPI: [&str; 2] = ["coll", "channel"];
 const SUITES_WITHOUT_MPI: [&str; 3] = ["tiers", "pool", "torch"];
 
 pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let bundle = arguments.take_value("--bundle")?.map(|dir| Bundle::at(dir.into())).transpose()?;
+    let mut launch = Launch::new(NAME, &mut arguments)?;
     let bench = cargo::build_tool(NAME)?;
     // The benchmark looks for them beside its own folder, in a bundle too.
     let mpis = bench.ancestors().nth(2).ok_or("the benchmark has no folder")?.join(bundle::MPI);
@@ -21,19 +16,14 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
     let prepared = prepared.map_err(|error| {
         format!("can't set up the MPIs, which need pip and a C compiler: {error}")
     });
-    let Some(mut bundle) = bundle else {
-        if let Err(error) = prepared {
-            // The cases that need them fail, and the others run.
-            eprintln!("warning: {error}");
-        }
-        return tool::exec(&bench, arguments.rest());
-    };
-    prepared?;
-    bundle.add(bundle::BIN, NAME, &bench);
-    if needs_mpi {
-        bundle.add_folder(bundle::MPI, &mpis);
+    match (&mut launch.bundle, prepared) {
+        (Some(_), Err(error)) => return Err(error.into()),
+        (Some(bundle), Ok(())) if needs_mpi => bundle.add_folder(bundle::MPI, &mpis),
+        // The cases that need them fail, and the others run.
+        (None, Err(error)) => eprintln!("warning: {error}"),
+        (_, Ok(())) => {}
     }
-    bundle.write(NAME, arguments.rest())
+    launch.finish(&bench, &arguments)
 }
 
 /// With no suite named, all of them run.

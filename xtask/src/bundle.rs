@@ -1,6 +1,7 @@
 //! An archive of stripped binaries and a `run` script, for a machine with no Rust and no network.
 
 use std::{
+    env,
     ffi::OsString,
     fs, io,
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
@@ -11,11 +12,12 @@ use std::{
 use crate::{Result, tool::run};
 
 pub(crate) const BIN: &str = "bin";
+pub(crate) const LIB: &str = "lib";
 pub(crate) const TESTS: &str = "tests";
 pub(crate) const EXAMPLES: &str = "examples";
 pub(crate) const MPI: &str = "mpi";
 /// They stand in the bundle's folder only until they are packed.
-const FOLDERS: [&str; 4] = [BIN, TESTS, EXAMPLES, MPI];
+const FOLDERS: [&str; 5] = [BIN, LIB, TESTS, EXAMPLES, MPI];
 const ARCHIVE: &str = "files.tar.gz";
 /// The name of two scripts: the one beside the archive unpacks it, and calls the one inside.
 const SCRIPT: &str = "run";
@@ -119,6 +121,12 @@ impl Bundle {
         let mut errors = folders.into_iter().chain(files).filter_map(io::Result::err);
         errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
     }
+}
+
+/// The folder into which the bundle that holds this copy of xtask was unpacked.
+pub(crate) fn root() -> Result<PathBuf> {
+    let this = env::current_exe()?;
+    Ok(this.ancestors().nth(2).ok_or("this copy of xtask is not in a bundle")?.to_owned())
 }
 
 /// The script inside the archive. It never changes directory, so relative paths are the caller's.

@@ -8,10 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::Result;
-
-/// Every feature that builds with only Rust and a C compiler.
-pub(crate) const PORTABLE_FEATURES: &str = "--all-features";
+use crate::{Result, hip};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -30,34 +27,59 @@ pub(crate) struct Executable {
 /// The cargo that started us, with its first arguments.
 pub(crate) fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    command.args(arguments);
+    command.args(arguments).envs(hip::root().map(|root| ("HIP_PATH", root)));
     command
+}
+
+/// The flag for every feature that builds here. Only `rocm` needs more than Rust and a C compiler.
+pub(crate) fn portable_features() -> Result<String> {
+    if hip::root().is_some() {
+        return Ok("--all-features".into());
+    }
+    let metadata = output(&mut command(&["metadata", "--no-deps", "--format-version=1"]))?;
+    Ok(format!("--features={}", features_but_rocm(&serde_json::from_str(&metadata)?).join(",")))
+}
+
+fn features_but_rocm(metadata: &Value) -> Vec<String> {
+    let is_rocm = |feature: &str| feature.rsplit('/').next() == Some("rocm");
+    let mut features = Vec::new();
+    for package in metadata["packages"].as_array().into_iter().flatten() {
+        for (name, implied) in package["features"].as_object().into_iter().flatten() {
+            let mut implied = implied.as_array().into_iter().flatten().filter_map(Value::as_str);
+            if !is_rocm(name) && !implied.any(is_rocm) {
+                features.extend(package["name"].as_str().map(|it| format!("{it}/{name}")));
+            }
+        }
+    }
+    features
 }
 
 /// Builds one binary of `integration-tests` for speed. Drivers load at run time, so it starts on a
 /// machine with no GPU too.
 pub(crate) fn build_tool(name: &str) -> Result<PathBuf> {
-    let built = build(&["--release", "-p", "integration-tests", "--features=cuda", "--bin", name])?;
+    let features = if hip::root().is_some() { "--features=cuda,rocm" } else { "--features=cuda" };
+    let built =
+        executables(&["build", "--release", "-p", "integration-tests", features, "--bin", name])?;
     let tool = built.into_iter().find(|executable| executable.name == name);
     Ok(tool.ok_or_else(|| format!("cargo built no binary named {name}"))?.path)
 }
 
-/// Runs `cargo build` and returns its executables, sorted by name.
-pub(crate) fn build(arguments: &[&str]) -> Result<Vec<Executable>> {
-    let output = command(&["build", "--message-format=json-render-diagnostics"])
-        .args(arguments)
-        .stderr(Stdio::inherit())
-        .output()
-        .map_err(|error| format!("can't start cargo: {error}"))?;
+/// Runs a cargo command that builds, and returns its executables, sorted by name.
+pub(crate) fn executables(arguments: &[&str]) -> Result<Vec<Executable>> {
+    let messages = output(command(arguments).arg("--message-format=json-render-diagnostics"))?;
+    let mut executables: Vec<_> =
+        messages.lines().filter_map(|line| executable(&serde_json::from_str(line).ok()?)).collect();
+    executables.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(executables)
+}
+
+fn output(cargo: &mut Command) -> Result<String> {
+    let output = cargo.stderr(Stdio::inherit()).output();
+    let output = output.map_err(|error| format!("can't start cargo: {error}"))?;
     if !output.status.success() {
         return Err("the build failed".into());
     }
-    let mut executables: Vec<_> = String::from_utf8_lossy(&output.stdout)
-        .lines()
-        .filter_map(|line| executable(&serde_json::from_str(line).ok()?))
-        .collect();
-    executables.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(executables)
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn executable(message: &Value) -> Option<Executable> {
@@ -73,4 +95,18 @@ fn executable(message: &Value) -> Option<Executable> {
         (kind, true) => (Kind::Test, format!("{package}.{kind}-{target}")),
     };
     Some(Executable { kind, name, path })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_hip_every_feature_is_on_but_those_that_need_it() {
+        let metadata = serde_json::json!({ "packages": [
+            { "name": "a", "features": { "cuda": ["dep:x"], "rocm": [], "interop": ["rocm"] } },
+            { "name": "b", "features": { "amd": ["a?/rocm"], "shm": [] } },
+        ]});
+        assert_eq!(features_but_rocm(&metadata), ["a/cuda", "b/shm"]);
+    }
 }

@@ -9,8 +9,9 @@ use std::{
 use crate::{
     Result,
     arguments::Arguments,
+    backend::{Backend, Place, Settings},
     bundle::{self, Bundle},
-    cargo::{self, Executable, Kind, PORTABLE_FEATURES},
+    cargo::{self, Executable, Kind},
     tally::Tally,
 };
 
@@ -20,12 +21,17 @@ pub(crate) const BUNDLED_COMMAND: &str = "test-gpu-bundled";
 const FOLDERS: [(Kind, &str); 3] =
     [(Kind::Tool, bundle::BIN), (Kind::Test, bundle::TESTS), (Kind::Example, bundle::EXAMPLES)];
 
+/// Examples that open CUDA by name.
+const CUDA_EXAMPLES: [&str; 1] = ["device-backend.beside_cudarc"];
+
 pub(crate) fn run(mut arguments: Arguments) -> Result {
     let backend = take_backend(&mut arguments)?;
     let Some(dir) = arguments.take_value("--bundle")? else {
-        return run_all(&build()?, backend, &arguments);
+        let settings = backend.settings(Place::Checkout)?;
+        return run_all(&build()?, backend, &settings, &arguments);
     };
     let mut bundle = Bundle::at(dir.into())?;
+    backend.equip(&mut bundle)?;
     let executables = build()?;
     for (kind, folder) in FOLDERS {
         for executable in executables.iter().filter(|executable| executable.kind == kind) {
@@ -33,14 +39,13 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
         }
     }
     bundle.add(bundle::BIN, "xtask", &env::current_exe()?);
-    let command = [BUNDLED_COMMAND, "--backend", backend].map(Into::into);
+    let command = [BUNDLED_COMMAND, "--backend", backend.name()].map(Into::into);
     bundle.write("xtask", &[&command, arguments.rest()].concat())
 }
 
 pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
     let backend = take_backend(&mut arguments)?;
-    let this = env::current_exe()?;
-    let root = this.ancestors().nth(2).ok_or("this copy of xtask is not in a bundle")?;
+    let root = bundle::root()?;
     let mut executables = Vec::new();
     for (kind, folder) in FOLDERS.map(|(kind, folder)| (kind, root.join(folder))) {
         if !folder.exists() {
@@ -53,42 +58,48 @@ pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
         }
     }
     executables.sort_by(|a, b| a.name.cmp(&b.name));
-    run_all(&executables, backend, &arguments)
+    run_all(&executables, backend, &backend.settings(Place::Bundle)?, &arguments)
 }
 
-fn take_backend(arguments: &mut Arguments) -> Result<&'static str> {
-    match arguments.take_value("--backend")?.as_ref().map(|name| name.to_string_lossy()).as_deref()
-    {
-        None | Some("cuda") => Ok("cuda"),
-        Some("rocm") => Err("the rocm backend is not built in; use --backend cuda".into()),
-        Some(other) => Err(format!("--backend is cuda or rocm, not {other:?}").into()),
-    }
+fn take_backend(arguments: &mut Arguments) -> Result<Backend> {
+    Ok(Backend::take(arguments, Backend::GPUS)?.unwrap_or(Backend::Cuda))
 }
 
 fn build() -> Result<Vec<Executable>> {
-    let packages = ["--workspace", "--exclude=xtask", PORTABLE_FEATURES];
-    let mut executables = cargo::build(&[packages, ["--tests", "--bins", "--examples"]].concat())?;
+    let packages = ["build", "--workspace", "--exclude=xtask", &cargo::portable_features()?];
+    let targets = ["--tests", "--bins", "--examples"];
+    let mut executables = cargo::executables(&[&packages[..], &targets].concat())?;
     executables.retain(|executable| executable.kind != Kind::Test || !is_empty(&executable.path));
     Ok(executables)
 }
 
 /// Cargo makes a test binary of every target, with tests or without.
-fn is_empty(test: &Path) -> bool {
+pub(crate) fn is_empty(test: &Path) -> bool {
     let listing = Command::new(test).args(["--list", "--format=terse"]).output();
     listing.is_ok_and(|listing| listing.status.success() && listing.stdout.is_empty())
 }
 
-fn run_all(executables: &[Executable], backend: &str, arguments: &Arguments) -> Result {
+pub(crate) fn find_tool<'a>(executables: &'a [Executable], name: &str) -> Result<&'a PathBuf> {
+    let tool = executables.iter().find(|it| it.kind == Kind::Tool && it.name == name);
+    Ok(&tool.ok_or_else(|| format!("the {name} binary is missing"))?.path)
+}
+
+fn run_all(
+    executables: &[Executable],
+    backend: Backend,
+    settings: &Settings,
+    arguments: &Arguments,
+) -> Result {
     let of_kind = |kind| executables.iter().filter(move |executable| executable.kind == kind);
-    let doctor = of_kind(Kind::Tool).find(|tool| tool.name == "doctor");
-    let doctor = &doctor.ok_or("the doctor binary, which looks for a device, is missing")?.path;
+    let doctor = find_tool(executables, "doctor")?;
     let command = |path: &PathBuf| {
         let mut command = Command::new(path);
-        command.env("MEMLANE_BACKEND", backend).env("MEMLANE_BIN_DIR", doctor.with_file_name(""));
+        command.envs(settings.clone()).env("MEMLANE_BIN_DIR", doctor.with_file_name(""));
         command
     };
 
     if !command(doctor).status()?.success() {
+        let backend = backend.name();
         return Err(format!("found no {backend} device; `cargo xtask test` needs none").into());
     }
     let mut tally = Tally::default();
@@ -100,15 +111,19 @@ fn run_all(executables: &[Executable], backend: &str, arguments: &Arguments) -> 
     }
     for example in of_kind(Kind::Example) {
         let name = format!("example {}", example.name);
-        if is_chosen(&name, arguments) {
+        let can_run = backend == Backend::Cuda || !CUDA_EXAMPLES.contains(&&*example.name);
+        if can_run && is_chosen(&name, arguments) {
             tally.run_example(&name, &mut command(&example.path));
         }
+    }
+    if backend == Backend::Rocm && is_chosen("demo", arguments) {
+        tally.run_example("demo", &mut command(find_tool(executables, "demo")?));
     }
     tally.finish()
 }
 
 /// Applies the filters and `--skip` to an example, as the test harness does to a test.
-fn is_chosen(name: &str, arguments: &Arguments) -> bool {
+pub(crate) fn is_chosen(name: &str, arguments: &Arguments) -> bool {
     let mut words = arguments.for_tests().map(|word| word.to_string_lossy());
     let (mut filters, mut skips) = (Vec::new(), Vec::new());
     while let Some(word) = words.next() {

@@ -1,21 +1,19 @@
 //! `cargo xtask lint`.
 
-use crate::{
-    Result,
-    cargo::{self, PORTABLE_FEATURES},
-};
+use crate::{Result, cargo, hip};
 
 /// Runs every check, so that one pass shows all there is to mend.
 pub(crate) fn run() -> Result {
+    let features = cargo::portable_features()?;
     let clippy = |features: &str| {
         cargo::command(&["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"])
     };
-    let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", PORTABLE_FEATURES]);
+    let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", &features]);
     rustdoc.env("RUSTDOCFLAGS", "-Dwarnings");
     let checks = [
         ("rustfmt", cargo::command(&["fmt", "--all", "--check"])),
         ("clippy with no features", clippy("--no-default-features")),
-        ("clippy with all features", clippy(PORTABLE_FEATURES)),
+        ("clippy with all features", clippy(&features)),
         ("rustdoc", rustdoc),
     ];
 
@@ -25,6 +23,9 @@ pub(crate) fn run() -> Result {
         if !command.status().map_err(|error| format!("can't start {name}: {error}"))?.success() {
             failed.push(name);
         }
+    }
+    if hip::root().is_none() {
+        println!("SKIPPED the ROCm code: {}", hip::NO_HEADERS);
     }
     if !failed.is_empty() {
         return Err(format!("these checks failed: {}", failed.join(", ")).into());

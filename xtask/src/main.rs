@@ -1,11 +1,14 @@
 //! Runs the project's commands: `cargo xtask help` lists them.
 
 mod arguments;
+mod backend;
 mod bench;
 mod bundle;
 mod cargo;
 mod gpu_tests;
+mod hip;
 mod host_tests;
+mod launch;
 mod lint;
 mod mpi;
 mod ptx;
@@ -16,26 +19,33 @@ mod tool;
 use std::{env, process::ExitCode};
 
 use arguments::Arguments;
-use bundle::Bundle;
+use backend::Settings;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
-  demo [CHECKPOINT] [...]     Stream a model through budgets smaller than it, and verify it
-  test [--slow] [--refuse-io-uring] [FILTER...]
-                              Every test that needs no GPU; --slow adds those over 4 GiB, and
-                              --refuse-io-uring runs them under a seccomp filter, as in Docker
+  demo [CHECKPOINT] [--backend cuda|rocm] [...]
+                              Stream a model through budgets smaller than it, and verify it
+  test [--backend host|rocm] [--slow] [--refuse-io-uring] [FILTER...]
+                              Every test that needs no GPU: on the host backend, and then on rocm
+                              with a CPU stand-in for HIP. --slow adds those over 4 GiB to the
+                              first pass; --refuse-io-uring sets a seccomp filter, as Docker does
   test-gpu [--backend cuda|rocm] [FILTER...]
                               The same tests, the slow ones and the examples, on a real device
-  bench [SUITE] [...]         Measure each case beside its peer; `coll` and `channel` install
+  bench [SUITE] [--backend cuda|rocm] [...]
+                              Measure each case beside its peer; `coll` and `channel` install
                               their MPIs with pip
   doctor [DIR]                What this machine offers, and what to change
   lint                        Format, clippy and documentation checks
   ptx [--check]               Compile the kernels to the PTX that is embedded; needs nvcc
 
 demo, bench and doctor list their own flags under --help.
+
+ROCm is built in if HIP's headers are under HIP_PATH, ROCM_PATH, /opt/rocm or /usr. With no AMD
+card, --backend rocm makes demo, test-gpu and bench forward HIP's calls to an NVIDIA card. That
+needs a C++ compiler, and CUDA's headers: from CUDA_PATH or /usr/local/cuda, or else from pip.
 
 With --bundle DIR, demo, test-gpu and bench don't run. They build a folder whose `run` script
 does the same on a machine with no Rust and no network, and takes further arguments. It unpacks to
@@ -56,16 +66,10 @@ fn run() -> Result {
     let command = words.next().unwrap_or_else(|| "help".into());
     let mut arguments = Arguments::new(words);
     match &*command.to_string_lossy() {
-        name @ "demo" => match arguments.take_value("--bundle")? {
-            Some(dir) => {
-                let mut bundle = Bundle::at(dir.into())?;
-                bundle.add(bundle::BIN, name, &cargo::build_tool(name)?);
-                bundle.write(name, arguments.rest())
-            }
-            None => tool::exec(&cargo::build_tool(name)?, arguments.rest()),
-        },
+        "demo" => launch::demo(arguments),
+        launch::BUNDLED_COMMAND => launch::run_bundled(arguments),
         "bench" => bench::run(arguments),
-        "doctor" => tool::exec(&cargo::build_tool("doctor")?, arguments.rest()),
+        "doctor" => tool::exec(&cargo::build_tool("doctor")?, arguments.rest(), Settings::new()),
         "help" | "--help" | "-h" => usage(),
         _ if arguments.take_flag("--help") || arguments.take_flag("-h") => usage(),
         "test" => host_tests::run(arguments),

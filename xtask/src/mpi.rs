@@ -1,12 +1,11 @@
 //! Installs the peers of suites `coll` and `channel` from PyPI, and builds our MPI program with each.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
-use crate::{Result, tool::run};
+use crate::{
+    Result,
+    tool::{draft_of, run},
+};
 
 /// The packages. Each has a folder of its name.
 const PACKAGES: [&str; 2] = ["openmpi", "mpich"];
@@ -56,8 +55,4 @@ fn build(prefix: &Path) -> Result {
     mpicc.args(["-O3", "-Wall", "-Wextra"]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(SOURCE));
     run(mpicc.arg("-o").arg(&draft))?;
     Ok(fs::rename(draft, program)?)
-}
-
-fn draft_of(path: &Path) -> PathBuf {
-    path.with_extension(format!("draft-{}", std::process::id()))
 }

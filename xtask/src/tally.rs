@@ -13,6 +13,8 @@ use crate::Result;
 /// What several test programs reported.
 #[derive(Default)]
 pub(crate) struct Tally {
+    /// Stands before each name, since a test may run in several passes.
+    prefix: String,
     programs: Vec<String>,
     /// As the test harness counts, to which a skipped test has passed.
     passed: usize,
@@ -20,6 +22,7 @@ pub(crate) struct Tally {
     failed: Vec<String>,
     /// The test and its reason.
     skipped: BTreeSet<(String, String)>,
+    unbuilt: Vec<String>,
 }
 
 impl Tally {
@@ -33,6 +36,15 @@ impl Tally {
         self.passed += usize::from(self.run(name, command));
     }
 
+    pub(crate) fn begin_pass(&mut self, name: &str) {
+        self.prefix = format!("[{name}] ");
+    }
+
+    /// Notes tests that couldn't even be built.
+    pub(crate) fn skip(&mut self, tests: &str, reason: &str) {
+        self.unbuilt.push(format!("{tests}: {reason}"));
+    }
+
     pub(crate) fn ignored(&self) -> usize {
         self.ignored
     }
@@ -43,6 +55,7 @@ impl Tally {
         self.programs.iter().for_each(|line| println!("{line}"));
         self.failed.iter().for_each(|test| println!("FAILED {test}"));
         self.skipped.iter().for_each(|(test, reason)| println!("SKIPPED {test}: {reason}"));
+        self.unbuilt.iter().for_each(|line| println!("SKIPPED {line}"));
         let skipped = self.skipped.iter().map(|(test, _)| test).collect::<BTreeSet<_>>().len();
         let (passed, failed) = (self.passed.saturating_sub(skipped), self.failed.len());
         println!("{passed} passed, {failed} failed, {skipped} skipped");
@@ -54,6 +67,7 @@ impl Tally {
     }
 
     fn run(&mut self, name: &str, command: &mut Command) -> bool {
+        let name = format!("{}{name}", self.prefix);
         println!("\n== {name}");
         let (start, failed_before) = (Instant::now(), self.failed.len());
         let outcome = self.watch(command);
@@ -85,7 +99,7 @@ impl Tally {
             if line == "failures:" {
                 listed.clear();
             } else if let Some(name) = line.strip_prefix("    ") {
-                listed.push(name.to_owned());
+                listed.push(format!("{}{name}", self.prefix));
             } else if let Some(counts) = line.strip_prefix("test result: ") {
                 self.passed += count(counts, " passed");
                 self.ignored += count(counts, " ignored");
@@ -94,7 +108,9 @@ impl Tally {
         }
         let skips =
             stderr.lines().filter_map(|line| line.split_once("SKIPPED ")?.1.split_once(": "));
-        self.skipped.extend(skips.map(|(test, reason)| (test.to_owned(), reason.to_owned())));
+        let prefix = &self.prefix;
+        self.skipped
+            .extend(skips.map(|(test, reason)| (format!("{prefix}{test}"), reason.to_owned())));
     }
 }
 

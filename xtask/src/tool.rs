@@ -1,8 +1,13 @@
 //! Runs another program, to its end or in our place.
 
-use std::{ffi::OsString, os::unix::process::CommandExt, path::Path, process::Command};
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use crate::Result;
+use crate::{Result, backend::Settings};
 
 pub(crate) fn run(command: &mut Command) -> Result {
     let status = command.status();
@@ -14,7 +19,12 @@ pub(crate) fn run(command: &mut Command) -> Result {
 }
 
 /// Becomes the tool, so that it has the user's working directory, signals and exit status.
-pub(crate) fn exec(tool: &Path, arguments: &[OsString]) -> Result {
-    let error = Command::new(tool).args(arguments).exec();
+pub(crate) fn exec(tool: &Path, arguments: &[OsString], settings: Settings) -> Result {
+    let error = Command::new(tool).args(arguments).envs(settings).exec();
     Err(format!("can't start {}: {error}", tool.display()).into())
+}
+
+/// Where a program writes what is then renamed to `path`.
+pub(crate) fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension(format!("draft-{}", std::process::id()))
 }

@@ -1,0 +1,145 @@
+//! Finds HIP's headers, and builds the two libraries that play HIP where there is no AMD card.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::{
+    Result,
+    tool::{draft_of, run},
+};
+
+pub(crate) const LIBRARY: &str = "libamdhip64.so";
+pub(crate) const NO_HEADERS: &str =
+    "found no HIP headers; install ROCm or Debian's libamdhip64-dev, or set HIP_PATH";
+
+const SOURCES: &str = "../integration-tests/hip";
+/// The libraries start threads, so they must never be unloaded.
+const SHARED: [&str; 7] =
+    ["-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete"];
+/// NVIDIA's own. The forwarder then needs a driver for CUDA 13.0 or later.
+const CUDA_WHEELS: [&str; 3] = [
+    "nvidia-cuda-runtime==13.0.96",
+    "nvidia-cuda-crt==13.0.88",
+    "nvidia-cuda-profiler-api==13.0.85",
+];
+
+/// The folder whose `include` holds HIP's headers, which hip-sys takes as `HIP_PATH`.
+pub(crate) fn root() -> Option<PathBuf> {
+    let named = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    first_with_headers(named.chain(["/opt/rocm", "/usr"].map(PathBuf::from)))
+}
+
+fn first_with_headers(roots: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
+    // Build scripts run in another working directory.
+    let mut roots = roots.into_iter().filter_map(|root| std::path::absolute(root).ok());
+    roots.find(|root| root.join("include/hip/hip_runtime_api.h").is_file())
+}
+
+pub(crate) fn headers() -> Result<PathBuf> {
+    Ok(root().ok_or(NO_HEADERS)?.join("include"))
+}
+
+/// Builds the library that does HIP's work on the CPU.
+pub(crate) fn build_stand_in() -> Result<PathBuf> {
+    let mut cc = Command::new("cc");
+    cc.arg("-std=c11").args(SHARED).arg("-I").arg(headers()?);
+    for entry in fs::read_dir(source("stand_in"))? {
+        cc.args(Some(entry?.path()).filter(|path| path.extension().is_some_and(|it| it == "c")));
+    }
+    link(&mut cc, &folder("stand-in")?.join(LIBRARY))
+}
+
+/// Builds the library that hands HIP's calls to CUDA. It needs only the driver beside it.
+pub(crate) fn build_forwarder() -> Result<PathBuf> {
+    let headers = headers()?;
+    compile_forwarder(&headers).map_err(|error| {
+        format!("can't build HIP's forwarder to CUDA, which needs pip and a C++ compiler: {error}")
+            .into()
+    })
+}
+
+fn compile_forwarder(headers: &Path) -> Result<PathBuf> {
+    let (cuda, runtime) = match installed_cuda() {
+        Some(found) => found,
+        None => with_runtime(install_cuda()?).ok_or("NVIDIA's wheels hold no static runtime")?,
+    };
+    // An empty library of the driver's name makes ours depend on the real one, which may be absent.
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-Wl,-soname,libcuda.so.1", "-xc", "/dev/null"]);
+    let driver = link(&mut cc, &folder("empty-driver")?.join("libcuda.so"))?;
+
+    let mut cxx = Command::new("c++");
+    cxx.args(["-std=c++17", "-fvisibility=hidden", "-Wno-deprecated-declarations"]).args(SHARED);
+    cxx.arg("-I").arg(headers).arg("-isystem").arg(cuda.join("include"));
+    cxx.arg(source("forward_to_cuda.cpp")).arg(runtime).args(["-ldl", "-lrt"]);
+    cxx.args(["-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"]);
+    cxx.arg("-Wl,--push-state,--no-as-needed").arg(driver).arg("-Wl,--pop-state");
+    link(&mut cxx, &folder("forwarded")?.join(LIBRARY))
+}
+
+fn installed_cuda() -> Option<(PathBuf, PathBuf)> {
+    let roots = env::var_os("CUDA_PATH").into_iter().chain(["/usr/local/cuda".into()]);
+    roots.map(PathBuf::from).find_map(with_runtime)
+}
+
+/// A toolkit and its static runtime, if it has that and the headers.
+fn with_runtime(root: PathBuf) -> Option<(PathBuf, PathBuf)> {
+    let runtimes = ["lib64", "lib"].map(|lib| root.join(lib).join("libcudart_static.a"));
+    let runtime = runtimes.into_iter().find(|path| path.is_file())?;
+    root.join("include/cuda_profiler_api.h").is_file().then_some((root, runtime))
+}
+
+/// The folder appears whole or not at all.
+fn install_cuda() -> Result<PathBuf> {
+    let prefix = folder("wheels")?.join("cuda-13-0");
+    if !prefix.exists() {
+        eprintln!("Installing CUDA's headers and runtime into {}", prefix.display());
+        let draft = draft_of(&prefix);
+        let mut pip = Command::new("python3");
+        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]);
+        pip.arg("--disable-pip-version-check").env("PIP_ROOT_USER_ACTION", "ignore");
+        run(pip.arg("--target").arg(&draft).args(CUDA_WHEELS))?;
+        fs::rename(draft, &prefix)?;
+    }
+    Ok(prefix.join("nvidia/cu13"))
+}
+
+/// Renames the library into place, since another run may be using the old one.
+fn link(compiler: &mut Command, library: &Path) -> Result<PathBuf> {
+    let draft = draft_of(library);
+    run(compiler.arg("-o").arg(&draft))?;
+    fs::rename(draft, library)?;
+    Ok(library.to_owned())
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(SOURCES).join(name)
+}
+
+/// Makes a folder under cargo's target directory.
+fn folder(name: &str) -> Result<PathBuf> {
+    let this = env::current_exe()?;
+    let folder = this.ancestors().nth(2).ok_or("xtask has no folder")?.join("hip").join(name);
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_root_without_headers_is_passed_over() {
+        let dir = tempfile::tempdir().unwrap();
+        let roots = ["empty", "first", "second"].map(|name| dir.path().join(name));
+        for root in &roots[1..] {
+            fs::create_dir_all(root.join("include/hip")).unwrap();
+            fs::write(root.join("include/hip/hip_runtime_api.h"), "").unwrap();
+        }
+        assert_eq!(first_with_headers(roots.clone()).as_ref(), Some(&roots[1]));
+        assert_eq!(first_with_headers([roots[0].clone(), PathBuf::new()]), None);
+    }
+}
