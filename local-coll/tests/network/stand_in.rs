@@ -41,7 +41,7 @@ pub(crate) enum Quirk {
     Notices,
     /// A closed connection never shows.
     Silent,
-    /// As `Silent`, but a receive that has begun ends with garbage when its sender is aborted.
+    /// As `Silent`, but once the sender is aborted, all work with it ends, and receives get garbage.
     /// That rank's large sends stop midway, for the abort to find them there.
     Garbles { is_sender: bool },
 }
@@ -267,6 +267,13 @@ fn exchange(mut lanes: Vec<(Way, Arc<UnixStream>, VecDeque<Frame>)>, quirk: Quir
                         waits.push(libc::pollfd { fd: socket.as_raw_fd(), events, revents: 0 });
                         break;
                     }
+                    Err(_) if quirk == (Quirk::Garbles { is_sender: false }) => {
+                        if !way.is_out {
+                            // SAFETY: the launch was given that range.
+                            unsafe { frame.ptr.as_ptr().write_bytes(GARBAGE, frame.len) };
+                        }
+                        frames.pop_front();
+                    }
                     Err(_) => {
                         on.is_broken.store(quirk == Quirk::Notices, SeqCst);
                         break;
@@ -310,10 +317,6 @@ impl Frame {
                 libc::recv(fd, at.cast(), left, flags)
             } {
                 ..0 => return Err(io::Error::last_os_error().kind()),
-                0 if self.done >= HEADER && matches!(quirk, Quirk::Garbles { .. }) => {
-                    at.write_bytes(GARBAGE, left);
-                    left
-                }
                 0 => return Err(io::ErrorKind::UnexpectedEof),
                 moved => moved.cast_unsigned(),
             }
