@@ -27,7 +27,7 @@ impl Device {
         Self(Arc::new(Inner { backend: Box::new(backend), spare_events: Mutex::default() }))
     }
 
-    /// The backend's short name: `host`, `cuda`, or that of a backend of your own.
+    /// The backend's short name: `host`, `cuda`, `rocm`, or that of a backend of your own.
     pub fn backend_name(&self) -> &'static str {
         self.backend().name()
     }

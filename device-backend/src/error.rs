@@ -105,6 +105,21 @@ impl Error {
     }
 }
 
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+impl Error {
+    pub(crate) fn out_of_device_memory(len: usize, now: Result<crate::MemoryInfo>) -> Self {
+        Self::OutOfMemory { kind: "device", asked: len as u64, free: now.map_or(0, |it| it.free) }
+    }
+
+    pub(crate) fn per_thread_stream() -> Self {
+        Self::Invalid(
+            "the per-thread default stream is a different stream on each thread, so it can't be \
+             adopted; create a stream and pass that"
+                .into(),
+        )
+    }
+}
+
 /// An error that hands back what the failed call had taken. `?` turns it into the plain error.
 pub struct Failed<T, E = Error> {
     error: E,

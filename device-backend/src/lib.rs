@@ -26,7 +26,7 @@
 //!   many small copies ([`Stream::copy_spans_raw`]) and for reductions ([`Stream::reduce_raw`]),
 //!   memory that other processes can reach ([`Exported`]), direct file I/O ([`DirectFile`]) and
 //!   the vendor's collective library ([`Communicator`]).
-//! - **Drivers load at run time.** A binary built with `cuda` starts on any Linux machine.
+//! - **Drivers load at run time.** A binary built with `cuda` or `rocm` starts on any Linux machine.
 //! - **The host is a real backend.** Its streams run on threads of their own, so code that is
 //!   wrongly ordered goes wrong without a GPU too.
 //!
@@ -35,6 +35,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 //! | `testing` | The conformance suite, and a backend that injects delays and failures |
 
@@ -59,7 +60,7 @@ mod host;
 mod host_fn;
 mod ipc;
 mod mapping;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "rocm"))]
 mod nccl;
 mod op;
 mod operation;
@@ -68,6 +69,8 @@ mod pinned;
 mod reclaim;
 mod reduce;
 mod reservation;
+#[cfg(feature = "rocm")]
+mod rocm;
 mod select;
 mod size;
 mod spans;
@@ -76,6 +79,8 @@ mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod transfer;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod vendor;
 
 pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
 pub use buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut};

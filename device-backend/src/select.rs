@@ -1,6 +1,9 @@
 //! Choosing a backend. This is the one place that knows which are compiled in.
 
-use std::{env, sync::OnceLock};
+use std::{
+    env,
+    sync::{Once, OnceLock},
+};
 
 use crate::{Device, Error, Result, host::Host};
 
@@ -13,29 +16,46 @@ impl Device {
     ///
     /// Fails if the forced backend has no device, or if a device is there but can't be opened.
     pub fn auto() -> Result<Self> {
+        Self::auto_nth(0)
+    }
+
+    /// The device with this ordinal, such as a local rank, of the backend that [`auto`](Self::auto)
+    /// takes. The host answers for every ordinal.
+    ///
+    /// # Errors
+    ///
+    /// As for `auto`, and [`Error::NoSuchDevice`] for an ordinal past the last GPU.
+    pub fn auto_nth(ordinal: usize) -> Result<Self> {
         let forced = env::var_os("MEMLANE_BACKEND").unwrap_or_default();
         match forced.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-            "" | "auto" => Self::first_available(),
+            "" | "auto" => Self::first_available(ordinal),
             "host" => Ok(Self::host()),
-            "cuda" => Self::cuda(0),
-            "rocm" => Err(not_compiled_in("rocm")),
+            "cuda" => Self::cuda(ordinal),
+            "rocm" => Self::rocm(ordinal),
             other => Err(Error::Invalid(format!(
                 "MEMLANE_BACKEND is {other:?}; set it to cuda, rocm or host, or unset it"
             ))),
         }
     }
 
-    fn first_available() -> Result<Self> {
-        match Self::cuda(0) {
-            Err(error @ Error::Unavailable { .. }) => {
-                if cfg!(feature = "cuda") {
-                    static LOGGED: std::sync::Once = std::sync::Once::new();
-                    LOGGED.call_once(|| tracing::warn!(%error, "using the host backend"));
-                }
-                Ok(Self::host())
+    fn first_available(ordinal: usize) -> Result<Self> {
+        let compiled_in = [
+            cfg!(feature = "cuda").then_some(Self::cuda as fn(_) -> _),
+            cfg!(feature = "rocm").then_some(Self::rocm as fn(_) -> _),
+        ];
+        let mut errors = Vec::new();
+        for open in compiled_in.into_iter().flatten() {
+            match open(ordinal) {
+                Err(error @ Error::Unavailable { .. }) => errors.push(error.to_string()),
+                opened => return opened,
             }
-            opened => opened,
         }
+        if !errors.is_empty() {
+            static LOGGED: Once = Once::new();
+            let error = errors.join(". ");
+            LOGGED.call_once(|| tracing::warn!(%error, "using the host backend"));
+        }
+        Ok(Self::host())
     }
 
     /// The host: device memory is ordinary memory, and each stream is a thread.
@@ -52,18 +72,47 @@ impl Device {
     /// [`Error::NoSuchDevice`] for an ordinal past the last.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return crate::cuda::open(ordinal);
+        return open_once("cuda", ordinal, crate::cuda::Cuda::new);
         #[cfg(not(feature = "cuda"))]
-        {
-            let _ = ordinal;
-            Err(not_compiled_in("cuda"))
-        }
+        not_compiled_in("cuda", ordinal)
+    }
+
+    /// The AMD GPU with this ordinal. `MEMLANE_HIP_LIBRARY` can hold the path of HIP's runtime.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] without the `rocm` feature, the runtime or a card, and
+    /// [`Error::NoSuchDevice`] for an ordinal past the last.
+    pub fn rocm(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "rocm")]
+        return open_once("rocm", ordinal, crate::rocm::Rocm::new);
+        #[cfg(not(feature = "rocm"))]
+        not_compiled_in("rocm", ordinal)
     }
 }
 
-fn not_compiled_in(backend: &str) -> Error {
-    Error::Unavailable {
+/// Every handle to a GPU must be equal, so that their memory mixes.
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+fn open_once<B: crate::backend::Backend>(
+    backend: &'static str,
+    ordinal: usize,
+    open: fn(usize) -> Result<B>,
+) -> Result<Device> {
+    use std::{
+        collections::{BTreeMap, btree_map::Entry},
+        sync::Mutex,
+    };
+    static OPEN: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
+    Ok(match crate::sync::lock(&OPEN).entry((backend, ordinal)) {
+        Entry::Occupied(entry) => entry.get().clone(),
+        Entry::Vacant(entry) => entry.insert(Device::from_backend(open(ordinal)?)).clone(),
+    })
+}
+
+#[cfg(not(all(feature = "cuda", feature = "rocm")))]
+fn not_compiled_in(backend: &str, _ordinal: usize) -> Result<Device> {
+    Err(Error::Unavailable {
         backend: backend.into(),
         reason: format!("this program was built without the `{backend}` feature"),
-    }
+    })
 }

@@ -46,7 +46,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// Refuses a stream of another device or context, and CUDA's per-thread default stream, whose
+    /// Refuses a stream of another device or context, and the per-thread default stream, whose
     /// handle names a different stream on each thread.
     ///
     /// # Safety

@@ -45,6 +45,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
 
 mod board;
 mod call;

@@ -56,6 +56,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `shm` | `Pool::shared`, whose blocks other processes resolve by a handle |
 
 mod error;

@@ -32,6 +32,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
 
 mod access;
 mod attach;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::context::Context;
 use crate::{
     Result,
-    nccl::{Loader, Names, Vendor},
+    nccl::{Loader, Vendor},
+    vendor::Names,
 };
 
 static NCCL: Loader = Loader::new(Names {
@@ -13,6 +14,7 @@ static NCCL: Loader = Loader::new(Names {
     setting: "MEMLANE_NCCL_LIBRARY",
     // The first is the only name that pip's wheels ship.
     files: &["libnccl.so.2", "libnccl.so"],
+    toolkit: None,
     in_wheel: "nvidia/nccl/lib",
 });
 

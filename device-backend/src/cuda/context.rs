@@ -6,9 +6,9 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUstreamCaptu
 
 use super::{
     OUT_OF_MEMORY,
-    driver::{Driver, cu, unavailable},
+    driver::{Driver, unavailable},
 };
-use crate::{Error, MemoryInfo, Result};
+use crate::{Error, MemoryInfo, Result, vendor::checked};
 
 /// Retained for the life of the process.
 pub(super) struct Context {
@@ -28,7 +28,7 @@ impl Context {
         let driver = Driver::get()?;
         let mut count = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(driver, cuDeviceGetCount(&raw mut count)) }?;
+        unsafe { checked!(driver, cuDeviceGetCount(&raw mut count)) }?;
         let count = usize::try_from(count).unwrap_or(0);
         if count == 0 {
             return Err(unavailable("the driver finds no card; check CUDA_VISIBLE_DEVICES".into()));
@@ -39,10 +39,10 @@ impl Context {
         let (mut device, mut version, mut handle, mut name) = (0, 0, ptr::null_mut(), [0u8; 256]);
         // SAFETY: the pointers are to locals, and `name` has room for a NUL besides.
         unsafe {
-            cu!(driver, cuDeviceGet(&raw mut device, index))?;
-            cu!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-            cu!(driver, cuDriverGetVersion(&raw mut version))?;
-            cu!(driver, cuDevicePrimaryCtxRetain(&raw mut handle, device))?;
+            checked!(driver, cuDeviceGet(&raw mut device, index))?;
+            checked!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            checked!(driver, cuDriverGetVersion(&raw mut version))?;
+            checked!(driver, cuDevicePrimaryCtxRetain(&raw mut handle, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let (major, minor) = (version / 1000, version % 1000 / 10);
@@ -55,7 +55,7 @@ impl Context {
         let (driver, mut value) = (self.driver, 0);
         // SAFETY: the pointer is to a local.
         let asked = unsafe {
-            cu!(driver, cuDeviceGetAttribute(&raw mut value, attribute as u32, self.device))
+            checked!(driver, cuDeviceGetAttribute(&raw mut value, attribute as u32, self.device))
         };
         asked.is_ok() && value != 0
     }
@@ -63,18 +63,16 @@ impl Context {
     pub(super) fn memory_info(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
-        self.enter(|d| unsafe { cu!(d, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+        self.enter(|d| unsafe { checked!(d, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
         Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
     /// Gives the driver's "out of memory" its numbers.
     pub(super) fn explain(&self, error: Error, asked: usize) -> Error {
         match error {
-            Error::Driver { code: OUT_OF_MEMORY, .. } => Error::OutOfMemory {
-                kind: "device",
-                asked: asked as u64,
-                free: self.memory_info().map_or(0, |info| info.free),
-            },
+            Error::Driver { code: OUT_OF_MEMORY, .. } => {
+                Error::out_of_device_memory(asked, self.memory_info())
+            }
             other => other,
         }
     }
@@ -88,9 +86,9 @@ impl Context {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the pointers are to locals, and both contexts are alive.
         unsafe {
-            cu!(driver, cuCtxGetCurrent(&raw mut before))?;
+            checked!(driver, cuCtxGetCurrent(&raw mut before))?;
             if before != self.handle {
-                cu!(driver, cuCtxSetCurrent(self.handle))?;
+                checked!(driver, cuCtxSetCurrent(self.handle))?;
             }
             let exchanged = (driver.cuThreadExchangeStreamCaptureMode)(&raw mut mode) == 0;
             let result = calls(driver);

@@ -1,8 +1,7 @@
 //! The driver's functions, resolved at run time.
 //!
 //! cudarc gives the types and constants, but not the calls: how it loads the driver is the user's
-//! choice, it panics on a missing symbol, and its result type is an enum that newer drivers'
-//! codes don't fit. Here results are plain integers.
+//! choice, and it panics on a missing symbol.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
@@ -19,40 +18,15 @@ use super::{
     ipc::Handle,
     virtual_memory::{Access, Properties},
 };
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    vendor::{checked, functions},
+};
 
 /// A `CUresult`.
 pub(super) type Code = c_int;
 
-/// Calls a function in the table, and turns its code into a `Result` that names it.
-macro_rules! cu {
-    ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $driver.check(stringify!($function), ($driver.$function)($($argument),*))
-    };
-}
-pub(super) use cu;
-
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
-        #[expect(non_snake_case, reason = "the driver's own names")]
-        pub(super) struct Driver {
-            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> Code,)*
-            _library: Library,
-        }
-
-        impl Driver {
-            fn resolve(library: Library) -> Result<Self, &'static str> {
-                Ok(Self {
-                    // SAFETY: the signature is the one in `cuda.h`, and the table keeps the library.
-                    $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)*
-                    _library: library,
-                })
-            }
-        }
-    };
-}
-
-functions! {
+functions!(Driver {
     cuInit(c_uint);
     cuGetErrorString(Code, *mut *const c_char);
     cuDriverGetVersion(*mut c_int);
@@ -105,7 +79,7 @@ functions! {
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
         *mut *mut c_void, *mut *mut c_void
     );
-}
+});
 
 impl Driver {
     /// The initialised driver. The first call's outcome stands for the life of the process.
@@ -125,9 +99,7 @@ impl Driver {
             unavailable(format!("{name} lacks {symbol}; update the NVIDIA driver"))
         })?;
         // SAFETY: no precondition.
-        if let Err(error) = unsafe { cu!(driver, cuInit(0)) } {
-            // A driver that has begun to start can't be unloaded safely.
-            std::mem::forget(driver);
+        if let Err(error) = unsafe { checked!(driver, cuInit(0)) } {
             return Err(unavailable(format!("{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES")));
         }
         Ok(driver)

@@ -11,10 +11,9 @@ mod kernels;
 mod virtual_memory;
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use context::Context;
@@ -22,33 +21,26 @@ use cudarc::driver::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUevent, CUevent_flags, CUresult,
     CUstream, CUstream_flags,
 };
-use driver::{Code, Driver, cu};
+use driver::{Code, Driver};
 
 use crate::{
-    Address, Device, DevicePtr, Error, MemoryInfo, RawStream, Result,
+    Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
     backend::{Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
     mapping,
     nccl::Nccl,
-    sync::{self, lock},
+    sync,
+    vendor::{ByHandle, Handles, checked},
 };
 
 const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
 const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
 const PER_THREAD_STREAM: RawStream = RawStream(2);
 
-/// Opens a GPU once, so that every handle to it is equal and their memory mixes.
-pub(crate) fn open(ordinal: usize) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-    Ok(match lock(&OPEN).entry(ordinal) {
-        Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => entry.insert(Device::from_backend(Cuda::new(ordinal)?)).clone(),
-    })
-}
-
-struct Cuda {
+pub(crate) struct Cuda {
     context: Arc<Context>,
     mapper: Option<virtual_memory::Mapper>,
     kernels: Option<kernels::Loaded>,
+    ipc: ByHandle<Context>,
     nccl: Nccl<Arc<Context>>,
 }
 
@@ -61,13 +53,14 @@ fn cu_event(event: RawEvent) -> CUevent {
 }
 
 impl Cuda {
-    fn new(ordinal: usize) -> Result<Self> {
+    pub(crate) fn new(ordinal: usize) -> Result<Self> {
         let context = Arc::new(Context::open(ordinal)?);
         let kernels = kernels::Loaded::new(&context)
             .inspect_err(|error| tracing::warn!(%error, "small spans will be copied one by one"));
         Ok(Self {
             mapper: virtual_memory::Mapper::new(&context),
             kernels: kernels.ok(),
+            ipc: ByHandle(context.clone()),
             nccl: Nccl(context.clone()),
             context,
         })
@@ -102,24 +95,19 @@ unsafe impl Backend for Cuda {
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
-        let mut ptr = 0;
-        // The driver rounds the length up without looking for overflow.
-        let capped = len.min(1 << 56);
-        let allocated =
-            self.context.enter(|d| unsafe { cu!(d, cuMemAlloc_v2(&raw mut ptr, capped)) });
-        allocated.map(|()| DevicePtr::new(ptr)).map_err(|error| self.context.explain(error, len))
+        self.context.alloc_block(len)
     }
 
     unsafe fn free(&self, ptr: DevicePtr, _len: usize) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuMemFree_v2(ptr.addr())) })
+        unsafe { self.context.free_block(ptr) }
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<DevicePtr> {
         let (host, mut ptr) = (host.as_ptr().cast(), 0);
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         let registered = self.context.enter(|d| unsafe {
-            cu!(d, cuMemHostRegister_v2(host, len, flags))?;
-            cu!(d, cuMemHostGetDevicePointer_v2(&raw mut ptr, host, 0))
+            checked!(d, cuMemHostRegister_v2(host, len, flags))?;
+            checked!(d, cuMemHostGetDevicePointer_v2(&raw mut ptr, host, 0))
                 .inspect_err(|_| _ = (d.cuMemHostUnregister)(host))
         });
         registered.map(|()| DevicePtr::new(ptr)).map_err(|error| match error {
@@ -129,26 +117,23 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuMemHostUnregister(host.as_ptr().cast())) })
+        self.context.enter(|d| unsafe { checked!(d, cuMemHostUnregister(host.as_ptr().cast())) })
     }
 
     fn create_stream(&self) -> Result<RawStream> {
         let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        self.context.enter(|d| unsafe { cu!(d, cuStreamCreate(&raw mut stream, flags)) })?;
+        self.context.enter(|d| unsafe { checked!(d, cuStreamCreate(&raw mut stream, flags)) })?;
         Ok(RawStream(stream.expose_provenance()))
     }
 
     unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
         if stream == PER_THREAD_STREAM {
-            return Err(Error::Invalid(
-                "the per-thread default stream is a different stream on each thread, so it can't \
-                 be adopted; create a stream and pass that"
-                    .into(),
-            ));
+            return Err(Error::per_thread_stream());
         }
         let mut context = ptr::null_mut();
-        self.context
-            .enter(|d| unsafe { cu!(d, cuStreamGetCtx(cu_stream(stream), &raw mut context)) })?;
+        self.context.enter(|d| unsafe {
+            checked!(d, cuStreamGetCtx(cu_stream(stream), &raw mut context))
+        })?;
         if context == self.context.handle {
             return Ok(());
         }
@@ -157,32 +142,33 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuStreamDestroy_v2(cu_stream(stream))) })
+        self.context.enter(|d| unsafe { checked!(d, cuStreamDestroy_v2(cu_stream(stream))) })
     }
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
-        self.wait(|d| unsafe { cu!(d, cuStreamSynchronize(cu_stream(stream))) })
+        self.wait(|d| unsafe { checked!(d, cuStreamSynchronize(cu_stream(stream))) })
     }
 
     fn create_event(&self) -> Result<RawEvent> {
         // Not `CU_EVENT_BLOCKING_SYNC`: with 56 such events ahead of a busy stream, recording one
         // more blocks the thread that queues the work.
         let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        self.context.enter(|d| unsafe { cu!(d, cuEventCreate(&raw mut event, flags)) })?;
+        self.context.enter(|d| unsafe { checked!(d, cuEventCreate(&raw mut event, flags)) })?;
         Ok(RawEvent(event.expose_provenance()))
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuEventDestroy_v2(cu_event(event))) })
+        self.context.enter(|d| unsafe { checked!(d, cuEventDestroy_v2(cu_event(event))) })
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuEventRecord(cu_event(event), cu_stream(stream))) })
+        self.context
+            .enter(|d| unsafe { checked!(d, cuEventRecord(cu_event(event), cu_stream(stream))) })
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let (stream, event) = (cu_stream(stream), cu_event(event));
-        self.context.enter(|d| unsafe { cu!(d, cuStreamWaitEvent(stream, event, 0)) })
+        self.context.enter(|d| unsafe { checked!(d, cuStreamWaitEvent(stream, event, 0)) })
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
@@ -203,17 +189,17 @@ unsafe impl Backend for Cuda {
         self.context.enter(|d| unsafe {
             match (dst, src) {
                 (Device(dst), Host(src)) => {
-                    cu!(d, cuMemcpyHtoDAsync_v2(dst.addr(), src.cast(), len, stream))
+                    checked!(d, cuMemcpyHtoDAsync_v2(dst.addr(), src.cast(), len, stream))
                 }
                 (Host(dst), Device(src)) => {
-                    cu!(d, cuMemcpyDtoHAsync_v2(dst.cast(), src.addr(), len, stream))
+                    checked!(d, cuMemcpyDtoHAsync_v2(dst.cast(), src.addr(), len, stream))
                 }
                 (Device(dst), Device(src)) => {
-                    cu!(d, cuMemcpyDtoDAsync_v2(dst.addr(), src.addr(), len, stream))
+                    checked!(d, cuMemcpyDtoDAsync_v2(dst.addr(), src.addr(), len, stream))
                 }
                 (Host(dst), Host(src)) => {
                     let [dst, src] = [dst, src].map(|ptr| DevicePtr::of_host(ptr).addr());
-                    cu!(d, cuMemcpyAsync(dst, src, len, stream))
+                    checked!(d, cuMemcpyAsync(dst, src, len, stream))
                 }
             }
         })
@@ -221,7 +207,8 @@ unsafe impl Backend for Cuda {
 
     unsafe fn fill(&self, stream: RawStream, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
         let stream = cu_stream(stream);
-        self.context.enter(|d| unsafe { cu!(d, cuMemsetD8Async(dst.addr(), byte, len, stream)) })
+        self.context
+            .enter(|d| unsafe { checked!(d, cuMemsetD8Async(dst.addr(), byte, len, stream)) })
     }
 
     unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()> {
@@ -231,7 +218,7 @@ unsafe impl Backend for Cuda {
         }
         let (stream, function) = (cu_stream(stream), Box::into_raw(Box::new(function)));
         self.context
-            .enter(|d| unsafe { cu!(d, cuLaunchHostFunc(stream, Some(run), function.cast())) })
+            .enter(|d| unsafe { checked!(d, cuLaunchHostFunc(stream, Some(run), function.cast())) })
             // SAFETY: nothing was queued, so the box is still ours.
             .inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
     }
@@ -245,7 +232,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {
-        Some(self)
+        Some(&self.ipc)
     }
 
     fn collectives(&self) -> Option<&dyn Collectives> {

@@ -7,8 +7,8 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as SUPPORTED,
 };
 
-use super::{OUT_OF_MEMORY, context::Context, driver::cu};
-use crate::{DevicePtr, Error, Result, backend::VirtualMemory};
+use super::{OUT_OF_MEMORY, context::Context};
+use crate::{DevicePtr, Error, Result, backend::VirtualMemory, vendor::checked};
 
 /// A `CUmemAllocationProp`. cudarc's own has other field names from one CUDA version to the next.
 #[repr(C)]
@@ -67,7 +67,7 @@ impl Mapper {
         let mut page = 0;
         // SAFETY: the pointers are to locals. The last argument asks for the minimum.
         let asked = context.enter(|d| unsafe {
-            cu!(d, cuMemGetAllocationGranularity(&raw mut page, &raw const properties, 0))
+            checked!(d, cuMemGetAllocationGranularity(&raw mut page, &raw const properties, 0))
         });
         asked.ok().map(|()| Self { context: context.clone(), properties, page })
     }
@@ -84,7 +84,7 @@ unsafe impl VirtualMemory for Mapper {
         let mut ptr = 0;
         match self
             .context
-            .enter(|d| unsafe { cu!(d, cuMemAddressReserve(&raw mut ptr, len, 0, 0, 0)) })
+            .enter(|d| unsafe { checked!(d, cuMemAddressReserve(&raw mut ptr, len, 0, 0, 0)) })
         {
             Ok(()) => Ok(DevicePtr::new(ptr)),
             // A length past the address space is an "invalid value".
@@ -94,25 +94,25 @@ unsafe impl VirtualMemory for Mapper {
     }
 
     unsafe fn unreserve(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuMemAddressFree(ptr.addr(), len)) })
+        self.context.enter(|d| unsafe { checked!(d, cuMemAddressFree(ptr.addr(), len)) })
     }
 
     unsafe fn map(&self, ptr: DevicePtr, len: usize) -> Result<()> {
         let (access, mut memory) =
             (Access { location: self.properties.location, flags: READ_WRITE }, 0);
         let mapped = self.context.enter(|d| unsafe {
-            cu!(d, cuMemCreate(&raw mut memory, len, ptr::from_ref(&self.properties), 0))?;
-            let mapped = cu!(d, cuMemMap(ptr.addr(), len, 0, memory, 0));
+            checked!(d, cuMemCreate(&raw mut memory, len, ptr::from_ref(&self.properties), 0))?;
+            let mapped = checked!(d, cuMemMap(ptr.addr(), len, 0, memory, 0));
             // The mapping keeps the memory, so unmapping alone gives it back.
             (d.cuMemRelease)(memory);
             mapped?;
-            cu!(d, cuMemSetAccess(ptr.addr(), len, &raw const access, 1))
+            checked!(d, cuMemSetAccess(ptr.addr(), len, &raw const access, 1))
                 .inspect_err(|_| _ = (d.cuMemUnmap)(ptr.addr(), len))
         });
         mapped.map_err(|error| self.context.explain(error, len))
     }
 
     unsafe fn unmap(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        self.context.enter(|d| unsafe { cu!(d, cuMemUnmap(ptr.addr(), len)) })
+        self.context.enter(|d| unsafe { checked!(d, cuMemUnmap(ptr.addr(), len)) })
     }
 }

@@ -1,4 +1,4 @@
-//! The library's functions, resolved at run time, with plain integers for results.
+//! The library's functions, resolved at run time.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
@@ -6,8 +6,11 @@ use std::{
     sync::OnceLock,
 };
 
-use super::{Names, unsupported};
-use crate::{CommunicatorId, DevicePtr, Error, Result};
+use super::unsupported;
+use crate::{
+    CommunicatorId, DevicePtr, Error, Result,
+    vendor::{Names, checked, functions},
+};
 
 /// `ncclInProgress`: the call goes on in a thread of the library's.
 const IN_PROGRESS: c_int = 7;
@@ -45,52 +48,26 @@ impl Config {
     };
 }
 
-/// Calls a function in the table, and turns its code into a `Result` that names it.
-macro_rules! nccl {
-    ($library:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $library.check(stringify!($function), ($library.$function)($($argument),*))
-    };
-}
-pub(super) use nccl;
-
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
-        #[expect(non_snake_case, reason = "the library's own names")]
-        pub(super) struct Library {
-            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        impl Library {
-            fn resolve(library: &'static libloading::Library) -> Result<Self, &'static str> {
-                Ok(Self {
-                    // SAFETY: the signature is the one in `nccl.h`, and the library stays loaded.
-                    $($name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,)*
-                })
-            }
-        }
-    };
-}
-
 // Device addresses and streams are pointers in C, which are passed as integers of their width are.
-functions! {
-    ncclGetVersion(*mut c_int) -> c_int;
-    ncclGetUniqueId(*mut Id) -> c_int;
+functions!(Library {
+    ncclGetVersion(*mut c_int);
+    ncclGetUniqueId(*mut Id);
     ncclGetErrorString(c_int) -> *const c_char;
-    ncclCommInitRankConfig(*mut Comm, c_int, Id, c_int, *mut Config) -> c_int;
-    ncclCommGetAsyncError(Comm, *mut c_int) -> c_int;
-    ncclCommAbort(Comm) -> c_int;
-    ncclCommFinalize(Comm) -> c_int;
-    ncclCommDestroy(Comm) -> c_int;
-    ncclGroupStart() -> c_int;
-    ncclGroupEnd() -> c_int;
-    ncclSend(DevicePtr, usize, c_int, c_int, Comm, usize) -> c_int;
-    ncclRecv(DevicePtr, usize, c_int, c_int, Comm, usize) -> c_int;
-    ncclAllReduce(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize) -> c_int;
-    ncclReduce(DevicePtr, DevicePtr, usize, c_int, c_int, c_int, Comm, usize) -> c_int;
-    ncclReduceScatter(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize) -> c_int;
-    ncclAllGather(DevicePtr, DevicePtr, usize, c_int, Comm, usize) -> c_int;
-    ncclBroadcast(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize) -> c_int;
-}
+    ncclCommInitRankConfig(*mut Comm, c_int, Id, c_int, *mut Config);
+    ncclCommGetAsyncError(Comm, *mut c_int);
+    ncclCommAbort(Comm);
+    ncclCommFinalize(Comm);
+    ncclCommDestroy(Comm);
+    ncclGroupStart();
+    ncclGroupEnd();
+    ncclSend(DevicePtr, usize, c_int, c_int, Comm, usize);
+    ncclRecv(DevicePtr, usize, c_int, c_int, Comm, usize);
+    ncclAllReduce(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize);
+    ncclReduce(DevicePtr, DevicePtr, usize, c_int, c_int, c_int, Comm, usize);
+    ncclReduceScatter(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize);
+    ncclAllGather(DevicePtr, DevicePtr, usize, c_int, Comm, usize);
+    ncclBroadcast(DevicePtr, DevicePtr, usize, c_int, c_int, Comm, usize);
+});
 
 impl Library {
     /// A call that is still in progress has not failed.
@@ -117,8 +94,7 @@ impl Loader {
 
     pub(super) fn get(&self) -> Result<&Library> {
         let load = || {
-            // It starts threads of its own, so it is never unloaded.
-            let library = Box::leak(Box::new(self.names.open().map_err(unsupported)?));
+            let library = self.names.open().map_err(unsupported)?;
             let unfit = |why| {
                 let Names { product, setting, .. } = self.names;
                 unsupported(format!(
@@ -130,7 +106,7 @@ impl Loader {
                 Library::resolve(library).map_err(|symbol| unfit(format!("lacks {symbol}")))?;
             let mut version = 0;
             // SAFETY: the pointer is to a local.
-            unsafe { nccl!(library, ncclGetVersion(&raw mut version)) }?;
+            unsafe { checked!(library, ncclGetVersion(&raw mut version)) }?;
             match version {
                 OLDEST.. => Ok(library),
                 _ => Err(unfit(format!("is version {}.{}", version / 10000, version / 100 % 100))),
@@ -145,7 +121,13 @@ mod tests {
     use super::*;
 
     fn reason(files: &'static [&'static str]) -> String {
-        let names = Names { product: "XCCL", setting: "XCCL_PATH", files, in_wheel: "xccl/lib" };
+        let names = Names {
+            product: "XCCL",
+            setting: "XCCL_PATH",
+            files,
+            toolkit: None,
+            in_wheel: "xccl/lib",
+        };
         match Loader::new(names).get() {
             Err(Error::Unsupported { reason, .. }) => reason,
             _ => panic!("{files:?} passed for the library"),

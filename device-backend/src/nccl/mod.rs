@@ -1,7 +1,6 @@
 //! The collective ability on NCCL's interface, which RCCL has too.
 
 mod library;
-mod search;
 
 use std::{
     env,
@@ -11,14 +10,14 @@ use std::{
 };
 
 pub(crate) use library::Loader;
-use library::{Config, Id, Library, nccl};
-pub(crate) use search::Names;
+use library::{Config, Id, Library};
 
 use crate::{
     CommunicatorId, DType, Error, Op, Operation, RawStream, Result,
     ability::COLLECTIVES,
     backend::{Collectives, RawCommunicator},
     sync::doze_until,
+    vendor::checked,
 };
 
 /// How long a communicator gets to close in good order, before it is aborted.
@@ -93,28 +92,28 @@ unsafe fn add(l: &Library, comm: *mut c_void, stream: usize, operation: Operatio
     unsafe {
         match operation {
             Operation::Send { src, len, peer } => {
-                nccl!(l, ncclSend(src, len, BYTE, int(peer), comm, stream))
+                checked!(l, ncclSend(src, len, BYTE, int(peer), comm, stream))
             }
             Operation::Recv { dst, len, peer } => {
-                nccl!(l, ncclRecv(dst, len, BYTE, int(peer), comm, stream))
+                checked!(l, ncclRecv(dst, len, BYTE, int(peer), comm, stream))
             }
             Operation::AllReduce { src, dst, count, dtype, op } => {
                 let (dtype, op) = codes(dtype, op)?;
-                nccl!(l, ncclAllReduce(src, dst, count, dtype, op, comm, stream))
+                checked!(l, ncclAllReduce(src, dst, count, dtype, op, comm, stream))
             }
             Operation::Reduce { src, dst, count, dtype, op, root } => {
                 let (dtype, op) = codes(dtype, op)?;
-                nccl!(l, ncclReduce(src, dst, count, dtype, op, int(root), comm, stream))
+                checked!(l, ncclReduce(src, dst, count, dtype, op, int(root), comm, stream))
             }
             Operation::ReduceScatter { src, dst, count, dtype, op } => {
                 let (dtype, op) = codes(dtype, op)?;
-                nccl!(l, ncclReduceScatter(src, dst, count, dtype, op, comm, stream))
+                checked!(l, ncclReduceScatter(src, dst, count, dtype, op, comm, stream))
             }
             Operation::AllGather { src, dst, len } => {
-                nccl!(l, ncclAllGather(src, dst, len, BYTE, comm, stream))
+                checked!(l, ncclAllGather(src, dst, len, BYTE, comm, stream))
             }
             Operation::Broadcast { src, dst, len, root } => {
-                nccl!(l, ncclBroadcast(src, dst, len, BYTE, int(root), comm, stream))
+                checked!(l, ncclBroadcast(src, dst, len, BYTE, int(root), comm, stream))
             }
         }
     }
@@ -128,7 +127,7 @@ unsafe fn add(l: &Library, comm: *mut c_void, stream: usize, operation: Operatio
 unsafe impl<V: Vendor> Collectives for Nccl<V> {
     fn unique_id(&self) -> Result<CommunicatorId> {
         let mut id = Id([0; _]);
-        self.enter(|l| unsafe { nccl!(l, ncclGetUniqueId(&raw mut id)) })?;
+        self.enter(|l| unsafe { checked!(l, ncclGetUniqueId(&raw mut id)) })?;
         Ok(id.0)
     }
 
@@ -144,7 +143,7 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
         let (mut comm, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
         let (id, rank, size) = (Id(*id), int(rank), int(size));
         self.enter(|l| unsafe {
-            nccl!(l, ncclCommInitRankConfig(&raw mut comm, size, id, rank, &raw mut config))
+            checked!(l, ncclCommInitRankConfig(&raw mut comm, size, id, rank, &raw mut config))
                 .inspect_err(|_| _ = (!comm.is_null()).then(|| (l.ncclCommAbort)(comm)))
         })?;
         Ok(RawCommunicator(comm.expose_provenance()))
@@ -157,37 +156,37 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
         operations: &[Operation],
     ) -> Result<()> {
         self.enter(|l| unsafe {
-            nccl!(l, ncclGroupStart())?;
+            checked!(l, ncclGroupStart())?;
             let added = operations.iter().try_for_each(|&it| add(l, handle(raw), stream.0, it));
             // Even after an error, or this thread's later calls would fall into the open group.
-            added.and(nccl!(l, ncclGroupEnd()))
+            added.and(checked!(l, ncclGroupEnd()))
         })
     }
 
     unsafe fn poll(&self, raw: RawCommunicator) -> Result<bool> {
         let mut state = 0;
         self.enter(|l| {
-            unsafe { nccl!(l, ncclCommGetAsyncError(handle(raw), &raw mut state)) }?;
+            unsafe { checked!(l, ncclCommGetAsyncError(handle(raw), &raw mut state)) }?;
             l.check("the communicator", state).map(|()| state == 0)
         })
     }
 
     unsafe fn abort(&self, raw: RawCommunicator) -> Result<()> {
-        self.enter(|l| unsafe { nccl!(l, ncclCommAbort(handle(raw))) })
+        self.enter(|l| unsafe { checked!(l, ncclCommAbort(handle(raw))) })
     }
 
     unsafe fn destroy(&self, raw: RawCommunicator) -> Result<()> {
         // Destroying finalizes too, but with no deadline.
         let (start, what, timeout) = (Instant::now(), "closing a communicator", FINALIZE_FOR);
         self.enter(|l| unsafe {
-            let finalized = nccl!(l, ncclCommFinalize(handle(raw))).and_then(|()| {
+            let finalized = checked!(l, ncclCommFinalize(handle(raw))).and_then(|()| {
                 doze_until(|| match self.poll(raw)? {
                     false if start.elapsed() >= timeout => Err(Error::TimedOut { what, timeout }),
                     settled => Ok(settled),
                 })
             });
             match finalized {
-                Ok(()) => nccl!(l, ncclCommDestroy(handle(raw))),
+                Ok(()) => checked!(l, ncclCommDestroy(handle(raw))),
                 Err(error) => self.abort(raw).and(Err(error)),
             }
         })

@@ -6,7 +6,7 @@ use crate::{Result, Stream};
 
 /// Holds a stream's later work back until the gate is opened or dropped.
 ///
-/// While a CUDA stream is held, every free waits too, and so may other streams' host functions. A
+/// While a GPU's stream is held, every free waits too, and so may other streams' host functions. A
 /// gate opens by itself after 30 s, so that such a mistake fails a test instead of hanging it.
 #[derive(Debug)]
 #[must_use = "the gate opens when it is dropped"]

@@ -4,6 +4,7 @@ mod communicator;
 mod driver_lock;
 mod faults;
 mod nccl;
+mod rocm;
 mod selection;
 
 mod conformance {

@@ -30,7 +30,7 @@ fn gpu() -> Option<Device> {
     }
     // SAFETY: no precondition. The signal turns a deadlock into a failure.
     unsafe { libc::alarm(90) };
-    match Device::cuda(0).and_then(|device| device.communicator_id().map(|_| device)) {
+    match Device::auto().and_then(|device| device.communicator_id().map(|_| device)) {
         Ok(device) => return Some(device),
         Err(error @ (Error::Unavailable { .. } | Error::Unsupported { .. })) => skip(error),
         Err(error) => panic!("{error}"),
@@ -281,8 +281,16 @@ fn a_thread_allocates_and_frees_beside_a_receive_with_an_applications_lock() -> 
 
 #[test]
 fn a_wrong_setting_is_named_and_nothing_else_is_tried() {
-    if in_own_process(|it| _ = it.env("MEMLANE_NCCL_LIBRARY", "/absent/libnccl.so.2")) {
-        let Ok(device) = Device::cuda(0) else { return skip("no NVIDIA card") };
+    if in_own_process(|it| {
+        _ = it.envs(
+            ["MEMLANE_NCCL_LIBRARY", "MEMLANE_RCCL_LIBRARY"]
+                .map(|name| (name, "/absent/libnccl.so.2")),
+        )
+    }) {
+        let device = Device::auto().unwrap();
+        if device.is_host() {
+            return skip("no GPU");
+        }
         let error = device.communicator_id().unwrap_err();
         assert!(matches!(error, Error::Unsupported { .. }));
         assert!(error.to_string().contains("/absent/libnccl.so.2"), "{error}");

@@ -1,3 +1,5 @@
+use std::process::Command;
+
 use device_backend::{
     Device, Error, RawStream,
     testing::{in_own_process, skip},
@@ -11,17 +13,32 @@ fn the_forced_backend_is_the_one_under_test() {
     }
 }
 
+fn hide_cards(command: &mut Command) -> &mut Command {
+    command.envs([("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "-1")])
+}
+
 #[test]
-fn with_no_card_cuda_is_an_error_and_auto_is_the_host() {
-    if in_own_process(|it| _ = it.env("CUDA_VISIBLE_DEVICES", "").env_remove("MEMLANE_BACKEND")) {
+fn with_no_card_a_gpu_is_an_error_and_auto_is_the_host() {
+    if in_own_process(|it| _ = hide_cards(it).env_remove("MEMLANE_BACKEND")) {
         assert!(matches!(Device::cuda(0), Err(Error::Unavailable { .. })));
-        assert_eq!(Device::auto().unwrap(), Device::host());
+        assert!(matches!(Device::rocm(0), Err(Error::Unavailable { .. })));
+        assert_eq!(
+            [Device::auto().unwrap(), Device::auto_nth(3).unwrap()],
+            [(); 2].map(|()| Device::host())
+        );
     }
 }
 
 #[test]
-fn a_forced_backend_with_no_card_does_not_fall_back() {
-    if in_own_process(|it| _ = it.env("CUDA_VISIBLE_DEVICES", "").env("MEMLANE_BACKEND", "cuda")) {
+fn forced_cuda_with_no_card_does_not_fall_back() {
+    if in_own_process(|it| _ = hide_cards(it).env("MEMLANE_BACKEND", "cuda")) {
+        assert!(matches!(Device::auto(), Err(Error::Unavailable { .. })));
+    }
+}
+
+#[test]
+fn forced_rocm_with_no_card_does_not_fall_back() {
+    if in_own_process(|it| _ = hide_cards(it).env("MEMLANE_BACKEND", "rocm")) {
         assert!(matches!(Device::auto(), Err(Error::Unavailable { .. })));
     }
 }
@@ -35,20 +52,25 @@ fn an_unknown_backend_is_named() {
 
 #[test]
 fn a_bad_ordinal_is_an_error_with_the_count() {
-    if Device::cuda(0).is_err() {
-        return skip("no NVIDIA card");
+    if Device::auto().unwrap().is_host() {
+        return skip("no GPU");
     }
     for bad in [1000, usize::MAX] {
-        let error = Device::cuda(bad).unwrap_err();
+        let error = Device::auto_nth(bad).unwrap_err();
         assert!(matches!(error, Error::NoSuchDevice { ordinal, count: 1.., .. } if ordinal == bad));
     }
 }
 
 #[test]
 fn the_legacy_default_stream_is_adopted_and_the_per_thread_one_refused() {
-    let Ok(device) = Device::cuda(0) else { return skip("no NVIDIA card") };
-    // SAFETY: both default streams live as long as the context.
-    let [legacy, per_thread] = [0, 2].map(|raw| unsafe { device.adopt_stream(RawStream(raw), ()) });
+    let device = Device::auto().unwrap();
+    if device.is_host() {
+        return skip("no GPU");
+    }
+    // SAFETY: the default streams live as long as the process.
+    let [null, legacy, per_thread] =
+        [0, 1, 2].map(|raw| unsafe { device.adopt_stream(RawStream(raw), ()) });
+    null.unwrap().synchronize().unwrap();
     legacy.unwrap().synchronize().unwrap();
     assert!(per_thread.unwrap_err().to_string().contains("per-thread"));
 }

@@ -106,7 +106,7 @@ impl GroupBuilder {
     /// ```no_run
     /// use local_coll::{Device, GroupBuilder, SharedDir};
     ///
-    /// let device = Device::cuda(0)?;
+    /// let device = Device::auto()?;
     /// let group = GroupBuilder::from_env()?.rendezvous(SharedDir::new("/mnt/jobs"), &device).join()?;
     /// # Ok::<(), local_coll::Error>(())
     /// ```

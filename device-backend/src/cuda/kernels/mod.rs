@@ -10,10 +10,10 @@ use std::{
 
 use cudarc::driver::sys::{CUdevice_attribute, CUfunction};
 
-use super::{context::Context, cu_stream, driver::cu};
+use super::{context::Context, cu_stream};
 use crate::{
     Address, DevicePtr, Error, RawStream, Reduction, Result, SpanCopy, backend::Kernels,
-    driver_lock,
+    driver_lock, vendor::checked,
 };
 use reduce::Reducers;
 
@@ -57,8 +57,8 @@ impl Loaded {
         let (mut module, mut copy_spans) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: both strings end in a NUL, and the other pointers are to locals.
         context.enter(|d| unsafe {
-            cu!(d, cuModuleLoadData(&raw mut module, COPY_SPANS.as_ptr().cast()))?;
-            cu!(d, cuModuleGetFunction(&raw mut copy_spans, module, c"copy_spans".as_ptr()))
+            checked!(d, cuModuleLoadData(&raw mut module, COPY_SPANS.as_ptr().cast()))?;
+            checked!(d, cuModuleGetFunction(&raw mut copy_spans, module, c"copy_spans".as_ptr()))
         })?;
         Ok(Self { context: context.clone(), copy_spans, reducers: OnceLock::new() })
     }
@@ -114,7 +114,7 @@ unsafe impl Kernels for Loaded {
                 let (arguments, none) = (arguments.as_mut_ptr(), ptr::null_mut());
                 // SAFETY: the launch copies its arguments, and the caller vouches for the spans.
                 unsafe {
-                    cu!(
+                    checked!(
                         d,
                         cuLaunchKernel(
                             function, count, tiles, 1, THREADS, 1, 1, 0, stream, arguments, none

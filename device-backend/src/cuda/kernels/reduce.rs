@@ -7,8 +7,11 @@ use std::{
 
 use cudarc::driver::sys::CUfunction;
 
-use super::{Context, cu, cu_stream};
-use crate::{DType, Error, RawStream, Reduction, Result, ability::REDUCE, reduce::MAX_SOURCES};
+use super::{Context, cu_stream};
+use crate::{
+    DType, Error, RawStream, Reduction, Result, ability::REDUCE, reduce::MAX_SOURCES,
+    vendor::checked,
+};
 
 const PTX: &str = concat!(include_str!("reduce.ptx"), "\0");
 
@@ -40,10 +43,10 @@ impl Reducers {
         let (mut module, mut functions) = (ptr::null_mut(), [ptr::null_mut(); DTYPES.len()]);
         // SAFETY: the strings end in a NUL, and the other pointers are to locals.
         let loaded = context.enter(|d| unsafe {
-            cu!(d, cuModuleLoadData(&raw mut module, PTX.as_ptr().cast()))?;
+            checked!(d, cuModuleLoadData(&raw mut module, PTX.as_ptr().cast()))?;
             functions.iter_mut().zip(DTYPES).try_for_each(|(function, dtype)| {
                 let name = CString::new(format!("reduce_{dtype}")).unwrap_or_default();
-                cu!(d, cuModuleGetFunction(function, module, name.as_ptr()))
+                checked!(d, cuModuleGetFunction(function, module, name.as_ptr()))
             })
         });
         loaded
@@ -80,7 +83,7 @@ impl Reducers {
         let (arguments, none) = (arguments.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the launch copies its arguments, and the caller vouches for the arrays.
         context.enter(|d| unsafe {
-            cu!(
+            checked!(
                 d,
                 cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, none)
             )

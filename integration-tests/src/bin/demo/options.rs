@@ -12,7 +12,7 @@ const MOST_RANKS: usize = 256;
 
 /// Streams a model through budgets smaller than it, verifies it, and reports the speed.
 ///
-/// It uses a GPU if there is one. MEMLANE_BACKEND=host or cuda forces the choice.
+/// It uses a GPU if there is one. MEMLANE_BACKEND=host, cuda or rocm forces the choice.
 #[derive(Debug, Parser)]
 #[command(name = "demo", after_help = "Sizes read like 512MiB, '1.5 GB', 8g or plain bytes.")]
 pub(crate) struct Options {

@@ -8,26 +8,54 @@ use crate::findings::Findings;
 
 const TRIAL_LEN: usize = 1 << 20;
 
-pub(crate) fn examine(findings: &mut Findings) {
-    findings.section("Backends");
-    findings.fact("host", describe(&Device::host()));
-    for ordinal in 0.. {
-        match Device::cuda(ordinal) {
-            Ok(device) => findings.fact(&format!("cuda {ordinal}"), describe(&device)),
-            Err(Error::NoSuchDevice { .. }) if ordinal > 0 => break,
-            Err(error) => {
-                findings.fact("cuda", &error);
-                if Path::new("/proc/driver/nvidia").exists() {
-                    findings.problem(
-                        format!("NVIDIA's kernel driver is loaded, but {error}"),
-                        "Check CUDA_VISIBLE_DEVICES and that libcuda.so.1 is on the library path; \
-                         in Docker, pass --gpus all.",
-                    );
+struct Vendor {
+    backend: &'static str,
+    open: fn(usize) -> Result<Device, Error>,
+    /// It exists while the kernel's driver is loaded.
+    sign: &'static str,
+    remedy: &'static str,
+}
+
+const VENDORS: [Vendor; 2] = [
+    Vendor {
+        backend: "cuda",
+        open: Device::cuda,
+        sign: "/proc/driver/nvidia",
+        remedy: "Check CUDA_VISIBLE_DEVICES and that libcuda.so.1 is on the library path; in \
+                 Docker, pass --gpus all.",
+    },
+    Vendor {
+        backend: "rocm",
+        open: Device::rocm,
+        sign: "/dev/kfd",
+        remedy: "Install HIP's runtime and headers, and join the group `render`; in Docker, pass \
+                 --device /dev/kfd --device /dev/dri.",
+    },
+];
+
+impl Vendor {
+    fn examine(&self, findings: &mut Findings) {
+        let Self { backend, open, sign, remedy } = self;
+        for ordinal in 0.. {
+            match open(ordinal) {
+                Ok(device) => findings.fact(&format!("{backend} {ordinal}"), describe(&device)),
+                Err(Error::NoSuchDevice { .. }) if ordinal > 0 => break,
+                Err(error) => {
+                    findings.fact(backend, &error);
+                    if Path::new(sign).exists() {
+                        findings.problem(format!("{sign} is there, but {error}"), remedy);
+                    }
+                    break;
                 }
-                break;
             }
         }
     }
+}
+
+pub(crate) fn examine(findings: &mut Findings) {
+    findings.section("Backends");
+    findings.fact("host", describe(&Device::host()));
+    VENDORS.iter().for_each(|vendor| vendor.examine(findings));
 
     match Device::auto() {
         Ok(device) => {
@@ -78,15 +106,27 @@ fn abilities(findings: &mut Findings, device: &Device) {
         findings
             .problem(format!("buffers can't have stable addresses: {error}"), "Update the driver.");
     }
-    findings.ability("virtual memory", mapped);
+    findings.ability("virtual memory", mapped.map_err(reason));
     let kernels = device.has_kernels().then_some(()).ok_or("small spans are copied one by one");
     findings.ability("gather and scatter", kernels);
-    findings.ability("export to processes", device.alloc_exported(TRIAL_LEN).map(drop));
+    findings
+        .ability("export to processes", device.alloc_exported(TRIAL_LEN).map(drop).map_err(reason));
     reduce_kernel(findings, device);
     collective_library(findings, device);
 }
 
+/// The line names the ability already.
+fn reason(error: Error) -> String {
+    match error {
+        Error::Unsupported { reason, .. } => reason,
+        other => other.to_string(),
+    }
+}
+
 fn reduce_kernel(findings: &mut Findings, device: &Device) {
+    if !device.has_kernels() {
+        return findings.ability("reduce kernel", Err("reductions pass through the host"));
+    }
     let outcome = sum(device);
     if let Err(error) = &outcome {
         findings.problem(
@@ -102,14 +142,13 @@ fn collective_library(findings: &mut Findings, device: &Device) {
     // No vendor has one for the host backend, so there is nothing to change.
     if let (Err(error), false) = (&outcome, device.is_host()) {
         let remedy = match error {
-            Error::Unsupported { .. } => {
-                "Install NCCL, or set MEMLANE_NCCL_LIBRARY to the path of libnccl.so.2."
-            }
+            Error::Unsupported { reason, .. } => reason,
             _ => "Run with NCCL_DEBUG=WARN for the cause, and check NCCL_SOCKET_IFNAME.",
         };
-        findings.problem("device memory can't reach other hosts; one host needs no NCCL", remedy);
+        findings
+            .problem("device memory can't reach other hosts, which one host doesn't need", remedy);
     }
-    findings.ability("collective library", outcome);
+    findings.ability("collective library", outcome.map_err(reason));
 }
 
 fn sum(device: &Device) -> Result<(), Box<dyn std::error::Error>> {

@@ -37,7 +37,7 @@ pub(super) fn round_trip(settings: &Settings, ranks: usize) -> Result<Vec<Job>> 
     match settings.device.backend_name() {
         _ if settings.ours_only => Ok(vec![ours()?]),
         "cuda" => Ok(vec![ours()?, start("raw IPC copies, CUDA", RAW_IPC, ranks, |_, _| ())?]),
-        other => Err(format!("there is no raw peer for the {other} backend").into()),
+        other => Err(Skipped(format!("there is no raw peer for the {other} backend")).into()),
     }
 }
 

@@ -4,6 +4,7 @@ use std::{ptr, thread};
 
 use super::{
     cuda::CudaCopier,
+    hip::HipCopier,
     huge_pages::HugePages,
     work::{Batch, Direction, Span, Work},
 };
@@ -77,6 +78,7 @@ impl Link {
     pub(crate) fn new(backend: &str, len: usize) -> Result<Self> {
         let copier: Box<dyn Copier> = match backend {
             "cuda" => Box::new(CudaCopier::new(len)?),
+            "rocm" => Box::new(HipCopier::new(len)?),
             "host" => Box::new(Memcpy { host: HugePages::new(len)?, device: HugePages::new(len)? }),
             other => return Err(format!("there is no raw peer for the {other} backend").into()),
         };

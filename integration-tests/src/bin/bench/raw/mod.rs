@@ -4,6 +4,7 @@
 mod card;
 mod cuda;
 mod flags;
+mod hip;
 mod huge_pages;
 mod ipc;
 mod link;

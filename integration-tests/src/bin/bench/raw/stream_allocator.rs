@@ -8,6 +8,7 @@ use std::{
 use libloading::Library;
 
 use super::cuda::call;
+use crate::harness::Skipped;
 
 type Outcome = Result<(), String>;
 
@@ -27,7 +28,7 @@ impl StreamAllocator {
         match backend {
             "cuda" => Cuda::new(streams).map(|cuda| Self(Some(cuda))),
             "host" => Ok(Self(None)),
-            other => Err(format!("there is no raw peer for the {other} backend").into()),
+            other => Err(Skipped(format!("there is no raw peer for the {other} backend")).into()),
         }
     }
 
