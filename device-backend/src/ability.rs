@@ -11,8 +11,8 @@ use crate::{
 
 /// Addresses that are reserved apart from the memory behind them.
 ///
-/// Every address and length is a multiple of [`page_size`](Self::page_size). No method waits for
-/// running kernels, so none is called under the driver lock.
+/// Every address and length is a multiple of [`page_size`](Self::page_size). No method may keep
+/// other threads from launching while it waits for kernels, since none is called under the driver lock.
 ///
 /// # Safety
 ///

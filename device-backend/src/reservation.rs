@@ -11,7 +11,7 @@ use crate::{
 
 /// A range of device addresses, behind which memory is mapped and unmapped in pieces.
 ///
-/// Dropping it unmaps what is left, and doesn't wait for kernels. If you queue work on
+/// Dropping it unmaps what is left, and need not wait for kernels. If you queue work on
 /// [`ptr`](Self::ptr), keep the reservation until that has ended.
 ///
 /// ```
@@ -158,7 +158,7 @@ impl Reservation {
     ///
     /// # Safety
     ///
-    /// No queued work may touch the range: this doesn't wait for any.
+    /// No queued work may touch the range: this need not wait for any.
     pub unsafe fn unmap(&self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
         if range.is_empty() {

@@ -128,6 +128,8 @@ EXPORT hipError_t hipDeviceGetName(char *name, int len, int device) {
 }
 
 EXPORT hipError_t hipDeviceGetAttribute(int *value, int attribute, int device) {
+    // hipDeviceAttributeComputeCapabilityMajor. The card is of no generation of AMD's.
+    if (attribute == 23) return *value = 0, hipSuccess;
     if (attribute != VIRTUAL_MEMORY_ATTRIBUTE) return hipErrorInvalidValue;
     if (hipError_t code = mappedInit(0)) return code;
     auto supported = CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;

@@ -9,7 +9,7 @@ use std::{
 use hip_sys::hiprt::*;
 
 use super::{
-    ANY_DIRECTION, EVENT_FLAGS, LEGACY_STREAM, PER_THREAD_STREAM, REGISTER_FLAGS, gpu, ipc,
+    ANY_DIRECTION, EVENT_FLAGS, LEGACY_STREAM, PER_THREAD_STREAM, gpu, ipc, pinned,
     runtime::{self, CaptureMode, Code, Runtime},
     virtual_memory::{self, SINCE},
 };
@@ -50,12 +50,13 @@ fn facts_of_every_version() -> Vec<Fact> {
         "hipErrorNotReady" => runtime::NOT_READY,
         "hipErrorPeerAccessAlreadyEnabled" => ipc::ALREADY_ENABLED,
         "hipStreamCaptureModeRelaxed" => gpu::RELAXED,
-        "hipHostRegisterPortable | hipHostRegisterMapped" => REGISTER_FLAGS,
+        "hipHostRegisterPortable | hipHostRegisterMapped" => pinned::FLAGS,
         "hipEventDisableTiming | hipEventReleaseToSystem" => EVENT_FLAGS,
         "hipStreamNonBlocking" => hipStreamNonBlocking,
         "hipStreamPerThread" => PER_THREAD_STREAM.0,
         "hipMemcpyDefault" => ANY_DIRECTION as u32,
         "hipMemAllocationGranularityMinimum" => virtual_memory::MINIMUM as u32,
+        "hipDeviceAttributeComputeCapabilityMajor" => virtual_memory::GENERATION as u32,
         "sizeof(hipError_t)" => size_of::<Code>(),
         "sizeof(hipStreamCaptureMode)" => size_of::<CaptureMode>(),
         "sizeof(hipMemcpyKind)" => size_of::<hipMemcpyKind>(),

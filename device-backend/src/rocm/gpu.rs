@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 
-use hip_sys::hiprt::hipStreamCaptureMode;
+use hip_sys::hiprt::{hipDeviceAttribute_t, hipStreamCaptureMode};
 
 use super::runtime::{CaptureMode, OUT_OF_MEMORY, Runtime, Version, unavailable};
 use crate::{Error, MemoryInfo, Result, vendor::checked};
@@ -39,6 +39,15 @@ impl Gpu {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let description = format!("{name} (device {ordinal}, HIP {major}.{minor} in {path})");
         Ok(Self { runtime: hip, ordinal, version, description })
+    }
+
+    pub(super) fn attribute(&self, which: hipDeviceAttribute_t) -> Result<c_int> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe {
+            checked!(self.runtime, hipDeviceGetAttribute(&raw mut value, which, self.ordinal))
+        }?;
+        Ok(value)
     }
 
     pub(super) fn memory_info(&self) -> Result<MemoryInfo> {

@@ -5,6 +5,7 @@ mod abi;
 mod collectives;
 mod gpu;
 mod ipc;
+mod pinned;
 mod runtime;
 mod virtual_memory;
 
@@ -16,16 +17,15 @@ use std::{
 
 use gpu::Gpu;
 use hip_sys::hiprt::{
-    hipEvent_t, hipEventDisableTiming, hipEventReleaseToSystem, hipHostRegisterMapped,
-    hipHostRegisterPortable, hipMemcpyKind, hipStream_t, hipStreamNonBlocking,
+    hipEvent_t, hipEventDisableTiming, hipEventReleaseToSystem, hipMemcpyKind, hipStream_t,
+    hipStreamNonBlocking,
 };
-use runtime::{Code, INVALID_VALUE, NOT_READY, OUT_OF_MEMORY, Runtime, advise};
+use runtime::{Code, NOT_READY, Runtime};
 use virtual_memory::Mapper;
 
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
     backend::{Backend, Collectives, HostFn, Ipc, RawEvent, VirtualMemory},
-    mapping,
     nccl::Nccl,
     sync::{self, lock},
     vendor::{ByHandle, Handles, checked},
@@ -37,7 +37,6 @@ const TOOLKIT: (&str, &str) = ("ROCM_PATH", "/opt/rocm");
 const LEGACY_STREAM: RawStream = RawStream(1);
 const PER_THREAD_STREAM: RawStream = RawStream(2);
 
-const REGISTER_FLAGS: c_uint = hipHostRegisterPortable | hipHostRegisterMapped;
 /// Without the second, an event may pass while a kernel's writes to host memory are still in the
 /// GPU's cache.
 const EVENT_FLAGS: c_uint = hipEventDisableTiming | hipEventReleaseToSystem;
@@ -126,20 +125,11 @@ unsafe impl Backend for Rocm {
     }
 
     unsafe fn register(&self, host: NonNull<u8>, len: usize) -> Result<DevicePtr> {
-        let (host, mut ptr) = (host.as_ptr().cast(), ptr::null_mut());
-        let registered = self.gpu.enter(|hip| unsafe {
-            checked!(hip, hipHostRegister(host, len, REGISTER_FLAGS))?;
-            checked!(hip, hipHostGetDevicePointer(&raw mut ptr, host, 0))
-                .inspect_err(|_| _ = checked!(hip, hipHostUnregister(host)))
-        });
-        registered.map(|()| device_ptr(ptr)).map_err(|error| match error {
-            Error::Driver { code: OUT_OF_MEMORY, .. } => mapping::out_of_memory(len),
-            other => advise(other, INVALID_VALUE, "HIP says so too if it can't pin that much RAM"),
-        })
+        unsafe { self.gpu.register(host, len) }
     }
 
     unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()> {
-        self.gpu.enter(|hip| unsafe { checked!(hip, hipHostUnregister(host.as_ptr().cast())) })
+        unsafe { self.gpu.unregister(host) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {

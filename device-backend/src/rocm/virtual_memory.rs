@@ -4,7 +4,11 @@
 //! sizes, some a copy across two pieces, and some keep the memory of an unmapped piece. So it is tried
 //! out before it is offered.
 
-use std::{ptr, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ptr,
+    sync::{Arc, Mutex},
+};
 
 use hip_sys::hiprt::{
     hipDeviceAttribute_t, hipMemAccessDesc, hipMemAccessFlags, hipMemAllocationGranularity_flags,
@@ -22,6 +26,7 @@ use crate::{
     Address, DevicePtr, Error, Result,
     ability::VIRTUAL_MEMORY,
     backend::{Backend, VirtualMemory},
+    sync::lock,
     vendor::checked,
 };
 
@@ -29,12 +34,19 @@ use crate::{
 pub(super) const SINCE: Version = (5, 4);
 pub(super) const SUPPORTED: hipDeviceAttribute_t =
     hipDeviceAttribute_t::hipDeviceAttributeVirtualMemoryManagementSupported;
+pub(super) const GENERATION: hipDeviceAttribute_t =
+    hipDeviceAttribute_t::hipDeviceAttributeComputeCapabilityMajor;
+/// These cards are reported to lose writes for some milliseconds after a mapping, which no trial
+/// would reliably see.
+const GFX12: i32 = 12;
 pub(super) const MINIMUM: hipMemAllocationGranularity_flags =
     hipMemAllocationGranularity_flags::hipMemAllocationGranularityMinimum;
 
 /// The runtime would map 4 KiB, but the GPU is slow on memory in smaller fragments than this.
 const LEAST_PAGE: usize = 2 << 20;
 const TRIAL_PAGES: usize = 16;
+/// The bytes that the trial writes across a border.
+const ACROSS: usize = 4096;
 /// Other threads and processes change the free memory too.
 const TRIALS: usize = 5;
 
@@ -43,6 +55,10 @@ pub(super) struct Mapper {
     page: usize,
     /// Whether each page is an allocation of its own, so that all have one size.
     is_paged: bool,
+    /// Where each reservation truly starts. The runtime ignores the alignment that it is asked for.
+    starts: Mutex<BTreeMap<DevicePtr, DevicePtr>>,
+    /// The handle of each mapped allocation. Older runtimes free one that is released, mapped or not.
+    handles: Mutex<BTreeMap<DevicePtr, usize>>,
 }
 
 fn unsupported(reason: String) -> Error {
@@ -62,17 +78,31 @@ fn properties(gpu: &Gpu) -> hipMemAllocationProp {
     }
 }
 
+/// # Safety
+///
+/// [`ACROSS`] bytes at `ptr` must be free to write.
+unsafe fn fill_and_read(backend: &dyn Backend, ptr: DevicePtr) -> Result<()> {
+    const BYTE: u8 = 0xa5;
+    let (stream, mut found) = (backend.create_stream()?, [0; ACROSS]);
+    let (dst, src) = (Address::Host(found.as_mut_ptr()), Address::Device(ptr));
+    // SAFETY: the stream is ours, and both ranges outlive the wait.
+    unsafe {
+        let queued = (backend.fill(stream, ptr, BYTE, ACROSS))
+            .and_then(|()| backend.copy(stream, dst, src, ACROSS));
+        queued.and(backend.sync_stream(stream)).and(backend.destroy_stream(stream))?;
+    }
+    let wrong = || unsupported("bytes written across two pieces came back wrong".into());
+    (found == [BYTE; ACROSS]).then_some(()).ok_or_else(wrong)
+}
+
 impl Mapper {
     pub(super) fn try_out(gpu: &Arc<Gpu>, backend: &dyn Backend) -> Result<Self> {
-        let (mut is_supported, mut page, properties) = (0, 0, properties(gpu));
-        if gpu.version >= SINCE {
-            // SAFETY: the pointer is to a local.
-            gpu.enter(|hip| unsafe {
-                checked!(hip, hipDeviceGetAttribute(&raw mut is_supported, SUPPORTED, gpu.ordinal))
-            })?;
-        }
-        if is_supported == 0 {
+        let (mut page, properties) = (0, properties(gpu));
+        if gpu.version < SINCE || gpu.attribute(SUPPORTED)? == 0 {
             return Err(unsupported(format!("{} doesn't have it", gpu.description)));
+        }
+        if gpu.attribute(GENERATION)? == GFX12 {
+            return Err(unsupported("gfx12 cards can lose writes to a fresh mapping".into()));
         }
         // SAFETY: the pointers are to locals.
         gpu.enter(|hip| unsafe {
@@ -80,13 +110,12 @@ impl Mapper {
             checked!(hip, hipMemGetAllocationGranularity(&raw mut page, properties, MINIMUM))
         })?;
         let page = page.max(LEAST_PAGE).next_power_of_two();
-        let mut mapper = Self { gpu: gpu.clone(), page, is_paged: false };
+        let (starts, handles) = Default::default();
+        let mut mapper = Self { gpu: gpu.clone(), page, is_paged: false, starts, handles };
         for _ in 0..TRIALS {
             match mapper.gives_memory_back(backend) {
                 Ok(true) => return Ok(mapper),
                 Ok(false) => {}
-                // A full device says nothing of the runtime, and equal pieces suit every version.
-                Err(Error::OutOfMemory { .. }) => return Ok(Self { is_paged: true, ..mapper }),
                 Err(_) if !mapper.is_paged => mapper.is_paged = true,
                 Err(error) => return Err(unsupported(error.to_string())),
             }
@@ -94,7 +123,7 @@ impl Mapper {
         Err(unsupported(format!("{} keeps the memory that is unmapped", gpu.description)))
     }
 
-    /// Maps two unequal pieces, copies across their border, and unmaps them.
+    /// Maps two unequal pieces, works across their border, and unmaps them.
     fn gives_memory_back(&self, backend: &dyn Backend) -> Result<bool> {
         let (page, len) = (self.page, TRIAL_PAGES * self.page);
         let (base, mut mapped) = (self.reserve(len)?, Vec::new());
@@ -102,18 +131,11 @@ impl Mapper {
             .into_iter()
             // SAFETY: they are apart, in a new reservation.
             .try_for_each(|it| unsafe { self.map(it.0, it.1) }.map(|()| mapped.push(it)))
-            .and_then(|()| {
-                let stream = backend.create_stream()?;
-                let [dst, src] = [base.add(3 * page), base.add(page / 2)].map(Address::Device);
-                // SAFETY: the ranges are mapped and apart, and the stream is ours.
-                unsafe {
-                    let copied = backend.copy(stream, dst, src, page);
-                    copied.and(backend.sync_stream(stream)).and(backend.destroy_stream(stream))?;
-                }
-                self.gpu.memory_info()
-            });
+            // SAFETY: the range is mapped, and ours.
+            .and_then(|()| unsafe { fill_and_read(backend, base.add(page - ACROSS / 2)) })
+            .and_then(|()| self.gpu.memory_info());
         // SAFETY: whole pieces, whose work has ended.
-        mapped.into_iter().try_for_each(|it| unsafe { self.unmap(it.0, it.1) })?;
+        mapped.into_iter().map(|it| unsafe { self.unmap(it.0, it.1) }).fold(Ok(()), Result::and)?;
         let unused = self.gpu.memory_info();
         // SAFETY: nothing is mapped any more.
         unsafe { self.unreserve(base, len) }?;
@@ -130,27 +152,38 @@ impl Mapper {
     ///
     /// As for [`VirtualMemory::map`].
     unsafe fn map_part(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        let (ptr, properties, mut memory) = (hip_ptr(ptr), properties(&self.gpu), ptr::null_mut());
+        let (at, properties, mut memory) = (hip_ptr(ptr), properties(&self.gpu), ptr::null_mut());
         let flags = hipMemAccessFlags::hipMemAccessFlagsProtReadWrite;
         let access = hipMemAccessDesc { location: properties.location, flags };
         // SAFETY: the caller's promise, and the other pointers are to locals.
         self.gpu.enter(|hip| unsafe {
             checked!(hip, hipMemCreate(&raw mut memory, len, &raw const properties, 0))?;
-            let mapped = checked!(hip, hipMemMap(ptr, len, 0, memory, 0));
-            // The mapping keeps the memory, so unmapping alone gives it back.
-            let _ = checked!(hip, hipMemRelease(memory));
-            mapped?;
-            checked!(hip, hipMemSetAccess(ptr, len, &raw const access, 1))
-                .inspect_err(|_| _ = checked!(hip, hipMemUnmap(ptr, len)))
-        })
+            let mapped = checked!(hip, hipMemMap(at, len, 0, memory, 0)).and_then(|()| {
+                checked!(hip, hipMemSetAccess(at, len, &raw const access, 1))
+                    .inspect_err(|_| _ = checked!(hip, hipMemUnmap(at, len)))
+            });
+            mapped.inspect_err(|_| _ = checked!(hip, hipMemRelease(memory)))
+        })?;
+        lock(&self.handles).insert(ptr, memory.expose_provenance());
+        Ok(())
     }
 
     /// # Safety
     ///
     /// It must be one whole part, which no queued work touches.
     unsafe fn unmap_part(&self, (ptr, len): (DevicePtr, usize)) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.gpu.enter(|hip| unsafe { checked!(hip, hipMemUnmap(hip_ptr(ptr), len)) })
+        // SAFETY: the caller's promise, and the handle was that part's.
+        self.gpu.enter(|hip| unsafe {
+            checked!(hip, hipMemUnmap(hip_ptr(ptr), len))?;
+            let memory = lock(&self.handles).remove(&ptr).unwrap_or(0);
+            // An error would tell the caller that the part is still mapped.
+            if let Err(error) =
+                checked!(hip, hipMemRelease(ptr::with_exposed_provenance_mut(memory)))
+            {
+                tracing::warn!(%error, len, "unmapped memory could not be freed");
+            }
+            Ok(())
+        })
     }
 }
 
@@ -162,20 +195,22 @@ unsafe impl VirtualMemory for Mapper {
     }
 
     fn reserve(&self, len: usize) -> Result<DevicePtr> {
-        let mut ptr = ptr::null_mut();
+        let (mut start, padded) = (ptr::null_mut(), len + self.page);
         let reserved = self.gpu.enter(|hip| unsafe {
-            checked!(hip, hipMemAddressReserve(&raw mut ptr, len, self.page, ptr::null_mut(), 0))
+            checked!(hip, hipMemAddressReserve(&raw mut start, padded, 0, ptr::null_mut(), 0))
         });
-        reserved.map(|()| device_ptr(ptr)).map_err(|error| match error {
-            Error::Driver { code: OUT_OF_MEMORY | INVALID_VALUE, .. } => {
-                Error::out_of_addresses(len)
-            }
-            other => other,
-        })
+        if let Err(Error::Driver { code: OUT_OF_MEMORY | INVALID_VALUE, .. }) = reserved {
+            return Err(Error::out_of_addresses(len));
+        }
+        let start = reserved.map(|()| device_ptr(start))?;
+        let aligned = DevicePtr::new(start.addr().next_multiple_of(self.page as u64));
+        lock(&self.starts).insert(aligned, start);
+        Ok(aligned)
     }
 
     unsafe fn unreserve(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        self.gpu.enter(|hip| unsafe { checked!(hip, hipMemAddressFree(hip_ptr(ptr), len)) })
+        let start = hip_ptr(lock(&self.starts).remove(&ptr).unwrap_or(ptr));
+        self.gpu.enter(|hip| unsafe { checked!(hip, hipMemAddressFree(start, len + self.page)) })
     }
 
     unsafe fn map(&self, ptr: DevicePtr, len: usize) -> Result<()> {

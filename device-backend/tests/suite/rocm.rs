@@ -6,6 +6,10 @@ use std::{
     ffi::{CStr, c_char, c_int},
     fs,
     path::PathBuf,
+    ptr::NonNull,
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use device_backend::{
@@ -175,10 +179,16 @@ fn virtual_memory_whose_pieces_no_copy_can_cross_is_absent() -> Result<()> {
 }
 
 #[test]
+fn virtual_memory_is_absent_on_cards_that_lose_writes_to_it() -> Result<()> {
+    on_stand_in(702, "gfx12", assert_lacks_virtual_memory)
+}
+
+#[test]
 fn a_runtime_that_needs_equal_pieces_maps_any_and_undoes_half_a_map() -> Result<()> {
     on_stand_in(700, "equal-pieces", |device, _| {
         let (page, before) = (device.page_size().unwrap(), device.memory_info()?);
         let addresses = device.reserve(usize::try_from(before.total).unwrap() + 9 * page)?;
+        assert!(addresses.ptr().addr().is_multiple_of(page as u64));
         addresses.map(0..page)?;
         addresses.map(page..4 * page)?;
         let too_much = addresses.map(4 * page..addresses.len());
@@ -219,24 +229,52 @@ fn an_unknown_code_is_an_error_with_its_number_and_does_not_stick() -> Result<()
 }
 
 #[test]
-fn an_unknown_code_from_a_wait_is_no_answer_and_the_work_ends_first() -> Result<()> {
+fn an_unknown_code_from_a_wait_is_never_taken_for_the_end_of_the_work() -> Result<()> {
     on_stand_in(700, "", |device, hip| {
-        let (stream, (ended, has_ended)) = (device.stream()?, std::sync::mpsc::channel());
-        stream.call(move || {
-            std::thread::sleep(std::time::Duration::from_millis(100));
-            ended.send(()).unwrap();
-        })?;
-        hip.fail_next(c"hipEventQuery", UNKNOWN);
-        assert!(matches!(stream.synchronize(), Err(Error::Driver { code: UNKNOWN, .. })));
-        assert!(has_ended.try_recv().is_ok());
+        // At once, while the wait still spins, and later, when it sleeps.
+        for after in [0, 50].map(Duration::from_millis) {
+            let (stream, (ended, has_ended)) = (device.stream()?, mpsc::channel());
+            stream.call(move || {
+                thread::sleep(Duration::from_millis(150));
+                ended.send(()).unwrap();
+            })?;
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(after);
+                    hip.fail_next(c"hipEventQuery", UNKNOWN);
+                });
+                let waited = stream.synchronize();
+                assert!(matches!(waited, Ok(()) | Err(Error::Driver { code: UNKNOWN, .. })));
+                assert!(has_ended.try_recv().is_ok());
+            });
+        }
         Ok(())
+    })
+}
+
+#[test]
+fn memory_that_is_registered_already_is_refused_before_hip_sees_it() -> Result<()> {
+    on_stand_in(700, "", |device, hip| {
+        let mut bytes = vec![0u8; 8192];
+        let mut register = |device: &Device, at: usize| {
+            // SAFETY: the bytes outlive every registration.
+            unsafe { device.register_raw(NonNull::from(&mut bytes[at..][..4096]), ()) }
+        };
+        let first = register(device, 100)?;
+        for at in [0, 100, 4000] {
+            assert!(matches!(register(&Device::auto_nth(1)?, at), Err(Error::Invalid(_))));
+        }
+        drop(first);
+        hip.fail_next(c"hipHostRegister", UNKNOWN);
+        assert!(register(device, 0).is_err());
+        register(device, 0).map(drop)
     })
 }
 
 #[test]
 fn dropping_a_busy_stream_does_not_wait_for_it() -> Result<()> {
     on_stand_in(700, "", |device, _| {
-        let (stream, (ended, has_ended)) = (device.stream()?, std::sync::mpsc::channel());
+        let (stream, (ended, has_ended)) = (device.stream()?, mpsc::channel());
         let gate = Gate::hold(&stream)?;
         stream.call(move || ended.send(()).unwrap())?;
         drop(stream);

@@ -32,6 +32,7 @@ static void read_quirks(const char *list) {
         else if (!strcmp(name, "keeps-memory")) settings.keeps_memory = true;
         else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
         else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
+        else if (!strcmp(name, "gfx12")) settings.gfx12 = true;
         else {
             // A misspelt quirk would let its test pass without testing anything.
             fprintf(stderr, "HIP_STAND_IN_QUIRKS: there is no quirk %s\n", name);
@@ -155,6 +156,8 @@ hipError_t hipDeviceGetName(char *name, int len, hipDevice_t device) {
 
 static hipError_t get_attribute(int *value, int attribute, int device) {
     if (!is_device(device)) return hipErrorInvalidDevice;
+    if (attribute == hipDeviceAttributeComputeCapabilityMajor)
+        return give(value, settings.gfx12 ? 12 : 9);
     bool is_known = attribute == VIRTUAL_MEMORY_ATTRIBUTE && settings.version >= 50400000;
     return is_known ? give(value, 1) : hipErrorInvalidValue;
 }

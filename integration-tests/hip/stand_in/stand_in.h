@@ -41,6 +41,7 @@ extern struct Settings {
     bool equal_pieces; // hipMemSetAccess needs a reservation's pieces to have one size.
     bool keeps_memory; // Unmapped memory is free again only at hipMemAddressFree.
     bool no_crossing;  // A copy can't cross from one piece into the next.
+    bool gfx12;        // The card says that it is of that generation, and not of the ninth.
     bool no_ipc;       // hipIpcGetMemHandle fails.
 } settings;
 

@@ -101,7 +101,10 @@ fn every_collective_matches_the_hosts_on_every_route() {
         let stats = it.group.stats();
         assert_eq!(stats.device_calls, 4 * 19);
         assert_eq!(stats.no_device_ipc.is_some(), matches!(lack, Lack::Ipc | Lack::Import));
-        assert_eq!(stats.no_device_reduce.is_some(), lack != Lack::Nothing);
+        assert_eq!(
+            stats.no_device_reduce.is_some(),
+            lack != Lack::Nothing || !it.device.has_kernels()
+        );
     });
 }
 

@@ -248,7 +248,9 @@ fn run(seed: u64) {
     for (n, call) in
         (0..).zip([Call::Copy, Call::Map, Call::Record, Call::WaitEvent, Call::DirectIo])
     {
-        it.faults.fail_randomly(call, 20, seed * 8 + n);
+        // Without kernels, one call makes hundreds of copies.
+        let one_in = if call == Call::Copy && !it.device.has_kernels() { 400 } else { 20 };
+        it.faults.fail_randomly(call, one_in, seed * 8 + n);
     }
     for (n, kind) in (5..).zip([Io::Read, Io::Write]) {
         io.fail_randomly(kind, 20, seed * 8 + n);

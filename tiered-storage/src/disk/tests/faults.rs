@@ -223,7 +223,8 @@ fn failed_copy_is_reported_only_after_the_copies_before_it() {
     let copies = rig.spill(thirds(&from)).unwrap();
     let items: Vec<_> = copies.into_iter().zip(thirds(&to)).collect();
     faults.delay_copies(Duration::from_millis(100));
-    faults.fail_nth(Call::Copy, 0);
+    // The first third goes by a kernel, if there is one.
+    faults.fail_nth(Call::Copy, (!rig.device.has_kernels()).into());
     assert!(matches!(rig.load(items.clone()), Err(Error::Device(_))));
     faults.clear();
     assert_eq!(to.device_bytes()[..100], bytes[..100]);
