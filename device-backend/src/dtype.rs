@@ -53,4 +53,5 @@ dtypes! {
     F32 32 "f32" "An IEEE 754 single-precision float.",
     F64 64 "f64" "An IEEE 754 double-precision float.",
     C64 64 "c64" "A complex number made of two `F32`.",
+    C128 128 "c128" "A complex number made of two `F64`.",
 }

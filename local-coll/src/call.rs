@@ -30,11 +30,11 @@ kinds! {
 }
 
 /// The types that are known by name. A type's place here is its code.
-const NAMED: [DType; 19] = {
+const NAMED: [DType; 20] = {
     use DType::*;
     [
         U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64, Bool, F8E4M3, F8E4M3Fnuz,
-        F8E5M2, F8E5M2Fnuz, F8E8M0, C64,
+        F8E5M2, F8E5M2Fnuz, F8E8M0, C64, C128,
     ]
 };
 

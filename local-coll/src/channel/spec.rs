@@ -9,11 +9,11 @@ use crate::{DType, Error, Result, error::require};
 pub(super) const MAX_DIMS: usize = 24;
 
 /// A type's place here is its code in a message.
-const DTYPES: [DType; 22] = {
+const DTYPES: [DType; 23] = {
     use DType::*;
     [
         Bool, U8, U16, U32, U64, I8, I16, I32, I64, F4, F6E2M3, F6E3M2, F8E4M3, F8E4M3Fnuz, F8E5M2,
-        F8E5M2Fnuz, F8E8M0, F16, BF16, F32, F64, C64,
+        F8E5M2Fnuz, F8E8M0, F16, BF16, F32, F64, C64, C128,
     ]
 };
 
