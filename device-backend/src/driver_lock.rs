@@ -21,10 +21,10 @@
 
 use std::{
     marker::PhantomData,
-    sync::{Condvar, Mutex, OnceLock},
+    sync::{Condvar, Mutex, MutexGuard, OnceLock},
 };
 
-use crate::{Error, Result, sync};
+use crate::{Error, Result, fork, sync};
 
 /// A re-entrant lock of the application's own.
 pub trait DriverLock: Send + Sync + 'static {
@@ -57,7 +57,8 @@ pub fn install(lock: impl DriverLock) -> Result<()> {
 
 /// Takes the driver lock, until the guard is dropped.
 pub fn lock() -> Guard {
-    LOCK.get_or_init(|| Box::new(Reentrant::default())).lock();
+    fork::watch();
+    LOCK.get_or_init(|| Box::new(Reentrant)).lock();
     Guard { on_this_thread: PhantomData }
 }
 
@@ -77,33 +78,46 @@ impl Drop for Guard {
     }
 }
 
-#[derive(Default)]
-struct Reentrant {
-    holder: Mutex<Holder>,
-    released: Condvar,
-}
+/// The lock of a process that installs none.
+struct Reentrant;
 
-#[derive(Default)]
-struct Holder {
+static HOLDER: Mutex<Holder> = Mutex::new(Holder { thread: 0, depth: 0 });
+static RELEASED: Condvar = Condvar::new();
+
+pub(crate) struct Holder {
     thread: libc::pthread_t,
     depth: usize,
+}
+
+pub(crate) fn holder() -> MutexGuard<'static, Holder> {
+    sync::lock(&HOLDER)
+}
+
+impl Holder {
+    /// For a forked child.
+    pub(crate) fn forget_other_threads(&mut self) {
+        // SAFETY: always safe.
+        if self.thread != unsafe { libc::pthread_self() } {
+            self.depth = 0;
+        }
+    }
 }
 
 impl DriverLock for Reentrant {
     fn lock(&self) {
         // SAFETY: always safe. Unlike `thread::current`, it works in thread-local destructors.
         let thread = unsafe { libc::pthread_self() };
-        let mut holder = sync::wait_while(&self.released, sync::lock(&self.holder), |holder| {
+        let mut holder = sync::wait_while(&RELEASED, holder(), |holder| {
             holder.depth > 0 && holder.thread != thread
         });
         *holder = Holder { thread, depth: holder.depth + 1 };
     }
 
     unsafe fn unlock(&self) {
-        let mut holder = sync::lock(&self.holder);
+        let mut holder = holder();
         holder.depth -= 1;
         if holder.depth == 0 {
-            self.released.notify_one();
+            RELEASED.notify_one();
         }
     }
 }

@@ -56,6 +56,7 @@ pub mod driver_lock;
 mod dtype;
 mod error;
 mod event;
+mod fork;
 mod host;
 mod host_fn;
 mod ipc;

@@ -11,13 +11,15 @@
 
 use std::{
     cell::Cell,
+    mem,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Condvar, Mutex, mpsc},
+    sync::{Condvar, Mutex, MutexGuard, mpsc},
     thread,
 };
 
 use crate::{
     driver_lock::{self, Guard},
+    fork,
     sync::{lock, wait_while},
 };
 
@@ -54,7 +56,8 @@ impl Flight {
 impl Drop for Flight {
     fn drop(&mut self) {
         let mut flights = lock(&FLIGHTS);
-        flights.count -= 1;
+        // A forked child has forgotten its parent's.
+        flights.count = flights.count.saturating_sub(1);
         if flights.count == 0 {
             NONE_IN_FLIGHT.notify_all();
             for call in flights.put_off.drain(..) {
@@ -123,31 +126,47 @@ pub fn drop_later(value: impl Send + 'static) {
     hand_over(Box::new(move || drop(value)));
 }
 
-fn hand_over(free: Free) {
-    struct Reclaimer {
-        queue: mpsc::Sender<Free>,
-        /// Kept here until a thread has started, so a refused spawn is tried again next time.
-        started: bool,
-    }
-    static RECLAIMER: Mutex<Option<Reclaimer>> = Mutex::new(None);
-    static INBOX: Mutex<Option<mpsc::Receiver<Free>>> = Mutex::new(None);
+struct Reclaimer {
+    queue: mpsc::Sender<Free>,
+    /// Kept here until the thread takes it, so that a refused spawn can be tried again.
+    inbox: Option<mpsc::Receiver<Free>>,
+    is_started: bool,
+}
 
+static RECLAIMER: Mutex<Option<Reclaimer>> = Mutex::new(None);
+
+fn hand_over(free: Free) {
+    fork::watch();
     let mut reclaimer = lock(&RECLAIMER);
     let reclaimer = reclaimer.get_or_insert_with(|| {
         let (queue, inbox) = mpsc::channel();
-        *lock(&INBOX) = Some(inbox);
-        Reclaimer { queue, started: false }
+        Reclaimer { queue, inbox: Some(inbox), is_started: false }
     });
-    // The receiver lives for ever, in `INBOX` or on the thread.
+    // The receiver lives for ever.
     let _ = reclaimer.queue.send(free);
-    if !reclaimer.started {
+    if !reclaimer.is_started {
         let thread = thread::Builder::new().name("memlane-free".into()).spawn(|| {
-            let inbox = lock(&INBOX).take();
+            let inbox = lock(&RECLAIMER).as_mut().and_then(|it| it.inbox.take());
             for free in inbox.into_iter().flatten() {
                 // An owner's destructor is the user's code.
                 let _ = catch_unwind(AssertUnwindSafe(free));
             }
         });
-        reclaimer.started = thread.is_ok();
+        reclaimer.is_started = thread.is_ok();
+    }
+}
+
+/// Keeps every thread from handing a free over or putting one off.
+pub(crate) struct Paused(MutexGuard<'static, Flights>, MutexGuard<'static, Option<Reclaimer>>);
+
+pub(crate) fn pause() -> Paused {
+    Paused(lock(&FLIGHTS), lock(&RECLAIMER))
+}
+
+impl Paused {
+    /// For a forked child, in which those frees and flights are its parent's.
+    pub(crate) fn forget(mut self) {
+        self.0.count = 0;
+        mem::forget((mem::take(&mut self.0.put_off), self.1.take()));
     }
 }

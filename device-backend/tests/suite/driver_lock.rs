@@ -71,3 +71,35 @@ fn an_installed_lock_guards_every_allocation_and_free() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_forked_child_allocates_and_frees_though_another_thread_held_the_lock() {
+    if !in_own_process(|_| {}) {
+        return;
+    }
+    let is_dropped_later = || {
+        let (kept, gone) = mpsc::channel::<()>();
+        device_backend::drop_later(kept);
+        gone.recv().is_err()
+    };
+    assert!(is_dropped_later());
+    let (held, is_held) = mpsc::channel();
+    thread::spawn(move || {
+        let _guard = driver_lock::lock();
+        held.send(()).unwrap();
+        loop {
+            thread::park();
+        }
+    });
+    is_held.recv().unwrap();
+    let mut status = 0;
+    // SAFETY: the child only allocates, and ends without unwinding. The alarm makes a hang a failure.
+    unsafe {
+        if libc::fork() == 0 {
+            libc::alarm(20);
+            libc::_exit((!(Device::host().alloc(4096).is_ok() && is_dropped_later())).into());
+        }
+        libc::wait(&raw mut status);
+    }
+    assert_eq!(status, 0);
+}
