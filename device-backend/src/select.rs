@@ -105,7 +105,13 @@ fn open_once<B: crate::backend::Backend>(
     static OPEN: Mutex<BTreeMap<(&str, usize), Device>> = Mutex::new(BTreeMap::new());
     Ok(match crate::sync::lock(&OPEN).entry((backend, ordinal)) {
         Entry::Occupied(entry) => entry.get().clone(),
-        Entry::Vacant(entry) => entry.insert(Device::from_backend(open(ordinal)?)).clone(),
+        Entry::Vacant(entry) => {
+            let device = Device::from_backend(open(ordinal)?);
+            // A runtime may put most of its start off until a call needs the device.
+            let _ = device.memory_info();
+            crate::vendor::watch_for_exit();
+            entry.insert(device).clone()
+        }
     })
 }
 

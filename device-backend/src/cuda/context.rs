@@ -8,7 +8,10 @@ use super::{
     OUT_OF_MEMORY,
     driver::{Driver, unavailable},
 };
-use crate::{Error, MemoryInfo, Result, vendor::checked};
+use crate::{
+    Error, MemoryInfo, Result,
+    vendor::{InLibrary, checked},
+};
 
 /// Retained for the life of the process.
 pub(super) struct Context {
@@ -82,6 +85,7 @@ impl Context {
     /// They run in relaxed capture mode. Otherwise, while any thread captures a graph, our waits
     /// and allocations on unrelated streams would fail and ruin that capture.
     pub(super) fn enter<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        let _inside = InLibrary::enter()?;
         let (driver, mut before) = (self.driver, ptr::null_mut());
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the pointers are to locals, and both contexts are alive.

@@ -69,10 +69,9 @@ impl Cuda {
     /// Runs a wait. A crashed kernel fails it only once the context has stopped, but other causes
     /// fail it while the work runs on, so a failure waits for the whole context.
     fn wait(&self, wait: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
-        self.context.enter(|driver| {
-            // SAFETY: no precondition.
-            wait(driver).inspect_err(|_| _ = unsafe { (driver.cuCtxSynchronize)() })
-        })
+        // SAFETY: no precondition.
+        let wait_for_all = |d: &Driver| unsafe { checked!(d, cuCtxSynchronize()) };
+        self.context.enter(wait).inspect_err(|_| _ = self.context.enter(wait_for_all))
     }
 }
 

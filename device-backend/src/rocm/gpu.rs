@@ -5,7 +5,10 @@ use std::ffi::{CStr, c_int};
 use hip_sys::hiprt::{hipDeviceAttribute_t, hipStreamCaptureMode};
 
 use super::runtime::{CaptureMode, OUT_OF_MEMORY, Runtime, Version, unavailable};
-use crate::{Error, MemoryInfo, Result, vendor::checked};
+use crate::{
+    Error, MemoryInfo, Result,
+    vendor::{InLibrary, checked},
+};
 
 pub(super) const RELAXED: CaptureMode = hipStreamCaptureMode::hipStreamCaptureModeRelaxed as _;
 
@@ -72,6 +75,7 @@ impl Gpu {
     ///
     /// They run in relaxed capture mode, so that they can't ruin another thread's capture of a graph.
     pub(super) fn enter<T>(&self, calls: impl FnOnce(&Runtime) -> Result<T>) -> Result<T> {
+        let _inside = InLibrary::enter()?;
         let (hip, mut before, mut mode) = (self.runtime, 0, RELAXED);
         // SAFETY: the pointers are to locals.
         unsafe {

@@ -79,10 +79,9 @@ impl Rocm {
 
     /// Runs a wait. It can fail while the work runs on, so a failure waits for the whole device.
     fn wait(&self, wait: impl FnOnce(&Runtime) -> Result<()>) -> Result<()> {
-        self.gpu.enter(|hip| {
-            // SAFETY: no precondition.
-            wait(hip).inspect_err(|_| _ = unsafe { checked!(hip, hipDeviceSynchronize()) })
-        })
+        // SAFETY: no precondition.
+        let wait_for_all = |hip: &Runtime| unsafe { checked!(hip, hipDeviceSynchronize()) };
+        self.gpu.enter(wait).inspect_err(|_| _ = self.gpu.enter(wait_for_all))
     }
 
     fn destroy_idle_streams(&self, hip: &Runtime) -> Result<()> {

@@ -272,6 +272,19 @@ fn memory_that_is_registered_already_is_refused_before_hip_sees_it() -> Result<(
 }
 
 #[test]
+fn threads_that_outlive_main_keep_out_of_the_runtimes_teardown() -> Result<()> {
+    on_stand_in(700, "slow-exit", |device, _| {
+        let device = device.clone();
+        thread::spawn(move || {
+            loop {
+                drop(device.alloc(1));
+            }
+        });
+        Ok(())
+    })
+}
+
+#[test]
 fn dropping_a_busy_stream_does_not_wait_for_it() -> Result<()> {
     on_stand_in(700, "", |device, _| {
         let (stream, (ended, has_ended)) = (device.stream()?, mpsc::channel());

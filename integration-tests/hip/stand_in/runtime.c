@@ -4,11 +4,13 @@
 
 #include <stdatomic.h>
 #include <stdio.h>
+#include <unistd.h>
 
 struct Settings settings;
 _Thread_local int current_device;
 static _Thread_local hipError_t last_error;
 static bool is_forked;
+static atomic_bool is_torn_down;
 
 typedef struct Failure {
     struct Failure *next;
@@ -33,6 +35,7 @@ static void read_quirks(const char *list) {
         else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
         else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
         else if (!strcmp(name, "gfx12")) settings.gfx12 = true;
+        else if (!strcmp(name, "slow-exit")) settings.slow_exit = true;
         else {
             // A misspelt quirk would let its test pass without testing anything.
             fprintf(stderr, "HIP_STAND_IN_QUIRKS: there is no quirk %s\n", name);
@@ -44,6 +47,11 @@ static void read_quirks(const char *list) {
 
 static void note_fork(void) { is_forked = true; }
 
+static void tear_down(void) {
+    is_torn_down = true;
+    if (settings.slow_exit) usleep(100000);
+}
+
 static void start(void) {
     const char *version = getenv("HIP_STAND_IN_VERSION"), *quirks = getenv("HIP_STAND_IN_QUIRKS");
     const char *visible = getenv("HIP_VISIBLE_DEVICES");
@@ -51,6 +59,7 @@ static void start(void) {
     settings.no_device = visible && (!*visible || !strcmp(visible, "-1"));
     if (quirks) read_quirks(quirks);
     pthread_atfork(NULL, NULL, note_fork);
+    atexit(tear_down);
 }
 
 void standInFailNext(const char *function, int code) {
@@ -79,6 +88,10 @@ static bool take_failure(const char *function, hipError_t *code) {
 bool is_refused(const char *function, hipError_t *code) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start);
+    if (is_torn_down) {
+        fprintf(stderr, "%s was called after the runtime's teardown\n", function);
+        abort();
+    }
     // A forked child has none of the streams' threads, and may have inherited a held lock.
     *code = hipErrorNotInitialized;
     if (is_forked || take_failure(function, code)) return true;

@@ -42,6 +42,7 @@ extern struct Settings {
     bool keeps_memory; // Unmapped memory is free again only at hipMemAddressFree.
     bool no_crossing;  // A copy can't cross from one piece into the next.
     bool gfx12;        // The card says that it is of that generation, and not of the ninth.
+    bool slow_exit;    // Its teardown takes long enough for another thread to run into it.
     bool no_ipc;       // hipIpcGetMemHandle fails.
 } settings;
 
