@@ -309,7 +309,7 @@ fn a_second_gpu_gets_its_own_work_and_the_threads_device_stays() -> Result<()> {
         // SAFETY: the owner is the stream.
         let adopt = |device: &Device| unsafe { device.adopt_stream(stream.raw(), stream.clone()) };
         assert!(adopt(first).is_ok() && matches!(adopt(&second), Err(Error::Invalid(_))));
-        assert_moves_bytes(first).and(assert_moves_bytes(&second))?;
+        assert_moves_bytes(&second).and(assert_moves_bytes(first))?;
 
         let mut current: c_int = -1;
         assert_eq!(hip.call("hipGetDevice", (&raw mut current).expose_provenance()), 0);
