@@ -1,0 +1,36 @@
+"""Tensors that move between a GPU, host memory and disk under hard budgets.
+
+This module works with any library that speaks DLPack. `memlane.torch` has the parts for PyTorch.
+"""
+
+from ._errors import (
+    DataError,
+    DeadlineError,
+    Error,
+    InvalidError,
+    IoError,
+    MismatchError,
+    NoRoomError,
+    PeerError,
+    UnsupportedError,
+)
+from ._native import Buffer, Lease, Plan, Store, __version__
+from ._stats import Stats
+
+__all__ = [
+    "Buffer",
+    "DataError",
+    "DeadlineError",
+    "Error",
+    "InvalidError",
+    "IoError",
+    "Lease",
+    "MismatchError",
+    "NoRoomError",
+    "PeerError",
+    "Plan",
+    "Stats",
+    "Store",
+    "UnsupportedError",
+    "__version__",
+]

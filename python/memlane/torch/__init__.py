@@ -1,0 +1,1 @@
+"""memlane for PyTorch."""

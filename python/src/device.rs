@@ -1,0 +1,88 @@
+//! Devices by PyTorch's names, and the caller's streams by their handles.
+
+use std::{collections::BTreeMap, sync::Mutex};
+
+use device_backend::{Device, Error, RawStream, Stream};
+use pyo3::prelude::*;
+
+use crate::{
+    error::{Result, invalid},
+    lock, process,
+};
+
+/// A device, and where Python's libraries see it.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub(crate) device: Device,
+    pub(crate) ordinal: usize,
+}
+
+impl Place {
+    /// Takes `cpu`, `cuda` or `cuda:N`. As in PyTorch, `cuda` names an AMD GPU too. With no name, it
+    /// is the first GPU if there is one.
+    pub(crate) fn named(py: Python<'_>, name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else {
+            return Ok(Self { device: py.detach(Device::auto)?, ordinal: 0 });
+        };
+        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        match (kind, ordinal.parse()) {
+            ("cpu", Ok(_)) => Ok(Self { device: Device::host(), ordinal: 0 }),
+            ("cuda", Ok(ordinal)) => {
+                let device = py.detach(|| match Device::cuda(ordinal) {
+                    Err(Error::Unavailable { .. }) if cfg!(feature = "rocm") => {
+                        Device::rocm(ordinal)
+                    }
+                    opened => opened,
+                });
+                Ok(Self { device: device?, ordinal })
+            }
+            _ => Err(invalid(format!("the device is {name:?}; it must be cpu, cuda or cuda:N"))),
+        }
+    }
+
+    pub(crate) fn name(&self) -> String {
+        if self.device.is_host() { "cpu".into() } else { format!("cuda:{}", self.ordinal) }
+    }
+
+    /// The caller's stream with this handle, which must outlive the work that we queue on it, as
+    /// PyTorch's own do. Each costs a thread, so it is adopted once.
+    pub(crate) fn stream(&self, handle: usize) -> Result<Stream> {
+        /// By generation too, since a forked child has none of the threads.
+        static ADOPTED: Mutex<BTreeMap<(u64, usize, usize), Stream>> = Mutex::new(BTreeMap::new());
+        if self.device.is_host() {
+            return Err(invalid("the CPU has no streams"));
+        }
+        // DLPack calls the default stream 1.
+        let handle = if handle == 1 { 0 } else { handle };
+        let (key, mut adopted) = ((process::generation(), self.ordinal, handle), lock(&ADOPTED));
+        if let Some(stream) = adopted.get(&key) {
+            return Ok(stream.clone());
+        }
+        // SAFETY: Python's side vouches for the handle whenever it passes it.
+        let stream = unsafe { self.device.adopt_stream(RawStream(handle), ()) }?;
+        Ok(adopted.entry(key).or_insert(stream).clone())
+    }
+}
+
+/// Bytes, given as a number or as a text like `2GiB`.
+#[derive(Clone, Copy)]
+pub(crate) struct Size(pub(crate) u64);
+
+impl FromPyObject<'_, '_> for Size {
+    type Error = PyErr;
+
+    fn extract(size: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let parsed = size.str()?.to_cow()?.parse::<device_backend::ByteSize>();
+        Ok(Self(parsed.map_err(|error| invalid(error.to_string()))?.0))
+    }
+}
+
+/// A timeout in seconds. Infinity is none.
+pub(crate) fn seconds(seconds: f64) -> Result<std::time::Duration> {
+    if seconds >= 0.0 {
+        return Ok(
+            std::time::Duration::try_from_secs_f64(seconds).unwrap_or(std::time::Duration::MAX)
+        );
+    }
+    Err(invalid(format!("a timeout can't be {seconds} seconds")))
+}

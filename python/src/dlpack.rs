@@ -1,0 +1,280 @@
+//! Tensors in and out through DLPack, in its first form and its versioned one.
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr::{self, NonNull},
+    slice,
+};
+
+use device_backend::{Address, DType, DevicePtr};
+use pyo3::{
+    exceptions::PyTypeError,
+    ffi,
+    prelude::*,
+    types::{PyCapsule, PyDict},
+};
+
+use crate::{
+    device::Place,
+    dtype,
+    error::{Result, invalid},
+};
+
+/// A `DLDevice`: its type, and its ordinal.
+pub(crate) type Location = (i32, i32);
+
+pub(crate) const CPU: Location = (1, 0);
+/// The CPU's memory, and that pinned by CUDA and by ROCm.
+const HOST_TYPES: [i32; 3] = [1, 3, 11];
+const READ_ONLY: u64 = 1;
+
+pub(crate) fn location(place: &Place) -> Location {
+    let ordinal = i32::try_from(place.ordinal).unwrap_or(-1);
+    match place.device.backend_name() {
+        "cuda" => (2, ordinal),
+        "rocm" => (10, ordinal),
+        _ => CPU,
+    }
+}
+
+/// The type and shape of a tensor whose elements lie in a row.
+#[derive(Clone)]
+pub(crate) struct Layout {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
+}
+
+impl Layout {
+    pub(crate) fn of_bytes(len: usize) -> Self {
+        Self { dtype: DType::U8, shape: vec![len] }
+    }
+
+    pub(crate) fn bytes(&self) -> Result<usize> {
+        // Strides are signed, and must fit even if a dimension is zero.
+        let mut extents = self.shape.iter().map(|&extent| extent.max(1));
+        let bytes = extents.try_fold(self.dtype.bits().div_ceil(8), usize::checked_mul);
+        match bytes.filter(|&bytes| isize::try_from(bytes).is_ok()) {
+            Some(bytes) => Ok(if self.shape.contains(&0) { 0 } else { bytes }),
+            None => Err(invalid(format!("a tensor of shape {:?} is too large", self.shape))),
+        }
+    }
+
+    fn strides(&self) -> Vec<i64> {
+        let mut strides = vec![1; self.shape.len()];
+        for at in (1..strides.len()).rev() {
+            strides[at - 1] = strides[at] * self.shape[at].max(1).cast_signed() as i64;
+        }
+        strides
+    }
+}
+
+/// A `DLTensor`.
+#[repr(C)]
+struct Tensor {
+    data: *mut u8,
+    device: [i32; 2],
+    dimensions: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: usize,
+}
+
+/// A `DLManagedTensor`.
+#[repr(C)]
+struct Plain {
+    tensor: Tensor,
+    context: *mut c_void,
+    delete: unsafe extern "C" fn(*mut Self),
+}
+
+/// A `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    context: *mut c_void,
+    delete: unsafe extern "C" fn(*mut Self),
+    flags: u64,
+    tensor: Tensor,
+}
+
+trait Managed: Sized {
+    const NAME: &CStr;
+
+    fn new(tensor: Tensor, flags: u64) -> Self;
+}
+
+impl Managed for Plain {
+    const NAME: &CStr = c"dltensor";
+
+    fn new(tensor: Tensor, _: u64) -> Self {
+        Self { tensor, context: ptr::null_mut(), delete: delete::<Self> }
+    }
+}
+
+impl Managed for Versioned {
+    const NAME: &CStr = c"dltensor_versioned";
+
+    fn new(tensor: Tensor, flags: u64) -> Self {
+        Self { version: [1, 0], context: ptr::null_mut(), delete: delete::<Self>, flags, tensor }
+    }
+}
+
+/// The consumer sees only the first field.
+#[repr(C)]
+struct Whole<M> {
+    managed: M,
+    shape: Vec<i64>,
+    strides: Vec<i64>,
+    owner: Box<dyn Send>,
+}
+
+/// Any thread may call it, with the GIL or without.
+unsafe extern "C" fn delete<M>(managed: *mut M) {
+    // SAFETY: it is the box that `capsule` made, and DLPack deletes it once.
+    drop(unsafe { Box::from_raw(managed.cast::<Whole<M>>()) });
+}
+
+/// A consumer renames the capsule, and then deletes the tensor itself.
+unsafe extern "C" fn delete_unused<M: Managed>(capsule: *mut ffi::PyObject) {
+    // SAFETY: Python passes a live capsule, which under this name holds our box.
+    unsafe {
+        if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) != 0 {
+            delete(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast::<M>());
+        }
+    }
+}
+
+/// Memory on its way to another library.
+pub(crate) struct Export<'a> {
+    pub(crate) ptr: *mut u8,
+    pub(crate) location: Location,
+    pub(crate) layout: &'a Layout,
+    pub(crate) is_writable: bool,
+    /// It keeps the memory, and is dropped with the last tensor that uses it.
+    pub(crate) owner: Box<dyn Send>,
+}
+
+impl Export<'_> {
+    /// Only the versioned form can say that the memory is read-only.
+    pub(crate) fn into_capsule(self, py: Python<'_>, is_versioned: bool) -> Result<Py<PyCapsule>> {
+        if is_versioned { self.capsule::<Versioned>(py) } else { self.capsule::<Plain>(py) }
+    }
+
+    fn capsule<M: Managed>(self, py: Python<'_>) -> Result<Py<PyCapsule>> {
+        let Self { ptr, location, layout, is_writable, owner } = self;
+        layout.bytes()?;
+        let shape: Vec<_> = layout.shape.iter().map(|it| it.cast_signed() as i64).collect();
+        let strides = layout.strides();
+        let tensor = Tensor {
+            data: ptr,
+            device: location.into(),
+            dimensions: shape.len().try_into().map_err(|_| invalid("too many dimensions"))?,
+            code: dtype::describe(layout.dtype)?.1,
+            bits: layout.dtype.bits().try_into().unwrap_or(0),
+            lanes: 1,
+            shape: shape.as_ptr(),
+            strides: strides.as_ptr(),
+            byte_offset: 0,
+        };
+        let managed = M::new(tensor, if is_writable { 0 } else { READ_ONLY });
+        let whole = NonNull::from(Box::leak(Box::new(Whole { managed, shape, strides, owner })));
+        // SAFETY: the destructor fits the name and the box. Without a capsule the box is still ours.
+        unsafe {
+            let destructor = Some(delete_unused::<M> as _);
+            let made =
+                PyCapsule::new_with_pointer_and_destructor(py, whole.cast(), M::NAME, destructor);
+            Ok(made.inspect_err(|_| delete(whole.cast::<M>().as_ptr()))?.unbind())
+        }
+    }
+}
+
+/// Another library's tensor.
+pub(crate) struct Import {
+    pub(crate) address: Address,
+    pub(crate) layout: Layout,
+    /// It isn't consumed, so dropping it deletes the tensor.
+    _capsule: Py<PyAny>,
+}
+
+impl Import {
+    /// A tensor on a GPU must be at `place`. It is ready for work on the stream with that handle.
+    pub(crate) fn of(tensor: &Bound<'_, PyAny>, place: &Place, stream: usize) -> Result<Self> {
+        if !tensor.hasattr("__dlpack__")? {
+            let kind = tensor.get_type().name()?;
+            return Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")));
+        }
+        // PyTorch exports neither a tensor in a graph, nor one whose values are still to be worked out.
+        let mut tensor = tensor.clone();
+        for step in ["detach", "resolve_conj", "resolve_neg", "contiguous"] {
+            if tensor.hasattr(step)? {
+                tensor = tensor.call_method0(step)?;
+            }
+        }
+        match Self::if_in_a_row(&tensor, place, stream)? {
+            None if tensor.hasattr("copy")? => {
+                Self::if_in_a_row(&tensor.call_method0("copy")?, place, stream)?
+            }
+            import => import,
+        }
+        .ok_or_else(|| invalid("the tensor isn't contiguous"))
+    }
+
+    fn if_in_a_row(
+        tensor: &Bound<'_, PyAny>,
+        place: &Place,
+        stream: usize,
+    ) -> Result<Option<Self>> {
+        let (py, at) =
+            (tensor.py(), tensor.call_method0("__dlpack_device__")?.extract::<Location>()?);
+        let (is_on_host, options) = (HOST_TYPES.contains(&at.0), PyDict::new(py));
+        if !is_on_host {
+            if at != location(place) {
+                let name = place.name();
+                return Err(invalid(format!(
+                    "the tensor is on another device than the CPU or {name}"
+                )));
+            }
+            options.set_item("stream", stream)?;
+        }
+        let versioned = options.copy()?;
+        versioned.set_item("max_version", (1, 0))?;
+        let capsule = match tensor.call_method("__dlpack__", (), Some(&versioned)) {
+            Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+                tensor.call_method("__dlpack__", (), Some(&options))
+            }
+            exported => exported,
+        }?;
+
+        let pointer = |name| capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(name)).ok();
+        // SAFETY: a capsule of that name holds that structure, whose first version we asked for.
+        let found = unsafe {
+            let versioned =
+                pointer(Versioned::NAME).map(|it| &it.cast::<Versioned>().as_ref().tensor);
+            versioned.or_else(|| pointer(Plain::NAME).map(|it| &it.cast::<Plain>().as_ref().tensor))
+        };
+        let found =
+            found.filter(|it| it.lanes == 1).ok_or_else(|| invalid("not a DLPack tensor"))?;
+        let numbers = |ptr: *const i64| match usize::try_from(found.dimensions) {
+            // SAFETY: an array that is there has a number for each dimension.
+            Ok(len) if !ptr.is_null() => unsafe { slice::from_raw_parts(ptr, len) },
+            _ => &[],
+        };
+        let shape = numbers(found.shape).iter().map(|&it| it.try_into().unwrap_or(usize::MAX));
+        let layout =
+            Layout { dtype: dtype::by_code(found.code, found.bits)?, shape: shape.collect() };
+        let is_empty = layout.bytes()? == 0;
+        let mut strides = numbers(found.strides).iter().zip(layout.strides()).zip(&layout.shape);
+        let is_in_a_row =
+            is_empty || strides.all(|((&it, ours), &extent)| it == ours || extent == 1);
+
+        let ptr = found.data.wrapping_add(found.byte_offset);
+        let address = match is_on_host {
+            true => Address::Host(ptr),
+            false => Address::Device(DevicePtr::new(ptr.expose_provenance() as u64)),
+        };
+        Ok(is_in_a_row.then(|| Self { address, layout, _capsule: capsule.unbind() }))
+    }
+}

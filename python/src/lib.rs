@@ -1,0 +1,33 @@
+//! The native part of the Python package. `memlane/_native.pyi` has its types.
+//!
+//! It knows nothing of PyTorch. Tensors come in and go out through DLPack, or as an address with an
+//! owner, and streams as their handles.
+
+mod device;
+mod dlpack;
+mod dtype;
+mod error;
+mod lease;
+mod process;
+mod store;
+mod wait;
+mod warnings;
+mod weights;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    warnings::install();
+
+    store::register(module)?;
+    module.add_class::<lease::Lease>()?;
+    module.add_class::<weights::Weights>()?;
+    Ok(())
+}
+
+/// Ignores poison: a panic has become an exception, and left no value half-changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,73 @@
+//! Passes the crates' warnings, such as of a fallback, to the logger `memlane`.
+//!
+//! They are kept until a Python thread comes by, because the thread that warns may hold a lock that
+//! the GIL's holder waits for.
+
+use std::{
+    fmt::{self, Write},
+    mem,
+    sync::Mutex,
+};
+
+use pyo3::prelude::*;
+use tracing::{Event, Level, Metadata, Subscriber, field::Field, level_filters::LevelFilter, span};
+
+use crate::lock;
+
+/// More are lost, so that a process which never waits can't grow.
+const MOST_KEPT: usize = 256;
+
+static KEPT: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// This library has its own copy of `tracing`, so that touches no other extension's.
+pub(crate) fn install() {
+    let _ = tracing::subscriber::set_global_default(Keeper);
+}
+
+pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
+    // A forked child may have inherited the lock held.
+    let kept = KEPT.try_lock().map(|mut kept| mem::take(&mut *kept)).unwrap_or_default();
+    for text in kept {
+        let logger = py.import("logging")?.call_method1("getLogger", ("memlane",))?;
+        logger.call_method1("warning", ("%s", text))?;
+    }
+    Ok(())
+}
+
+struct Keeper;
+
+impl Subscriber for Keeper {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && *metadata.level() <= Level::WARN
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::WARN)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut text = String::new();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            let _ = match field.name() {
+                "message" => write!(text, "{value:?}"),
+                name => write!(text, "; {name}: {value:?}"),
+            };
+        });
+        let mut kept = lock(&KEPT);
+        if kept.len() < MOST_KEPT {
+            kept.push(text);
+        }
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}
