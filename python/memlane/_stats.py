@@ -16,7 +16,7 @@ class Stats:
     moved: dict[tuple[Tier, Tier], int]
     """From a tier, to a tier."""
     hits: int
-    """Leases that found their buffer in place, or on its way."""
+    """Leases that found their buffer in place."""
     misses: int
     stalls: int
     """Leases that had to wait."""

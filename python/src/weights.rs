@@ -62,8 +62,13 @@ impl Weights {
         leases.iter().map(export).collect()
     }
 
-    fn begin_pass(&self) -> Result<()> {
-        lock(&self.0.get()?.1).depth += 1;
+    /// The outermost starts afresh, since one that was interrupted has never ended.
+    fn begin_pass(&self, is_outermost: bool) -> Result<()> {
+        let mut learner = lock(&self.0.get()?.1);
+        if is_outermost {
+            (learner.depth, learner.this_pass) = Default::default();
+        }
+        learner.depth += 1;
         Ok(())
     }
 
