@@ -9,6 +9,9 @@ mod dtype;
 mod error;
 mod lease;
 mod process;
+mod region;
+mod region_allocator;
+mod region_memory;
 mod store;
 mod wait;
 mod warnings;
@@ -22,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     warnings::install();
 
     store::register(module)?;
+    region::register(module)?;
     module.add_class::<lease::Lease>()?;
     module.add_class::<weights::Weights>()?;
     Ok(())

@@ -1,0 +1,283 @@
+//! Memory that keeps its addresses while it sleeps, as Python holds it.
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Release},
+        },
+    },
+};
+
+use device_backend::{ByteSize, DevicePtr};
+use pyo3::{
+    prelude::*,
+    types::{IntoPyDict, PyCapsule, PyDict},
+};
+use tiered_storage::{Sleep, Tier};
+
+use crate::{
+    device::{Place, Size},
+    dlpack::{self, Export, Layout},
+    error::{Failure, Result, invalid},
+    lock,
+    process::Local,
+    region_allocator as allocator,
+    region_memory::{Memory, Refusal},
+    wait::{self, TICK},
+};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Region>()?;
+    let at_exit = wrap_pyfunction!(begin_exit, module)?;
+    module.py().import("atexit")?.call_method1("register", (at_exit,)).map(drop)
+}
+
+#[pyfunction]
+fn begin_exit() {
+    allocator::begin_exit();
+}
+
+/// What a region's handle and its allocations keep alive.
+pub(crate) struct Shared {
+    /// Held throughout a sleep or a wake, by a thread that never needs the GIL.
+    pub(crate) memory: Mutex<Memory>,
+    activity: Mutex<Activity>,
+    settled: Condvar,
+    /// Awake and not falling asleep. A forked child may read it.
+    is_usable: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+struct Activity {
+    entries: usize,
+    is_moving: bool,
+}
+
+impl Shared {
+    /// Waits for a sleep or a wake that another thread began, or that Ctrl-C left running.
+    fn settle(&self, py: Python<'_>) -> Result<MutexGuard<'_, Activity>> {
+        loop {
+            let activity = lock(&self.activity);
+            if !activity.is_moving {
+                return Ok(activity);
+            }
+            drop(activity);
+            py.detach(|| {
+                drop(self.settled.wait_timeout_while(lock(&self.activity), TICK, |it| it.is_moving))
+            });
+            py.check_signals()?;
+        }
+    }
+}
+
+/// The right to put a region to sleep or to wake it.
+struct Turn(Arc<Shared>);
+
+impl Turn {
+    fn take(shared: &Arc<Shared>, mut activity: MutexGuard<'_, Activity>) -> Self {
+        activity.is_moving = true;
+        shared.is_usable.store(false, Release);
+        Self(shared.clone())
+    }
+
+    fn run(
+        self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Memory) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        wait::run(py, move || {
+            let outcome = work(&mut lock(&self.0.memory));
+            drop(self);
+            outcome
+        })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let is_asleep = lock(&self.0.memory).is_asleep();
+        self.0.is_usable.store(!is_asleep, Release);
+        lock(&self.0.activity).is_moving = false;
+        self.0.settled.notify_all();
+    }
+}
+
+/// Frees an allocation when its last tensor has gone.
+struct Allocation(u64);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        allocator::free(self.0);
+    }
+}
+
+/// The memory of a `memlane.torch.Region`.
+#[pyclass(frozen, module = "memlane._native")]
+struct Region {
+    shared: Local<Arc<Shared>>,
+    is_usable: Arc<AtomicBool>,
+    location: dlpack::Location,
+    /// The addresses of the functions that allocate and free, for a pluggable allocator.
+    #[pyo3(get)]
+    functions: (usize, usize),
+}
+
+impl Region {
+    fn inspect<T>(&self, py: Python<'_>, look: impl FnOnce(&mut Memory) -> T) -> Result<T> {
+        let shared = self.shared.get()?;
+        let _activity = shared.settle(py)?;
+        Ok(look(&mut lock(&shared.memory)))
+    }
+}
+
+#[pymethods]
+impl Region {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        device: &str,
+        host_budget: Option<Size>,
+        spill_dir: Option<PathBuf>,
+    ) -> Result<Self> {
+        let place = Place::named(py, Some(device))?;
+        let memory =
+            Memory::new(&place.device, host_budget.map_or(u64::MAX, |it| it.0), spill_dir)?;
+        let is_usable = Arc::new(AtomicBool::new(true));
+        let shared = Arc::new(Shared {
+            memory: Mutex::new(memory),
+            activity: Mutex::default(),
+            settled: Condvar::new(),
+            is_usable: is_usable.clone(),
+        });
+        let (functions, location) = (allocator::functions_for(&shared)?, dlpack::location(&place));
+        Ok(Self { shared: Local::new(shared), is_usable, location, functions })
+    }
+
+    #[getter]
+    fn asleep(&self, py: Python<'_>) -> Result<bool> {
+        if self.is_usable.load(Acquire) { Ok(false) } else { self.inspect(py, |it| it.is_asleep()) }
+    }
+
+    #[getter]
+    fn frozen(&self, py: Python<'_>) -> Result<bool> {
+        self.inspect(py, |it| it.is_frozen())
+    }
+
+    fn set_frozen(&self, py: Python<'_>, is_frozen: bool) -> Result<()> {
+        self.inspect(py, |it| it.set_frozen(is_frozen))
+    }
+
+    /// Keeps the region awake until `leave`. What happens meanwhile is saved even if it is frozen.
+    fn enter(&self, py: Python<'_>) -> Result<()> {
+        let shared = self.shared.get()?;
+        let (mut activity, mut memory) = (shared.settle(py)?, lock(&shared.memory));
+        if memory.is_asleep() {
+            return Err(invalid("the region is asleep; call wake() first"));
+        }
+        memory.mark_modified();
+        activity.entries += 1;
+        Ok(())
+    }
+
+    fn leave(&self) {
+        if let Ok(shared) = self.shared.get() {
+            let mut activity = lock(&shared.activity);
+            activity.entries = activity.entries.saturating_sub(1);
+        }
+    }
+
+    /// New bytes in the region, as a DLPack capsule.
+    fn allocate(&self, py: Python<'_>, len: usize) -> Result<Py<PyCapsule>> {
+        let shared = self.shared.get()?;
+        let address = py.detach(|| allocator::allocate(shared, len))?;
+        let export = Export {
+            ptr: DevicePtr::new(address).as_ptr(),
+            location: self.location,
+            layout: &Layout::of_bytes(len),
+            is_writable: true,
+            owner: Box::new(Local::new(Allocation(address))),
+        };
+        export.into_capsule(py, false)
+    }
+
+    /// Whether the address is this region's or another's. `None` if it is no region's.
+    fn owns(&self, address: u64) -> Result<Option<bool>> {
+        let shared = self.shared.get()?;
+        Ok(allocator::region_at(address).map(|owner| Arc::ptr_eq(&owner, shared)))
+    }
+
+    /// The caller has waited for all work on the region's memory.
+    fn sleep(&self, py: Python<'_>, to: &str) -> Result<()> {
+        let to = match to {
+            "host" => Sleep::Host,
+            "disk" => Sleep::File,
+            "discard" => Sleep::Discard,
+            _ => return Err(invalid(format!("can't sleep to {to:?}; say host, disk or discard"))),
+        };
+        let shared = self.shared.get()?;
+        let activity = shared.settle(py)?;
+        if activity.entries > 0 {
+            return Err(invalid("the region can't sleep while a thread is inside its `with`"));
+        }
+        let refusal = lock(&shared.memory).refusal(to);
+        if let Some(refusal) = refusal {
+            drop(activity);
+            return Err(no_room(py, refusal)?);
+        }
+        // SAFETY: Python's side has waited for the device, and keeps off a sleeping region.
+        Turn::take(shared, activity).run(py, move |memory| unsafe { memory.sleep(to) })
+    }
+
+    fn wake(&self, py: Python<'_>) -> Result<()> {
+        let shared = self.shared.get()?;
+        let activity = shared.settle(py)?;
+        if self.is_usable.load(Acquire) {
+            return Ok(());
+        }
+        Turn::take(shared, activity).run(py, Memory::wake)
+    }
+
+    /// The fields of a `RegionStats`.
+    fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        let fields = self.inspect(py, |it| {
+            [
+                ("size", it.len()),
+                ("device", it.used(Tier::Device)),
+                ("host", it.used(Tier::Host)),
+                ("disk", it.used(Tier::File)),
+                ("sleeps", it.totals.sleeps),
+                ("wakes", it.totals.wakes),
+                ("saved", it.totals.saved),
+                ("restored", it.totals.restored),
+            ]
+        })?;
+        Ok(fields.into_py_dict(py)?)
+    }
+}
+
+/// With the kinds and numbers that a store's errors have.
+fn no_room(py: Python<'_>, refusal: Refusal) -> PyResult<Failure> {
+    let fields = PyDict::new(py);
+    let (kind, asked, why) = match refusal {
+        Refusal::OverBudget { asked, budget } => {
+            fields.set_item("tier", "host")?;
+            fields.set_item("budget", budget)?;
+            let budget = ByteSize(budget);
+            (
+                "TooLarge",
+                asked,
+                format!("its `host_budget` is {budget}; raise it, or set `spill_dir`"),
+            )
+        }
+        Refusal::NoSpillDir { asked } => {
+            ("NoSpillDir", asked, "it has no spill directory; set `spill_dir`".into())
+        }
+    };
+    fields.set_item("asked", asked)?;
+    let message = format!("the region must save {}, but {why}", ByteSize(asked));
+    let class = py.import("memlane._errors")?.getattr("NoRoomError")?;
+    Ok(PyErr::from_value(class.call((message, kind), Some(&fields))?).into())
+}
