@@ -2,5 +2,6 @@
 
 from ._leases import read, write
 from ._offload import Offload, offload
+from ._region import Region, RegionStats
 
-__all__ = ["Offload", "offload", "read", "write"]
+__all__ = ["Offload", "Region", "RegionStats", "offload", "read", "write"]

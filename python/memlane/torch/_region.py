@@ -1,0 +1,291 @@
+"""Tensors that give their memory back, and wake at the same addresses."""
+
+import gc
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from .. import _native
+from .._errors import InvalidError, NoRoomError, UnsupportedError
+from . import _region_adopt as adoption
+from ._devices import DeviceLike, resolve
+from ._region_pools import Pools, forget_workspaces
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionStats:
+    """A region's figures at one moment. Sizes are in bytes."""
+
+    size: int
+    """What a sleep has to save, with the room that PyTorch has cached."""
+    device: int
+    host: int
+    """Pinned memory, which is kept from one sleep to the next."""
+    disk: int
+    sleeps: int
+    wakes: int
+    saved: int
+    """Copied by all sleeps."""
+    restored: int
+    """Copied by all wakes."""
+
+
+class Region:
+    """Memory that can sleep on the host or on disk, and wake at the same addresses.
+
+    Tensors get there by being allocated inside `with region:`, or through `adopt`. Graphs get there
+    through `capture`.
+
+    `host_budget` limits the pinned memory. What a sleep can't fit there goes to `spill_dir`.
+    """
+
+    def __init__(
+        self,
+        device: DeviceLike | None = None,
+        *,
+        host_budget: int | str | None = None,
+        spill_dir: str | PathLike[str] | None = None,
+        frozen: bool = False,
+    ) -> None:
+        self._device = resolve(device)
+        self._memory = _native.Region(str(self._device), host_budget, spill_dir)
+        self._memory.set_frozen(frozen)
+        self._entries = _Entries()
+        self._pools: Pools | None = None
+        self._capture_stream: torch.cuda.Stream | None = None
+        if self._device.type == "cuda":
+            torch.cuda.init()
+            self._pools = Pools(self._device, self._memory.functions)
+            weakref.finalize(self, self._pools.close).atexit = False
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def asleep(self) -> bool:
+        return self._memory.asleep
+
+    @property
+    def frozen(self) -> bool:
+        """Your promise that the tensors don't change, so that one copy serves every sleep.
+
+        A write to a frozen region may be undone by the next sleep. Entering it, adopting and
+        capturing are allowed, and make the next sleep save it again.
+        """
+        return self._memory.frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self._memory.set_frozen(frozen)
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return self._owns(tensor) is True
+
+    def __enter__(self) -> "Region":
+        """Puts what this thread allocates on the region's GPU into the region."""
+        pools = self._gpu_pools("`with region:`")
+        with ExitStack() as stack:
+            stack.enter_context(self._kept_awake())
+            stack.callback(forget_workspaces)
+            stack.enter_context(pools.for_this_thread())
+            # Gradients would otherwise be allocated by autograd's own thread.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._entries.open.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._entries.open.pop().close()
+
+    @contextmanager
+    def capture(
+        self,
+        *,
+        share: torch.cuda.CUDAGraph | None = None,
+        stream: torch.cuda.Stream | None = None,
+        capture_error_mode: str = "global",
+    ) -> Iterator[torch.cuda.CUDAGraph]:
+        """As `torch.cuda.graph`, for a new graph whose memory is in the region.
+
+        `share` is an earlier graph of this region whose memory the new one may reuse, on PyTorch's
+        terms for graphs that share a pool.
+        """
+        pools = self._gpu_pools("capturing a graph")
+        if share is not None and getattr(share, "_memory", None) is not self._memory:
+            raise InvalidError("`share` must be a graph that was captured into this region")
+        if self._capture_stream is None:
+            self._capture_stream = torch.cuda.Stream(self._device)
+        stream = self._capture_stream if stream is None else stream
+        with (
+            self._kept_awake(),
+            _no_collection(),
+            torch.cuda.device(self._device),
+            pools.for_a_graph(None if share is None else share.pool()) as pool,
+        ):
+            graph = _Graph()
+            graph._memory = self._memory
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode):
+                yield graph
+
+    def adopt(self, *things: adoption.Adoptable) -> None:
+        """Moves modules, optimizers and tensors into the region, in place, from any CPU or GPU.
+
+        Do it before any graph that uses them is captured. Calling an adopted module while the
+        region sleeps raises an error. If memory runs out, some tensors have moved, and a second
+        call moves the rest.
+        """
+        with self._kept_awake():
+            groups = adoption.by_storage(things, self._device)
+            owners = [self._owns(group[0]) for group in groups]
+            if False in owners:
+                raise InvalidError("a tensor is in another region already; adopt a clone of it")
+            for module in adoption.modules(things):
+                _Guard.install(module, self._memory)
+            groups = [group for group, owner in zip(groups, owners, strict=True) if owner is None]
+            # Another stream may still be writing to them, or reading the memory that they leave.
+            sources = {group[0].device for group in groups}
+            for device in sources:
+                _synchronize(device)
+            for group in groups:
+                adoption.move(group, self._allocate(group[0].untyped_storage().nbytes()))
+            _synchronize(self._device)
+            if any(device.type == "cuda" for device in sources):
+                torch.cuda.empty_cache()
+
+    def sleep(self, to: Literal["host", "disk", "discard"] = "host") -> None:
+        """Waits for the device, saves the contents, and gives the memory back to the driver.
+
+        If saving fails, the region stays awake. After `discard` it wakes filled with zeros. One
+        that is asleep already can go lower, from the host to disk or from either to nothing.
+        """
+        if not self.asleep:
+            _synchronize(self._device)
+        self._memory.sleep(to)
+
+    def wake(self) -> None:
+        """Brings everything back at the same addresses. If that fails, the region stays asleep."""
+        try:
+            self._memory.wake()
+        except NoRoomError:
+            if self._pools is None:
+                raise
+            torch.cuda.empty_cache()
+            self._memory.wake()
+
+    def stats(self) -> RegionStats:
+        return RegionStats(**self._memory.stats())
+
+    def __repr__(self) -> str:
+        state = "asleep" if self.asleep else "awake"
+        return f"<Region on {self._device}, {self.stats().size} bytes, {state}>"
+
+    @contextmanager
+    def _kept_awake(self) -> Iterator[None]:
+        _refuse_in_capture(self._device)
+        self._memory.enter()
+        try:
+            yield
+        finally:
+            self._memory.leave()
+
+    def _gpu_pools(self, what: str) -> Pools:
+        if self._pools is None:
+            message = f"{what} needs a GPU; on the CPU, make the tensors first and `adopt` them"
+            raise UnsupportedError(message, "Unsupported", ability="memory pools")
+        return self._pools
+
+    def _owns(self, tensor: torch.Tensor) -> bool | None:
+        return self._memory.owns(tensor.untyped_storage().data_ptr())
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8, device=self._device)
+        if self._pools is None:
+            return from_dlpack(self._memory.allocate(size))
+        try:
+            with self._pools.for_this_thread():
+                fresh = torch.empty(size, dtype=torch.uint8, device=self._device)
+        except torch.OutOfMemoryError:
+            # While a pool is open, PyTorch doesn't give up its cache, where the old copies are.
+            torch.cuda.empty_cache()
+            with self._pools.for_this_thread():
+                fresh = torch.empty(size, dtype=torch.uint8, device=self._device)
+        if fresh not in self:
+            message = "PyTorch allocated outside the region; check PYTORCH_ALLOC_CONF"
+            raise UnsupportedError(message, "Unsupported", ability="memory pools")
+        return fresh
+
+
+class _Entries(threading.local):
+    def __init__(self) -> None:
+        self.open: list[ExitStack] = []
+
+
+class _Graph(torch.cuda.CUDAGraph):
+    _memory: _native.Region
+
+    def replay(self) -> None:
+        if self._memory.asleep:
+            raise InvalidError("the graph's region is asleep; call wake() first")
+        super().replay()
+
+
+class _Guard:
+    """A module's hook, which raises where touching the weights would crash."""
+
+    def __init__(self, memory: _native.Region | None = None) -> None:
+        self._memory = memory
+
+    @classmethod
+    def install(cls, module: torch.nn.Module, memory: _native.Region) -> None:
+        hooks = module._forward_pre_hooks.values()
+        if not any(isinstance(hook, cls) and hook._memory is memory for hook in hooks):
+            guard = cls(memory)
+            module.register_forward_pre_hook(guard, prepend=True)
+            module.register_state_dict_pre_hook(guard)
+            # The public form holds the module weakly, which a copy of it doesn't survive.
+            module._register_load_state_dict_pre_hook(guard)
+
+    def __call__(self, *_arguments: object) -> None:
+        # The check would split a compiled graph at every module.
+        if not torch.compiler.is_compiling() and self._memory is not None and self._memory.asleep:
+            raise InvalidError("the model's region is asleep; call wake() first")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module has tensors of its own."""
+        return _Guard, ()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph, or an old region's memory, would ruin a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _refuse_in_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise InvalidError("a graph is being captured; use `region.capture()` to capture into it")
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        _refuse_in_capture(device)
+        # PyTorch's own wait is deaf to Ctrl-C, so it is left with the other streams only.
+        stream = torch.cuda.current_stream(device)
+        while not stream.query():
+            time.sleep(1e-4)
+        torch.cuda.synchronize(device)
