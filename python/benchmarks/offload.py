@@ -43,7 +43,7 @@ def cases(settings: Settings) -> Iterator[Row | Skipped]:
 def skeleton() -> Any:
     """A model whose weights are on the meta device."""
     with accelerate.init_empty_weights(include_buffers=False):
-        return transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
+        return transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
 
 
 def model_of(weights: Tensors) -> Any:
@@ -113,7 +113,8 @@ class Bench:
         """Both read the same safetensors files, and may keep as much in each memory."""
         folder = folder / "llama"
         folder.mkdir()
-        files, names = {}, list(self.weights)
+        files: dict[str, str] = {}
+        names = list(self.weights)
         for start in range(0, len(names), 60):
             shard, file = names[start : start + 60], f"model-{start}.safetensors"
             save_file({name: self.weights.pop(name) for name in shard}, folder / file)

@@ -6,8 +6,8 @@ import torch
 
 def need_gpu():
     if not torch.cuda.is_available():
-        if os.environ.get("MEMLANE_BACKEND") in ("cuda", "rocm"):
-            pytest.fail("MEMLANE_BACKEND asks for a GPU, and PyTorch finds none")
+        if os.environ.get("MEMLANE_TEST_GPU") == "1":
+            pytest.fail("MEMLANE_TEST_GPU asks for a GPU, and PyTorch finds none")
         pytest.skip("needs a GPU")
 
 

@@ -16,8 +16,9 @@ pub(crate) const LIB: &str = "lib";
 pub(crate) const TESTS: &str = "tests";
 pub(crate) const EXAMPLES: &str = "examples";
 pub(crate) const MPI: &str = "mpi";
+pub(crate) const PYTHON: &str = "python";
 /// They stand in the bundle's folder only until they are packed.
-const FOLDERS: [&str; 5] = [BIN, LIB, TESTS, EXAMPLES, MPI];
+const FOLDERS: [&str; 6] = [BIN, LIB, TESTS, EXAMPLES, MPI, PYTHON];
 const ARCHIVE: &str = "files.tar.gz";
 /// The name of two scripts: the one beside the archive unpacks it, and calls the one inside.
 const SCRIPT: &str = "run";

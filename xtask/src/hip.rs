@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     Result,
-    tool::{draft_of, run},
+    tool::{draft_of, pip, run, target_folder},
 };
 
 pub(crate) const LIBRARY: &str = "libamdhip64.so";
@@ -98,9 +98,8 @@ fn install_cuda() -> Result<PathBuf> {
     if !prefix.exists() {
         eprintln!("Installing CUDA's headers and runtime into {}", prefix.display());
         let draft = draft_of(&prefix);
-        let mut pip = Command::new("python3");
-        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:"]);
-        pip.arg("--disable-pip-version-check").env("PIP_ROOT_USER_ACTION", "ignore");
+        let mut pip = pip("python3");
+        pip.args(["--no-deps", "--only-binary=:all:"]);
         run(pip.arg("--target").arg(&draft).args(CUDA_WHEELS))?;
         fs::rename(draft, &prefix)?;
     }
@@ -119,12 +118,8 @@ fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(SOURCES).join(name)
 }
 
-/// Makes a folder under cargo's target directory.
 fn folder(name: &str) -> Result<PathBuf> {
-    let this = env::current_exe()?;
-    let folder = this.ancestors().nth(2).ok_or("xtask has no folder")?.join("hip").join(name);
-    fs::create_dir_all(&folder)?;
-    Ok(folder)
+    target_folder(&format!("hip/{name}"))
 }
 
 #[cfg(test)]

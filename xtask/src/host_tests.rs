@@ -11,6 +11,16 @@ use crate::{
     tally::Tally,
 };
 
+/// Test programs that would do on the stand-in just what they did on the host backend.
+const WITH_NO_DEVICE: [&str; 6] = [
+    "xtask.",
+    "integration-tests.bin-",
+    "local-coll.lib",
+    "local-coll.model",
+    "local-coll.network",
+    "local-coll.suite",
+];
+
 pub(crate) fn run(mut arguments: Arguments) -> Result {
     let only = Backend::take(&mut arguments, [Backend::Host, Backend::Rocm])?;
     let slow = arguments.take_flag("--slow");
@@ -73,8 +83,10 @@ fn run_on_stand_in(
     let built = cargo::executables(&["test", "--no-run", "--workspace", features, "--tests"])?;
     let demo = gpu_tests::find_tool(&built, "demo")?;
     tally.begin_pass("rocm");
-    for test in built.iter().filter(|it| it.kind == Kind::Test && !it.name.starts_with("xtask.")) {
-        if gpu_tests::is_empty(&test.path) {
+    for test in built.iter().filter(|it| it.kind == Kind::Test) {
+        if WITH_NO_DEVICE.iter().any(|start| test.name.starts_with(start))
+            || gpu_tests::is_empty(&test.path)
+        {
             continue;
         }
         let mut command = Command::new(&test.path);

@@ -1,30 +1,23 @@
 //! `cargo xtask lint`.
 
-use crate::{Result, cargo, hip};
+use std::process::Command;
+
+use crate::{Result, arguments::Arguments, cargo, hip, python};
 
 /// Runs every check, so that one pass shows all there is to mend.
-pub(crate) fn run() -> Result {
-    let features = cargo::portable_features()?;
-    let clippy = |features: &str| {
-        cargo::command(&["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"])
-    };
-    let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", &features]);
-    rustdoc.env("RUSTDOCFLAGS", "-Dwarnings");
-    let checks = [
-        ("rustfmt", cargo::command(&["fmt", "--all", "--check"])),
-        ("clippy with no features", clippy("--no-default-features")),
-        ("clippy with all features", clippy(&features)),
-        ("rustdoc", rustdoc),
-    ];
-
+pub(crate) fn run(mut arguments: Arguments) -> Result {
+    let is_python = arguments.take_flag("--python");
+    if !arguments.rest().is_empty() {
+        return Err("lint takes only --python".into());
+    }
     let mut failed = Vec::new();
-    for (name, mut command) in checks {
+    for (name, mut command) in if is_python { python::checks()? } else { rust_checks()? } {
         println!("== {name}");
         if !command.status().map_err(|error| format!("can't start {name}: {error}"))?.success() {
             failed.push(name);
         }
     }
-    if hip::root().is_none() {
+    if !is_python && hip::root().is_none() {
         println!("SKIPPED the ROCm code: {}", hip::NO_HEADERS);
     }
     if !failed.is_empty() {
@@ -32,4 +25,19 @@ pub(crate) fn run() -> Result {
     }
     println!("All checks passed.");
     Ok(())
+}
+
+fn rust_checks() -> Result<Vec<(&'static str, Command)>> {
+    let features = cargo::portable_features()?;
+    let clippy = |features: &str| {
+        cargo::command(&["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"])
+    };
+    let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", &features]);
+    rustdoc.env("RUSTDOCFLAGS", "-Dwarnings");
+    Ok(vec![
+        ("rustfmt", cargo::command(&["fmt", "--all", "--check"])),
+        ("clippy with no features", clippy("--no-default-features")),
+        ("clippy with all features", clippy(&features)),
+        ("rustdoc", rustdoc),
+    ])
 }

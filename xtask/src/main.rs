@@ -12,6 +12,7 @@ mod launch;
 mod lint;
 mod mpi;
 mod ptx;
+mod python;
 mod seccomp;
 mod tally;
 mod tool;
@@ -34,11 +35,13 @@ Usage: cargo xtask COMMAND
                               first pass; --refuse-io-uring sets a seccomp filter, as Docker does
   test-gpu [--backend cuda|rocm] [FILTER...]
                               The same tests, the slow ones and the examples, on a real device
+  test-python [--torch VERSION] [PYTEST ARGUMENT...]
+                              Install the Python package and PyTorch, and run its tests
   bench [SUITE] [--backend cuda|rocm] [...]
                               Measure each case beside its peer; `coll` and `channel` install
-                              their MPIs with pip
+                              their MPIs with pip, and `torch` what test-python does
   doctor [DIR]                What this machine offers, and what to change
-  lint                        Format, clippy and documentation checks
+  lint [--python]             Format, clippy and documentation checks; or ruff and mypy
   ptx [--check]               Compile the kernels to the PTX that is embedded; needs nvcc
 
 demo, bench and doctor list their own flags under --help.
@@ -47,7 +50,9 @@ ROCm is built in if HIP's headers are under HIP_PATH, ROCM_PATH, /opt/rocm or /u
 card, --backend rocm makes demo, test-gpu and bench forward HIP's calls to an NVIDIA card. That
 needs a C++ compiler, and CUDA's headers: from CUDA_PATH or /usr/local/cuda, or else from pip.
 
-With --bundle DIR, demo, test-gpu and bench don't run. They build a folder whose `run` script
+MEMLANE_PYTHON names a Python that has python/requirements-dev.txt, in place of a new environment.
+
+With --bundle DIR, demo, test-gpu, test-python and bench build a folder instead, whose `run` script
 does the same on a machine with no Rust and no network, and takes further arguments. It unpacks to
 a temporary folder; `run --unpack DIR` unpacks to one that stays, to run single binaries from.";
 
@@ -67,16 +72,18 @@ fn run() -> Result {
     let mut arguments = Arguments::new(words);
     match &*command.to_string_lossy() {
         "demo" => launch::demo(arguments),
-        launch::BUNDLED_COMMAND => launch::run_bundled(arguments),
+        launch::BUNDLED_DEMO => launch::bundled_demo(arguments),
         "bench" => bench::run(arguments),
+        bench::BUNDLED_COMMAND => bench::run_bundled(arguments),
         "doctor" => tool::exec(&cargo::build_tool("doctor")?, arguments.rest(), Settings::new()),
         "help" | "--help" | "-h" => usage(),
         _ if arguments.take_flag("--help") || arguments.take_flag("-h") => usage(),
         "test" => host_tests::run(arguments),
         "test-gpu" => gpu_tests::run(arguments),
         gpu_tests::BUNDLED_COMMAND => gpu_tests::run_bundled(arguments),
-        "lint" if arguments.rest().is_empty() => lint::run(),
-        "lint" => Err("lint takes no arguments".into()),
+        "test-python" => python::test(arguments),
+        python::BUNDLED_COMMAND => python::test_bundled(&arguments),
+        "lint" => lint::run(arguments),
         "ptx" => ptx::run(arguments),
         other => Err(format!("there is no command {other:?}\n\n{USAGE}").into()),
     }

@@ -4,7 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use crate::{
     Result,
-    tool::{draft_of, run},
+    tool::{draft_of, pip, run},
 };
 
 /// The packages. Each has a folder of its name.
@@ -30,10 +30,13 @@ fn install(package: &str, prefix: &Path) -> Result {
     eprintln!("Installing {package} 5 into {}", prefix.display());
     let draft = draft_of(prefix);
     // With --target, pip would drop the libraries.
-    let mut pip = Command::new("python3");
-    pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--ignore-installed"]);
-    pip.args(["--only-binary=:all:", "--disable-pip-version-check", "--no-warn-script-location"]);
-    pip.env("PIP_ROOT_USER_ACTION", "ignore");
+    let mut pip = pip("python3");
+    pip.args([
+        "--no-deps",
+        "--ignore-installed",
+        "--only-binary=:all:",
+        "--no-warn-script-location",
+    ]);
     run(pip.arg("--prefix").arg(&draft).arg(format!("{package}==5.*")))?;
     // Debian's pip adds `local` to a prefix.
     let root = Some(draft.join("local")).filter(|it| it.exists()).unwrap_or(draft.clone());

@@ -24,6 +24,22 @@ pub(crate) fn exec(tool: &Path, arguments: &[OsString], settings: Settings) -> R
     Err(format!("can't start {}: {error}", tool.display()).into())
 }
 
+/// `pip install`, which says nothing unless it fails.
+pub(crate) fn pip(python: impl AsRef<Path>) -> Command {
+    let mut pip = Command::new(python.as_ref());
+    pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    pip.env("PIP_ROOT_USER_ACTION", "ignore");
+    pip
+}
+
+/// Makes a folder under cargo's target directory.
+pub(crate) fn target_folder(name: &str) -> Result<PathBuf> {
+    let this = std::env::current_exe()?;
+    let folder = this.ancestors().nth(2).ok_or("xtask has no folder")?.join(name);
+    std::fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
 /// Where a program writes what is then renamed to `path`.
 pub(crate) fn draft_of(path: &Path) -> PathBuf {
     path.with_extension(format!("draft-{}", std::process::id()))

@@ -22,11 +22,11 @@ def match(
     keys = _renamed(model, list(buffers)) | {key: key for key in buffers}
     # A model with a head can load the checkpoint of one without, and the reverse.
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    spellings = (lambda it: it, lambda it: it.removeprefix(prefix), lambda it: prefix + it)
 
     found = {}
     for slots in all_slots:
-        names = (spell(name) for spell in spellings for name in slots.names if _is_saved(slots))
+        names = slots.names if _is_saved(slots) else []
+        names = [*names, *(it.removeprefix(prefix) for it in names), *(prefix + it for it in names)]
         key = next((keys[name] for name in names if name in keys), None)
         if key is None:
             continue
@@ -59,7 +59,7 @@ def _renamed(model: torch.nn.Module, keys: list[str]) -> dict[str, str]:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-        changes = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+        changes = get_model_conversion_mapping(model)
         renamings = [change for change in changes if isinstance(change, WeightRenaming)]
         return {rename_source_key(key, renamings, [])[0]: key for key in keys}
     return {}

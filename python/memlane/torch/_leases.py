@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .._native import Buffer, Lease
 
@@ -25,7 +26,7 @@ def write(buffer: Buffer, *, host: bool = False) -> AbstractContextManager[torch
 @contextmanager
 def _tensor_of(lease: Lease) -> Iterator[torch.Tensor]:
     with lease:
-        tensor = torch.from_dlpack(lease)
+        tensor = from_dlpack(lease)
     try:
         yield tensor
     finally:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .._errors import InvalidError
 from .._native import Buffer, Weights
@@ -89,7 +90,7 @@ class Weight(torch.Tensor):
         weight._memlane_source, weight._memlane_view = source, view
         return weight
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         source, view = self._memlane_source, self._memlane_view
         return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
 
@@ -129,7 +130,7 @@ class Weight(torch.Tensor):
 def _replace(weight: Weight, data: torch.Tensor) -> None:
     # `Module.to` does this even if nothing changes.
     if not isinstance(weight, Weight):
-        data._memlane_source.refuse("it can't be another tensor's data")  # type: ignore[attr-defined]
+        data._memlane_source.refuse("it can't be another tensor's data")
     if data is not weight:
         weight._memlane_source.refuse("it can't be moved, converted or replaced")
 
@@ -247,7 +248,7 @@ def _lease(weights: list[Weight], below_autograd: bool) -> dict[int, torch.Tenso
     for store, buffers in by_store.items():
         capsules = store.lease(buffers.values(), current_stream(next(iter(buffers)).device))
         for source, capsule in zip(buffers, capsules, strict=True):
-            flat[source] = torch.from_dlpack(capsule).view(source.stored_as).to(source.used_as)
+            flat[source] = from_dlpack(capsule).view(source.stored_as).to(source.used_as)
 
     real = {}
     for weight in weights:
