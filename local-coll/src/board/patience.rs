@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{Pace, Pause};
+use crate::interrupt;
 
 /// Some ten microseconds.
 const SPINS: u32 = 400;
@@ -74,12 +75,14 @@ impl Pace for Patience {
                 self.shy_waits = self.shy_waits.saturating_sub(1);
                 now
             });
-        let left = Self::time_left(self.timeout, now - *self.call_began.get_or_insert(now), waited);
+        let taken = now - *self.call_began.get_or_insert(now);
+        let left = Self::time_left(self.timeout, taken, waited);
         if left.is_zero() {
             return Pause::GiveUp;
         }
         if waited >= YIELDING || self.shy_waits > 0 {
-            return Pause::Sleep(left.min(TICK));
+            let sleep = |limit| Pause::Sleep(left.min(TICK).min(limit));
+            return interrupt::limit(taken).map_or(Pause::GiveUp, sleep);
         }
         thread::yield_now();
         let took = now.elapsed();

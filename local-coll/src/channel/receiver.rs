@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    Sender, TensorSpec, complete,
+    Sender, TensorSpec, check_key, complete,
     inlet::{Inlet, Receiving},
     memory::{Incoming, Nowhere, OnDevice, Slice},
     port::Endpoint,
@@ -121,6 +121,15 @@ impl Receiver {
     pub fn reverse(&self) -> Sender {
         let Endpoint { hub, port, timeout } = &self.endpoint;
         Sender(hub.outlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout))
+    }
+
+    /// The receiving end of another key from the same peer. See [`Sender::with_key`].
+    pub fn with_key(&self, key: &str) -> Result<Self> {
+        let Endpoint { hub, port, timeout } = &self.endpoint;
+        self.endpoint.check_process()?;
+        check_key(key)?;
+        let endpoint = hub.inlet(port.name.peer, port.name.is_reverse(), key, *timeout);
+        Ok(Self { endpoint, expected: None })
     }
 
     /// The same end, whose calls may take that long, waiting for their turn and to connect included.

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::{
-    Receiver, TensorSpec, complete,
+    Receiver, TensorSpec, check_key, complete,
     memory::{OnDevice, Slice},
     outlet::{Outlet, Sending},
     port::Endpoint,
@@ -86,6 +86,15 @@ impl Sender {
         let endpoint =
             hub.inlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout);
         Receiver { endpoint, expected }
+    }
+
+    /// The sending end of another key to the same peer. Unlike [`Group::sender`](crate::Group::sender),
+    /// it can be had while another thread is in a collective.
+    pub fn with_key(&self, key: &str) -> Result<Self> {
+        let Endpoint { hub, port, timeout } = &self.0;
+        self.0.check_process()?;
+        check_key(key)?;
+        Ok(Self(hub.outlet(port.name.peer, port.name.is_reverse(), key, *timeout)))
     }
 
     /// The same end, whose calls may take that long, waiting for their turn and to connect included.
