@@ -97,4 +97,101 @@ class Region:
 
 # Groups
 
+# An address and a length in bytes. The caller vouches for them.
+_Memory = tuple[int, int]
+
+@final
+class DeviceStream:
+    def __new__(cls, device: str, handle: int) -> DeviceStream: ...
+
+@final
+class Group:
+    def __new__(
+        cls, name: str, rank: int, size: int, store: object, gpu: str | None, timeout: float
+    ) -> Group: ...
+    def set_timeout(self, timeout: float) -> None: ...
+    def barrier(self, timeout: float | None) -> None: ...
+    def all_reduce(
+        self, data: _Memory, dtype: str, op: str, stream: DeviceStream | None
+    ) -> None: ...
+    def reduce(
+        self, data: _Memory, dtype: str, op: str, root: int, stream: DeviceStream | None
+    ) -> None: ...
+    def reduce_scatter(
+        self, input: _Memory, output: _Memory, dtype: str, op: str, stream: DeviceStream | None
+    ) -> None: ...
+    def broadcast(self, data: _Memory, root: int, stream: DeviceStream | None) -> None: ...
+    def gather(
+        self, input: _Memory, output: _Memory, root: int, stream: DeviceStream | None
+    ) -> None: ...
+    def scatter(
+        self, input: _Memory, output: _Memory, root: int, stream: DeviceStream | None
+    ) -> None: ...
+    def all_gather(
+        self, input: _Memory, output: _Memory, counts: Sequence[int], stream: DeviceStream | None
+    ) -> None: ...
+    def all_to_all(
+        self,
+        input: _Memory,
+        output: _Memory,
+        sent: Sequence[int],
+        received: Sequence[int],
+        stream: DeviceStream | None,
+    ) -> None: ...
+    def send(
+        self, owner: object, data: _Memory, peer: int, tag: int, stream: DeviceStream | None
+    ) -> Transfer: ...
+    def recv(
+        self, owner: object, data: _Memory, peer: int, tag: int, stream: DeviceStream | None
+    ) -> Transfer: ...
+    def first_sender(self, tag: int) -> int: ...
+    def outlet(self, key: str, peer: int) -> Outlet: ...
+    def inlet(self, key: str, peer: int) -> Inlet: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Transfer:
+    def is_done(self) -> bool: ...
+    def wait(self, timeout: float) -> bool: ...
+
 # Channels
+
+@final
+class Outlet:
+    def __new__(cls, key: str, dir: str | PathLike[str] | None) -> Outlet: ...
+    def send(
+        self,
+        data: _Memory,
+        dtype: str,
+        shape: Sequence[int],
+        ticket: int,
+        stream: DeviceStream | None,
+        timeout: float,
+    ) -> None: ...
+    def post(
+        self,
+        owner: object,
+        data: _Memory,
+        dtype: str,
+        shape: Sequence[int],
+        ticket: int,
+        stream: DeviceStream | None,
+        timeout: float,
+    ) -> Transfer: ...
+    def decline(self, ticket: int, timeout: float) -> Transfer: ...
+    def reverse(self) -> Inlet: ...
+
+@final
+class Inlet:
+    def __new__(cls, key: str, dir: str | PathLike[str] | None) -> Inlet: ...
+    def peek(self, timeout: float) -> tuple[int, str | None, list[int]]: ...
+    def recv(
+        self,
+        data: _Memory,
+        dtype: str,
+        shape: Sequence[int],
+        stream: DeviceStream | None,
+        timeout: float,
+    ) -> None: ...
+    def reverse(self) -> Outlet: ...

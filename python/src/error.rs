@@ -129,7 +129,10 @@ fn of_group(error: &GroupError, it: &Bound<'_, PyDict>) -> PyResult<&'static str
     use GroupError::*;
     Ok(match error {
         Device(error) => of_device(error, it)?,
-        Ended { cause, .. } => of_group(cause, it)?,
+        Ended { cause, .. } => {
+            it.set_item("had_ended", true)?;
+            of_group(cause, it)?
+        }
         Died { rank, .. } => class!(PeerError, Died, it, rank),
         Left { rank, .. } => class!(PeerError, Left, it, rank),
         Aborted { rank, .. } => class!(PeerError, Aborted, it, rank),

@@ -3,10 +3,16 @@
 //! It knows nothing of PyTorch. Tensors come in and go out through DLPack, or as an address with an
 //! owner, and streams as their handles.
 
+mod channel;
+mod channel_tagged;
 mod device;
 mod dlpack;
 mod dtype;
 mod error;
+mod group;
+mod group_memory;
+mod group_rendezvous;
+mod group_signals;
 mod lease;
 mod process;
 mod region;
@@ -28,6 +34,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     region::register(module)?;
     module.add_class::<lease::Lease>()?;
     module.add_class::<weights::Weights>()?;
+    group::register(module)?;
+    channel::register(module)?;
     Ok(())
 }
 

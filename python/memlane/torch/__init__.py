@@ -1,7 +1,9 @@
-"""memlane for PyTorch."""
+"""memlane for PyTorch. Importing it registers the `torch.distributed` backend `memlane`."""
 
+from . import _distributed as _distributed
+from ._channels import recv, send
 from ._leases import read, write
 from ._offload import Offload, offload
 from ._region import Region, RegionStats
 
-__all__ = ["Offload", "Region", "RegionStats", "offload", "read", "write"]
+__all__ = ["Offload", "Region", "RegionStats", "offload", "read", "recv", "send", "write"]

@@ -1,0 +1,209 @@
+"""Keyed `send` and `recv`, which carry type and shape, and which autograd passes through."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._errors import InvalidError
+from .._native import Inlet, Outlet
+from . import _distributed_tensors as tensors
+from ._channels_ends import Ends, Receiving, Sending
+from ._devices import DeviceLike, resolve
+from ._distributed import ProcessGroup
+
+Dir = str | os.PathLike[str]
+
+_LONE_TIMEOUT = 300.0
+
+# By process, since a forked child makes its own.
+_lone: dict[int, Ends] = {}
+_opening = threading.Lock()
+
+
+def send(
+    tensor: Tensor,
+    key: str,
+    dst: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    timeout: float | None = None,
+    dir: Dir | None = None,
+) -> Tensor:
+    """Sends a tensor under `key`, and returns once it may be changed.
+
+    `dst` is a global rank in `group`, or in the default group. Without it, the peer is whichever
+    process of this user and host calls `recv(key)` with the same `dir`. `timeout` is in seconds:
+    by default the group's, or five minutes.
+
+    The result is a zero on the CPU that stands for the loss on the other side. If the tensor
+    requires a gradient, its `backward()` waits for that and carries on from the tensor.
+    """
+    tensors.check([tensor], [])
+    ends, name, native = _route(key, dst, group, dir)
+    with _opening:
+        if name not in ends.sending:
+            outlet = Outlet(key, dir) if native is None else native.outlet(*name)
+            ends.sending[name] = Sending(outlet)
+        end = ends.sending[name]
+    limit = _limit(ends, timeout)
+    wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    with ends.renewing(name, is_sending=True):
+        ticket = end.send(tensor, wants_gradient, limit)
+    if not ticket:
+        return torch.zeros((), device="cpu")
+    token: Tensor = _Sent.apply(tensor, _Claim(end, ticket, limit))
+    return token
+
+
+def recv(
+    key: str,
+    src: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    out: Tensor | None = None,
+    device: DeviceLike | None = None,
+    timeout: float | None = None,
+    dir: Dir | None = None,
+) -> Tensor:
+    """Receives the next tensor under `key`. `src`, `group`, `timeout` and `dir` are as for `send`.
+
+    The result is a new tensor on `device`, or on PyTorch's default device. It requires a gradient
+    if the sender wants one and gradients are enabled here.
+
+    With `out`, that tensor is written in place and returned, and no gradient goes back. A message
+    of another type or shape raises `MismatchError`, and stays for the next call.
+    """
+    if out is not None and device is not None:
+        raise InvalidError("give `out` or `device`, not both")
+    if out is None:
+        place = resolve(torch.get_default_device() if device is None else device)
+    else:
+        place = tensors.check([], [out])
+    ends, name, native = _route(key, src, group, dir)
+    with _opening:
+        if name not in ends.receiving:
+            inlet = Inlet(key, dir) if native is None else native.inlet(*name)
+            ends.receiving[name] = Receiving(inlet)
+        end = ends.receiving[name]
+    limit, stream = _limit(ends, timeout), tensors.stream_on(place)
+    with ends.renewing(name, is_sending=False), end.turns.take(limit) as left:
+        ticket, dtype, shape = end.inlet.peek(left)
+        if out is None:
+            data = torch.empty(shape, dtype=getattr(torch, str(dtype)), device=place)
+        else:
+            data = tensors.writable(out)
+        # A message that has begun gets the usual time, or a short poll could break the channel.
+        rest = max(limit, ends.timeout)
+        end.inlet.recv(tensors.memory(data), str(data.dtype), data.shape, stream, rest)
+    debt = _Debt(end, ticket, ends.timeout) if ticket else None
+    if out is not None:
+        tensors.write(out, data)
+        # So that a graph which has saved the old values refuses to use the new ones.
+        torch.autograd.graph.increment_version(out)
+        return out
+    if debt is None or not torch.is_grad_enabled():
+        return data
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    received: Tensor = _Received.apply(anchor, [data], debt)
+    return received
+
+
+def _route(
+    key: str, peer: int | None, group: dist.ProcessGroup | None, dir: Dir | None
+) -> tuple[Ends, tuple[str, object], Any]:
+    """Where the channel's ends are kept, its name there, and the native group unless it is lone."""
+    if not isinstance(key, str):
+        raise InvalidError(f"a key is a string, not {type(key).__name__}")
+    if peer is None:
+        if group is not None:
+            raise InvalidError("a channel within a group needs the peer's rank")
+        if os.getpid() not in _lone:
+            _lone.setdefault(os.getpid(), Ends(_LONE_TIMEOUT))
+        return _lone[os.getpid()], (key, dir and os.path.abspath(dir)), None
+    if dir is not None:
+        raise InvalidError("`dir` is for lone processes, which have no ranks")
+    found: Any = dist.group.WORLD if group is None else group
+    if not isinstance(found, ProcessGroup):
+        raise InvalidError('a rank needs a group of the "memlane" backend that this process is in')
+    ranks = dist.get_process_group_ranks(found)
+    if peer not in ranks:
+        raise InvalidError(f"rank {peer} isn't in the group, whose ranks are {ranks}")
+    return found.ends, (key, ranks.index(peer)), found._native
+
+
+def _limit(ends: Ends, timeout: float | None) -> float:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidError(f"a timeout can't be {timeout} seconds")
+    return ends.timeout if timeout is None else timeout
+
+
+class _Claim:
+    """The sender's right to an answer, which lapses with the graph."""
+
+    def __init__(self, end: Sending, ticket: int, timeout: float) -> None:
+        self.end, self.ticket, self.timeout = end, ticket, timeout
+        weakref.finalize(self, end.forget, ticket)
+
+
+class _Debt:
+    """The answer that the receiver owes. If it is dropped unpaid, the sender hears of that."""
+
+    def __init__(self, end: Receiving, ticket: int, timeout: float) -> None:
+        self._end, self._ticket, self._timeout = end, ticket, timeout
+        self._unpaid = weakref.finalize(self, _decline, end, ticket, timeout, os.getpid())
+        self._unpaid.atexit = False
+
+    def pay(self, gradient: Tensor | None) -> None:
+        if not self._unpaid.detach():
+            raise InvalidError("a gradient passes through a recv only once; add up the losses")
+        self._end.answer(self._ticket, gradient, self._timeout)
+
+
+def _decline(end: Receiving, ticket: int, timeout: float, pid: int) -> None:
+    if pid == os.getpid():
+        end.answer(ticket, None, timeout)
+
+
+class _Sent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, claim: _Claim) -> Tensor:
+        ctx.claim = claim
+        # On the CPU, so that `backward` waits on the caller's thread, which hears Ctrl-C, and not
+        # on the one thread that autograd has for the GPU.
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, None]:
+        claim: _Claim = ctx.claim
+        gradient, factor = claim.end.gradient(claim.ticket, claim.timeout), weight.item()
+        return gradient if gradient is None or factor == 1 else gradient * factor, None
+
+
+class _Received(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, data: list[Tensor], debt: _Debt) -> Tensor:
+        """`data` is in a list, or autograd would return a view of it, which can't be changed."""
+        ctx.debt = debt
+        ctx.set_materialize_grads(False)
+        return data.pop()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        ctx.debt.pay(gradient)
+        return None, None, None
+
+
+def _renew_lock() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

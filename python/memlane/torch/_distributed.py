@@ -1,0 +1,327 @@
+"""The `memlane` backend of `torch.distributed`: its names for our calls, and a group's life."""
+
+import atexit
+import os
+import secrets
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from .._errors import InvalidError
+from .._native import Group
+from . import _distributed_tensors as tensors
+from ._channels_ends import Ends
+from ._devices import current_stream
+from ._distributed_collectives import Call, Collectives, in_turn
+from ._distributed_reductions import reduction
+from ._distributed_tagged import Tagged
+from ._distributed_work import Done, Queue, Work, seconds
+
+NAME = "memlane"
+
+# How long an ending process lets unfinished calls go on before it aborts them.
+_GRACE = 1.0
+
+_T = TypeVar("_T")
+_DONE = Done()
+_CPU = torch.device("cpu")
+_open: set["ProcessGroup"] = set()
+
+# What a group is built on. PyTorch's stubs give these methods many overloads that only C++ has.
+_Base: Any = dist.ProcessGroup
+
+
+class ProcessGroup(_Base):  # type: ignore[misc]
+    """Both the group and its backend, since PyTorch 2.11 can't have a backend written in Python."""
+
+    supports_splitting = False
+    supports_coalescing = False
+
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        # The first rank's token wins, and keeps this job apart from all others on the host.
+        token = store.compare_set("memlane-token", "", secrets.token_hex(16)).decode()
+        self._native = Group(f"torch/{token}", rank, size, store, _own_gpu(), seconds(timeout))
+        self._store, self._name, self._description = store, "", ""
+        self._calls = Collectives(self._native, rank, size)
+        self._tagged = Tagged(self._native, size)
+        self._queue = Queue()
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self.ends = Ends(seconds(timeout))
+        _open.add(self)
+
+    # Collectives
+
+    def allreduce(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
+        opts = _options(opts, dist.AllreduceOptions, "reduceOp")
+        tensor = inputs if isinstance(inputs, Tensor) else _only(inputs)
+        # The call that matters most is spared the general path's microseconds.
+        if not (opts.asyncOp or self._queue.unfinished) and _is_plain_on_cpu(tensor):
+            dtype, op, factor = reduction(tensor.dtype, opts.reduceOp)
+            if factor is None:
+                stream = tensors.stream_on(_CPU)
+                self._native.all_reduce((tensor.data_ptr(), tensor.nbytes), dtype, op, stream)
+                return _DONE
+        return self._launch(self._calls.all_reduce(tensor, opts.reduceOp), opts)
+
+    def allreduce_coalesced(self, inputs: list[Tensor], opts: Any = None) -> Work:
+        opts = _options(opts, dist.AllreduceCoalescedOptions, "reduceOp")
+        calls = [self._calls.all_reduce(tensor, opts.reduceOp) for tensor in inputs]
+        return self._launch(in_turn(calls), opts)
+
+    def broadcast(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
+        opts = _options(opts, dist.BroadcastOptions, "rootRank")
+        tensor = inputs if isinstance(inputs, Tensor) else _only(inputs)
+        return self._launch(self._calls.broadcast(tensor, opts.rootRank), opts)
+
+    def reduce(self, inputs: list[Tensor], opts: Any = None) -> Work:
+        opts = _options(opts, dist.ReduceOptions, "rootRank")
+        return self._launch(self._calls.reduce(_only(inputs), opts.reduceOp, opts.rootRank), opts)
+
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._launch(self._calls.all_gather(_only(outputs), _only(inputs)), opts)
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        columns = [_pairs(row, inputs) for row in outputs]
+        calls = [
+            self._calls.all_gather([row[place][0] for row in columns], input)
+            for place, input in enumerate(inputs)
+        ]
+        return self._launch(in_turn(calls), opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._launch(self._calls.all_gather_single(output, input), opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        calls = [self._calls.all_gather_single(*pair) for pair in _pairs(outputs, inputs)]
+        return self._launch(in_turn(calls), opts)
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
+        opts = _options(opts, dist.GatherOptions, "rootRank")
+        parts = _only(outputs) if outputs else []
+        return self._launch(self._calls.gather(parts, _only(inputs), opts.rootRank), opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        opts = _options(opts, dist.GatherOptions, "rootRank")
+        return self._launch(self._calls.gather_single(output, input, opts.rootRank), opts)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
+        opts = _options(opts, dist.ScatterOptions, "rootRank")
+        parts = _only(inputs) if inputs else []
+        return self._launch(self._calls.scatter(_only(outputs), parts, opts.rootRank), opts)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        opts = _options(opts, dist.ReduceScatterOptions, "reduceOp")
+        call = self._calls.reduce_scatter(_only(outputs), _only(inputs), opts.reduceOp)
+        return self._launch(call, opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        opts = _options(opts, dist.ReduceScatterOptions, "reduceOp")
+        calls = [
+            self._calls.reduce_scatter_single(output, input, opts.reduceOp)
+            for output, input in _pairs(outputs, inputs)
+        ]
+        return self._launch(in_turn(calls), opts)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._launch(self._calls.all_to_all(outputs, inputs), opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        opts: Any = None,
+    ) -> Work:
+        rows = [[int(count) for count in it] for it in (output_split_sizes, input_split_sizes)]
+        return self._launch(self._calls.all_to_all_single(output, input, *rows), opts)
+
+    def barrier(self, opts: Any = None) -> Work:
+        timeout = opts.timeout.total_seconds() if opts else 0
+        return self._launch(self._calls.barrier(timeout if timeout > 0 else None), opts)
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """Any barrier of ours names all the ranks that are missing."""
+        self._launch(self._calls.barrier(timeout.total_seconds()), None).wait()
+
+    # Their names in PyTorch 2.11.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _launch(self, call: Call, opts: Any) -> Work:
+        device, is_async = call.device, opts is None or opts.asyncOp
+        if not is_async and (not self._queue.unfinished or self._queue.is_serving()):
+            call.run(tensors.stream_on(device))
+            return _DONE
+        # It refuses a stream that is capturing a graph.
+        is_on_gpu = current_stream(device) is not None
+        ready = torch.cuda.current_stream(device).record_event() if is_on_gpu else None
+
+        def job() -> None:
+            if ready is None:
+                return call.run(tensors.stream_on(device))
+            # On a stream of its own, so that it waits for nothing that the caller queues later.
+            torch.cuda.set_device(device)
+            if device not in self._side_streams:
+                self._side_streams[device] = torch.cuda.Stream(device, priority=-1)
+            side = self._side_streams[device]
+            side.wait_event(ready)
+            with torch.cuda.stream(side):
+                call.run(tensors.stream_on(device))
+            side.synchronize()
+
+        work = Work(device, call.outputs)
+        self._queue.submit(work, job)
+        if not is_async:
+            work.wait()
+        return work
+
+    # Sends and receives
+
+    def send(self, inputs: list[Tensor], dstRank: int, tag: int = 0) -> Work:
+        return self._tagged.send(_only(inputs), dstRank, tag)
+
+    def recv(self, outputs: list[Tensor], srcRank: int, tag: int = 0) -> Work:
+        return self._tagged.recv(_only(outputs), srcRank, tag)
+
+    def recv_anysource(self, outputs: list[Tensor], tag: int = 0) -> Work:
+        return self._tagged.recv(_only(outputs), None, tag)
+
+    recvAnysource = recv_anysource
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        """No call waits for a later one to be launched, so there is nothing to put off."""
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        work = Work(_CPU, [])
+        self._queue.submit(work, lambda: None)
+        return work
+
+    # The group's life
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._native.set_timeout(seconds(timeout))
+        self.ends.timeout = seconds(timeout)
+
+    _set_default_timeout = set_timeout
+
+    def shutdown(self) -> None:
+        """Lets the collectives and gradients that are under way end, and leaves."""
+        try:
+            self._queue.close()
+            self.ends.flush()
+        finally:
+            self._leave(grace=0)
+
+    def abort(self) -> None:
+        self._native.abort()
+        self._leave(grace=0)
+
+    def _leave(self, grace: float) -> None:
+        for queue in (self._queue, *self._tagged.queues.values()):
+            if not queue.close(grace if queue.unfinished else None):
+                self._native.abort()
+                queue.close()
+        self.ends.clear()
+        self._native.close()
+        _open.discard(self)
+
+    # What PyTorch asks of a group that has backends
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _get_backend_name(self) -> str:
+        return NAME
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """None while PyTorch sets the group up, or its flight recorder would look for backends."""
+        is_set_up = self in dist.distributed_c10d._world.pg_map
+        return [_CPU, torch.device("cuda")] if is_set_up else []
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _own_gpu() -> str | None:
+    """The GPU for NCCL, should the ranks be on several hosts. This starts no CUDA context."""
+    if torch.cuda.is_initialized():
+        return f"cuda:{torch.cuda.current_device()}"
+    count, local_rank = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "")
+    return f"cuda:{int(local_rank) % count if local_rank.isdigit() else 0}" if count else None
+
+
+def _is_plain_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and tensors.is_plain(tensor)
+
+
+def _options(opts: Any, kind: type, field: str) -> Any:
+    """A group's methods also take no options, or the one that matters most by itself."""
+    if type(opts) is kind:
+        return opts
+    options = kind()
+    if opts is not None:
+        setattr(options, field, opts)
+    return options
+
+
+def _only(items: Sequence[_T]) -> _T:
+    if len(items) != 1:
+        raise InvalidError(f"a rank passes one tensor to this call, not {len(items)}")
+    return items[0]
+
+
+def _pairs(outputs: list[Tensor], inputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    if len(outputs) != len(inputs):
+        raise InvalidError(f"there are {len(outputs)} outputs for {len(inputs)} inputs")
+    return list(zip(outputs, inputs, strict=True))
+
+
+@atexit.register
+def _leave_all() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would crash the process."""
+    for group in list(_open):
+        group.ends.flush()
+        group._leave(_GRACE)
+
+
+os.register_at_fork(after_in_child=_open.clear)
+dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu", "cuda"])

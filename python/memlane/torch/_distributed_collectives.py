@@ -1,0 +1,266 @@
+"""Each collective checks its arguments at once, and gives a call that blocks until it is done.
+
+A refused argument has told the peers nothing, so it leaves the group usable.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError
+from .._native import DeviceStream, Group
+from . import _distributed_tensors as tensors
+from ._distributed_reductions import reduction, scale
+from ._distributed_tensors import NOTHING, fresh, memory, readable, writable, write
+
+Stream = DeviceStream | None
+
+
+class Call(NamedTuple):
+    device: torch.device
+    outputs: list[Tensor]
+    run: Callable[[Stream], None]
+
+
+def in_turn(calls: Sequence[Call]) -> Call:
+    if len(calls) == 1:
+        return calls[0]
+    devices = {call.device for call in calls}
+    if len(devices) != 1:
+        raise InvalidError(f"a call needs tensors on one device, and these are on {len(devices)}")
+
+    def run(stream: Stream) -> None:
+        for call in calls:
+            call.run(stream)
+
+    return Call(calls[0].device, [output for call in calls for output in call.outputs], run)
+
+
+class Collectives:
+    def __init__(self, group: Group, rank: int, size: int) -> None:
+        self._group, self._rank, self._size = group, rank, size
+
+    def barrier(self, timeout: float | None) -> Call:
+        return Call(torch.device("cpu"), [], lambda _: self._group.barrier(timeout))
+
+    def broadcast(self, tensor: Tensor, root: int) -> Call:
+        is_root = self._is_root(root)
+        device = tensors.check([tensor], [] if is_root else [tensor])
+
+        def run(stream: Stream) -> None:
+            data = readable(tensor) if is_root else writable(tensor)
+            self._group.broadcast(memory(data), root, stream)
+            if not is_root:
+                write(tensor, data)
+
+        return Call(device, [tensor], run)
+
+    def all_reduce(self, tensor: Tensor, op: Any) -> Call:
+        if tensor.is_sparse:
+            return self._all_reduce_sparse(tensor, op)
+        device, how = tensors.check([], [tensor]), reduction(tensor.dtype, op)
+
+        def run(stream: Stream) -> None:
+            data = readable(tensor)
+            scale(data, how)
+            self._group.all_reduce(memory(data), how.dtype, how.op, stream)
+            write(tensor, data)
+
+        return Call(device, [tensor], run)
+
+    def _all_reduce_sparse(self, tensor: Tensor, op: Any) -> Call:
+        """As on Gloo, every rank gathers all entries and adds them up."""
+        if op != torch.distributed.ReduceOp.SUM:
+            raise InvalidError("sparse tensors can only be summed")
+        device = tensors.check([tensor._values()], [])
+
+        def gathered(part: Tensor, rows: list[int], stream: Stream) -> Tensor:
+            whole = fresh(part, sum(rows), *part.shape[1:])
+            parts = whole.split_with_sizes(rows)
+            self.all_gather(list(parts), part).run(stream)
+            return whole
+
+        def run(stream: Stream) -> None:
+            own = tensor.detach().coalesce()
+            count = torch.tensor([own._nnz()], device=device)
+            rows = gathered(count, [1] * self._size, stream).tolist()
+            indices = gathered(own.indices().t(), rows, stream).t()
+            values = gathered(own.values(), rows, stream)
+            total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True)
+            with torch.no_grad():
+                tensor.copy_(total.coalesce())
+
+        return Call(device, [tensor], run)
+
+    def reduce(self, tensor: Tensor, op: Any, root: int) -> Call:
+        is_root = self._is_root(root)
+        device = tensors.check([tensor], [tensor] if is_root else [])
+        how = reduction(tensor.dtype, op)
+
+        def run(stream: Stream) -> None:
+            data = readable(tensor) if how.factor is None else tensors.copy_of(tensor)
+            scale(data, how)
+            self._group.reduce(memory(data), how.dtype, how.op, root, stream)
+            if is_root:
+                write(tensor, data)
+
+        return Call(device, [tensor], run)
+
+    def all_gather_single(self, output: Tensor, input: Tensor) -> Call:
+        device = _check_alike([input], [output])
+        _check_numel("the output", output, input.numel() * self._size)
+
+        def run(stream: Stream) -> None:
+            whole = writable(output)
+            part = readable(input, beside=whole)
+            self._group.all_gather(memory(part), memory(whole), (), stream)
+            write(output, whole)
+
+        return Call(device, [output], run)
+
+    def all_gather(self, outputs: list[Tensor], input: Tensor) -> Call:
+        device = _check_alike([input], self._one_each(outputs))
+        _check_numel("this rank's output", outputs[self._rank], input.numel())
+
+        def run(stream: Stream) -> None:
+            part, whole = readable(input), fresh(input, sum(it.numel() for it in outputs))
+            self._group.all_gather(memory(part), memory(whole), _lengths(outputs), stream)
+            tensors.spread(whole, outputs)
+
+        return Call(device, outputs, run)
+
+    def gather_single(self, output: Tensor, input: Tensor, root: int) -> Call:
+        if not self._is_root(root):
+            return self.gather([], input, root)
+        device = _check_alike([input], [output])
+        _check_numel("the output", output, input.numel() * self._size)
+
+        def run(stream: Stream) -> None:
+            whole = writable(output)
+            part = readable(input, beside=whole)
+            self._group.gather(memory(part), memory(whole), root, stream)
+            write(output, whole)
+
+        return Call(device, [output], run)
+
+    def gather(self, outputs: list[Tensor], input: Tensor, root: int) -> Call:
+        outputs = self._one_each(outputs) if self._is_root(root) else []
+        device = _check_alike([input], outputs)
+        for output in outputs:
+            _check_numel("an output", output, input.numel())
+
+        def run(stream: Stream) -> None:
+            part, whole = readable(input), fresh(input, input.numel() * len(outputs))
+            self._group.gather(memory(part), memory(whole), root, stream)
+            if outputs:
+                tensors.spread(whole, outputs)
+
+        return Call(device, outputs, run)
+
+    def scatter(self, output: Tensor, inputs: list[Tensor], root: int) -> Call:
+        inputs = self._one_each(inputs) if self._is_root(root) else []
+        device = _check_alike(inputs, [output])
+        for input in inputs:
+            _check_numel("an input", input, output.numel())
+
+        def run(stream: Stream) -> None:
+            whole, part = tensors.joined(inputs) if inputs else None, writable(output)
+            source = NOTHING if whole is None else memory(whole)
+            self._group.scatter(source, memory(part), root, stream)
+            write(output, part)
+
+        return Call(device, [output], run)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, op: Any) -> Call:
+        device, how = _check_alike([input], [output]), reduction(output.dtype, op)
+        _check_numel("the input", input, output.numel() * self._size)
+
+        def run(stream: Stream) -> None:
+            part = writable(output)
+            whole = readable(input, beside=part) if how.factor is None else tensors.copy_of(input)
+            scale(whole, how)
+            self._group.reduce_scatter(memory(whole), memory(part), how.dtype, how.op, stream)
+            write(output, part)
+
+        return Call(device, [output], run)
+
+    def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> Call:
+        device = _check_alike(self._one_each(inputs), [output])
+        how, longest = reduction(output.dtype, op), max(input.numel() for input in inputs)
+        _check_numel("the output", output, inputs[self._rank].numel())
+
+        def run(stream: Stream) -> None:
+            # Uneven parts are padded to the longest.
+            whole, part = fresh(output, self._size, longest).zero_(), fresh(output, longest)
+            for row, input in zip(whole, inputs, strict=True):
+                write(row[: input.numel()], input)
+            scale(whole, how)
+            self._group.reduce_scatter(memory(whole), memory(part), how.dtype, how.op, stream)
+            write(output, part[: output.numel()])
+
+        return Call(device, [output], run)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int]
+    ) -> Call:
+        device = _check_alike([input], [output])
+        sent, received = self._split(input, input_rows), self._split(output, output_rows)
+
+        def run(stream: Stream) -> None:
+            target = writable(output)
+            source = readable(input, beside=target)
+            self._group.all_to_all(memory(source), memory(target), sent, received, stream)
+            write(output, target)
+
+        return Call(device, [output], run)
+
+    def all_to_all(self, outputs: list[Tensor], inputs: list[Tensor]) -> Call:
+        device = _check_alike(self._one_each(inputs), self._one_each(outputs))
+        sent, received = _lengths(inputs), _lengths(outputs)
+
+        def run(stream: Stream) -> None:
+            source = tensors.joined(inputs)
+            target = fresh(source, sum(output.numel() for output in outputs))
+            self._group.all_to_all(memory(source), memory(target), sent, received, stream)
+            tensors.spread(target, outputs)
+
+        return Call(device, outputs, run)
+
+    def _is_root(self, root: int) -> bool:
+        if not 0 <= root < self._size:
+            raise InvalidError(f"a group of {self._size} has no rank {root}")
+        return root == self._rank
+
+    def _one_each(self, parts: list[Tensor]) -> list[Tensor]:
+        if len(parts) != self._size:
+            raise InvalidError(f"a list has {len(parts)} tensors for {self._size} ranks")
+        return parts
+
+    def _split(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        """Each rank's bytes."""
+        total = tensor.shape[0] if tensor.dim() else 1
+        if not rows and total % self._size:
+            raise InvalidError(f"{total} rows can't be divided equally among {self._size} ranks")
+        rows = rows or [total // self._size] * self._size
+        if len(rows) != self._size or sum(rows) != total or min(rows) < 0:
+            raise InvalidError(f"{rows} doesn't split {total} rows among {self._size} ranks")
+        return [count * (tensor.nbytes // max(total, 1)) for count in rows]
+
+
+def _check_alike(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
+    device = tensors.check(read, written)
+    dtypes = {tensor.dtype for tensor in (*read, *written)}
+    if len(dtypes) > 1:
+        raise InvalidError(f"one call has tensors of {' and '.join(sorted(map(str, dtypes)))}")
+    return device
+
+
+def _check_numel(name: str, tensor: Tensor, expected: int) -> None:
+    if tensor.numel() != expected:
+        raise InvalidError(f"{name} has {tensor.numel()} elements, and must have {expected}")
+
+
+def _lengths(parts: Sequence[Tensor]) -> list[int]:
+    return [part.nbytes for part in parts]

@@ -1,0 +1,122 @@
+"""`isend` and `irecv`. They go over channels, so they don't wait for collectives or other tags."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from .._errors import Error, InvalidError
+from .._native import Group, Transfer
+from . import _distributed_tensors as tensors
+from ._distributed_work import Queue, Work, late, seconds
+
+
+class Message(Work):
+    """It has no thread: whoever first sees that the transfer has ended finishes it."""
+
+    def __init__(self, tensor: Tensor, staged: Tensor | None, peer: int) -> None:
+        super().__init__(tensor.device, [tensor])
+        self.peer, self._staged = peer, staged
+        self.transfer: Transfer | None = None
+        self.matching: Work | None = None
+        """What starts the transfer, if that has to wait for a receive from any source."""
+        self._finishing = threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._settle(seconds(timeout)):
+            raise late(seconds(timeout))
+        return super().wait()
+
+    def is_completed(self) -> bool:
+        return self._settle(0)
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None and not self.is_completed():
+            limit = seconds(None)
+            threading.Thread(target=self._settle, args=(limit,), daemon=True).start()
+        return super().get_future()
+
+    def _source_rank(self) -> int:
+        return self.peer
+
+    def source_rank(self) -> int:
+        return self.peer
+
+    def _settle(self, limit: float) -> bool:
+        if self._ended.is_set():
+            return True
+        failure = None
+        if self.matching is not None:
+            began = time.monotonic()
+            if not self.matching._ended.wait(None if limit > threading.TIMEOUT_MAX else limit):
+                return False
+            failure, limit = self.matching.exception(), max(0, limit - time.monotonic() + began)
+        try:
+            if self.transfer is not None and not self.transfer.wait(limit):
+                return False
+        except Error as error:
+            failure = error
+        if self._finishing.acquire(blocking=False):
+            try:
+                if failure is None:
+                    self._unstage()
+            except BaseException as error:
+                failure = error
+            self.end(failure)
+        return self._ended.wait()
+
+    def _unstage(self) -> None:
+        if self._staged is not None and self._staged is not self._outputs[0]:
+            tensors.write(self._outputs[0], self._staged)
+            if self._staged.is_cuda:
+                torch.cuda.current_stream(self._device).synchronize()
+        self._staged = None
+
+
+class Tagged:
+    def __init__(self, group: Group, size: int) -> None:
+        self._group, self._size = group, size
+        self.queues: dict[int, Queue] = {}
+        """For each tag that has been received from any source."""
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
+        stream = tensors.stream_on(tensors.check([tensor], []))
+        data, message = tensors.readable(tensor), Message(tensor, None, self._known(peer))
+        message.transfer = self._group.send(data, tensors.memory(data), peer, tag, stream)
+        return message
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Message:
+        stream = tensors.stream_on(tensors.check([], [tensor]))
+        data = tensors.writable(tensor)
+        message = Message(tensor, data, -1 if peer is None else self._known(peer))
+
+        def start() -> None:
+            if peer is None:
+                message.peer = self._group.first_sender(tag)
+            memory = tensors.memory(data)
+            message.transfer = self._group.recv(data, memory, message.peer, tag, stream)
+
+        # Receives match in the order of their calls, so none may take the message that a receive
+        # from any source has seen.
+        if peer is None or (tag in self.queues and self.queues[tag].unfinished):
+            self._defer(message, tag, start)
+        else:
+            start()
+        return message
+
+    def _defer(self, message: Message, tag: int, start: Callable[[], None]) -> None:
+        for other, queue in list(self.queues.items()):
+            if other != tag and not queue.unfinished:
+                self.queues.pop(other, queue).close()
+        message.matching = Work(torch.device("cpu"), [])
+        self.queues.setdefault(tag, Queue()).submit(message.matching, start)
+
+    def _known(self, peer: int) -> int:
+        if not 0 <= peer < self._size:
+            raise InvalidError(f"a group of {self._size} has no rank {peer}")
+        return peer

@@ -1,0 +1,114 @@
+"""Tensors as groups and channels take them: plain runs of memory, staged where they aren't."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import InvalidError
+from .._native import DeviceStream
+from ._devices import current_stream
+
+NOTHING = (0, 0)
+
+_streams: dict[tuple[int, int], DeviceStream] = {}
+
+
+def stream_on(device: torch.device) -> DeviceStream | None:
+    """This thread's current stream, or `None` on the CPU."""
+    handle = current_stream(device)
+    if handle is None:
+        return None
+    key = (device.index, handle)
+    if key not in _streams:
+        _streams[key] = DeviceStream(str(device), handle)
+    return _streams[key]
+
+
+def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
+    """Refuses what can't be sent or written, and gives the one device that all are on."""
+    tensors = [*read, *written]
+    if not tensors:
+        raise InvalidError("the call has no tensors")
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise InvalidError(f"expected a tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise InvalidError("this call takes dense tensors, not sparse, nested or quantized")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise InvalidError(f"a tensor is on {tensor.device}; it must be on cpu or cuda")
+        if tensor.device != tensors[0].device:
+            raise InvalidError(f"one call has tensors on {tensors[0].device} and {tensor.device}")
+    for tensor in written:
+        if not tensor.is_contiguous() and any(
+            stride == 0 and size > 1
+            for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        ):
+            raise InvalidError("an expanded tensor can't be written, as its elements share memory")
+    return tensors[0].device
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in order."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def memory(tensor: Tensor) -> tuple[int, int]:
+    """Only valid while the tensor lives, so never take it of a temporary."""
+    return tensor.data_ptr(), tensor.nbytes
+
+
+def fresh(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    copy = fresh(tensor, *tensor.shape)
+    write(copy, tensor)
+    return copy
+
+
+def readable(tensor: Tensor, beside: Tensor | None = None) -> Tensor:
+    """The tensor, or a copy if it isn't plain or overlaps the plain tensor `beside`."""
+    if not is_plain(tensor):
+        return copy_of(tensor)
+    if beside is not None:
+        (start, length), (other, other_length) = memory(tensor), memory(beside)
+        if max(start, other) < min(start + length, other + other_length):
+            return copy_of(tensor)
+    return tensor
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """The tensor, or room for its values. `write` then puts them in place."""
+    return tensor if is_plain(tensor) else fresh(tensor, *tensor.shape)
+
+
+def write(tensor: Tensor, values: Tensor) -> None:
+    """Writes as the native module does: to any kind of tensor, and unseen by autograd."""
+    if tensor is not values:
+        with torch.inference_mode():
+            tensor.data.copy_(values.reshape(tensor.shape))
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """A new tensor with the values of all, end to end."""
+    whole = fresh(tensors[0], sum(tensor.numel() for tensor in tensors))
+    for part, tensor in zip(_parts(whole, tensors), tensors, strict=True):
+        write(part.view(tensor.shape), tensor)
+    return whole
+
+
+def spread(whole: Tensor, tensors: Sequence[Tensor]) -> None:
+    """The reverse of `joined`."""
+    for part, tensor in zip(_parts(whole, tensors), tensors, strict=True):
+        write(tensor, part)
+
+
+def _parts(whole: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return whole.split_with_sizes([tensor.numel() for tensor in tensors])

@@ -1,0 +1,205 @@
+//! The ends of a keyed channel, whose tensors may come with a ticket.
+//!
+//! A ticket is a number by which a gradient is later matched to its tensor. It goes ahead of the
+//! tensor, in the shape of an empty message of a type that Python has no tensors of. So a tensor with
+//! no ticket is a plain message, which a Rust peer can send or receive. Python's side lets one thread
+//! at a time use an end.
+
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    time::Instant,
+};
+
+use device_backend::DType;
+use local_coll::{Channel, Receiver, Sender, TensorSpec};
+use pyo3::prelude::*;
+
+use crate::{
+    channel_tagged::{self as tagged, Transfer},
+    device::seconds,
+    dtype,
+    error::Result,
+    group_memory::{DeviceStream, Memory, stream_of},
+    group_signals::blocking,
+    process::Local,
+};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Outlet>()?;
+    module.add_class::<Inlet>()
+}
+
+const NO_TICKET: usize = 0;
+
+/// The ticket is the next tensor's, or else is declined: no tensor will come for it.
+fn note(ticket: usize, is_declined: bool) -> Result<TensorSpec> {
+    Ok(TensorSpec::new(DType::F4, &[0, ticket, is_declined.into()])?)
+}
+
+fn read_note(spec: &TensorSpec) -> Option<(usize, bool)> {
+    match (spec.dtype(), spec.shape()) {
+        (DType::F4, &[0, ticket, is_declined]) => Some((ticket, is_declined != 0)),
+        _ => None,
+    }
+}
+
+fn lone(key: &str, dir: Option<PathBuf>) -> Channel {
+    dir.into_iter().fold(Channel::new(key), Channel::dir)
+}
+
+#[pyclass(frozen, module = "memlane._native")]
+pub(crate) struct Outlet {
+    sender: Local<Sender>,
+    /// A ticket has gone out and its tensor hasn't, so the next tensor must say that it isn't its.
+    is_ticket_astray: AtomicBool,
+}
+
+impl Outlet {
+    pub(crate) fn over(sender: Sender) -> Self {
+        Self { sender: Local::new(sender), is_ticket_astray: false.into() }
+    }
+
+    fn within(&self, timeout: f64) -> Result<Sender> {
+        Ok(self.sender.get()?.clone().with_timeout(seconds(timeout)?))
+    }
+}
+
+#[pymethods]
+impl Outlet {
+    /// To a lone process.
+    #[new]
+    fn new(key: &str, dir: Option<PathBuf>) -> Result<Self> {
+        Ok(Self::over(lone(key, dir).sender()?))
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "a tensor comes in four")]
+    fn send(
+        &self,
+        py: Python<'_>,
+        data: Memory,
+        dtype: &str,
+        shape: Vec<usize>,
+        ticket: usize,
+        stream: Option<&DeviceStream>,
+        timeout: f64,
+    ) -> Result<()> {
+        let spec = TensorSpec::new(dtype::by_name(dtype)?, &shape)?;
+        let (sender, stream) = (self.within(timeout)?, stream_of(stream)?);
+        blocking(py, None, || {
+            if ticket != NO_TICKET || self.is_ticket_astray.load(Relaxed) {
+                sender.send::<u8>(&note(ticket, false)?, &[])?;
+                self.is_ticket_astray.store(true, Relaxed);
+            }
+            match stream {
+                Some(on) => sender.send_device(&spec, &data.on(on), on),
+                None => sender.send(&spec, data.slice::<u8>()?),
+            }?;
+            self.is_ticket_astray.store(false, Relaxed);
+            Ok(())
+        })
+    }
+
+    /// Sends a tensor with its ticket, without blocking.
+    #[expect(clippy::too_many_arguments, reason = "a tensor comes in four")]
+    fn post(
+        &self,
+        owner: Py<PyAny>,
+        data: Memory,
+        dtype: &str,
+        shape: Vec<usize>,
+        ticket: usize,
+        stream: Option<&DeviceStream>,
+        timeout: f64,
+    ) -> Result<Transfer> {
+        let (spec, sender) =
+            (TensorSpec::new(dtype::by_name(dtype)?, &shape)?, self.within(timeout)?);
+        // With no deadline, since a tensor that overtook its ticket would pass for an earlier one's.
+        let patient = sender.clone().with_timeout(std::time::Duration::MAX);
+        drop(patient.send_async(&note(ticket, false)?, [0u8; 0]));
+        Ok(tagged::send(&sender, &spec, owner, data, stream_of(stream)?))
+    }
+
+    /// Says that no tensor will come for that ticket, without blocking.
+    fn decline(&self, ticket: usize, timeout: f64) -> Result<Transfer> {
+        Ok(Transfer::new(self.within(timeout)?.send_async(&note(ticket, true)?, [0u8; 0])))
+    }
+
+    fn reverse(&self) -> Result<Inlet> {
+        Ok(Inlet::over(self.sender.get()?.reverse()))
+    }
+}
+
+#[pyclass(frozen, module = "memlane._native")]
+pub(crate) struct Inlet {
+    receiver: Local<Receiver>,
+    /// That of the next tensor.
+    ticket: AtomicUsize,
+}
+
+impl Inlet {
+    pub(crate) fn over(receiver: Receiver) -> Self {
+        Self { receiver: Local::new(receiver), ticket: NO_TICKET.into() }
+    }
+}
+
+#[pymethods]
+impl Inlet {
+    /// From a lone process.
+    #[new]
+    fn new(key: &str, dir: Option<PathBuf>) -> Result<Self> {
+        Ok(Self::over(lone(key, dir).receiver()?))
+    }
+
+    /// The next tensor's ticket, type and shape. It stays. A ticket that was declined has no type,
+    /// and is given once.
+    fn peek(
+        &self,
+        py: Python<'_>,
+        timeout: f64,
+    ) -> Result<(usize, Option<&'static str>, Vec<usize>)> {
+        let (receiver, timeout, began) = (self.receiver.get()?, seconds(timeout)?, Instant::now());
+        blocking(py, None, || {
+            let mut receiver = receiver.clone().with_timeout(timeout);
+            loop {
+                let spec = receiver.peek()?;
+                let Some((ticket, is_declined)) = read_note(&spec) else {
+                    let name = dtype::describe(spec.dtype())?.0;
+                    return Ok((self.ticket.load(Relaxed), Some(name), spec.shape().into()));
+                };
+                receiver.recv_into::<u8>(&mut [])?;
+                self.ticket.store(if is_declined { NO_TICKET } else { ticket }, Relaxed);
+                if is_declined {
+                    return Ok((ticket, None, Vec::new()));
+                }
+                receiver = receiver.with_timeout(timeout.saturating_sub(began.elapsed()));
+            }
+        })
+    }
+
+    /// Takes the tensor that `peek` has found, if it is of that type and shape.
+    fn recv(
+        &self,
+        py: Python<'_>,
+        mut data: Memory,
+        dtype: &str,
+        shape: Vec<usize>,
+        stream: Option<&DeviceStream>,
+        timeout: f64,
+    ) -> Result<()> {
+        let (spec, stream) = (TensorSpec::new(dtype::by_name(dtype)?, &shape)?, stream_of(stream)?);
+        let receiver = self.receiver.get()?.clone().with_timeout(seconds(timeout)?).expecting(spec);
+        blocking(py, None, || {
+            match stream {
+                Some(on) => receiver.recv_device(&mut data.on(on), on),
+                None => receiver.recv_into(data.slice_mut::<u8>()?),
+            }?;
+            self.ticket.store(NO_TICKET, Relaxed);
+            Ok(())
+        })
+    }
+
+    fn reverse(&self) -> Result<Outlet> {
+        Ok(Outlet::over(self.receiver.get()?.reverse()))
+    }
+}
