@@ -112,20 +112,23 @@ def test_a_group_can_be_destroyed_and_made_again_on_one_store(ranks):
     ranks.alone(again, server.port)
 
 
-def two_jobs(rank, ports):
+def two_jobs(rank, ports, directory):
     address = f"tcp://127.0.0.1:{ports[rank // 2]}"
     dist.init_process_group("memlane", address, rank=rank % 2, world_size=2)
     dist.all_reduce(data := torch.tensor(rank))
-    time.sleep(0.2)
+    # Both groups exist at once.
+    store = dist.FileStore(str(directory / "store"))
+    store.set(str(rank), "joined")
+    store.wait(list("0123"), timedelta(seconds=10))
     dist.destroy_process_group()
     return data.item()
 
 
-def test_jobs_on_one_host_keep_apart():
+def test_jobs_on_one_host_keep_apart(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = [it.getsockname()[1] for it in (a, b)]
     with Ranks(4) as ranks:
-        assert ranks.alone(two_jobs, ports) == [1, 1, 5, 5]
+        assert ranks.alone(two_jobs, ports, tmp_path) == [1, 1, 5, 5]
 
 
 def apart(rank, path):

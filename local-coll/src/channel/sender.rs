@@ -90,6 +90,15 @@ impl Sender {
 
     /// The sending end of another key to the same peer. Unlike [`Group::sender`](crate::Group::sender),
     /// it can be had while another thread is in a collective.
+    ///
+    /// ```
+    /// # use local_coll::{DType, Group, TensorSpec};
+    /// # let group = Group::builder(format!("with-key-{}", std::process::id()), 0, 1).join()?;
+    /// let (tx, rx) = (group.sender("a", 0)?, group.receiver("a", 0)?);
+    /// tx.with_key("b")?.send(&TensorSpec::new(DType::U8, &[1])?, &[7u8])?;
+    /// assert_eq!(rx.with_key("b")?.recv::<u8>()?.1, [7]);
+    /// # Ok::<(), local_coll::Error>(())
+    /// ```
     pub fn with_key(&self, key: &str) -> Result<Self> {
         let Endpoint { hub, port, timeout } = &self.0;
         self.0.check_process()?;
