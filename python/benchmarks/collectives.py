@@ -17,7 +17,7 @@ from harness import Row, Settings, take_turns
 
 import memlane.torch  # noqa: F401
 
-SIZES = [8, 128, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
+SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 
 # From here up, it matters whose cache the data is in.
 TOUCHED_FROM = 16 << 10

@@ -29,7 +29,7 @@ Usage: cargo xtask COMMAND
 
   demo [CHECKPOINT] [--backend cuda|rocm] [...]
                               Stream a model through budgets smaller than it, and verify it
-  test [--backend host|rocm] [--slow] [--refuse-io-uring] [FILTER...]
+  test [--backend host|rocm] [--slow] [--refuse-io-uring] [--only CRATE,...] [FILTER...]
                               Every test that needs no GPU: on the host backend, and then on rocm
                               with a CPU stand-in for HIP. --slow adds those over 4 GiB to the
                               first pass; --refuse-io-uring sets a seccomp filter, as Docker does
