@@ -1,6 +1,7 @@
 """Results. Every rank can work out every other's input, so each checks against a reference."""
 
 import functools
+import time
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from ranks import Ranks, on_path
 from torch.distributed import ReduceOp
 
 import memlane
+from memlane.torch import read
 
 SIZE = 3
 
@@ -391,3 +393,63 @@ def sharded(rank, device):
 
 def test_functional_collectives_and_fsdp_work_on_a_mesh(ranks, device):
     ranks.run(sharded, device)
+
+
+def from_a_lease(rank, device):
+    store = memlane.Store(device, device_budget="4MiB", host_budget="8MiB", lease_timeout=0.1)
+    ones, sevens = (store.put(torch.full((1 << 20,), value)) for value in (1.0, 7.0))
+    found, late = torch.zeros(1 << 20, device=device), dist.new_group()
+    for start in (
+        lambda tensor: dist.isend(tensor, 1) if rank == 0 else dist.irecv(found, 0),
+        lambda tensor: dist.broadcast(tensor if rank == 0 else found, 0, async_op=True),
+    ):
+        if rank == 0:
+            with read(ones) as tensor:
+                work = start(tensor)
+            with pytest.raises(memlane.NoRoomError):
+                sevens.read()
+        dist.barrier(late)
+        if rank != 0:
+            work = start(None) if rank == 1 or found[0] == -1 else None
+        assert work is None or (work.wait() and (rank == 0 or (found == 1).all()))
+        found.fill_(-1)
+        del work
+
+
+def test_a_call_keeps_the_lease_of_its_tensor(ranks, device):
+    ranks.run(from_a_lease, device)
+
+
+def coalescing(rank):
+    cpu, found = torch.device("cpu"), torch.zeros(3)
+    with dist._coalescing_manager(device=cpu, async_ops=True) as manager:
+        time.sleep(0.1 * (rank == 0))
+        dist.irecv(found, (rank - 1) % SIZE)
+        dist.isend(torch.ones(3), (rank + 1) % SIZE)
+    manager.wait()
+    assert found.tolist() == [1, 1, 1]
+
+    with dist._coalescing_manager(device=cpu, async_ops=True) as manager:
+        dist.all_reduce(torch.ones(1 + rank))
+    with pytest.raises(memlane.MismatchError):
+        manager.wait()
+
+
+def test_coalesced_calls_are_waited_for_and_their_errors_raised(ranks):
+    ranks.run(coalescing)
+
+
+def calling_back(rank):
+    a, b, c = (torch.full((1,), value) for value in (1.0, 10.0, 100.0))
+    # Rank 0 adds its callback before the first call has ended, and the others after.
+    time.sleep(0.1 * (rank != 0))
+    first, second = (dist.all_reduce(it, async_op=True) for it in (a, b))
+    if rank != 0:
+        first.wait()
+    first.get_future().then(lambda _: dist.all_reduce(c)).wait()
+    second.wait()
+    assert (a, b, c) == (3, 30, 300)
+
+
+def test_a_callbacks_collective_has_one_place_in_every_ranks_order(ranks):
+    ranks.run(calling_back)

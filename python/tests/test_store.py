@@ -183,3 +183,14 @@ def test_a_fallback_is_logged_and_counted(caplog):
     with caplog.at_level(logging.WARNING, "memlane"):
         store = memlane.Store("cpu", spill_dir=Path("/dev/shm"))
     assert any("/dev/shm" in it for it in store.stats().fallbacks) and "/dev/shm" in caplog.text
+
+
+def test_a_copy_that_does_not_block_ends_before_its_host_lease(gpu):
+    store = memlane.Store(gpu, host_budget=MIB)
+    buffer = store.put(filled(7, "cpu"))
+    with read(buffer, host=True) as tensor:
+        torch.cuda._sleep(200_000_000)
+        copy = tensor.to(gpu, non_blocking=True)
+    with buffer.write_host() as lease:
+        np.from_dlpack(lease).fill(0)
+    assert (copy == 7).all()

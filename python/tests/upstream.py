@@ -29,11 +29,13 @@ SHARE_A_GPU = re.compile(r"test_(all_|broadcast_|reduce_|gather_|scatter_|barrie
 
 def has_gpus(test):
     gpus = torch.cuda.device_count()
-    if gpus and SHARE_A_GPU.fullmatch(test.__name__):
-        source = inspect.getsource(test)
-        if "multigpu_helper" in source and "set_device(self.rank)" not in source:
-            return True
-    return gpus >= SIZE
+    if (
+        gpus
+        and SHARE_A_GPU.fullmatch(test.__name__)
+        and "multigpu_helper" in inspect.getsource(test)
+    ):
+        return True
+    return gpus >= SIZE or bool(gpus and test.__name__ == "test_sparse_all_reduce_sum_cuda")
 
 
 def lack():
@@ -76,6 +78,9 @@ def suite():
     common_distributed.init_multigpu_helper = lambda size, _: {
         rank: [rank % max(gpus, 1)] for rank in range(size)
     }
+    if gpus:
+        set_device = torch.cuda.set_device
+        torch.cuda.set_device = lambda it: set_device(it % gpus if isinstance(it, int) else it)
     for backends in common_distributed.DistTestCases.backend_feature.values():
         backends.add("memlane")
     from torch.testing._internal.distributed import distributed_test as theirs

@@ -20,6 +20,7 @@ from torch import Tensor
 from .._errors import DeadlineError, Error, InvalidError, PeerError
 from .._native import Inlet, Outlet, Transfer
 from . import _distributed_tensors as tensors
+from ._region_pools import outside_regions
 
 
 class Turns:
@@ -129,7 +130,9 @@ class Receiving:
 
     def _post(self, ticket: int, gradient: Tensor, timeout: float) -> None:
         # A copy, since the caller may change a gradient of its own once `backward` has returned.
-        data = tensors.copy_of(gradient.to_dense() if gradient.is_sparse else gradient)
+        # Nobody has a handle to wait for, so it mustn't lie in a region that could go to sleep.
+        with outside_regions(gradient.device):
+            data = tensors.copy_of(gradient.to_dense() if gradient.is_sparse else gradient)
         memory, stream = tensors.memory(data), tensors.stream_on(data.device)
         self._in_flight.append(
             self._answers.post(data, memory, str(data.dtype), data.shape, ticket, stream, timeout)

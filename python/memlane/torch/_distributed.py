@@ -20,7 +20,7 @@ from ._devices import current_stream
 from ._distributed_collectives import Call, Collectives, in_turn
 from ._distributed_reductions import reduction
 from ._distributed_tagged import Tagged
-from ._distributed_work import Done, Queue, Work, seconds
+from ._distributed_work import Done, Queue, Together, Work, seconds
 
 NAME = "memlane"
 
@@ -52,6 +52,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._tagged = Tagged(self._native, size)
         self._queue = Queue()
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._coalesced: list[Work] | None = None
         self.ends = Ends(seconds(timeout))
         _open.add(self)
 
@@ -188,35 +189,48 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 self._side_streams[device] = torch.cuda.Stream(device, priority=-1)
             side = self._side_streams[device]
             side.wait_event(ready)
-            with torch.cuda.stream(side):
-                call.run(tensors.stream_on(device))
+            try:
+                with torch.cuda.stream(side):
+                    call.run(tensors.stream_on(device))
+            except BaseException:
+                # Waiting for what it has queued could outlast the deadline that ended it.
+                for output in call.outputs:
+                    if not output.is_sparse:
+                        output.record_stream(side)
+                raise
             side.synchronize()
 
         work = Work(device, call.outputs)
         self._queue.submit(work, job)
         if not is_async:
             work.wait()
-        return work
+        return self._noted(work)
 
     # Sends and receives
 
     def send(self, inputs: list[Tensor], dstRank: int, tag: int = 0) -> Work:
-        return self._tagged.send(_only(inputs), dstRank, tag)
+        return self._noted(self._tagged.send(_only(inputs), dstRank, tag))
 
     def recv(self, outputs: list[Tensor], srcRank: int, tag: int = 0) -> Work:
-        return self._tagged.recv(_only(outputs), srcRank, tag)
+        return self._noted(self._tagged.recv(_only(outputs), srcRank, tag))
 
     def recv_anysource(self, outputs: list[Tensor], tag: int = 0) -> Work:
-        return self._tagged.recv(_only(outputs), None, tag)
+        return self._noted(self._tagged.recv(_only(outputs), None, tag))
 
     recvAnysource = recv_anysource
 
     def _start_coalescing(self, device: torch.device) -> None:
         """No call waits for a later one to be launched, so there is nothing to put off."""
+        self._coalesced = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        work = Work(_CPU, [])
-        self._queue.submit(work, lambda: None)
+        """PyTorch waits for this in place of the calls' own handles."""
+        parts, self._coalesced = self._coalesced, None
+        return Together(parts or [])
+
+    def _noted(self, work: Work) -> Work:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
         return work
 
     # The group's life

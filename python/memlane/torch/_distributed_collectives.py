@@ -4,7 +4,7 @@ A refused argument has told the peers nothing, so it leaves the group usable.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ._distributed_reductions import reduction, scale
 from ._distributed_tensors import NOTHING, fresh, memory, readable, writable, write
 
 Stream = DeviceStream | None
+_P = ParamSpec("_P")
 
 
 class Call(NamedTuple):
@@ -38,6 +39,18 @@ def in_turn(calls: Sequence[Call]) -> Call:
     return Call(calls[0].device, [output for call in calls for output in call.outputs], run)
 
 
+def _holding(make: Callable[_P, Call]) -> Callable[_P, Call]:
+    """A call may run later, so it takes hold of its tensors' memory now."""
+
+    def hold(argument: Any) -> Any:
+        return [*map(hold, argument)] if isinstance(argument, list) else tensors.held(argument)
+
+    def holding(*arguments: _P.args, **options: _P.kwargs) -> Call:
+        return make(*map(hold, arguments), **options)
+
+    return holding
+
+
 class Collectives:
     def __init__(self, group: Group, rank: int, size: int) -> None:
         self._group, self._rank, self._size = group, rank, size
@@ -45,6 +58,7 @@ class Collectives:
     def barrier(self, timeout: float | None) -> Call:
         return Call(torch.device("cpu"), [], lambda _: self._group.barrier(timeout))
 
+    @_holding
     def broadcast(self, tensor: Tensor, root: int) -> Call:
         is_root = self._is_root(root)
         device = tensors.check([tensor], [] if is_root else [tensor])
@@ -57,6 +71,7 @@ class Collectives:
 
         return Call(device, [tensor], run)
 
+    @_holding
     def all_reduce(self, tensor: Tensor, op: Any) -> Call:
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, op)
@@ -94,6 +109,7 @@ class Collectives:
 
         return Call(device, [tensor], run)
 
+    @_holding
     def reduce(self, tensor: Tensor, op: Any, root: int) -> Call:
         is_root = self._is_root(root)
         device = tensors.check([tensor], [tensor] if is_root else [])
@@ -108,6 +124,7 @@ class Collectives:
 
         return Call(device, [tensor], run)
 
+    @_holding
     def all_gather_single(self, output: Tensor, input: Tensor) -> Call:
         device = _check_alike([input], [output])
         _check_numel("the output", output, input.numel() * self._size)
@@ -120,6 +137,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> Call:
         device = _check_alike([input], self._one_each(outputs))
         _check_numel("this rank's output", outputs[self._rank], input.numel())
@@ -131,6 +149,7 @@ class Collectives:
 
         return Call(device, outputs, run)
 
+    @_holding
     def gather_single(self, output: Tensor, input: Tensor, root: int) -> Call:
         if not self._is_root(root):
             return self.gather([], input, root)
@@ -145,6 +164,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def gather(self, outputs: list[Tensor], input: Tensor, root: int) -> Call:
         outputs = self._one_each(outputs) if self._is_root(root) else []
         device = _check_alike([input], outputs)
@@ -159,6 +179,7 @@ class Collectives:
 
         return Call(device, outputs, run)
 
+    @_holding
     def scatter(self, output: Tensor, inputs: list[Tensor], root: int) -> Call:
         inputs = self._one_each(inputs) if self._is_root(root) else []
         device = _check_alike(inputs, [output])
@@ -173,6 +194,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def reduce_scatter_single(self, output: Tensor, input: Tensor, op: Any) -> Call:
         device, how = _check_alike([input], [output]), reduction(output.dtype, op)
         _check_numel("the input", input, output.numel() * self._size)
@@ -186,6 +208,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def reduce_scatter(self, output: Tensor, inputs: list[Tensor], op: Any) -> Call:
         device = _check_alike(self._one_each(inputs), [output])
         how, longest = reduction(output.dtype, op), max(input.numel() for input in inputs)
@@ -202,6 +225,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int]
     ) -> Call:
@@ -216,6 +240,7 @@ class Collectives:
 
         return Call(device, [output], run)
 
+    @_holding
     def all_to_all(self, outputs: list[Tensor], inputs: list[Tensor]) -> Call:
         device = _check_alike(self._one_each(inputs), self._one_each(outputs))
         sent, received = _lengths(inputs), _lengths(outputs)

@@ -1,45 +1,24 @@
 """`isend` and `irecv`. They go over channels, so they don't wait for collectives or other tags."""
 
-import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.futures import Future
 
 from .._errors import Error, InvalidError
 from .._native import Group, Transfer
 from . import _distributed_tensors as tensors
-from ._distributed_work import Queue, Work, late, seconds
+from ._distributed_work import Queue, Watched, Work
 
 
-class Message(Work):
-    """It has no thread: whoever first sees that the transfer has ended finishes it."""
-
+class Message(Watched):
     def __init__(self, tensor: Tensor, staged: Tensor | None, peer: int) -> None:
         super().__init__(tensor.device, [tensor])
         self.peer, self._staged = peer, staged
         self.transfer: Transfer | None = None
         self.matching: Work | None = None
         """What starts the transfer, if that has to wait for a receive from any source."""
-        self._finishing = threading.Lock()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._settle(seconds(timeout)):
-            raise late(seconds(timeout))
-        return super().wait()
-
-    def is_completed(self) -> bool:
-        return self._settle(0)
-
-    def get_future(self) -> Future[Any]:
-        if self._future is None and not self.is_completed():
-            limit = seconds(None)
-            threading.Thread(target=self._settle, args=(limit,), daemon=True).start()
-        return super().get_future()
 
     def _source_rank(self) -> int:
         return self.peer
@@ -47,13 +26,11 @@ class Message(Work):
     def source_rank(self) -> int:
         return self.peer
 
-    def _settle(self, limit: float) -> bool:
-        if self._ended.is_set():
-            return True
+    def _watch(self, limit: float) -> bool:
         failure = None
         if self.matching is not None:
             began = time.monotonic()
-            if not self.matching._ended.wait(None if limit > threading.TIMEOUT_MAX else limit):
+            if not self.matching.settle(limit):
                 return False
             failure, limit = self.matching.exception(), max(0, limit - time.monotonic() + began)
         try:
@@ -61,16 +38,9 @@ class Message(Work):
                 return False
         except Error as error:
             failure = error
-        if self._finishing.acquire(blocking=False):
-            try:
-                if failure is None:
-                    self._unstage()
-            except BaseException as error:
-                failure = error
-            self.end(failure)
-        return self._ended.wait()
+        return self._finish(failure)
 
-    def _unstage(self) -> None:
+    def _put_in_place(self) -> None:
         if self._staged is not None and self._staged is not self._outputs[0]:
             tensors.write(self._outputs[0], self._staged)
             if self._staged.is_cuda:
@@ -85,13 +55,13 @@ class Tagged:
         """For each tag that has been received from any source."""
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
-        stream = tensors.stream_on(tensors.check([tensor], []))
+        stream, tensor = tensors.stream_on(tensors.check([tensor], [])), tensors.held(tensor)
         data, message = tensors.readable(tensor), Message(tensor, None, self._known(peer))
         message.transfer = self._group.send(data, tensors.memory(data), peer, tag, stream)
         return message
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Message:
-        stream = tensors.stream_on(tensors.check([], [tensor]))
+        stream, tensor = tensors.stream_on(tensors.check([], [tensor])), tensors.held(tensor)
         data = tensors.writable(tensor)
         message = Message(tensor, data, -1 if peer is None else self._known(peer))
 

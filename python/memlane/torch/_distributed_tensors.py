@@ -63,6 +63,11 @@ def memory(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.nbytes
 
 
+def held(tensor: Tensor) -> Tensor:
+    """Keeps the tensor's memory, even if its `data` is replaced or its lease's `with` ends."""
+    return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_sparse else tensor
+
+
 def fresh(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device)
 

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -36,6 +37,7 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
+        self._turn: tuple[Queue, int] | None = None
 
     def end(self, error: BaseException | None, is_quiet: Callable[[], None] = lambda: None) -> None:
         """Calls `is_quiet` as soon as no callback of the future's can run here any more."""
@@ -48,10 +50,13 @@ class Work(dist.Work):
             promise.set_result(None)
             is_quiet()
 
+    def settle(self, limit: float) -> bool:
+        """Whether it has ended, after waiting at most so many seconds."""
+        return self._ended.wait(None if limit > threading.TIMEOUT_MAX else limit)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        limit = seconds(timeout)
-        if not self._ended.wait(None if limit > threading.TIMEOUT_MAX else limit):
-            raise late(limit)
+        if not self.settle(seconds(timeout)):
+            raise late(seconds(timeout))
         if self._error is not None:
             raise self._error
         return True
@@ -76,6 +81,13 @@ class Work(dist.Work):
         return self._outputs
 
     def get_future(self) -> Future[Any]:
+        if self._future is None and self._turn and self._turn[0].has_overtaken(self._turn[1]):
+            # A callback's own calls would come before the later ones on a rank that is behind, and
+            # after them on one that is ahead. So the future waits for those on every rank.
+            after = Work(self._device, self._outputs)
+            self._turn[0].submit(after, self.synchronize)
+            after._turn = None
+            self._future = after.get_future()
         with self._lock:
             if self._future is None:
                 devices: Any = [self._device] if self._device.type == "cuda" else None
@@ -85,6 +97,51 @@ class Work(dist.Work):
                 if self._ended.is_set():
                     self._promise.set_result(None)
             return self._future
+
+
+class Watched(Work):
+    """It has no thread: whoever first sees that it has ended finishes it."""
+
+    def __init__(self, device: torch.device, outputs: list[Tensor]) -> None:
+        super().__init__(device, outputs)
+        self._finishing = threading.Lock()
+
+    def is_completed(self) -> bool:
+        return self.settle(0)
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None and not self.is_completed():
+            threading.Thread(target=self.settle, args=(math.inf,), daemon=True).start()
+        return super().get_future()
+
+    def settle(self, limit: float) -> bool:
+        return self._ended.is_set() or self._watch(limit)
+
+    def _watch(self, limit: float) -> bool:
+        """Gives `False` at the limit, and otherwise what `_finish` does."""
+        raise NotImplementedError
+
+    def _put_in_place(self) -> None:
+        """The last step, if all went well."""
+
+    def _finish(self, failure: BaseException | None) -> bool:
+        if self._finishing.acquire(blocking=False):
+            self.end(failure or _outcome(self._put_in_place))
+        return self._ended.wait()
+
+
+class Together(Watched):
+    """It ends when all its parts have, with the first one's error."""
+
+    def __init__(self, parts: list[Work]) -> None:
+        super().__init__(torch.device("cpu"), [])
+        self._parts = parts
+
+    def _watch(self, limit: float) -> bool:
+        deadline = time.monotonic() + limit
+        if not all(part.settle(max(0, deadline - time.monotonic())) for part in self._parts):
+            return False
+        return self._finish(next(filter(None, (part.exception() for part in self._parts)), None))
 
 
 class Done(Work):
@@ -102,7 +159,7 @@ class Queue:
     """Runs jobs in order, on a thread that starts with the first."""
 
     def __init__(self) -> None:
-        self.unfinished = 0
+        self.unfinished = self._submitted = 0
         self._jobs: deque[tuple[Work, Callable[[], None]]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -112,6 +169,11 @@ class Queue:
     def is_serving(self) -> bool:
         """Whether the caller is a callback on this queue's thread."""
         return threading.current_thread() is self._thread
+
+    def has_overtaken(self, turn: int) -> bool:
+        """Whether a job that came after that one is unfinished, and another may still be added."""
+        is_open = not (self._is_closed or self.is_serving())
+        return is_open and self._submitted > turn and self.unfinished > 0
 
     def submit(self, work: Work, job: Callable[[], None]) -> None:
         if self._pid != os.getpid():
@@ -130,6 +192,8 @@ class Queue:
                 self._thread = thread
             self._jobs.append((work, job))
             self.unfinished += 1
+            self._submitted += 1
+            work._turn = self, self._submitted
             self._changed.notify()
 
     def close(self, timeout: float | None = None) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -39,6 +39,10 @@ def _routed(index: int, pool: torch.cuda.MemPool | None) -> Iterator[None]:
         yield
     finally:
         _routes.switch(index, before)
+
+
+def outside_regions(device: torch.device) -> AbstractContextManager[None]:
+    return _routed(device.index, None) if device.type == "cuda" else nullcontext()
 
 
 def forget_workspaces() -> None:
