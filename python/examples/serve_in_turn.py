@@ -71,7 +71,7 @@ def load(name: str) -> torch.nn.Module:
         num_hidden_layers=2,
         num_attention_heads=4,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config)
     return model
 
 

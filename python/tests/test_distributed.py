@@ -364,6 +364,8 @@ def beside_gloo(rank, device, hook):
 
 @pytest.mark.parametrize("hook", [None, "fp16", "power"])
 def test_ddp_has_the_losses_that_it_has_on_gloo(ranks, device, hook):
+    if hook == "power" and device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("PyTorch's hook fails for CPU tensors wherever there is a GPU")
     ranks.run(beside_gloo, device, hook)
 
 

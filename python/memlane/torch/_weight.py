@@ -77,7 +77,7 @@ class Weight(torch.Tensor):
     _memlane_view: View
 
     @staticmethod
-    def __new__(cls, source: Source, view: View, requires_grad: bool) -> Weight:  # type: ignore[no-untyped-def]
+    def __new__(cls, source: Source, view: View, requires_grad: bool) -> Weight:
         weight: Weight = torch.Tensor._make_wrapper_subclass(
             cls,
             view.shape,
@@ -90,7 +90,7 @@ class Weight(torch.Tensor):
         weight._memlane_source, weight._memlane_view = source, view
         return weight
 
-    def __repr__(self) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         source, view = self._memlane_source, self._memlane_view
         return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
 
