@@ -90,7 +90,7 @@ class Weight(torch.Tensor):
         weight._memlane_source, weight._memlane_view = source, view
         return weight
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         source, view = self._memlane_source, self._memlane_view
         return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
 
