@@ -121,9 +121,29 @@ pub unsafe trait DirectIo: Send + Sync {
     -> Result<usize>;
 }
 
-/// The vendor's name for exported memory, such as a `CUipcMemHandle`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct RawIpcHandle(pub [u8; 64]);
+/// The vendor's name for exported memory, such as a `CUipcMemHandle`. The backend chooses its length.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct RawIpcHandle(Box<[u8]>);
+
+impl RawIpcHandle {
+    /// A handle of these bytes.
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+
+    /// The bytes that it was made of.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// For a backend whose handles all have one length.
+    pub(crate) fn to_array<const N: usize>(&self) -> Result<[u8; N]> {
+        self.as_bytes().try_into().map_err(|_| Error::Unsupported {
+            ability: IPC,
+            reason: format!("the handle has {} bytes, and this backend's have {N}", self.0.len()),
+        })
+    }
+}
 
 /// Device memory that other processes on the host can reach. Every method is called under the
 /// driver lock.
@@ -144,8 +164,8 @@ pub unsafe trait Ipc: Send + Sync {
     /// The arguments must be those of a live export, which no queued work touches.
     unsafe fn free_exported(&self, ptr: DevicePtr, len: usize, raw: &RawIpcHandle) -> Result<()>;
 
-    /// Maps an export, and gives its true length. The handle may hold any bytes. One that can't be
-    /// reached is [`Error::Unsupported`].
+    /// Maps an export, and gives its true length. The handle may hold any bytes, and any number of
+    /// them. One that can't be reached is [`Error::Unsupported`].
     fn import(&self, raw: &RawIpcHandle) -> Result<(DevicePtr, usize)>;
 
     /// Undoes an [`import`](Self::import).
@@ -177,7 +197,8 @@ pub unsafe trait Collectives: Send + Sync {
     /// Answers [`Error::Unsupported`] if the library lacks this reduction.
     fn check_reduction(&self, dtype: DType, op: Op) -> Result<()>;
 
-    /// Starts to join a communicator. `rank` is less than `size`, which fits an `i32`.
+    /// Starts to join a communicator. `rank` is less than `size`, which fits an `i32`. The id may
+    /// hold any bytes, and any number of them but zero.
     fn create(&self, id: &CommunicatorId, rank: usize, size: usize) -> Result<RawCommunicator>;
 
     /// Starts to queue operations, as one group.

@@ -20,7 +20,35 @@ use crate::{
 const LOCKED_FOR: Duration = Duration::from_secs(3);
 
 /// What the ranks of one [`Communicator`] meet by. One rank makes it and sends it to the others.
-pub type CommunicatorId = [u8; 128];
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct CommunicatorId(Box<[u8]>);
+
+impl CommunicatorId {
+    /// The id in a form that can be sent. Its length depends on the backend.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The id of these bytes: those that a peer sent, or for a backend, those of its library.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there are none. [`Device::communicator`] refuses any other length that
+    /// isn't its backend's.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if bytes.is_empty() {
+            return Err(Error::Invalid("a communicator's id can't have 0 bytes".into()));
+        }
+        Ok(Self(bytes.into()))
+    }
+}
+
+/// Without the bytes, with which anyone could join.
+impl fmt::Debug for CommunicatorId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommunicatorId").finish_non_exhaustive()
+    }
+}
 
 /// One rank's end of a group in the vendor's collective library, such as NCCL.
 ///

@@ -12,6 +12,8 @@ use crate::{
 /// Its last byte is the layout's version.
 const MAGIC: [u8; 8] = *b"mlanipc\x01";
 const NAME_LEN: usize = 16;
+/// The magic number, the block's length, the backend's name, and the length of its own handle.
+const HEADER_LEN: usize = 40;
 
 /// Names an [`Exported`] block to any process of this user on this host.
 #[derive(Clone, PartialEq, Eq)]
@@ -100,17 +102,10 @@ fn padded(name: &str) -> [u8; NAME_LEN] {
 }
 
 impl IpcHandle {
-    /// The length of a handle as bytes.
-    pub const LEN: usize = 128;
-
-    /// The handle in a form that can be sent.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        bytes[..8].copy_from_slice(&MAGIC);
-        bytes[8..16].copy_from_slice(&self.len.to_le_bytes());
-        bytes[16..32].copy_from_slice(&self.backend);
-        bytes[64..].copy_from_slice(&self.raw.0);
-        bytes
+    /// The handle in a form that can be sent. Its length depends on the backend and the release.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let raw = self.raw.as_bytes();
+        [&MAGIC[..], &self.len.to_le_bytes(), &self.backend, &raw.len().to_le_bytes(), raw].concat()
     }
 
     /// Undoes [`to_bytes`](Self::to_bytes).
@@ -118,16 +113,23 @@ impl IpcHandle {
     /// # Errors
     ///
     /// Refuses bytes with a wrong magic number or version, no backend's name, or an impossible
-    /// length.
-    pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Result<Self> {
+    /// length, and bytes that were cut short or padded.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         fn field<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
             std::array::from_fn(|at| bytes[start + at])
         }
         let refuse = |why: String| Err(Error::Invalid(format!("not an IPC handle: {why}")));
+        let Some(raw) = bytes.get(HEADER_LEN..) else {
+            return refuse(format!("it has only {} bytes", bytes.len()));
+        };
         let (magic, len) = (field::<8>(bytes, 0), usize::from_le_bytes(field(bytes, 8)));
-        let handle = Self { backend: field(bytes, 16), len, raw: RawIpcHandle(field(bytes, 64)) };
+        let handle = Self { backend: field(bytes, 16), len, raw: RawIpcHandle::new(raw) };
         if magic != MAGIC {
             return refuse(format!("it starts with {magic:02x?}, not {MAGIC:02x?}"));
+        }
+        let promised = usize::from_le_bytes(field(bytes, 32));
+        if raw.len() != promised {
+            return refuse(format!("{} bytes follow its header, not {promised}", raw.len()));
         }
         if handle.backend[0] == 0 || handle.backend_name().contains(char::is_control) {
             return refuse(format!("{:02x?} is no backend's name", handle.backend));

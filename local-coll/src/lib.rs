@@ -63,6 +63,7 @@ mod kernels;
 mod member;
 mod names;
 mod network;
+mod packed_handle;
 mod queue;
 mod span;
 mod split;

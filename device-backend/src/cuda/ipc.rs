@@ -43,14 +43,15 @@ unsafe impl Handles for Context {
     fn handle_of(&self, ptr: DevicePtr) -> Result<RawIpcHandle> {
         let mut handle = Handle([0; 64]);
         self.enter(|d| unsafe { checked!(d, cuIpcGetMemHandle(&raw mut handle, ptr.addr())) })?;
-        Ok(RawIpcHandle(handle.0))
+        Ok(RawIpcHandle::new(&handle.0))
     }
 
     fn open_handle(&self, raw: &RawIpcHandle) -> Result<(DevicePtr, DevicePtr, usize)> {
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as c_uint;
+        let handle = Handle(raw.to_array()?);
         let (mut ptr, mut base, mut len) = (0, 0, 0);
         self.enter(|d| unsafe {
-            checked!(d, cuIpcOpenMemHandle_v2(&raw mut ptr, Handle(raw.0), flags))?;
+            checked!(d, cuIpcOpenMemHandle_v2(&raw mut ptr, handle, flags))?;
             checked!(d, cuMemGetAddressRange_v2(&raw mut base, &raw mut len, ptr))
                 .inspect_err(|_| _ = (d.cuIpcCloseMemHandle)(ptr))
         })?;

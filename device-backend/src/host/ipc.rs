@@ -28,20 +28,21 @@ struct Place {
 }
 
 impl Place {
-    fn of(RawIpcHandle(bytes): &RawIpcHandle) -> Self {
-        Self {
+    fn of(raw: &RawIpcHandle) -> Result<Self> {
+        let bytes: [u8; 16] = raw.to_array()?;
+        Ok(Self {
             pid: u32::from_le_bytes(std::array::from_fn(|at| bytes[at])),
             fd: RawFd::from_le_bytes(std::array::from_fn(|at| bytes[4 + at])),
             token: u64::from_le_bytes(std::array::from_fn(|at| bytes[8 + at])),
-        }
+        })
     }
 
     fn handle(&self) -> RawIpcHandle {
-        let mut bytes = [0; 64];
+        let mut bytes = [0; 16];
         bytes[..4].copy_from_slice(&self.pid.to_le_bytes());
         bytes[4..8].copy_from_slice(&self.fd.to_le_bytes());
         bytes[8..16].copy_from_slice(&self.token.to_le_bytes());
-        RawIpcHandle(bytes)
+        RawIpcHandle::new(&bytes)
     }
 
     fn open(&self) -> io::Result<File> {
@@ -125,13 +126,13 @@ unsafe impl Ipc for Host {
     unsafe fn free_exported(&self, ptr: DevicePtr, len: usize, raw: &RawIpcHandle) -> Result<()> {
         // SAFETY: the caller passes what `alloc_exported` gave, once.
         unsafe {
-            drop(File::from_raw_fd(Place::of(raw).fd));
+            drop(File::from_raw_fd(Place::of(raw)?.fd));
             self.close_import(ptr, len)
         }
     }
 
     fn import(&self, raw: &RawIpcHandle) -> Result<(DevicePtr, usize)> {
-        let place = Place::of(raw);
+        let place = Place::of(raw)?;
         let file = place.open().map_err(|error| Error::Unsupported {
             ability: IPC,
             reason: format!("process {} has freed the block or is hidden: {error}", place.pid),

@@ -22,7 +22,15 @@ type Comm = *mut c_void;
 
 /// An `ncclUniqueId`.
 #[repr(C)]
-pub(super) struct Id(pub(super) CommunicatorId);
+pub(super) struct Id(pub(super) [u8; 128]);
+
+impl Id {
+    pub(super) fn of(id: &CommunicatorId) -> Result<Self> {
+        let (len, ours) = (id.as_bytes().len(), size_of::<Self>());
+        let wrong = |_| Error::Invalid(format!("a communicator's id has {ours} bytes, not {len}"));
+        id.as_bytes().try_into().map(Self).map_err(wrong)
+    }
+}
 
 /// An `ncclConfig_t` as of 2.17. The library reads `size` bytes, and has defaults for the rest.
 #[repr(C)]

@@ -128,7 +128,7 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
     fn unique_id(&self) -> Result<CommunicatorId> {
         let mut id = Id([0; _]);
         self.enter(|l| unsafe { checked!(l, ncclGetUniqueId(&raw mut id)) })?;
-        Ok(id.0)
+        CommunicatorId::from_bytes(&id.0)
     }
 
     fn check_reduction(&self, dtype: DType, op: Op) -> Result<()> {
@@ -141,7 +141,7 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
             return Err(unsupported("NCCL_COMM_BLOCKING=1 defeats deadlines; unset it".into()));
         }
         let (mut comm, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
-        let (id, rank, size) = (Id(*id), int(rank), int(size));
+        let (id, rank, size) = (Id::of(id)?, int(rank), int(size));
         self.enter(|l| unsafe {
             checked!(l, ncclCommInitRankConfig(&raw mut comm, size, id, rank, &raw mut config))
                 .inspect_err(|_| _ = (!comm.is_null()).then(|| (l.ncclCommAbort)(comm)))

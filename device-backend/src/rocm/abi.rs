@@ -13,7 +13,7 @@ use super::{
     runtime::{self, CaptureMode, Code, Runtime},
     virtual_memory::{self, SINCE},
 };
-use crate::{backend::RawIpcHandle, testing::skip};
+use crate::testing::skip;
 
 /// A C expression, and its value here.
 type Fact = (String, u64);
@@ -62,7 +62,7 @@ fn facts_of_every_version() -> Vec<Fact> {
         "sizeof(hipMemcpyKind)" => size_of::<hipMemcpyKind>(),
         "sizeof(hipDeviceAttribute_t)" => size_of::<hipDeviceAttribute_t>(),
         "sizeof(hipMemAllocationGranularity_flags)" => size_of_val(&virtual_memory::MINIMUM),
-        "sizeof(hipIpcMemHandle_t)" => size_of::<RawIpcHandle>(),
+        "sizeof(hipIpcMemHandle_t)" => size_of::<hip_sys::hiprt::hipIpcMemHandle_t>(),
     };
     let variants = variants!(
         hipMemAllocationType::hipMemAllocationTypePinned,

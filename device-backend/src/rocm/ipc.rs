@@ -53,11 +53,11 @@ unsafe impl Handles for Gpu {
             checked!(hip, hipIpcGetMemHandle(&raw mut handle, hip_ptr(ptr)))
         })
         .map_err(|error| advise(error, INVALID_VALUE, OTHER_MODE))?;
-        Ok(RawIpcHandle(handle.reserved.map(|byte| byte.to_ne_bytes()[0])))
+        Ok(RawIpcHandle::new(&handle.reserved.map(|byte| byte.to_ne_bytes()[0])))
     }
 
     fn open_handle(&self, raw: &RawIpcHandle) -> Result<(DevicePtr, DevicePtr, usize)> {
-        let reserved = raw.0.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
+        let reserved = raw.to_array()?.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
         let (handle, flag) = (hipIpcMemHandle_t { reserved }, open_flag(self.version));
         let (mut ptr, mut base, mut len) = (ptr::null_mut(), ptr::null_mut(), 0);
         self.enter(|hip| unsafe {

@@ -52,7 +52,7 @@ struct StandIn(Arc<State>);
 // SAFETY: it touches no memory, and an abort opens the gate.
 unsafe impl Collectives for StandIn {
     fn unique_id(&self) -> Result<CommunicatorId> {
-        Ok([0; _])
+        CommunicatorId::from_bytes(b"stand-in")
     }
 
     fn check_reduction(&self, _: DType, _: Op) -> Result<()> {
@@ -202,7 +202,8 @@ fn a_join_ends_at_its_deadline_or_with_an_abort_or_a_drop() -> Result<()> {
     if in_own_process(|_| {}) {
         let rig = Rig::new();
         rig.state.stalled.store(true, SeqCst);
-        let start = |timeout| rig.device.communicator(&[0; _], 0, 2, timeout);
+        let id = rig.device.communicator_id()?;
+        let start = |timeout| rig.device.communicator(&id, 0, 2, timeout);
         let late = await_join(&rig.device, &start(Duration::from_millis(10))?);
         assert!(matches!(late, Err(Error::TimedOut { .. })));
 

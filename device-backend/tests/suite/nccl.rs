@@ -51,15 +51,24 @@ struct Rank {
 fn on_two_ranks(body: impl FnOnce(&mut Rank) -> Result<()>) -> Result<()> {
     let Some(device) = gpu() else { return Ok(()) };
     let (device, faults) = Faults::wrap(&device);
-    let (mut id, mut child) = ([0; _], None);
-    if env::var_os(SECOND_RANK).is_some() {
-        io::stdin().read_exact(&mut id).unwrap();
+    let mut child = None;
+    let id = if env::var_os(SECOND_RANK).is_some() {
+        let mut bytes = [0; 128];
+        io::stdin().read_exact(&mut bytes).unwrap();
+        device_backend::CommunicatorId::from_bytes(&bytes)?
     } else {
-        id = device.communicator_id()?;
+        let id = device.communicator_id()?;
         let mut command = rerun_current_test();
         command.env(SECOND_RANK, "1").env("NCCL_HOSTID", "second").stdin(Stdio::piped());
-        child.insert(command.spawn().unwrap()).stdin.as_ref().unwrap().write_all(&id).unwrap();
-    }
+        child
+            .insert(command.spawn().unwrap())
+            .stdin
+            .as_ref()
+            .unwrap()
+            .write_all(id.as_bytes())
+            .unwrap();
+        id
+    };
     let rank = usize::from(child.is_none());
     let communicator = device.communicator(&id, rank, 2, LONG)?;
     await_join(&device, &communicator)?;

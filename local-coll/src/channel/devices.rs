@@ -11,14 +11,14 @@ use std::{
     thread,
 };
 
-use device_backend::{Address, Exported, Imported, IpcHandle, Registration, drop_later};
+use device_backend::{Address, Exported, Imported, Registration, drop_later};
 use pool_alloc::Ranges;
 
 use super::{
     lock,
     post::{Place, Post},
 };
-use crate::{Device, Result, Stream, error::failed, heap::Mapping};
+use crate::{Device, Result, Stream, error::failed, heap::Mapping, packed_handle::PackedHandle};
 
 /// The most that one copy moves. Processes take turns on a GPU, and each turn costs as much as
 /// copying hundreds of megabytes.
@@ -75,7 +75,7 @@ impl Devices {
 }
 
 /// A rank, and the handle of its memory.
-type Export = (usize, [u8; IpcHandle::LEN]);
+type Export = (usize, PackedHandle);
 
 /// One device's.
 #[derive(Debug)]
@@ -93,6 +93,7 @@ pub(super) struct Copier {
 #[derive(Debug)]
 pub(super) struct Staging {
     pub(super) memory: Exported,
+    pub(super) handle: PackedHandle,
     pub(super) ranges: Mutex<Ranges>,
 }
 
@@ -102,22 +103,20 @@ impl Copier {
             let device = self.stream.device().clone();
             let ranges = Mutex::new(Ranges::new(0..STAGING_LEN as u64));
             Errand::start(move || {
-                Ok(Staging { memory: device.alloc_exported(STAGING_LEN)?, ranges })
+                let memory = device.alloc_exported(STAGING_LEN)?;
+                let handle = PackedHandle::new(&memory.handle().to_bytes())?;
+                Ok(Staging { memory, handle, ranges })
             })
         };
         self.staging.get_or_init(start).result()
     }
 
-    pub(super) fn import(
-        &self,
-        rank: usize,
-        handle: [u8; IpcHandle::LEN],
-    ) -> Arc<Errand<Imported>> {
+    pub(super) fn import(&self, rank: usize, handle: PackedHandle) -> Arc<Errand<Imported>> {
         let start = || {
-            let device = self.stream.device().clone();
-            Arc::new(Errand::start(move || Ok(device.import(&IpcHandle::from_bytes(&handle)?)?)))
+            let (device, handle) = (self.stream.device().clone(), handle.clone());
+            Arc::new(Errand::start(move || Ok(device.import(&handle.unpack()?)?)))
         };
-        lock(&self.imports).entry((rank, handle)).or_insert_with(start).clone()
+        lock(&self.imports).entry((rank, handle.clone())).or_insert_with(start).clone()
     }
 
     /// The pinned address of a byte in a ring, once there is one.

@@ -204,7 +204,7 @@ impl Outlet {
                 Some(Err(error)) => note_no_ipc(post, &error),
                 Some(Ok(_)) if !self.has_room(ring, Frame::Offer) => return Ok(Progress::Stuck),
                 Some(Ok(staging)) => {
-                    ring.set_handle(&staging.memory.handle().to_bytes());
+                    ring.set_handle(&staging.handle);
                     self.post(context, Frame::Offer, 0);
                     self.route = Route::Offered;
                     return Ok(Progress::Moved);

@@ -13,12 +13,11 @@ use std::sync::atomic::{
     fence,
 };
 
-use device_backend::IpcHandle;
-
 use super::{TensorSpec, spec::MAX_DIMS};
 use crate::{
     Error, Result,
     kernels::Stores,
+    packed_handle::PackedHandle,
     span::{Source, Target},
 };
 
@@ -147,14 +146,12 @@ impl Ring<'_> {
         self.0.atomic(WANTS_IPC).load(Relaxed) != 0
     }
 
-    pub(super) fn set_handle(self, handle: &[u8; IpcHandle::LEN]) {
-        self.0.part(HANDLE, handle.len()).fill(Source::new(handle), Stores::Cached);
+    pub(super) fn set_handle(self, handle: &PackedHandle) {
+        handle.write(self.0.part(HANDLE, PackedHandle::LEN));
     }
 
-    pub(super) fn handle(self) -> [u8; IpcHandle::LEN] {
-        let mut handle = [0; IpcHandle::LEN];
-        Target::new(&mut handle).fill(self.0.part(HANDLE, IpcHandle::LEN).source(), Stores::Cached);
-        handle
+    pub(super) fn handle(self) -> PackedHandle {
+        PackedHandle::read(self.0.part(HANDLE, PackedHandle::LEN).source())
     }
 
     /// A message's first frame has its `spec`, and is no [`Frame::Ipc`].

@@ -199,7 +199,8 @@ impl Fabric {
         join: impl FnOnce(&CommunicatorId) -> Result<T>,
     ) -> Result<T> {
         let id = self.device.communicator_id()?;
-        self.showing((key, &id.map(|byte| byte.to_string()).join(" ")), go_on, || join(&id))
+        let bytes: Vec<_> = id.as_bytes().iter().map(u8::to_string).collect();
+        self.showing((key, &bytes.join(" ")), go_on, || join(&id))
     }
 
     pub(crate) fn await_record(&self, key: &str, go_on: GoOn<'_>) -> Result<String> {
@@ -209,7 +210,7 @@ impl Fabric {
     pub(crate) fn await_invitation(&self, key: &str, go_on: GoOn<'_>) -> Result<CommunicatorId> {
         let record = self.await_record(key, go_on)?;
         let bytes: Option<Vec<u8>> = record.split(' ').map(|byte| byte.parse().ok()).collect();
-        let id = bytes.and_then(|bytes| bytes.try_into().ok());
+        let id = bytes.and_then(|bytes| CommunicatorId::from_bytes(&bytes).ok());
         id.ok_or_else(|| Error::Corrupt("the rendezvous holds no communicator's id".into()))
     }
 

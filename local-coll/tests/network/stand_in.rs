@@ -333,7 +333,7 @@ impl Frame {
 // and end once `is_aborted` is set.
 unsafe impl Collectives for StandIn {
     fn unique_id(&self) -> Result<CommunicatorId> {
-        Ok(std::array::from_fn(|_| fastrand::u8(..)))
+        CommunicatorId::from_bytes(&fastrand::u128(..).to_le_bytes())
     }
 
     fn check_reduction(&self, dtype: DType, op: Op) -> Result<()> {

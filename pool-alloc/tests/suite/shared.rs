@@ -23,10 +23,11 @@ fn assert_stale<T: std::fmt::Debug>(outcome: pool_alloc::Result<T>) {
 #[test]
 fn another_process_resolves_a_handle_to_the_same_bytes_and_is_refused_a_stale_one() -> Outcome {
     if let Ok(text) = env::var(HANDLES) {
-        let bytes: Vec<u8> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
-        let (resolver, (handles, _)) = (Resolver::new(), bytes.as_chunks());
-        let mut views =
-            handles.iter().map(|&bytes| resolver.resolve(BlockHandle::from_bytes(bytes)));
+        let resolver = Resolver::new();
+        let mut views = text.lines().map(|line| {
+            let bytes: Vec<u8> = line.split(' ').map(|byte| byte.parse().unwrap()).collect();
+            resolver.resolve(BlockHandle::from_bytes(&bytes)?)
+        });
         assert_stale(views.next().ok_or("no handle")?);
         for (seed, view) in (0..).zip(views) {
             let view = view?;
@@ -51,9 +52,10 @@ fn another_process_resolves_a_handle_to_the_same_bytes_and_is_refused_a_stale_on
         handles.push(block.export()?);
         assert_eq!(handles.last(), Some(&block.export()?));
     }
-    let text: Vec<_> =
-        handles.iter().flat_map(|it| it.to_bytes()).map(|byte| byte.to_string()).collect();
-    let peer = rerun_current_test().env(HANDLES, text.join(" ")).output()?;
+    let line =
+        |it: &BlockHandle| it.to_bytes().iter().map(u8::to_string).collect::<Vec<_>>().join(" ");
+    let text: Vec<_> = handles.iter().map(line).collect();
+    let peer = rerun_current_test().env(HANDLES, text.join("\n")).output()?;
     assert!(peer.status.success(), "{}", String::from_utf8_lossy(&peer.stderr));
     for (seed, block) in (10..).zip(&blocks) {
         let mut found = vec![0; block.len()];
@@ -64,15 +66,22 @@ fn another_process_resolves_a_handle_to_the_same_bytes_and_is_refused_a_stale_on
 }
 
 #[test]
-fn a_handle_with_any_bit_changed_or_of_a_block_that_has_gone_is_stale() -> Outcome {
+fn a_handle_with_any_bit_changed_or_of_a_block_that_has_gone_is_refused() -> Outcome {
     let (_turn, device, _) = device();
     let (pool, resolver) = (Pool::shared(&device).capacity(1 << 16).build()?, Resolver::new());
     let blocks = [0; 4].map(|_| pool.alloc(512).unwrap());
     let handles = blocks.each_ref().map(|block| block.export().unwrap());
-    for bit in 0..8 * BlockHandle::BYTES {
-        let mut bytes = handles[1].to_bytes();
+    let good = handles[1].to_bytes();
+    for wrong in [&[], &good[..good.len() - 1], &good.repeat(2)[..]] {
+        assert!(matches!(BlockHandle::from_bytes(wrong), Err(Error::Invalid(_))));
+    }
+    for bit in 0..8 * good.len() {
+        let mut bytes = good.clone();
         bytes[bit / 8] ^= 1 << (bit % 8);
-        assert_stale(resolver.resolve(BlockHandle::from_bytes(bytes)));
+        match BlockHandle::from_bytes(&bytes) {
+            Ok(handle) if bit >= 64 => assert_stale(resolver.resolve(handle)),
+            other => assert!(bit < 64 && matches!(other, Err(Error::Invalid(_))), "bit {bit}"),
+        }
     }
     let view = resolver.resolve(handles[1])?;
     drop(blocks);
@@ -179,10 +188,11 @@ fn a_resolver_lets_go_of_a_killed_owners_segment() -> Outcome {
     }
     let mut command = rerun_current_test();
     let mut owner = command.env(OWNER, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let (mut output, mut bytes) = (BufReader::new(owner.stdout.take().unwrap()), [0; 40]);
+    let mut output = BufReader::new(owner.stdout.take().unwrap());
+    let mut bytes = vec![0; block.export()?.to_bytes().len()];
     output.skip_until(0)?;
     output.read_exact(&mut bytes)?;
-    let (resolver, handle) = (Resolver::new(), BlockHandle::from_bytes(bytes));
+    let (resolver, handle) = (Resolver::new(), BlockHandle::from_bytes(&bytes)?);
     resolver.resolve(handle)?;
     owner.kill()?;
     owner.wait()?;
@@ -243,7 +253,6 @@ fn a_forked_child_cannot_export_its_parents_block() -> Outcome {
         }
     };
     drop((block, writer));
-    let mut bytes = [0; BlockHandle::BYTES];
-    assert!(reader.read_exact(&mut bytes).is_err(), "the parent's drop can't revoke that handle");
+    assert!(reader.read_exact(&mut [0]).is_err(), "the parent's drop can't revoke that handle");
     Ok(())
 }

@@ -50,6 +50,14 @@ pub fn wrong_handles_are_refused(device: &Device) -> Result<()> {
     for (at, byte) in [(0, 0), (7, 2), (9, 0), (15, 0x80), (16, 0)] {
         assert!(matches!(with(at, byte), Err(Error::Invalid(_))), "byte {at}");
     }
+    let bytes = handle.to_bytes();
+    for wrong in (0..bytes.len()).map(|len| &bytes[..len]).chain([&*[&bytes[..], &[0]].concat()]) {
+        assert!(matches!(IpcHandle::from_bytes(wrong), Err(Error::Invalid(_))));
+    }
+    let mut nameless = bytes[..40].to_vec();
+    nameless[32..].fill(0);
+    let nameless = IpcHandle::from_bytes(&nameless)?;
+    assert!(matches!(device.import(&nameless), Err(Error::Unsupported { .. })));
     assert!(matches!(device.import(&with(12, 1)?), Err(Error::Invalid(_))));
     assert!(matches!(device.import(&with(16, b'?')?), Err(Error::Unsupported { .. })));
     assert!(matches!(device.alloc_exported(0), Err(Error::Invalid(_))));

@@ -5,15 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use device_backend::{Address, Device, IpcHandle};
+use device_backend::{Address, Device};
 
 use super::super::{Link, link::Tray};
 use crate::{
-    Error, GroupBuffer, Result,
-    device::Writable,
-    heap::Windows,
-    kernels::Stores,
-    span::{Source, Target},
+    Error, GroupBuffer, Result, device::Writable, heap::Windows, packed_handle::PackedHandle,
+    span::Source,
 };
 
 /// Processes that share a GPU take turns on it, so a round costs some 100 µs whatever its size.
@@ -48,9 +45,10 @@ impl Blocks {
     /// Blocks in device memory, or else why some rank can't have them. All ranks find the same.
     pub(super) fn exported(link: &mut Link, device: &Device) -> Result<Result<Self, String>> {
         let half_len = if device.is_host() { HALF_ON_HOST } else { HALF_ON_GPU };
-        let own = device.alloc_exported(2 * half_len);
-        let handle = own.as_ref().map_or([0; IpcHandle::LEN], |own| own.handle().to_bytes());
-        link.outbox(Tray::Slot).fill(Source::new(&handle), Stores::Cached);
+        let own = device.alloc_exported(2 * half_len).and_then(|own| {
+            PackedHandle::new(&own.handle().to_bytes())?.write(link.outbox(Tray::Slot));
+            Ok(own)
+        });
         let own = match link.agree(own.map_err(|error| error.to_string()), "export memory")? {
             Ok(own) => own,
             Err(reason) => return Ok(Err(reason)),
@@ -59,9 +57,8 @@ impl Blocks {
         let mut starts = vec![Address::Device(own.ptr()); link.size()];
         let mut owners: Vec<Box<dyn Send + Sync>> = vec![Box::new(own)];
         let imported = link.peers().try_for_each(|peer| {
-            let mut handle = [0; IpcHandle::LEN];
-            Target::new(&mut handle).fill(link.inbox(Tray::Slot, peer), Stores::Cached);
-            let block = IpcHandle::from_bytes(&handle).and_then(|handle| device.import(&handle));
+            let handle = PackedHandle::read(link.inbox(Tray::Slot, peer));
+            let block = handle.unpack().and_then(|handle| device.import(&handle));
             let block = block.map_err(|error| format!("importing from rank {peer}: {error}"))?;
             if block.len() != 2 * half_len {
                 return Err(format!(

@@ -14,6 +14,9 @@ use shm_core::Segment;
 use crate::{Error, Result};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"mlpool\x00\x01");
+/// Starts a handle's bytes. Its last byte is their layout's version.
+const HANDLE_MAGIC: [u8; 8] = *b"mlblock\x01";
+const HANDLE_LEN: usize = 48;
 const SERIAL: usize = 8;
 const STAMPS: usize = 64;
 pub(super) const GRAIN: usize = 512;
@@ -28,33 +31,35 @@ pub struct BlockHandle {
 }
 
 impl BlockHandle {
-    /// The length of [`to_bytes`](Self::to_bytes).
-    pub const BYTES: usize = 40;
-
     /// Of every empty block. It is never stale.
     pub(super) const EMPTY: Self = Self { segment: 0, offset: 0, len: 0, serial: 0 };
 
-    /// The handle as bytes to send.
-    pub fn to_bytes(self) -> [u8; Self::BYTES] {
-        let mut bytes = [0; Self::BYTES];
-        let (segment, words) = bytes.split_at_mut(16);
-        segment.copy_from_slice(&self.segment.to_le_bytes());
-        words.copy_from_slice(
-            [self.offset.to_le_bytes(), self.len.to_le_bytes(), self.serial.to_le_bytes()]
-                .as_flattened(),
-        );
-        bytes
+    /// The handle in a form that can be sent. Its length depends on the release.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let words = [self.offset.to_le_bytes(), self.len.to_le_bytes(), self.serial.to_le_bytes()];
+        [&HANDLE_MAGIC[..], &self.segment.to_le_bytes(), words.as_flattened()].concat()
     }
 
-    /// The handle that was sent. Other bytes give one that is stale.
-    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
-        let word = |at: usize| std::array::from_fn(|index| bytes[at + index]);
-        Self {
-            segment: u128::from_le_bytes(std::array::from_fn(|index| bytes[index])),
-            offset: usize::from_le_bytes(word(16)),
-            len: usize::from_le_bytes(word(24)),
-            serial: u64::from_le_bytes(word(32)),
+    /// Undoes [`to_bytes`](Self::to_bytes). Damage that it can't see gives a handle that is stale.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a wrong magic number, version or length.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let refuse = |why: String| Err(Error::Invalid(format!("not a block's handle: {why}")));
+        if let Some(magic) = bytes.first_chunk().filter(|&magic| *magic != HANDLE_MAGIC) {
+            return refuse(format!("it starts with {magic:02x?}, not {HANDLE_MAGIC:02x?}"));
         }
+        if bytes.len() != HANDLE_LEN {
+            return refuse(format!("it has {} bytes, not {HANDLE_LEN}", bytes.len()));
+        }
+        let word = |at: usize| std::array::from_fn(|index| bytes[at + index]);
+        Ok(Self {
+            segment: u128::from_le_bytes(std::array::from_fn(|index| bytes[8 + index])),
+            offset: usize::from_le_bytes(word(24)),
+            len: usize::from_le_bytes(word(32)),
+            serial: u64::from_le_bytes(word(40)),
+        })
     }
 
     /// Never zero. It covers the length too, so a handle can't reach past its block.
