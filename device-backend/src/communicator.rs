@@ -87,7 +87,7 @@ impl Device {
     }
 
     /// Starts to join a communicator of `size` ranks, under the driver lock. The first launch waits
-    /// until all have come. If they haven't within `timeout`, it fails with [`Error::TimedOut`].
+    /// until all have come. If they haven't within `timeout`, it fails with [`Error::Timeout`].
     ///
     /// # Errors
     ///
@@ -169,7 +169,7 @@ impl Communicator {
         };
         doze_until(|| match shared.failed().map(|()| self.joined.is_done())? {
             false if start.elapsed() >= timeout => {
-                Err(shared.fail(Error::TimedOut { what: "joining a communicator", timeout }))
+                Err(shared.fail(Error::Timeout { what: "joining a communicator", waited: timeout }))
             }
             is_joined => Ok(is_joined),
         })?;
@@ -261,7 +261,7 @@ impl Shared {
         timeout: Duration,
     ) -> Result<()> {
         let settled = doze_until(|| match self.poll()? {
-            false if start.elapsed() >= timeout => Err(Error::TimedOut { what, timeout }),
+            false if start.elapsed() >= timeout => Err(Error::Timeout { what, waited: timeout }),
             settled => Ok(settled),
         });
         settled.map_err(|error| self.fail(error)).inspect_err(|_| self.end())

@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation on a device failed.
 ///
-/// The variants can be built from outside, because other crates' backends return them.
+/// The variants that another crate's backend may have to return can be built from outside.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -43,18 +43,19 @@ pub enum Error {
     },
 
     /// The driver or the operating system has too little memory.
-    #[error("out of {kind} memory: asked for {}, with {} free", ByteSize(*asked), ByteSize(*free))]
+    #[error("out of {kind} memory: asked for {}{}", ByteSize(*asked), with_free(*free))]
     OutOfMemory {
-        /// `device`, `host`, or `virtual` for addresses, of which the free ones aren't known.
+        /// `device`, `host`, or `virtual` for addresses.
         kind: &'static str,
         /// The bytes that were asked for.
         asked: u64,
-        /// The bytes that were free.
-        free: u64,
+        /// The bytes that were free, if that is known.
+        free: Option<u64>,
     },
 
     /// The two sides of a copy differ in length.
     #[error("can't copy {from} bytes into {to} bytes: the lengths must be equal")]
+    #[non_exhaustive]
     LengthMismatch {
         /// The source's length.
         from: usize,
@@ -78,12 +79,13 @@ pub enum Error {
     },
 
     /// A peer didn't do its part in time.
-    #[error("{what} timed out after {timeout:?}: check that every rank is running and reachable")]
-    TimedOut {
+    #[error("{what} timed out after {waited:?}: check that every rank is running and reachable")]
+    #[non_exhaustive]
+    Timeout {
         /// What was waited for.
         what: &'static str,
-        /// The time that was allowed.
-        timeout: Duration,
+        /// The timeout that ran out.
+        waited: Duration,
     },
 
     /// The communicator was aborted, or dropped with work in flight.
@@ -95,20 +97,24 @@ pub enum Error {
     Panicked,
 }
 
+fn with_free(free: Option<u64>) -> String {
+    free.map(|free| format!(", with {} free", ByteSize(free))).unwrap_or_default()
+}
+
 impl Error {
     pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
         Self::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
     }
 
     pub(crate) fn out_of_addresses(len: usize) -> Self {
-        Self::OutOfMemory { kind: "virtual", asked: len as u64, free: 0 }
+        Self::OutOfMemory { kind: "virtual", asked: len as u64, free: None }
     }
 }
 
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 impl Error {
     pub(crate) fn out_of_device_memory(len: usize, now: Result<crate::MemoryInfo>) -> Self {
-        Self::OutOfMemory { kind: "device", asked: len as u64, free: now.map_or(0, |it| it.free) }
+        Self::OutOfMemory { kind: "device", asked: len as u64, free: now.ok().map(|it| it.free) }
     }
 
     pub(crate) fn per_thread_stream() -> Self {

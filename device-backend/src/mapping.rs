@@ -158,7 +158,7 @@ pub(crate) fn host_memory_info() -> Result<MemoryInfo> {
 }
 
 pub(crate) fn out_of_memory(len: usize) -> Error {
-    let free = host_memory_info().map_or(0, |info| info.free);
+    let free = host_memory_info().ok().map(|info| info.free);
     Error::OutOfMemory { kind: "host", asked: len as u64, free }
 }
 

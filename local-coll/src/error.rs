@@ -146,8 +146,12 @@ pub enum Error {
     },
 
     /// A peer sent, or shared memory holds, what no rank of this version writes.
-    #[error("nonsense from a peer: {0}")]
-    Corrupt(String),
+    #[error("nonsense from a peer: {reason}")]
+    #[non_exhaustive]
+    Corrupt {
+        /// What is wrong with it.
+        reason: String,
+    },
 
     /// An earlier call failed, which ends a group, or failed in mid-message, which ends a channel.
     #[error("the group or channel has ended, because an earlier call failed: {cause}")]
@@ -212,6 +216,12 @@ impl Error {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.into_parts().0
+    }
+}
+
+impl<T> From<device_backend::Failed<T>> for Error {
+    fn from(failed: device_backend::Failed<T>) -> Self {
+        Self::Device(failed.into())
     }
 }
 

@@ -136,7 +136,13 @@ impl From<RangeError> for Error {
                 limit: capacity,
                 in_the_way: Vec::new(),
             },
-            RangeError::BadAlignment(_) => Self::Invalid(error.to_string()),
+            RangeError::BadAlignment { .. } => Self::Invalid(error.to_string()),
         }
+    }
+}
+
+impl<T> From<device_backend::Failed<T>> for Error {
+    fn from(failed: device_backend::Failed<T>) -> Self {
+        Self::Device(failed.into())
     }
 }

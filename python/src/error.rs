@@ -85,13 +85,13 @@ fn of_device(error: &DeviceError, it: &Bound<'_, PyDict>) -> PyResult<&'static s
         }
         Unsupported { ability, .. } => class!(UnsupportedError, Unsupported, it, ability),
         OutOfMemory { asked, free, .. } => class!(NoRoomError, OutOfMemory, it, asked, free),
-        LengthMismatch { from, to } => {
+        LengthMismatch { from, to, .. } => {
             class!(InvalidError, LengthMismatch, it, source = from, destination = to)
         }
         Invalid(_) => class!(InvalidError, Invalid, it),
         Driver { call, code, .. } => class!(Error, Driver, it, call, code),
-        TimedOut { timeout, .. } => {
-            class!(DeadlineError, TimedOut, it, waited = timeout.as_secs_f64())
+        Timeout { waited, .. } => {
+            class!(DeadlineError, Timeout, it, waited = waited.as_secs_f64())
         }
         Aborted => class!(PeerError, Aborted, it),
         _ => class!(Error, Other, it),
@@ -155,7 +155,7 @@ fn of_group(error: &GroupError, it: &Bound<'_, PyDict>) -> PyResult<&'static str
         NotOurs { owner, user, .. } => class!(InvalidError, NotOurs, it, owner, user),
         Invalid(_) => class!(InvalidError, Invalid, it),
         OutOfMemory { asked, free, .. } => class!(NoRoomError, OutOfMemory, it, asked, free),
-        Corrupt(_) => class!(DataError, Corrupt, it),
+        Corrupt { .. } => class!(DataError, Corrupt, it),
         Io { source, .. } => class!(IoError, Io, it, code = source.raw_os_error()),
         _ => class!(Error, Other, it),
     })

@@ -103,6 +103,12 @@ pub enum Error {
     Device(#[from] device_backend::Error),
 }
 
+impl<T> From<device_backend::Failed<T>> for Error {
+    fn from(failed: device_backend::Failed<T>) -> Self {
+        Self::Device(failed.into())
+    }
+}
+
 /// For `map_err`.
 pub(crate) fn failed(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Io { action: action.to_string(), source: Arc::new(source) }

@@ -4,9 +4,7 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use device_backend::ByteSize;
 
-use crate::Tier;
-
-use crate::CheckpointProblem;
+use crate::{CheckpointProblem, Failed, Tier};
 
 /// The result of an operation on a store.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -102,7 +100,7 @@ pub enum Error {
     #[non_exhaustive]
     Io {
         /// What was tried, such as `read`.
-        action: &'static str,
+        action: String,
         /// The file, or the directory of a spill file.
         path: PathBuf,
         /// The system's answer.
@@ -172,7 +170,19 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn io(action: &'static str, path: impl Into<PathBuf>, source: io::Error) -> Self {
-        Self::Io { action, path: path.into(), source: Arc::new(source) }
+    pub(crate) fn io(action: &str, path: impl Into<PathBuf>, source: io::Error) -> Self {
+        Self::Io { action: action.into(), path: path.into(), source: Arc::new(source) }
+    }
+}
+
+impl<T> From<device_backend::Failed<T>> for Error {
+    fn from(failed: device_backend::Failed<T>) -> Self {
+        Self::Device(failed.into())
+    }
+}
+
+impl<T> From<Failed<T>> for Error {
+    fn from(failed: Failed<T>) -> Self {
+        failed.into_parts().0
     }
 }

@@ -80,7 +80,7 @@ pub use buffer::{Buffer, BufferId, PinGuard};
 pub use builder::StoreBuilder;
 pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
 pub use device_backend::{
-    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Failed,
+    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     HostBuffer, HostBufferMut, Stream,
 };
 pub use disk::{DiskReport, probe};
@@ -98,6 +98,9 @@ pub use tier::Tier;
 
 /// Work that has been submitted to a store. Await it, or `wait()` for it.
 pub type Pending<T> = device_backend::Pending<T, Error>;
+
+/// An error that hands back what the failed call had taken. `?` turns it into an [`Error`].
+pub type Failed<T> = device_backend::Failed<T, Error>;
 
 /// Ignores poison: what these locks guard is whole between any two statements that can panic.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

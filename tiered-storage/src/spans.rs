@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use device_backend::{DeviceBuffer, DeviceBufferMut, Failed, Stream, drop_later};
+use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, drop_later};
 
 use crate::{
-    Buffer, BufferId, Error, Result, Store, Tier,
+    Buffer, BufferId, Error, Failed, Result, Store, Tier,
     borrow::Borrowed,
     disk::{Memory, Urgency},
     exchange::{Exchange, Spans},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A copy that hands the caller's memory back when it ends, in success or failure.
-pub type Transfer<T> = device_backend::Pending<T, Failed<T, Error>>;
+pub type Transfer<T> = device_backend::Pending<T, Failed<T>>;
 
 /// A gather holds room for at most this much at once, so that any amount can flow through the host.
 const MOST_HELD: u64 = 64 << 20;

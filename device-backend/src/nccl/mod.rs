@@ -181,7 +181,9 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
         self.enter(|l| unsafe {
             let finalized = checked!(l, ncclCommFinalize(handle(raw))).and_then(|()| {
                 doze_until(|| match self.poll(raw)? {
-                    false if start.elapsed() >= timeout => Err(Error::TimedOut { what, timeout }),
+                    false if start.elapsed() >= timeout => {
+                        Err(Error::Timeout { what, waited: timeout })
+                    }
                     settled => Ok(settled),
                 })
             });

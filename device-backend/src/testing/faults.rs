@@ -180,7 +180,7 @@ impl Faults {
         let out_of_memory = |free: usize| Error::OutOfMemory {
             kind: "device",
             asked: len as u64,
-            free: free as u64,
+            free: Some(free as u64),
         };
         self.attempt(call).map_err(|_| out_of_memory(0))?;
         {

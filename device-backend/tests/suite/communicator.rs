@@ -190,7 +190,7 @@ fn an_asynchronous_error_a_deadline_and_a_drop_each_abort() -> Result<()> {
         let communicator = rig.join()?;
         rig.state.stalled.store(true, SeqCst);
         let late = rig.launch(&communicator, Duration::from_millis(10));
-        assert!(matches!(late, Err(Error::TimedOut { .. })));
+        assert!(matches!(late, Err(Error::Timeout { .. })));
         drop(rig.device.alloc(64)?);
         eventually(|| rig.faults.device_bytes() == 0);
     }
@@ -205,7 +205,7 @@ fn a_join_ends_at_its_deadline_or_with_an_abort_or_a_drop() -> Result<()> {
         let id = rig.device.communicator_id()?;
         let start = |timeout| rig.device.communicator(&id, 0, 2, timeout);
         let late = await_join(&rig.device, &start(Duration::from_millis(10))?);
-        assert!(matches!(late, Err(Error::TimedOut { .. })));
+        assert!(matches!(late, Err(Error::Timeout { .. })));
 
         let (aborted, dropped) = (start(Duration::MAX)?, start(Duration::MAX)?);
         aborted.abort();

@@ -181,7 +181,7 @@ fn a_peer_that_never_comes_times_out() -> Result<()> {
     let start = Instant::now();
     let joined =
         await_join(&device, &device.communicator(&device.communicator_id()?, 0, 2, SHORT)?);
-    assert!(matches!(joined, Err(Error::TimedOut { .. })), "{joined:?}");
+    assert!(matches!(joined, Err(Error::Timeout { .. })), "{joined:?}");
     assert!(start.elapsed() < 10 * SHORT, "{:?}", start.elapsed());
     Ok(())
 }
@@ -192,7 +192,7 @@ fn a_peer_that_never_launches_times_out() -> Result<()> {
         if rank.rank == 0 {
             let (dst, start) = (rank.put(&[0])?, Instant::now());
             let launched = rank.launch(&[Recv { dst: dst.ptr(), len: 1, peer: 1 }], SHORT);
-            assert!(matches!(launched, Err(Error::TimedOut { .. })), "{launched:?}");
+            assert!(matches!(launched, Err(Error::Timeout { .. })), "{launched:?}");
             assert!(start.elapsed() < 20 * SHORT, "{:?}", start.elapsed());
             rank.stream.synchronize()?;
         }

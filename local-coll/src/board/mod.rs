@@ -143,10 +143,12 @@ impl Board {
         let board = Self::over(Segment::from_fd(fd)?, rank, size)?;
         let found = (board.header().magic.load(Relaxed), board.header().size.load(Relaxed));
         if found != (MAGIC, size) {
-            return Err(Error::Corrupt(format!(
-                "the group's memory starts with {found:x?}, and not with {:x?}",
-                (MAGIC, size)
-            )));
+            return Err(Error::Corrupt {
+                reason: format!(
+                    "the group's memory starts with {found:x?}, and not with {:x?}",
+                    (MAGIC, size)
+                ),
+            });
         }
         Ok(board)
     }
@@ -155,7 +157,9 @@ impl Board {
         let layout @ Layout { len, .. } = Layout::new(size);
         if segment.len() != len {
             let found = segment.len();
-            return Err(Error::Corrupt(format!("the group's memory has {found} bytes, not {len}")));
+            return Err(Error::Corrupt {
+                reason: format!("the group's memory has {found} bytes, not {len}"),
+            });
         }
         Ok(Self { start: segment.as_ptr(), segment, rank, size, layout })
     }

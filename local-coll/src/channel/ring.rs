@@ -207,5 +207,5 @@ impl Ring<'_> {
 
 #[cold]
 pub(super) fn nonsense() -> Error {
-    Error::Corrupt("a channel holds a frame that no sender writes".into())
+    Error::Corrupt { reason: "a channel holds a frame that no sender writes".into() }
 }

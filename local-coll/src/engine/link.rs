@@ -206,7 +206,8 @@ impl Link {
 
     #[cold]
     pub(super) fn explain(&self, stop: Stop) -> Error {
-        let nonsense = || Error::Corrupt("the group's shared memory has been overwritten".into());
+        let nonsense =
+            || Error::Corrupt { reason: "the group's shared memory has been overwritten".into() };
         let known = |rank: u8| usize::from(rank) < self.size();
         // The line of a rank that is merely late holds one of the last two steps.
         let is_plausible = |peer| self.step.wrapping_sub(self.board.posted(self.step, peer).0) <= 2;
@@ -272,7 +273,7 @@ impl Link {
             Error::SizeMismatch { other_rank, other_size, .. } => {
                 Cause::OtherSize(byte(*other_rank), byte(other_size - 1))
             }
-            Error::Corrupt(_) => Cause::Nonsense,
+            Error::Corrupt { .. } => Cause::Nonsense,
             _ => Cause::Failed(byte(self.rank)),
         };
         self.board.publish(step, cause);

@@ -152,7 +152,9 @@ impl Engine {
                     }
                 }
                 Way::Nothing | Way::Staged => {
-                    return Err(Error::Corrupt(format!("rank {peer} offered nothing to read")));
+                    return Err(Error::Corrupt {
+                        reason: format!("rank {peer} offered nothing to read"),
+                    });
                 }
             }
         }

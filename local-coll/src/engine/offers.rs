@@ -76,7 +76,7 @@ impl Engine {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => (error, true),
             },
-            Err(error @ Error::Corrupt(_)) => (error, true),
+            Err(error @ Error::Corrupt { .. }) => (error, true),
             Err(error) => (error, self.link.may_have_been_passed()),
         };
         // The verdict first: a peer must not take what it reads from now on for a result.
@@ -99,7 +99,9 @@ impl Engine {
                 [0, 1, 2, 3].map(|number| self.link.inbox(Tray::Line, rank).word(number));
             let offer = WAYS.get(way).map(|&way| Offer { way, input, output });
             let Some(offer) = offer.filter(|offer| offer.checksum() == checksum) else {
-                return Err(Error::Corrupt(format!("rank {rank}'s flag line names no buffer")));
+                return Err(Error::Corrupt {
+                    reason: format!("rank {rank}'s flag line names no buffer"),
+                });
             };
             (self.offers[rank], seen[way]) = (offer, true);
         }

@@ -99,9 +99,9 @@ impl Heap {
         let ranges = Ranges::with_alignment(0..share, HUGE_PAGE as u64).ok();
         let is_usable = is_sealed && share <= SHARE && share.is_multiple_of(HUGE_PAGE as u64);
         let Some(ranges) = ranges.filter(|_| is_usable) else {
-            return Err(Error::Corrupt(format!(
-                "a file of {len} bytes that can't hold group buffers"
-            )));
+            return Err(Error::Corrupt {
+                reason: format!("a file of {len} bytes that can't hold group buffers"),
+            });
         };
         let books = Mutex::new(Books { ranges, regions: BTreeMap::new(), is_closed: false });
         Ok(Self { file, rank, share, birth: Birth::now(), bytes: AtomicU64::new(0), books })

@@ -28,9 +28,11 @@ impl Windows {
     fn widen(&mut self, rank: usize, end: usize) -> Result<()> {
         let share = usize::try_from(self.heap.share).unwrap_or(usize::MAX);
         if end > share {
-            return Err(Error::Corrupt(format!(
-                "rank {rank} named a buffer that ends at byte {end}, of the {share} that it has"
-            )));
+            return Err(Error::Corrupt {
+                reason: format!(
+                    "rank {rank} named a buffer that ends at byte {end}, of the {share} that it has"
+                ),
+            });
         }
         // Doubling keeps the faults that follow each new mapping rare.
         let len = end.next_power_of_two().max(32 * HUGE_PAGE).min(share);

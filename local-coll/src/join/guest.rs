@@ -26,8 +26,9 @@ pub(super) fn ask(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engi
 
 fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
     let (rank, size) = (joining.wish.rank, joining.wish.size);
-    let other_version =
-        || Error::Corrupt("the group's ranks run different versions of local-coll".into());
+    let other_version = || Error::Corrupt {
+        reason: "the group's ranks run different versions of local-coll".into(),
+    };
     let (answer, fds) = loop {
         socket::wait([socket], TICK);
         match socket.hear().map_err(failed("hear the rank that came first"))? {

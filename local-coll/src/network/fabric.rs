@@ -148,7 +148,8 @@ impl Fabric {
 
     /// [`fail`](Self::fail), for bytes from `rank` that it can't have meant to send.
     pub(crate) fn garbled(&self, rank: usize) -> Error {
-        let garbage = || Error::Corrupt(format!("what came from rank {rank} is garbled"));
+        let garbage =
+            || Error::Corrupt { reason: format!("what came from rank {rank} is garbled") };
         self.heed_note().err().unwrap_or_else(|| self.fail(garbage()))
     }
 
@@ -211,7 +212,9 @@ impl Fabric {
         let record = self.await_record(key, go_on)?;
         let bytes: Option<Vec<u8>> = record.split(' ').map(|byte| byte.parse().ok()).collect();
         let id = bytes.and_then(|bytes| CommunicatorId::from_bytes(&bytes).ok());
-        id.ok_or_else(|| Error::Corrupt("the rendezvous holds no communicator's id".into()))
+        id.ok_or_else(|| Error::Corrupt {
+            reason: "the rendezvous holds no communicator's id".into(),
+        })
     }
 
     fn set(&self, key: &str, record: &str, go_on: GoOn<'_>) -> Result<()> {
@@ -242,8 +245,8 @@ fn stand_guard(fabric: &Weak<Fabric>) {
         for line in fabric.lines().iter().filter(matters) {
             match line.communicator.check() {
                 // The call that timed out says so itself, unless the abort keeps it waiting.
-                Err(DeviceError::TimedOut { timeout, .. }) => {
-                    fabric.fail(Error::Timeout { missing: line.peers.clone(), waited: timeout });
+                Err(DeviceError::Timeout { waited, .. }) => {
+                    fabric.fail(Error::Timeout { missing: line.peers.clone(), waited });
                 }
                 Err(error) => _ = fabric.lose(line, error),
                 Ok(()) => {}

@@ -143,7 +143,7 @@ impl Wire {
         let (_watch, late) = (fabric.watch(), || deadline.missed(line.peers.clone()));
         let explain = |error| match error {
             DeviceError::Unsupported { .. } => Error::Device(error),
-            DeviceError::TimedOut { .. } => fabric.fail(late()),
+            DeviceError::Timeout { .. } => fabric.fail(late()),
             _ => fabric.lose(line, error),
         };
         line.is_busy.store(true, SeqCst);

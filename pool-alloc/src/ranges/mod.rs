@@ -122,9 +122,13 @@ pub enum RangeError {
         capacity: u64,
     },
 
-    /// This alignment isn't a power of two.
-    #[error("an alignment must be a power of two, and {0} isn't")]
-    BadAlignment(u64),
+    /// An alignment isn't a power of two.
+    #[error("an alignment must be a power of two, and {alignment} isn't")]
+    #[non_exhaustive]
+    BadAlignment {
+        /// The alignment that was asked for.
+        alignment: u64,
+    },
 }
 
 impl Ranges {
@@ -364,6 +368,6 @@ fn mask_of(alignment: u64) -> Result<u64, RangeError> {
     if alignment.is_power_of_two() {
         Ok(alignment - 1)
     } else {
-        Err(RangeError::BadAlignment(alignment))
+        Err(RangeError::BadAlignment { alignment })
     }
 }

@@ -104,8 +104,8 @@ fn alignment_is_absolute_on_a_misaligned_base() {
 #[test]
 fn an_alignment_must_be_a_power_of_two() {
     for bad in [0, 3, 1000, u64::MAX] {
-        let refused = RangeError::BadAlignment(bad);
-        assert_eq!(Ranges::with_alignment(0..4096, bad).unwrap_err(), refused);
+        let refused = Ranges::with_alignment(0..4096, bad).unwrap_err();
+        assert!(matches!(refused, RangeError::BadAlignment { alignment, .. } if alignment == bad));
         assert_eq!(Ranges::new(0..4096).alloc_aligned(1, bad).unwrap_err(), refused);
     }
 }

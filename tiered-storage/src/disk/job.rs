@@ -316,7 +316,7 @@ fn total_len(items: &[Item]) -> u64 {
 fn check_item(copy: &FileCopy, memory: &Item) -> Result<()> {
     let (from, to) = (copy.len(), memory.len());
     if from != to {
-        return Err(device_backend::Error::LengthMismatch { from, to }.into());
+        return Err(Error::Invalid(format!("can't copy {from} bytes into {to} bytes")));
     }
     match (copy.source(), copy.locate(0)) {
         (Some(source), Some((_, offset, _))) => source.check_range(offset, from),

@@ -206,7 +206,7 @@ fn retry(mut call: impl FnMut() -> Result<()>) {
         match call() {
             Ok(()) => return,
             Err(Error::Io { source, .. }) if source.raw_os_error() == Some(libc::EIO) => {}
-            Err(Error::Device(device_backend::Error::OutOfMemory { free: 0, .. })) => {}
+            Err(Error::Device(device_backend::Error::OutOfMemory { free: Some(0), .. })) => {}
             Err(error) => assert!(error.to_string().contains("injected"), "{error}"),
         }
     }

@@ -89,7 +89,9 @@ impl Blocks {
         let mut windows = Windows::new(&heap, link.size());
         for (rank, &offset) in offsets.iter().enumerate() {
             if !offset.is_multiple_of(256) {
-                return Err(Error::Corrupt(format!("rank {rank} stages at byte {offset}")));
+                return Err(Error::Corrupt {
+                    reason: format!("rank {rank} stages at byte {offset}"),
+                });
             }
             windows.reach(rank, offset, len)?;
         }
@@ -125,7 +127,11 @@ impl Link {
             match self.inbox(Tray::Line, peer).word(0) {
                 ABLE => {}
                 UNABLE => unable = unable.or(Some(peer)),
-                _ => return Err(Error::Corrupt(format!("rank {peer} says neither yes nor no"))),
+                _ => {
+                    return Err(Error::Corrupt {
+                        reason: format!("rank {peer} says neither yes nor no"),
+                    });
+                }
             }
         }
         Ok(outcome.and_then(|value| match unable {

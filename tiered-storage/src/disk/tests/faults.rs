@@ -131,7 +131,7 @@ fn range_past_the_end_or_of_another_length_is_refused() {
     }
     let arena = Arena::blank(&rig.device, 9);
     let result = rig.load(vec![(FileCopy::lent(source, 0, 10), arena.on_host(0, 9))]);
-    assert!(matches!(result, Err(Error::Device(device_backend::Error::LengthMismatch { .. }))));
+    assert!(matches!(result, Err(Error::Invalid(_))));
 }
 
 #[test]
@@ -170,7 +170,7 @@ fn failed_io_is_typed_frees_its_extents_and_a_retry_works() {
 
         let copy = rig.spill_bytes(&bytes).unwrap();
         code.store(libc::EIO, Ordering::Relaxed);
-        assert!(matches!(rig.load_bytes(&copy), Err(Error::Io { action: "read", .. })));
+        assert!(matches!(rig.load_bytes(&copy), Err(Error::Io { action, .. }) if action == "read"));
         assert!(rig.load_bytes(&copy).unwrap() == bytes);
     });
 }
