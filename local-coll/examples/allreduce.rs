@@ -111,8 +111,8 @@ fn run(mut builder: GroupBuilder, arguments: &Arguments) -> Outcome {
         group.rank(),
         group.size(),
         started.elapsed(),
-        stats.direct_calls + stats.single_copy_calls,
-        stats.instruction_set,
+        stats.direct_calls() + stats.single_copy_calls(),
+        stats.instruction_set(),
     );
     Ok(())
 }

@@ -55,6 +55,7 @@ mod device;
 mod element;
 mod engine;
 mod error;
+mod fallback;
 mod group;
 mod heap;
 mod interrupt;
@@ -79,6 +80,7 @@ pub use device_backend::{
 };
 pub use element::{Element, Op};
 pub use error::{Error, Result};
+pub use fallback::{Fallback, FallbackKind};
 pub use group::{Group, Within};
 pub use half::{bf16, f16};
 pub use heap::GroupBuffer;

@@ -102,14 +102,11 @@ impl Member {
             calls: self.counters.calls.get(),
             direct_calls: self.counters.direct_calls.get(),
             single_copy_calls: self.counters.single_copy_calls.get(),
-            no_single_copy: self.counters.no_single_copy.get().cloned(),
             ipc_messages: self.counters.ipc_messages.load(Relaxed),
-            no_ipc_messages: self.counters.no_ipc_messages.get().cloned(),
             device_calls: self.counters.device_calls.get(),
-            no_device_ipc: self.counters.no_device_ipc.get().cloned(),
-            no_device_reduce: self.counters.no_device_reduce.get().cloned(),
             buffer_bytes: self.heap.bytes(),
             instruction_set: kernels::instruction_set(),
+            fallbacks: self.counters.fallbacks(),
         }
     }
 }

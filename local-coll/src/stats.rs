@@ -5,36 +5,68 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use crate::Route;
+use crate::{Fallback, FallbackKind, Route};
 
 /// One rank's figures since it joined.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Stats {
+    pub(crate) route: Route,
+    pub(crate) calls: u64,
+    pub(crate) direct_calls: u64,
+    pub(crate) single_copy_calls: u64,
+    pub(crate) ipc_messages: u64,
+    pub(crate) device_calls: u64,
+    pub(crate) buffer_bytes: u64,
+    pub(crate) instruction_set: &'static str,
+    pub(crate) fallbacks: Vec<Fallback>,
+}
+
+impl Stats {
     /// The route that the collectives take.
-    pub route: Route,
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
     /// The collectives that succeeded.
-    pub calls: u64,
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+
     /// The calls that skipped staging because their data lay in group buffers.
-    pub direct_calls: u64,
+    pub fn direct_calls(&self) -> u64 {
+        self.direct_calls
+    }
+
     /// The calls that skipped staging by reading the peers' private memory.
-    pub single_copy_calls: u64,
-    /// Why the peers' private memory isn't read, if it isn't. Such calls are staged.
-    pub no_single_copy: Option<String>,
+    pub fn single_copy_calls(&self) -> u64 {
+        self.single_copy_calls
+    }
+
     /// The messages that this rank's channels sent or received from device to device, through IPC.
-    pub ipc_messages: u64,
-    /// Why large messages between devices go through host memory instead, if they do.
-    pub no_ipc_messages: Option<String>,
+    pub fn ipc_messages(&self) -> u64 {
+        self.ipc_messages
+    }
+
     /// The collectives that moved or reduced device memory.
-    pub device_calls: u64,
-    /// Why those go through shared host memory, if they do. It is known after the first.
-    pub no_device_ipc: Option<String>,
-    /// Why those reduce on the CPU, if they do. It is known after the first that does.
-    pub no_device_reduce: Option<String>,
+    pub fn device_calls(&self) -> u64 {
+        self.device_calls
+    }
+
     /// The bytes in this rank's group buffers now.
-    pub buffer_bytes: u64,
+    pub fn buffer_bytes(&self) -> u64 {
+        self.buffer_bytes
+    }
+
     /// What reductions run on: `avx512`, `avx2` or `portable`.
-    pub instruction_set: &'static str,
+    pub fn instruction_set(&self) -> &'static str {
+        self.instruction_set
+    }
+
+    /// The slower ways that this rank has had to take. One that concerns device memory is known
+    /// after the first call or message that needed it.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
+    }
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +80,18 @@ pub(crate) struct Counters {
     pub(crate) no_device_reduce: OnceLock<String>,
     pub(crate) ipc_messages: AtomicU64,
     pub(crate) no_ipc_messages: OnceLock<String>,
+}
+
+impl Counters {
+    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
+        let all = [
+            (FallbackKind::Staging, &self.no_single_copy),
+            (FallbackKind::MessagesThroughHost, &self.no_ipc_messages),
+            (FallbackKind::CollectivesThroughHost, &self.no_device_ipc),
+            (FallbackKind::CpuReductions, &self.no_device_reduce),
+        ];
+        all.into_iter().filter_map(|(kind, why)| Some(Fallback::new(kind, why.get()?))).collect()
+    }
 }
 
 /// A count that one thread at a time adds to, so that it needs no locked instruction.

@@ -109,7 +109,7 @@ impl Group {
                 caller: None,
             }),
             abort: group.abort_handle(),
-            is_on_network: group.stats().route == Route::Network,
+            is_on_network: group.stats().route() == Route::Network,
             group: Mutex::new(Some(group)),
             store,
             rank,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{Fallback, Tier};
 
 /// A store's figures at one moment. Counts run from its creation.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct Stats {
     pub(crate) tiers: [Usage; 3],
     /// By source, then destination.
@@ -15,7 +15,7 @@ pub struct Stats {
     pub(crate) stalls: u64,
     pub(crate) stall_time: Duration,
     pub(crate) evictions: u64,
-    pub(crate) ring_bytes: u64,
+    pub(crate) ring_size: u64,
     pub(crate) fallbacks: Vec<Fallback>,
 }
 
@@ -27,6 +27,20 @@ pub(crate) struct Usage {
 }
 
 impl Stats {
+    pub(crate) fn new() -> Self {
+        Self {
+            tiers: Default::default(),
+            moved: [[0; 3]; 3],
+            hits: 0,
+            misses: 0,
+            stalls: 0,
+            stall_time: Duration::ZERO,
+            evictions: 0,
+            ring_size: 0,
+            fallbacks: Vec::new(),
+        }
+    }
+
     /// The bytes that buffers take up in a tier. The caller's own files and memory don't count.
     pub fn used(&self, tier: Tier) -> u64 {
         self.tiers[tier as usize].used
@@ -75,8 +89,8 @@ impl Stats {
     }
 
     /// The pinned memory that is kept for file transfers, besides the host budget.
-    pub fn ring_bytes(&self) -> u64 {
-        self.ring_bytes
+    pub fn ring_size(&self) -> u64 {
+        self.ring_size
     }
 
     /// The slower ways that the store has had to take.

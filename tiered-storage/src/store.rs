@@ -132,7 +132,7 @@ impl Store {
         let (mut stats, disk) = (self.0.lock().stats(), &self.0.disk);
         stats.tiers[Tier::File as usize] =
             Usage { used: disk.spilled_bytes(), peak: disk.spilled_peak(), budget: disk.quota() };
-        stats.ring_bytes = disk.ring_bytes() as u64;
+        stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats
     }

@@ -14,11 +14,11 @@ use device_backend::{
     driver_lock::{self, DriverLock},
     testing::{Ability, Call, Faults, Gate, pattern, skip},
 };
-use local_coll::{Device, Error, Group, Stream};
+use local_coll::{Device, Error, FallbackKind, Group, Stream};
 
 use crate::{
     BRIEF, KIB, LARGE, MIB, RING, assert_fails,
-    job::{LONG, each_case, finish, on_groups, on_seats, say, stay_until_dismissed},
+    job::{LONG, each_case, fallback, finish, on_groups, on_seats, say, stay_until_dismissed},
     side::{Side, Side::Host, assert_message, bytes, download, ends, upload},
 };
 
@@ -39,7 +39,10 @@ fn has_ipc() -> bool {
 fn assert_ipc_messages(group: &Group, count: u64) {
     if has_ipc() {
         let stats = group.stats();
-        assert_eq!((stats.ipc_messages, stats.no_ipc_messages), (count, None));
+        assert_eq!(
+            (stats.ipc_messages(), fallback(&stats, FallbackKind::MessagesThroughHost)),
+            (count, None)
+        );
     }
 }
 
@@ -93,10 +96,10 @@ fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so(
                 side.pass(&group, "key", len, seed);
             }
             let stats = group.stats();
-            assert_eq!(stats.ipc_messages, 0);
+            assert_eq!(stats.ipc_messages(), 0);
             // A receiver finds out only if it is made an offer.
             if is_hidden.iter().position(|&hidden| hidden) == Some(seat.rank) && has_ipc() {
-                assert!(stats.no_ipc_messages.is_some());
+                assert!(fallback(&stats, FallbackKind::MessagesThroughHost).is_some());
             }
         },
         |job, _| finish(job.start_all(2)),
@@ -234,7 +237,7 @@ fn a_sender_killed_in_an_ipc_message_gives_an_error_and_leaves_the_device_workin
             let (group, (device, faults)) = (seat.join(), Faults::wrap(&Device::auto().unwrap()));
             let (stream, (sender, receiver)) = (device.stream().unwrap(), ends(&group, "key"));
             Side::Device(stream.clone()).pass(&group, "key", LARGE, 0);
-            assert_eq!(group.stats().ipc_messages, 1);
+            assert_eq!(group.stats().ipc_messages(), 1);
             let memory = upload(&stream, &pattern(LARGE, 1 + seat.rank as u64));
             let (copies, started) = (faults.calls(Call::Copy), Instant::now());
             let announce_copy = || {

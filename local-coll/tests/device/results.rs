@@ -3,10 +3,10 @@
 use std::thread;
 
 use device_backend::testing::pattern;
-use local_coll::{DType, Device, Element, Group, Op, bf16, f16};
+use local_coll::{DType, Device, Element, FallbackKind, Group, Op, bf16, f16};
 
 use crate::{
-    job::{LONG, unique_name},
+    job::{LONG, fallback, unique_name},
     rank::{Lack, Rank, on_ranks},
 };
 
@@ -99,10 +99,13 @@ fn every_collective_matches_the_hosts_on_every_route() {
             compare_all(&mut it, part);
         }
         let stats = it.group.stats();
-        assert_eq!(stats.device_calls, 4 * 19);
-        assert_eq!(stats.no_device_ipc.is_some(), matches!(lack, Lack::Ipc | Lack::Import));
+        assert_eq!(stats.device_calls(), 4 * 19);
         assert_eq!(
-            stats.no_device_reduce.is_some(),
+            fallback(&stats, FallbackKind::CollectivesThroughHost).is_some(),
+            matches!(lack, Lack::Ipc | Lack::Import)
+        );
+        assert_eq!(
+            fallback(&stats, FallbackKind::CpuReductions).is_some(),
             lack != Lack::Nothing || !it.device.has_kernels()
         );
     });
@@ -175,7 +178,10 @@ fn ranks_may_be_threads() {
         group.on(&stream).all_gather(&mut data, DType::F8E4M3).unwrap();
         let mut found = [9; 3];
         stream.read(&data, &mut found).unwrap();
-        assert_eq!((found, group.stats().no_device_ipc), ([0, 1, 2], None));
+        assert_eq!(
+            (found, fallback(&group.stats(), FallbackKind::CollectivesThroughHost)),
+            ([0, 1, 2], None)
+        );
     };
     thread::scope(|scope| (0..3).for_each(|rank| _ = scope.spawn(move || play(rank))));
 }

@@ -4,12 +4,12 @@ use std::thread;
 
 use bytemuck::cast_slice;
 use device_backend::testing::{Gate, pattern};
-use local_coll::{DType, Element, Error, Group, Op, Route, bf16, f16};
+use local_coll::{DType, Element, Error, FallbackKind, Group, Op, Route, bf16, f16};
 
 use crate::{
     BRIEF, CHUNK, assert_fails,
     cluster::{Node, SOON, each_cluster, few_on_gpu, is_on_gpu, on_hosts},
-    job::{LONG, assert_works, finish},
+    job::{LONG, assert_works, fallback, finish},
     side::{download, upload},
     stand_in::Quirk,
 };
@@ -55,7 +55,7 @@ struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     fn new(node: &'a Node, group: Group) -> Self {
-        assert_eq!(group.stats().route, Route::Network);
+        assert_eq!(group.stats().route(), Route::Network);
         Self { node, oracle: oracle(node), seed: group.rank() as u64, group }
     }
 
@@ -177,11 +177,11 @@ fn what_the_library_cannot_reduce_the_cpu_does_and_the_stats_say_so() {
         reduce(it, &floats, f32::from);
         reduce(it, &floats, f64::from);
         integers!([Sum, Product, Min, Max], i8, u8, i32, u32, i64, u64);
-        assert_eq!(it.group.stats().no_device_reduce, None);
+        assert_eq!(fallback(&it.group.stats(), FallbackKind::CpuReductions), None);
 
         integers!([Sum, Product, Min, Max], i16, u16);
         integers!([Average, BitAnd, BitOr, BitXor], i8, u8, i16, u16, i32, u32, i64, u64);
-        assert!(it.group.stats().no_device_reduce.is_some());
+        assert!(fallback(&it.group.stats(), FallbackKind::CpuReductions).is_some());
     });
 }
 
@@ -287,7 +287,7 @@ fn a_split_gives_each_subgroup_the_route_that_its_hosts_need() {
         let (rank, size) = (group.rank(), group.size());
         let mut half = group.split(rank / 2, size - rank).unwrap();
         let route = if rank + 2 < size { Route::SharedMemory } else { Route::Network };
-        assert_eq!((half.rank(), half.size(), half.stats().route), (1 - rank % 2, 2, route));
+        assert_eq!((half.rank(), half.size(), half.stats().route()), (1 - rank % 2, 2, route));
         assert_works(&mut group);
         drop(group);
         let mut ranks = [rank; 2];

@@ -41,7 +41,7 @@ fn ranks_of_one_host_never_touch_the_library() {
             // This device has no library.
             let builder = seat.builder().rendezvous(store(), &Device::host());
             let mut group = route.into_iter().fold(builder, GroupBuilder::route).join().unwrap();
-            assert_eq!(group.stats().route, Route::SharedMemory);
+            assert_eq!(group.stats().route(), Route::SharedMemory);
             assert_route(&group, 0, 1, Route::SharedMemory);
             assert_works(&mut group);
         },
@@ -57,7 +57,7 @@ fn ranks_of_one_host_never_touch_the_library() {
 #[test]
 fn channels_within_a_host_take_shared_memory_and_name_ranks_as_the_group_does() {
     on_hosts(&["abb"], |_, mut group| {
-        assert_eq!(group.stats().route, Route::Network);
+        assert_eq!(group.stats().route(), Route::Network);
         for (from, to) in [(2, 1), (1, 2), (0, 0), (2, 2)] {
             assert_route(&group, from, to, Route::SharedMemory);
         }
@@ -81,11 +81,11 @@ fn a_forced_network_carries_all_but_a_ranks_channel_to_itself() {
         |seat, ()| {
             let node = Node::stand_in(seat, Quirk::Notices);
             let mut group = node.builder().route(Route::Network).join().unwrap();
-            assert_eq!(group.stats().route, Route::Network);
+            assert_eq!(group.stats().route(), Route::Network);
             assert_route(&group, 0, 1, Route::Network);
             assert_route(&group, 1, 1, Route::SharedMemory);
             assert_works(&mut group);
-            assert_eq!(group.split(0, 0).unwrap().stats().route, Route::Network);
+            assert_eq!(group.split(0, 0).unwrap().stats().route(), Route::Network);
         },
         |cluster, ()| finish(cluster.start_all("aa")),
     );
@@ -131,7 +131,7 @@ fn a_launchers_job_on_several_hosts_needs_a_rendezvous() {
             assert_fails!(refused, Error::Invalid(message) if message.contains("rendezvous"));
             let node = Node::stand_in(seat, Quirk::Notices);
             let mut group = builder.rendezvous(store(), &node.device).join().unwrap();
-            assert_eq!((group.rank(), group.stats().route), (seat.rank, Route::Network));
+            assert_eq!((group.rank(), group.stats().route()), (seat.rank, Route::Network));
             assert_works(&mut group);
         },
         |cluster, ()| {

@@ -15,13 +15,13 @@ fn a_buffer_is_zeroed_even_where_another_lay() {
         for len in [0, 1, 100, 4 * KIB, 20 * KIB + 1, 3 * MIB].repeat(3) {
             let mut buffer = group.alloc::<u8>(len).unwrap();
             assert!(buffer.len() == len && buffer.iter().all(|&byte| byte == 0), "{len}");
-            assert!(group.stats().buffer_bytes >= len as u64 + 100);
+            assert!(group.stats().buffer_bytes() >= len as u64 + 100);
             buffer.fill(0xff);
             group.all_reduce(&mut buffer, Op::Max).unwrap();
         }
         assert_eq!(*neighbour, [7; 100]);
         drop(neighbour);
-        assert_eq!(group.stats().buffer_bytes, 0);
+        assert_eq!(group.stats().buffer_bytes(), 0);
     });
 }
 
@@ -37,7 +37,7 @@ fn ranks_allocate_when_and_as_much_as_they_like() {
             group.all_reduce(slice, Op::Sum).unwrap();
             assert!(slice.iter().all(|&sum| sum == 3 + 3 * round));
         }
-        assert_eq!(group.stats().direct_calls, 5);
+        assert_eq!(group.stats().direct_calls(), 5);
     });
 }
 
@@ -49,7 +49,7 @@ fn a_huge_buffer_is_refused_and_harms_nothing() {
         for len in [usize::MAX, usize::MAX / 8, usize::MAX / 8 + 2] {
             assert_fails!(group.alloc::<u64>(len), Error::OutOfMemory { .. } | Error::Invalid(_));
         }
-        assert_eq!(group.stats().buffer_bytes, 0);
+        assert_eq!(group.stats().buffer_bytes(), 0);
         assert_works(&mut group);
     });
 }
@@ -61,7 +61,7 @@ fn a_buffer_outlives_its_group_and_serves_another_as_ordinary_memory() {
         buffer.fill(21);
         let mut group = seat.join();
         group.all_reduce(&mut buffer, Op::Sum).unwrap();
-        assert_eq!(group.stats().direct_calls, 0);
+        assert_eq!(group.stats().direct_calls(), 0);
         drop(group);
         assert!(buffer.iter().all(|&value| value == 42));
     });

@@ -10,14 +10,14 @@ use std::{
 
 use device_backend::testing::skip;
 use libc::{SIGCONT, SIGKILL, SIGSTOP, c_int};
-use local_coll::{Error, Group, Op, Result};
+use local_coll::{Error, FallbackKind, Group, Op, Result};
 
 use crate::{
     MIB, assert_fails,
     checker::{Storage, storage},
     job::{
-        Job, Rank, SHORT, Seat, all_cases_at_once, ask, at_once, each_case, finish, fork, hear_all,
-        say, stay_until_dismissed, tell_all,
+        Job, Rank, SHORT, Seat, all_cases_at_once, ask, at_once, each_case, fallback, finish, fork,
+        hear_all, say, stay_until_dismissed, tell_all,
     },
 };
 
@@ -81,9 +81,10 @@ impl Load {
         let mut load = Self { group, route, input: vec![0; len], whole, slice, round: 0 };
         load.call(|_| {}).unwrap();
         let stats = load.group.stats();
-        assert_eq!(stats.direct_calls, u64::from(route == Route::Direct));
-        let is_read = route == Route::SingleCopy && stats.no_single_copy.is_none();
-        assert_eq!(stats.single_copy_calls, u64::from(is_read));
+        assert_eq!(stats.direct_calls(), u64::from(route == Route::Direct));
+        let is_read =
+            route == Route::SingleCopy && fallback(&stats, FallbackKind::Staging).is_none();
+        assert_eq!(stats.single_copy_calls(), u64::from(is_read));
         load
     }
 

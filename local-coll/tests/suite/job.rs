@@ -14,7 +14,7 @@ use std::{
 };
 
 use device_backend::testing::{rerun_current_test, skip};
-use local_coll::{Group, GroupBuilder, Op};
+use local_coll::{FallbackKind, Group, GroupBuilder, Op, Stats};
 
 /// A timeout that no test should reach.
 pub(crate) const LONG: Duration = Duration::from_secs(120);
@@ -332,4 +332,9 @@ pub(crate) fn fork(body: impl FnOnce()) -> libc::pid_t {
             child => child,
         }
     }
+}
+
+/// Why the rank takes that slower path, if it does.
+pub(crate) fn fallback(stats: &Stats, kind: FallbackKind) -> Option<String> {
+    stats.fallbacks().iter().find(|it| it.kind() == kind).map(|it| it.reason().into())
 }

@@ -137,8 +137,8 @@ fn ranks_on_different_instruction_sets_get_the_same_bits() {
             let mut group = seat.join();
             let asked = env::var("MEMLANE_SIMD").unwrap();
             let place = |set| SETS.iter().position(|&known| known == set).unwrap();
-            assert!(place(group.stats().instruction_set) <= place(&asked));
-            if group.stats().instruction_set != asked {
+            assert!(place(group.stats().instruction_set()) <= place(&asked));
+            if group.stats().instruction_set() != asked {
                 skip(format_args!("this processor has no {asked}"));
             }
             reduce_every_type(&mut group, &[1, 40, 1001, 20_011, 140_003]);
@@ -238,6 +238,6 @@ fn eight_ranks_reduce_256_mib_each_with_a_small_dev_shm() {
             group.all_reduce(&mut data, Op::Sum).unwrap();
             assert!(data.iter().zip(0..).all(|(&sum, index)| sum == 8 * index + 28));
         }
-        assert_eq!(group.stats().direct_calls, 1);
+        assert_eq!(group.stats().direct_calls(), 1);
     });
 }

@@ -3,7 +3,7 @@
 use std::{env::consts::ARCH, thread};
 
 use device_backend::testing::skip;
-use local_coll::Group;
+use local_coll::{FallbackKind, Group};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::{
@@ -13,15 +13,15 @@ use crate::{
         Collective::{AllGatherUneven, AllToAll, AllToAllUneven},
         FORMS, Form, Memory, collectives,
     },
-    job::{each_case, finish, on_groups},
+    job::{each_case, fallback, finish, on_groups},
 };
 
 /// Makes the call that gains most from single copies, and says whether it used them.
 fn uses_single_copy(group: &mut Group) -> bool {
-    let before = group.stats().single_copy_calls;
+    let before = group.stats().single_copy_calls();
     let call = Call(AllToAll, MIB / 8, Form::Apart, Memory::Ordinary);
     Checker::<u64>::new(group, group.size() * MIB / 8).check(group, call);
-    group.stats().single_copy_calls > before
+    group.stats().single_copy_calls() > before
 }
 
 /// Applies a filter for `process_vm_readv` to this thread.
@@ -57,7 +57,11 @@ fn group_buffers_skip_staging() {
                     checker.check(&mut group, Call(collective, count, form, Memory::Ordinary));
                     calls += 1;
                     let stats = group.stats();
-                    assert_eq!((stats.direct_calls, stats.calls), (calls, 2 * calls), "{call:?}");
+                    assert_eq!(
+                        (stats.direct_calls(), stats.calls()),
+                        (calls, 2 * calls),
+                        "{call:?}"
+                    );
                 }
             }
         }
@@ -66,7 +70,7 @@ fn group_buffers_skip_staging() {
 
 #[test]
 fn large_ordinary_slices_are_read_where_they_lie() {
-    on_groups(&[2, 3], |mut group| match group.stats().no_single_copy {
+    on_groups(&[2, 3], |mut group| match fallback(&group.stats(), FallbackKind::Staging) {
         Some(reason) => skip(reason),
         None => assert!(uses_single_copy(&mut group)),
     });
@@ -86,7 +90,10 @@ fn one_rank_that_turns_single_copy_off_is_spared_the_system_call() {
             let mut group = seat.builder().single_copy(seat.rank != strict).join().unwrap();
             let mut subgroup = group.split(0, 0).unwrap();
             for group in [&mut group, &mut subgroup] {
-                assert!(!uses_single_copy(group) && group.stats().no_single_copy.is_some());
+                assert!(
+                    !uses_single_copy(group)
+                        && fallback(&group.stats(), FallbackKind::Staging).is_some()
+                );
             }
         },
         |job, _| finish(job.start_all(3)),
@@ -110,11 +117,14 @@ fn refused_reads_fall_back_to_staging_and_say_so() {
             refuse(!later);
             let mut group = seat.join();
             if later && !uses_single_copy(&mut group) {
-                return skip(group.stats().no_single_copy.unwrap());
+                return skip(fallback(&group.stats(), FallbackKind::Staging).unwrap());
             }
             refuse(later);
             for _ in 0..2 {
-                assert!(!uses_single_copy(&mut group) && group.stats().no_single_copy.is_some());
+                assert!(
+                    !uses_single_copy(&mut group)
+                        && fallback(&group.stats(), FallbackKind::Staging).is_some()
+                );
             }
         },
         |job, _| finish(job.start_all(3)),

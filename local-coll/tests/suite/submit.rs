@@ -52,7 +52,7 @@ fn a_submission_is_awaited_on_tokio_and_hands_back_its_group_buffer() {
             for _ in 0..5 {
                 buffer = group.submit(buffer, |group, it| group.all_reduce(it, Op::Sum)).await?;
             }
-            assert!(buffer.iter().all(|&sum| sum == 32) && group.stats().direct_calls == 5);
+            assert!(buffer.iter().all(|&sum| sum == 32) && group.stats().direct_calls() == 5);
             Ok::<(), Error>(())
         };
         let runtime =

@@ -124,7 +124,7 @@ impl<M: Memory> PoolBuilder<M> {
         let asked = capacity.unwrap_or(0);
         let capacity =
             Some(round(asked)).filter(|&it| it < 1 << 63).ok_or_else(|| too_large(asked, unit))?;
-        let stats = Stats { limit: limit.map_or(capacity, round), ..Stats::default() };
+        let stats = Stats::new(limit.map_or(capacity, round));
         let source = match page {
             Some(_) => Source::Mapped(Addresses::reserve(&device, stats.limit, unit)?),
             None => Source::Separate(allocate_aligned::<M>),

@@ -1,7 +1,7 @@
 //! A pool's figures at one moment.
 
 /// A pool's figures at one moment. Sizes are bytes, with blocks rounded up to the alignment.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Stats {
     pub(super) capacity: u64,
     pub(super) peak_capacity: u64,
@@ -16,6 +16,21 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub(super) fn new(limit: u64) -> Self {
+        Self {
+            capacity: 0,
+            peak_capacity: 0,
+            limit,
+            used: 0,
+            peak: 0,
+            largest_hole: 0,
+            blocks: 0,
+            peak_blocks: 0,
+            stream_waits: 0,
+            host_waits: 0,
+        }
+    }
+
     /// The memory that the pool has now.
     pub fn capacity(&self) -> u64 {
         self.capacity

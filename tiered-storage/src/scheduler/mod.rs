@@ -131,7 +131,7 @@ impl Scheduler {
             borrowed: 0,
             open_jobs: Vec::new(),
             effects: Vec::new(),
-            stats: Stats::default(),
+            stats: Stats::new(),
         }
     }
 

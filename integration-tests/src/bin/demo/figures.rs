@@ -39,7 +39,7 @@ impl Figures {
             moved: TIERS.map(|from| TIERS.map(|to| timed.moved(from, to))),
             peaks: TIERS.map(|tier| overall.peak(tier)),
             budgets: TIERS.map(|tier| overall.budget(tier)),
-            ring: overall.ring_bytes(),
+            ring: overall.ring_size(),
             fallbacks: overall.fallbacks().iter().map(ToString::to_string).collect(),
             ipc_messages: 0,
             before,

@@ -4,7 +4,7 @@
 use std::{io, path::Path, time::Duration};
 
 use device_backend::{Device, Stream};
-use local_coll::{Error, Group, TensorSpec};
+use local_coll::{Error, FallbackKind, Group, TensorSpec};
 use serde::{Deserialize, Serialize};
 use tiered_storage::{Store, Tensor};
 
@@ -78,9 +78,10 @@ fn run(group: &str, rank: usize, options: &Options) -> Result<Outcome> {
     group.barrier()?;
     let (mut figures, channels) =
         (Figures::new(passes, &timed, &store.stats(), [before, after]), group.stats());
-    figures.ipc_messages = channels.ipc_messages;
-    let no_ipc = channels.no_ipc_messages.map(|why| format!("channels go through the host: {why}"));
-    figures.fallbacks.extend(no_ipc);
+    figures.ipc_messages = channels.ipc_messages();
+    let no_ipc =
+        channels.fallbacks().iter().filter(|it| it.kind() == FallbackKind::MessagesThroughHost);
+    figures.fallbacks.extend(no_ipc.map(ToString::to_string));
     Ok(Outcome::Done(Box::new(figures), checksums))
 }
 

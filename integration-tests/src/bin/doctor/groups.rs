@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use local_coll::{Group, Stats};
+use local_coll::{FallbackKind, Group, Stats};
 
 use crate::findings::Findings;
 
@@ -28,9 +28,10 @@ pub(crate) fn examine(findings: &mut Findings) {
     });
     findings.ability("groups", joined.as_ref().map(drop));
     let Ok(stats) = joined else { return };
-    findings.fact("instruction set", stats.instruction_set);
-    findings.ability("single-copy reads", stats.no_single_copy.as_ref().map_or(Ok(()), Err));
-    if stats.no_single_copy.is_some() {
+    findings.fact("instruction set", stats.instruction_set());
+    let staging = stats.fallbacks().iter().find(|it| it.kind() == FallbackKind::Staging);
+    findings.ability("single-copy reads", staging.map_or(Ok(()), |it| Err(it.reason())));
+    if staging.is_some() {
         findings.problem(
             "ranks can't read each other's memory, so large moves of ordinary slices copy twice",
             "Use buffers from the group, or allow ptrace (in Docker, --cap-add SYS_PTRACE).",

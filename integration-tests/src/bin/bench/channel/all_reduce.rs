@@ -1,7 +1,7 @@
 //! The two sides of `device-allreduce`. Both sum `f32`s in place.
 
 use device_backend::{Device, DeviceMemory, Stream};
-use local_coll::{DType, Group, Op};
+use local_coll::{DType, FallbackKind, Group, Op};
 
 use super::device_rank::Side;
 use crate::{Result, raw::Nccl};
@@ -33,7 +33,9 @@ impl Side for GroupOnDevice {
 
     fn read(&mut self, bytes: &mut [u8]) -> Result {
         // A fallback's time must not pass for that of the route through IPC.
-        if let Some(reason) = self.group.stats().no_device_reduce {
+        let stats = self.group.stats();
+        let on_cpu = stats.fallbacks().iter().find(|it| it.kind() == FallbackKind::CpuReductions);
+        if let Some(reason) = on_cpu.map(|it| it.reason()) {
             return Err(format!("the CPU did the reduction: {reason}").into());
         }
         Ok(self.stream.read(&self.data, bytes)?)
