@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // SAFETY: no graph is captured on the stream, and cudarc tracks the slice's uses.
     let (stream, their_memory) = unsafe {
         let slice = theirs.clone_htod(&vec![41u8; LEN as usize])?;
-        (Stream::from_cudarc(&theirs)?, DeviceMemory::from_cudarc(slice)?)
+        (Stream::from_cudarc_0_19(&theirs)?, DeviceMemory::from_cudarc_0_19(slice)?)
     };
 
     // Their memory into ours, their kernel on ours, and ours to the host, all in one stream.

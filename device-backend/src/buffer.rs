@@ -1,4 +1,6 @@
 //! What a transfer needs to know of the memory that it takes.
+//!
+//! No reference is a buffer: a transfer must own its memory, since its handle can be forgotten.
 
 use std::sync::Arc;
 
@@ -99,3 +101,39 @@ unsafe impl<T: HostBuffer + ?Sized> HostBuffer for Arc<T> {
         T::len(self)
     }
 }
+
+// SAFETY: forwards to `T`, which the box owns.
+unsafe impl<T: DeviceBuffer + ?Sized> DeviceBuffer for Box<T> {
+    fn device(&self) -> &Device {
+        T::device(self)
+    }
+
+    fn ptr(&self) -> DevicePtr {
+        T::ptr(self)
+    }
+
+    fn len(&self) -> usize {
+        T::len(self)
+    }
+
+    fn order_on(&self, stream: &Stream) -> Result<()> {
+        T::order_on(self, stream)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: DeviceBufferMut + ?Sized> DeviceBufferMut for Box<T> {}
+
+// SAFETY: as above.
+unsafe impl<T: HostBuffer + ?Sized> HostBuffer for Box<T> {
+    fn as_ptr(&self) -> *const u8 {
+        T::as_ptr(self)
+    }
+
+    fn len(&self) -> usize {
+        T::len(self)
+    }
+}
+
+// SAFETY: as above.
+unsafe impl<T: HostBufferMut + ?Sized> HostBufferMut for Box<T> {}

@@ -207,7 +207,7 @@ impl PinnedMemory {
 
     /// The first byte's address, without borrowing the bytes: for code that divides the memory
     /// among threads and streams, and keeps them apart itself.
-    pub fn base(&self) -> *mut u8 {
+    pub fn host_ptr(&self) -> *mut u8 {
         self.0.pin().host.as_ptr()
     }
 }
@@ -229,7 +229,7 @@ impl DerefMut for PinnedMemory {
 // SAFETY: forwards to `Registered`.
 unsafe impl HostBuffer for PinnedMemory {
     fn as_ptr(&self) -> *const u8 {
-        self.base()
+        self.host_ptr()
     }
 
     fn len(&self) -> usize {

@@ -7,6 +7,7 @@ pub(crate) const MAX_SOURCES: usize = 256;
 
 /// The arguments of [`Stream::reduce_raw`].
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Reduction<'a> {
     /// Where the result goes.
     pub dst: DevicePtr,
@@ -20,7 +21,18 @@ pub struct Reduction<'a> {
     pub op: Op,
 }
 
-impl Reduction<'_> {
+impl<'a> Reduction<'a> {
+    /// Combines `count` elements of each of `sources` into `dst`.
+    pub fn new(
+        dst: DevicePtr,
+        sources: &'a [DevicePtr],
+        count: usize,
+        dtype: DType,
+        op: Op,
+    ) -> Self {
+        Self { dst, sources, count, dtype, op }
+    }
+
     fn check(&self) -> Result<()> {
         use DType::*;
         let Self { dst, sources, dtype, op, .. } = *self;

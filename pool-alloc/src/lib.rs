@@ -77,4 +77,4 @@ pub use ranges::{DEFAULT_ALIGNMENT, Extent, RangeError, Ranges};
 #[cfg(feature = "shm")]
 pub use shm_core::{Error as SegmentError, Segment};
 pub use snapshot::Snapshot;
-pub use trace::Trace;
+pub use trace::{Step, Trace};

@@ -250,7 +250,7 @@ impl Memory {
                 room -= slab.len as u64;
             }
             if let Some(pinned) = &slab.pinned {
-                let (to, from) = (Address::Host(pinned.base()), slab.addresses.ptr());
+                let (to, from) = (Address::Host(pinned.host_ptr()), slab.addresses.ptr());
                 // SAFETY: both are the slab's, and `save` waits for the stream.
                 unsafe { self.stream.copy_raw(to, Address::Device(from), slab.len) }?;
             }
@@ -319,7 +319,7 @@ impl Memory {
             let to = slab.addresses.ptr();
             match (&slab.pinned, &slab.file) {
                 (Some(pinned), _) if slab.is_on_host => {
-                    let from = Address::Host(pinned.base());
+                    let from = Address::Host(pinned.host_ptr());
                     // SAFETY: both are the slab's, and `wake` waits for the stream.
                     unsafe { self.stream.copy_raw(Address::Device(to), from, slab.len) }?;
                 }

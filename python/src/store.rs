@@ -208,16 +208,19 @@ impl Buffer {
     fn on_device(&self, py: Python<'_>, is_writable: bool) -> Result<Lease> {
         let (buffer, shared) = self.inner.get()?;
         let Shared { store, place, stream } = &**shared;
-        let lease = match is_writable {
-            true => wait(py, store.acquire_mut([buffer], stream)),
-            false => wait(py, store.acquire([buffer], stream)),
-        }?;
+        let (ptr, lease): (_, Box<dyn Send + Sync>) = if is_writable {
+            let lease = wait(py, store.acquire_mut([buffer], stream))?;
+            (lease.ptr(0), Box::new(lease))
+        } else {
+            let lease = wait(py, store.acquire([buffer], stream))?;
+            (lease.ptr(0), Box::new(lease))
+        };
         let on_gpu = (!place.device.is_host()).then(|| (place.clone(), stream.clone()));
         if on_gpu.is_none() {
             wait::synchronize(py, stream)?;
         }
-        let address = lease.ptr(0).unwrap_or(DevicePtr::new(0)).as_ptr().expose_provenance();
-        let held = Held { address, on_gpu, _lease: Box::new(lease) };
+        let address = ptr.unwrap_or(DevicePtr::new(0)).as_ptr().expose_provenance();
+        let held = Held { address, on_gpu, _lease: lease };
         Ok(Lease::new(held, self.layout.clone(), is_writable))
     }
 

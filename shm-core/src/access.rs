@@ -43,7 +43,7 @@ impl Segment {
     }
 
     /// The first byte's address, a multiple of 4 KiB. It is valid while a clone of this handle lives.
-    pub fn as_ptr(&self) -> *mut u8 {
+    pub fn host_ptr(&self) -> *mut u8 {
         self.0.mapping.data().cast().as_ptr()
     }
 
@@ -70,7 +70,7 @@ impl Segment {
 
     fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
         match offset.checked_add(len) {
-            Some(end) if end <= self.len() => Ok(self.as_ptr().wrapping_add(offset)),
+            Some(end) if end <= self.len() => Ok(self.host_ptr().wrapping_add(offset)),
             _ => Err(Error::OutOfBounds { offset, len, size: self.len() }),
         }
     }

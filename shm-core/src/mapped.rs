@@ -40,8 +40,8 @@ impl Mapped {
     }
 
     /// The host's address of the first byte, for copies at the speed of pinned memory. It differs
-    /// from [`Segment::as_ptr`], but leads to the same bytes.
-    pub fn as_ptr(&self) -> *mut u8 {
+    /// from [`Segment::host_ptr`], but leads to the same bytes.
+    pub fn host_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 

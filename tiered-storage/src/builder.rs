@@ -173,7 +173,7 @@ impl StoreBuilder {
         let stable = self.stable_budget.min(1 << 60);
         let look_ahead = self.look_ahead.unwrap_or(((on_device + stable) / 4).min(128 << 20));
         let settings = Settings {
-            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.base()) },
+            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.host_ptr()) },
             can_spill: disk.can_spill(),
             direct: disk.direct.clone(),
             look_ahead: look_ahead.min((on_device + stable) / 2),

@@ -250,39 +250,52 @@ impl DerefMut for HostWriteLease {
 // SAFETY: as in `deref_mut`.
 unsafe impl HostBufferMut for HostWriteLease {}
 
-/// Keeps several buffers on the device, as a [`ReadLease`] or a [`WriteLease`] on each would.
-#[derive(Debug)]
-pub struct LeaseSet(Held);
+macro_rules! lease_set {
+    ($(#[$doc:meta])* $name:ident, $access:expr) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(Held);
 
-impl LeaseSet {
-    pub(crate) fn request<'a>(
-        shared: &Arc<Shared>,
-        buffers: impl IntoIterator<Item = &'a Buffer>,
-        access: Access,
-        stream: &Stream,
-    ) -> Pending<Self> {
-        Held::request(shared, buffers, access, Some(stream), Self)
-    }
+        impl $name {
+            pub(crate) fn request<'a>(
+                shared: &Arc<Shared>,
+                buffers: impl IntoIterator<Item = &'a Buffer>,
+                stream: &Stream,
+            ) -> Pending<Self> {
+                Held::request(shared, buffers, $access, Some(stream), Self)
+            }
 
-    /// How many buffers were named.
-    pub fn len(&self) -> usize {
-        self.0.places.len()
-    }
+            /// How many buffers were named.
+            pub fn len(&self) -> usize {
+                self.0.places.len()
+            }
 
-    /// Whether none was.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
+            /// Whether none was.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
 
-    /// The address of the buffer that was named at `index`.
-    pub fn ptr(&self, index: usize) -> Option<DevicePtr> {
-        self.0.device_span(index).map(|(ptr, _)| ptr)
-    }
+            /// The address of the buffer that was named at `index`.
+            pub fn ptr(&self, index: usize) -> Option<DevicePtr> {
+                self.0.device_span(index).map(|(ptr, _)| ptr)
+            }
 
-    /// Each buffer's address and length, in the order in which they were named.
-    pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
-        (0..self.len()).filter_map(|index| self.0.device_span(index))
-    }
+            /// Each buffer's address and length, in the order in which they were named.
+            pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
+                (0..self.len()).filter_map(|index| self.0.device_span(index))
+            }
+        }
+    };
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for reading, as a [`ReadLease`] on each would.
+    LeaseSet, Access::Read
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for its holder alone, as a [`WriteLease`] on each would.
+    WriteLeaseSet, Access::Write
 }
 
 /// # Leases

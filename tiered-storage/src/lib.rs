@@ -86,7 +86,7 @@ pub use device_backend::{
 pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
-pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease};
+pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet};
 pub use plan::Plan;
 pub use policy::Policy;
 pub use spans::Transfer;

@@ -34,7 +34,7 @@ impl Shared {
 
     /// The addresses of the host tier.
     pub(crate) fn host_range(&self) -> Range<usize> {
-        let start = self.memory.1.base().addr();
+        let start = self.memory.1.host_ptr().addr();
         start..start + device_backend::HostBuffer::len(&self.memory.1)
     }
 

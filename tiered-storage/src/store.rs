@@ -5,11 +5,11 @@ use std::{fmt, fs::File, path::Path, sync::Arc};
 use device_backend::{Device, Stream};
 
 use crate::{
-    Buffer, Error, LeaseSet, Pending, Result, Stats, StoreBuilder, Tier,
+    Buffer, Error, LeaseSet, Pending, Result, Stats, StoreBuilder, Tier, WriteLeaseSet,
     disk::FileCopy,
     scheduler::Origin,
     shared::{Shared, reply_with},
-    state::{Access, Goal},
+    state::Goal,
     stats::Usage,
 };
 
@@ -86,7 +86,7 @@ impl Store {
         buffers: impl IntoIterator<Item = &'a Buffer>,
         stream: &Stream,
     ) -> Pending<LeaseSet> {
-        LeaseSet::request(&self.0, buffers, Access::Read, stream)
+        LeaseSet::request(&self.0, buffers, stream)
     }
 
     /// [`acquire`](Self::acquire), for writing.
@@ -94,8 +94,8 @@ impl Store {
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,
         stream: &Stream,
-    ) -> Pending<LeaseSet> {
-        LeaseSet::request(&self.0, buffers, Access::Write, stream)
+    ) -> Pending<WriteLeaseSet> {
+        WriteLeaseSet::request(&self.0, buffers, stream)
     }
 
     /// [`Buffer::move_to`] for several buffers, which must fit the tier together. If it fails, each

@@ -12,7 +12,7 @@ unsafe impl DeviceRepr for DevicePtr {}
 
 impl Device {
     /// The device of a cudarc context, which must be the primary one, as it is by default.
-    pub fn from_cudarc(context: &CudaContext) -> Result<Self> {
+    pub fn from_cudarc_0_19(context: &CudaContext) -> Result<Self> {
         if !context.is_primary() {
             return Err(Error::Invalid(
                 "the cudarc context isn't the primary one; make it with `CudaContext::new`".into(),
@@ -28,10 +28,10 @@ impl Stream {
     /// # Safety
     ///
     /// The stream must not be capturing a graph during any call of ours that uses it.
-    pub unsafe fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
+    pub unsafe fn from_cudarc_0_19(stream: &Arc<CudaStream>) -> Result<Self> {
         let raw = RawStream(stream.cu_stream().expose_provenance());
         // SAFETY: the clone keeps the stream alive, and the caller vouches for the rest.
-        unsafe { Device::from_cudarc(stream.context())?.adopt_stream(raw, stream.clone()) }
+        unsafe { Device::from_cudarc_0_19(stream.context())?.adopt_stream(raw, stream.clone()) }
     }
 }
 
@@ -42,12 +42,12 @@ impl DeviceMemory {
     ///
     /// If the slice's context has event tracking turned off, no work on streams other than the
     /// slice's own may still be using it.
-    pub unsafe fn from_cudarc<T: 'static>(
+    pub unsafe fn from_cudarc_0_19<T: 'static>(
         mut slice: CudaSlice<T>,
     ) -> Result<Self, Failed<CudaSlice<T>>> {
         let stream = slice.stream().clone();
         let addr = slice.device_ptr_mut(&stream).0;
-        let idle = Device::from_cudarc(stream.context()).and_then(|device| {
+        let idle = Device::from_cudarc_0_19(stream.context()).and_then(|device| {
             let code = stream.synchronize().map_or_else(|error| error.0 as i32, |()| 0);
             Driver::get()?.check("cuStreamSynchronize", code).map(|()| device)
         });

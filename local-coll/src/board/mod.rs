@@ -161,7 +161,7 @@ impl Board {
                 reason: format!("the group's memory has {found} bytes, not {len}"),
             });
         }
-        Ok(Self { start: segment.as_ptr(), segment, rank, size, layout })
+        Ok(Self { start: segment.host_ptr(), segment, rank, size, layout })
     }
 
     /// A random number that no other group has.

@@ -171,7 +171,7 @@ impl End {
         })?;
         for (dst, sources, count, dtype, op) in reductions {
             // SAFETY: the caller vouches for `dst`, and the last function below owns the sources.
-            unsafe { stream.reduce_raw(Reduction { dst, sources: &sources, count, dtype, op }) }?;
+            unsafe { stream.reduce_raw(Reduction::new(dst, &sources, count, dtype, op)) }?;
         }
         let progress = self.progress.clone();
         stream.call(move || {

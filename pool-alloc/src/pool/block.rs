@@ -109,10 +109,10 @@ impl<M: Memory> Block<M> {
     /// Gives the block up to foreign code, and returns its address, or zero if it is empty.
     ///
     /// It stays allocated, and keeps the pool's memory, until [`Pool::free_raw`] or
-    /// [`Pool::from_raw`] is called with that address.
+    /// [`Pool::take_raw`] is called with that address.
     ///
     /// [`Pool::free_raw`]: crate::Pool::free_raw
-    /// [`Pool::from_raw`]: crate::Pool::from_raw
+    /// [`Pool::take_raw`]: crate::Pool::take_raw
     #[must_use = "without its address, the block can never be freed"]
     pub fn into_raw(self) -> u64 {
         if self.is_empty() {
@@ -161,7 +161,7 @@ impl Block<PinnedMemory> {
     }
 
     /// The first byte's address, without borrowing the bytes.
-    pub fn base(&self) -> *mut u8 {
+    pub fn host_ptr(&self) -> *mut u8 {
         self.claim.host_ptr()
     }
 }
@@ -205,7 +205,7 @@ unsafe impl DeviceBufferMut for Block<DeviceMemory> {}
 // the range. A pinned block is handed out only after the work of its earlier owners has ended.
 unsafe impl HostBuffer for Block<PinnedMemory> {
     fn as_ptr(&self) -> *const u8 {
-        self.base()
+        self.host_ptr()
     }
 
     fn len(&self) -> usize {
@@ -221,14 +221,14 @@ impl Deref for Block<PinnedMemory> {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: as for `HostBuffer`. A transfer that writes to the range would own `self`.
-        unsafe { slice::from_raw_parts(self.base(), self.claim.len) }
+        unsafe { slice::from_raw_parts(self.host_ptr(), self.claim.len) }
     }
 }
 
 impl DerefMut for Block<PinnedMemory> {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.base(), self.claim.len) }
+        unsafe { slice::from_raw_parts_mut(self.host_ptr(), self.claim.len) }
     }
 }
 

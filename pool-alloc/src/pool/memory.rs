@@ -66,12 +66,16 @@ impl std::fmt::Debug for Allocation {
 /// What a pool needs of its memory. Users can't name it, which seals [`Memory`].
 pub trait Kind: Send + Sync + Sized + 'static {
     /// Whether blocks give the CPU access, which no stream orders.
+    #[doc(hidden)]
     const HOST_VISIBLE: bool;
     /// What the address of every allocation is a multiple of.
+    #[doc(hidden)]
     const ALIGNMENT: u64;
     /// The least that blocks are aligned to.
+    #[doc(hidden)]
     const GRAIN: u64 = 1;
 
+    #[doc(hidden)]
     fn allocate(device: &Device, len: usize) -> Result<Allocation>;
 }
 
@@ -107,7 +111,8 @@ impl Kind for PinnedMemory {
 
     fn allocate(device: &Device, len: usize) -> Result<Allocation> {
         let memory = device.pinned(len)?;
-        let (start, device_ptr) = (memory.base().expose_provenance() as u64, memory.device_ptr());
+        let (start, device_ptr) =
+            (memory.host_ptr().expose_provenance() as u64, memory.device_ptr());
         Ok(Allocation::new(memory, start, len, device_ptr))
     }
 }

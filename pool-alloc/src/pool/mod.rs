@@ -114,7 +114,7 @@ impl<M: Memory> Pool<M> {
     }
 
     /// Takes back a block that [`Block::into_raw`] gave up, with its streams and its label.
-    pub fn from_raw(&self, addr: u64) -> Result<Block<M>> {
+    pub fn take_raw(&self, addr: u64) -> Result<Block<M>> {
         if addr == 0 {
             return self.alloc(0);
         }
@@ -126,7 +126,7 @@ impl<M: Memory> Pool<M> {
     ///
     /// Any other address but zero is an error that changes nothing.
     pub fn free_raw(&self, addr: u64) -> Result<()> {
-        self.from_raw(addr).map(drop)
+        self.take_raw(addr).map(drop)
     }
 
     /// The stretches of memory that the blocks lie in now, from the lowest up.

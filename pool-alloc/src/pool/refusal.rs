@@ -21,6 +21,7 @@ pub struct BlockInfo {
     pub(crate) label: Option<Box<str>>,
 }
 
+#[expect(clippy::len_without_is_empty, reason = "the pool lists no empty block")]
 impl BlockInfo {
     /// Its address.
     pub fn addr(&self) -> u64 {
@@ -28,7 +29,7 @@ impl BlockInfo {
     }
 
     /// The bytes that it takes from the pool.
-    pub fn size(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.size
     }
 

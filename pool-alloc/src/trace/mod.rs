@@ -30,6 +30,26 @@ struct Lifetime {
     bytes: u64,
 }
 
+/// One event of a [`Trace`]. Blocks are numbered from 0, below [`Trace::len`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Step {
+    /// A block is allocated.
+    #[non_exhaustive]
+    Alloc {
+        /// Its number.
+        block: usize,
+        /// The bytes that were asked for.
+        len: u64,
+    },
+    /// A block is freed.
+    #[non_exhaustive]
+    Free {
+        /// Its number.
+        block: usize,
+    },
+}
+
 impl Trace {
     /// How many blocks it has.
     pub fn len(&self) -> usize {
@@ -41,16 +61,16 @@ impl Trace {
         self.lifetimes.is_empty()
     }
 
-    /// The allocations and frees in order, as a block's number and, for an allocation, its bytes.
-    pub fn steps(&self) -> Vec<(usize, Option<u64>)> {
+    /// The allocations and frees in order. Each call sorts them.
+    pub fn steps(&self) -> impl Iterator<Item = Step> {
         let both =
             |(block, it): (usize, &Lifetime)| [(it.start, true, block), (it.end, false, block)];
         let mut steps: Vec<_> = self.lifetimes.iter().enumerate().flat_map(both).collect();
         steps.sort_unstable();
-        let step = |(_, allocates, block): (_, bool, usize)| {
-            (block, allocates.then(|| self.lifetimes[block].bytes))
-        };
-        steps.into_iter().map(step).collect()
+        steps.into_iter().map(|(_, allocates, block)| match allocates {
+            true => Step::Alloc { block, len: self.lifetimes[block].bytes },
+            false => Step::Free { block },
+        })
     }
 
     /// The most bytes that are alive at once, with each block rounded up to `alignment`. No pool
@@ -58,9 +78,14 @@ impl Trace {
     pub fn live_peak(&self, alignment: u64) -> Result<u64> {
         Ranges::with_alignment(0..0, alignment)?;
         let (mut live, mut peak) = (0, 0);
-        for (block, allocates) in self.steps() {
-            let size = u128::from(self.lifetimes[block].bytes).next_multiple_of(alignment.into());
-            live = if allocates.is_some() { live + size } else { live - size };
+        let size = |block: usize| {
+            u128::from(self.lifetimes[block].bytes).next_multiple_of(alignment.into())
+        };
+        for step in self.steps() {
+            match step {
+                Step::Alloc { block, .. } => live += size(block),
+                Step::Free { block } => live -= size(block),
+            }
             peak = live.max(peak);
         }
         u64::try_from(peak).map_err(|_| too_large())
@@ -72,7 +97,7 @@ impl Trace {
     /// A slightly larger pool can fail where a smaller one doesn't, because the size of its last
     /// hole changes which fits best. So use this figure as it is, or leave a wide margin.
     pub fn smallest_pool(&self, alignment: u64) -> Result<u64> {
-        let (peak, steps) = (u128::from(self.live_peak(alignment)?), self.steps());
+        let (peak, steps) = (u128::from(self.live_peak(alignment)?), Vec::from_iter(self.steps()));
         for step in 0.. {
             let capacity = (peak + peak * step / 200).next_multiple_of(alignment.into());
             let Ok(capacity) = u64::try_from(capacity) else { break };
@@ -83,12 +108,12 @@ impl Trace {
         Err(too_large())
     }
 
-    fn replay(&self, steps: &[(usize, Option<u64>)], mut ranges: Ranges) -> Option<()> {
+    fn replay(&self, steps: &[Step], mut ranges: Ranges) -> Option<()> {
         let mut live: Vec<Option<Extent>> = self.lifetimes.iter().map(|_| None).collect();
-        for &(block, allocates) in steps {
-            match allocates {
-                Some(bytes) => live[block] = Some(ranges.alloc(bytes).ok()?),
-                None => _ = ranges.free(live[block].take()?),
+        for &step in steps {
+            match step {
+                Step::Alloc { block, len } => live[block] = Some(ranges.alloc(len).ok()?),
+                Step::Free { block } => _ = ranges.free(live[block].take()?),
             }
         }
         Some(())

@@ -156,7 +156,10 @@ fn pinned_pools_grow_and_keep_any_alignment() -> Outcome {
             [0; 3].map(|_| (host.alloc(4 * MIB).unwrap(), on_device.alloc(4 * MIB).unwrap()));
         assert!(host.alloc(1).is_err() && on_device.alloc(1).is_err());
         for (pinned, block) in pairs {
-            assert_eq!([pinned.base() as u64 % alignment, block.ptr().addr() % alignment], [0; 2]);
+            assert_eq!(
+                [pinned.host_ptr() as u64 % alignment, block.ptr().addr() % alignment],
+                [0; 2]
+            );
             assert_eq!(Some(pinned.device_ptr()), pinned.region().map(|it| it.device_ptr()));
             device.stream()?.upload(pinned, block).wait()?;
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use device_backend::testing::skip;
-use pool_alloc::{BlockInfo, Error, Pool, Trace};
+use pool_alloc::{BlockInfo, Error, Pool, Step, Trace};
 
 use crate::{Outcome, device};
 
@@ -110,7 +110,15 @@ fn a_recorded_trace_survives_its_text_and_fits_the_pool_that_its_replay_finds() 
 #[test]
 fn a_traces_text_may_come_from_a_spreadsheet_but_must_make_sense() -> Outcome {
     let plain: Trace = "start,end,bytes\n0,2,7\n2,3,9\n".parse()?;
-    assert_eq!(plain.steps(), [(0, Some(7)), (0, None), (1, Some(9)), (1, None)]);
+    assert!(matches!(
+        Vec::from_iter(plain.steps())[..],
+        [
+            Step::Alloc { block: 0, len: 7, .. },
+            Step::Free { block: 0, .. },
+            Step::Alloc { block: 1, len: 9, .. },
+            Step::Free { block: 1, .. }
+        ]
+    ));
     for saved in [
         "\u{feff}start,end,bytes\r\n0,2,7\r\n\r\n2,3,9\r\n,,\r\n",
         "\"Start\";\"End\";\"Bytes\"\r\"0\"; 2;7\r2;3;9;",

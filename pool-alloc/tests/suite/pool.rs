@@ -33,7 +33,7 @@ fn the_whole_capacity_is_usable_at_any_alignment() {
         host.fill(1);
         assert_eq!(host.device_ptr(), pinned.regions()[0].device_ptr());
         for (addr, regions) in
-            [(block.ptr().addr(), pool.regions()), (host.base() as u64, pinned.regions())]
+            [(block.ptr().addr(), pool.regions()), (host.host_ptr() as u64, pinned.regions())]
         {
             assert_eq!(addr % alignment, 0);
             let regions: Vec<_> = regions.iter().map(|it| (it.base(), it.len())).collect();
@@ -133,7 +133,7 @@ fn a_pool_over_the_callers_memory_aligns_its_blocks_and_lets_go_of_it() -> Outco
 
         let host = Pool::pinned(&device).over(vec![3; 5 << 20]).alignment(alignment).build()?;
         let block = host.alloc(2 << 20)?;
-        assert_eq!(block.base() as u64 % alignment, 0);
+        assert_eq!(block.host_ptr() as u64 % alignment, 0);
         let (_, on_device) = device.stream()?.upload(block, device.alloc(2 << 20)?).wait()?;
         assert_eq!(on_device.len(), 2 << 20);
     }
@@ -182,7 +182,7 @@ fn only_an_address_that_was_given_up_can_be_freed_and_only_once() -> Outcome {
     assert_eq!(fault(owned.ptr().addr()), AddressFault::Owned);
     assert_eq!(pool.stats().used(), 2560);
 
-    let block = pool.from_raw(raw)?;
+    let block = pool.take_raw(raw)?;
     assert_eq!((block.len(), block.into_raw()), (2000, raw));
     pool.free_raw(raw)?;
     assert_eq!(fault(raw), AddressFault::Free);

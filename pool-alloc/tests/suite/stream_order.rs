@@ -184,20 +184,20 @@ fn a_pinned_block_waits_for_its_fence_even_on_its_own_stream() {
     a.write(&mut source, &[0xee; LEN]).unwrap();
     let pool = Pool::pinned(&device).capacity(2 * LEN as u64).build().unwrap();
     let block = pool.alloc_on(LEN, &a).unwrap();
-    let (base, gate) = (block.base(), Gate::hold(&a).unwrap());
+    let (base, gate) = (block.host_ptr(), Gate::hold(&a).unwrap());
     // SAFETY: `source` outlives the copy, and the pool orders the block's reuse.
     unsafe { a.copy_raw(Address::Host(base), Address::Device(source.ptr()), LEN) }.unwrap();
     drop(block);
 
     let elsewhere = pool.alloc_on(LEN, &a).unwrap();
-    assert_ne!(elsewhere.base(), base);
+    assert_ne!(elsewhere.host_ptr(), base);
     assert_eq!(pool.stats().host_waits(), 0);
 
     open_late(gate);
     let mut block = pool.alloc_on(LEN, &a).unwrap();
     block.fill(1);
     a.synchronize().unwrap();
-    assert!(block.base() == base && *block == [1; LEN]);
+    assert!(block.host_ptr() == base && *block == [1; LEN]);
 }
 
 #[test]
@@ -299,7 +299,7 @@ fn threads_and_streams_on_a_tight_pool_never_share_bytes() {
                     };
                     let block = block.unwrap();
                     block.use_on(stream).unwrap();
-                    stamp(stream, block.ptr(), len, byte, out.base().wrapping_add(round * LEN));
+                    stamp(stream, block.ptr(), len, byte, out.host_ptr().wrapping_add(round * LEN));
                 }
                 streams.iter().for_each(|stream| stream.synchronize().unwrap());
                 for (copy, len) in out.chunks(LEN).zip(lens) {

@@ -91,7 +91,7 @@ fn huge_pages_are_real_where_they_are_reported() -> Outcome {
     }
     let maps = fs::read_to_string("/proc/self/smaps")?;
     let ours =
-        maps.split_once(&format!("{:x}-", peer.as_ptr().addr() - 4096)).ok_or("no mapping")?.1;
+        maps.split_once(&format!("{:x}-", peer.host_ptr().addr() - 4096)).ok_or("no mapping")?.1;
     let huge = ours.lines().find_map(|line| line.strip_prefix("ShmemPmdMapped:"));
     assert_eq!(huge.map(str::trim), Some("6144 kB"));
     Ok(())
@@ -145,7 +145,7 @@ fn a_registration_keeps_the_memory_and_a_refused_one_leaves_the_segment_usable()
     let mapped = segment.register(&device)?;
     drop(segment);
     // SAFETY: the registration keeps its mapping.
-    assert_eq!((unsafe { mapped.as_ptr().read() }, mapped.segment().holders()?), (5, 1));
+    assert_eq!((unsafe { mapped.host_ptr().read() }, mapped.segment().holders()?), (5, 1));
     Segment::builder(0).anonymous().create()?.register(&device)?;
     Ok(())
 }

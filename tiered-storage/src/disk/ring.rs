@@ -36,7 +36,7 @@ impl Ring {
         let slots = bytes.div_ceil(CHUNK).max(2);
         let bytes = slots.saturating_mul(CHUNK);
         let memory = Arc::new(device.pinned(bytes)?);
-        let base = memory.base();
+        let base = memory.host_ptr();
         let slot = |at| Slot { ptr: base.wrapping_add(at * CHUNK), _memory: Arc::clone(&memory) };
         Ok(Self { free: (0..slots).rev().map(slot).collect(), memory })
     }

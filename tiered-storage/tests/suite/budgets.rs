@@ -148,12 +148,10 @@ fn threads_that_lease_overlapping_sets_never_deadlock() {
                     let mut set: Vec<_> = buffers.iter().collect();
                     random.shuffle(&mut set);
                     set.truncate(random.usize(1..=4));
-                    let leases = match random.bool() {
-                        true => it.store.acquire(set, &stream),
-                        false => it.store.acquire_mut(set, &stream),
-                    };
-                    assert!(leases.wait_timeout(Duration::from_secs(60)), "deadlock");
-                    leases.wait().unwrap();
+                    match random.bool() {
+                        true => granted(it.store.acquire(set, &stream)),
+                        false => granted(it.store.acquire_mut(set, &stream)),
+                    }
                 }
             });
         }
@@ -182,4 +180,9 @@ fn a_buffer_just_over_a_power_of_two_costs_its_own_size() -> Outcome {
         assert!((LEN..LEN + 64 * MIB).contains(&(resident() - before)));
     }
     Ok(())
+}
+
+fn granted<T>(leases: tiered_storage::Pending<T>) {
+    assert!(leases.wait_timeout(Duration::from_secs(60)), "deadlock");
+    leases.wait().unwrap();
 }

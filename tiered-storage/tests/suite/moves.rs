@@ -216,7 +216,7 @@ fn a_slow_reader_sees_the_old_bytes_though_its_block_is_wanted() -> Outcome {
         let gate = Gate::hold(&it.stream)?;
         // SAFETY: queued on the lease's stream before its drop, and `seen` outlives the stream's work.
         unsafe {
-            it.stream.copy_raw(Address::Host(seen.base()), Address::Device(lease.ptr()), MIB)
+            it.stream.copy_raw(Address::Host(seen.host_ptr()), Address::Device(lease.ptr()), MIB)
         }?;
         drop(lease);
         let _kept = (!drops_the_buffer).then_some(buffer);

@@ -143,8 +143,10 @@ fn a_sleep_unmaps_nothing_under_a_slow_kernel() -> Outcome {
     it.store.sleep(&buffers, Sleep::Host).wait()?;
     it.store.wake(&buffers).wait()?;
     let (lease, gate) = (buffers[0].read(&it.stream)?, Gate::hold(&it.stream)?);
-    let [to, from] =
-        [device_backend::Address::Host(host.base()), device_backend::Address::Device(lease.ptr())];
+    let [to, from] = [
+        device_backend::Address::Host(host.host_ptr()),
+        device_backend::Address::Device(lease.ptr()),
+    ];
     // SAFETY: the lease covers the work queued before its drop, and `host` outlives the wait.
     unsafe { it.stream.copy_raw(to, from, PAGE) }?;
     drop(lease);

@@ -89,7 +89,7 @@ pub fn spans_of_any_shape_touch_only_their_range(device: &Device) -> Result<()> 
         pinned[1].copy_from_slice(&blank);
         let memory = [filled(&stream, &bytes)?, filled(&stream, &blank)?];
         let at = |side: usize, offset| match hosts[side] {
-            true => Address::Host(pinned[side].base().wrapping_add(offset)),
+            true => Address::Host(pinned[side].host_ptr().wrapping_add(offset)),
             false => Address::Device(memory[side].ptr().add(offset)),
         };
         let span = |&([from, to], len): &([usize; 2], usize)| SpanCopy {
@@ -111,7 +111,7 @@ pub fn spans_wait_their_turn(device: &Device) -> Result<()> {
     let stream = device.stream()?;
     let (memory, host) = (filled(&stream, &[1; 4096])?, device.pinned(4096)?);
     let span = |at| SpanCopy {
-        dst: Address::Host(host.base().wrapping_add(at)),
+        dst: Address::Host(host.host_ptr().wrapping_add(at)),
         src: Address::Device(memory.ptr().add(at)),
         len: 64,
     };

@@ -158,7 +158,7 @@ fn sum(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
     fastrand::fill(&mut sent);
     stream.write(&mut memory, &sent)?;
     let (dst, sources) = (result.ptr(), &[memory.ptr(); 2]);
-    let reduction = Reduction { dst, sources, count: TRIAL_LEN, dtype: DType::U8, op: Op::Sum };
+    let reduction = Reduction::new(dst, sources, TRIAL_LEN, DType::U8, Op::Sum);
     // SAFETY: both allocations have that many bytes, and outlive the wait.
     unsafe { stream.reduce_raw(reduction) }?;
     stream.synchronize()?;

@@ -72,7 +72,7 @@ impl<'a> Work<'a> {
             given += 1;
         }
         let (dst, count) = (address(target.readable()), target.len() / (dtype.bits() / 8));
-        let reduction = Reduction { dst, sources: &sources[..given], count, dtype, op };
+        let reduction = Reduction::new(dst, &sources[..given], count, dtype, op);
         self.is_queued = true;
         // SAFETY: as in `copy`. The target is one of the sources, or the caller's buffer.
         Ok(unsafe { self.stream.reduce_raw(reduction) }?)

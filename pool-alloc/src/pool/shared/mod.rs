@@ -42,13 +42,13 @@ impl Shared {
         let mapped = segment.register(device)?;
         let start = Table(segment).format()?;
         let (addr, device_ptr) =
-            (mapped.as_ptr().expose_provenance() + start, mapped.device_ptr().add(start));
+            (mapped.host_ptr().expose_provenance() + start, mapped.device_ptr().add(start));
         Ok(Allocation::new(Self(mapped), addr as u64, segment.len() - start, device_ptr))
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "it was a host address")]
     fn offset_of(&self, addr: u64) -> usize {
-        addr as usize - self.0.as_ptr().addr()
+        addr as usize - self.0.host_ptr().addr()
     }
 
     /// `None` in a forked child, whose drops must change nothing for its parent.
@@ -120,7 +120,7 @@ impl Block<SharedMemory> {
     }
 
     /// The first byte's address, which is pinned. Peers may write there at any time.
-    pub fn as_ptr(&self) -> *mut u8 {
+    pub fn host_ptr(&self) -> *mut u8 {
         self.claim.host_ptr()
     }
 

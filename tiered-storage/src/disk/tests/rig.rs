@@ -149,7 +149,7 @@ impl Arena {
 
     pub(super) fn on_host(&self, at: usize, len: usize) -> Memory {
         assert!(at + len <= self.host.len());
-        Memory::Host { ptr: self.host.base().wrapping_add(at), len }
+        Memory::Host { ptr: self.host.host_ptr().wrapping_add(at), len }
     }
 
     pub(super) fn on_device(&self, at: usize, len: usize) -> Memory {
@@ -159,7 +159,7 @@ impl Arena {
 
     pub(super) fn on_both(&self, at: usize, len: usize) -> Memory {
         assert!(at + len <= self.device.len());
-        let (host, device) = (self.host.base().wrapping_add(at), self.device.ptr().add(at));
+        let (host, device) = (self.host.host_ptr().wrapping_add(at), self.device.ptr().add(at));
         Memory::Both { host, device, len }
     }
 

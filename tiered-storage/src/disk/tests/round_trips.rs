@@ -219,8 +219,8 @@ fn buffer_over_4_gib_round_trips() {
     host.chunks_mut(CHUNK)
         .zip(0..)
         .for_each(|(part, n)| part.copy_from_slice(&pattern(part.len(), n)));
-    let copy = rig.spill(vec![Memory::Host { ptr: host.base(), len }]).unwrap().remove(0);
+    let copy = rig.spill(vec![Memory::Host { ptr: host.host_ptr(), len }]).unwrap().remove(0);
     host.fill(0);
-    rig.load(vec![(copy, Memory::Host { ptr: host.base(), len })]).unwrap();
+    rig.load(vec![(copy, Memory::Host { ptr: host.host_ptr(), len })]).unwrap();
     assert!(host.chunks(CHUNK).zip(0..).all(|(part, n)| part == pattern(part.len(), n)));
 }

@@ -24,6 +24,15 @@ struct Step {
     grains: u32,
 }
 
+/// Each step's block and, for an allocation, its bytes.
+fn steps_of(trace: &Trace) -> impl Iterator<Item = (usize, Option<u64>)> {
+    trace.steps().filter_map(|step| match step {
+        pool_alloc::Step::Alloc { block, len, .. } => Some((block, Some(len))),
+        pool_alloc::Step::Free { block, .. } => Some((block, None)),
+        _ => None,
+    })
+}
+
 pub(super) struct Script {
     /// In grains.
     capacity: u32,
@@ -41,7 +50,7 @@ impl Script {
             let grains = bytes.map_or(0, |bytes| bytes.div_ceil(GRAIN).max(1));
             Result::Ok(Step { slot: block.try_into()?, grains: grains.try_into()? })
         };
-        let steps = trace.steps().into_iter().map(step).collect::<Result<Vec<_>>>()?;
+        let steps = steps_of(trace).map(step).collect::<Result<Vec<_>>>()?;
         let capacity = (3 * (trace.live_peak(GRAIN)? / GRAIN) + trace.len() as u64).try_into()?;
         let repeats = LEAST_OPERATIONS.div_ceil(steps.len().max(1));
         Ok(Self { capacity, slots: trace.len(), opening: Vec::new(), steps, repeats })
@@ -177,7 +186,7 @@ impl<A: Offsets> Side for Replay<'_, A> {
 
 /// The same search as `Trace::smallest_pool` makes.
 pub(super) fn smallest_for_range_alloc(trace: &Trace) -> Result<u64> {
-    let (peak, steps) = (trace.live_peak(GRAIN)?, trace.steps());
+    let (peak, steps) = (trace.live_peak(GRAIN)?, Vec::from_iter(steps_of(trace)));
     let completes = |&capacity: &u64| {
         let (mut allocator, mut slots) =
             (RangeAllocator::new(0..capacity), vec![None; trace.len()]);
