@@ -27,6 +27,10 @@ enum Owner {
 
 impl Device {
     /// Allocates device memory, aligned to at least 256 bytes. Its contents are arbitrary.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the device has too little free.
     pub fn alloc(&self, len: usize) -> Result<DeviceMemory> {
         let ptr = if len == 0 {
             DevicePtr::new(0)

@@ -99,6 +99,11 @@ impl Device {
     }
 
     /// Allocates zeroed, page-aligned, pinned host memory. Forked children don't inherit it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the host has too little, and
+    /// [`Error::Driver`](crate::Error::Driver) if the driver can't pin it.
     pub fn pinned(&self, len: usize) -> Result<PinnedMemory> {
         let mut mapping = Mapping::new(len.max(1))?;
         mapping.make_resident()?;

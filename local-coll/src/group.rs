@@ -45,6 +45,9 @@ impl Group {
 
     /// Joins the group of the job that torchrun, mpirun or Slurm started this process in. See
     /// [`GroupBuilder::from_env`].
+    ///
+    /// It blocks until all ranks have come. In async code, use
+    /// `GroupBuilder::from_env()?.join_async().await`.
     pub fn from_env() -> Result<Self> {
         GroupBuilder::from_env()?.join()
     }
@@ -97,6 +100,11 @@ impl Group {
     ///
     /// A call on this group skips staging if every rank passes group buffers, or slices of them.
     /// In an all-to-all they must also agree on whether it is in place.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is too little memory, which
+    /// leaves the group unharmed.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<GroupBuffer<T>> {
         self.member.check()?;
         GroupBuffer::new(&self.member.heap, len)

@@ -46,6 +46,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 
 mod board;
 mod call;
@@ -76,7 +77,8 @@ pub use bytemuck::Pod;
 pub use channel::{Channel, Receiver, Sender, TensorSpec};
 pub use device::OnStream;
 pub use device_backend::{
-    DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, Error as DeviceError, Stream,
+    self, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
+    Error as DeviceError, RawStream, Stream,
 };
 pub use element::{Element, Op};
 pub use error::{Error, Result};

@@ -14,6 +14,21 @@ impl Group {
     ///
     /// The new group has this one's settings, and from then on is independent of it. An error names
     /// ranks as this group numbers them.
+    ///
+    /// To split without blocking, run it in [`submit`](Self::submit), with a place for the new group
+    /// as the buffers:
+    ///
+    /// ```
+    /// # let name = format!("split-{}", std::process::id());
+    /// # let mut group = local_coll::Group::builder(name, 0, 1).join()?;
+    /// let pending = group.submit(None, |group, half| {
+    ///     *half = Some(group.split(group.rank() % 2, 0)?);
+    ///     Ok(())
+    /// });
+    /// let half = pending.wait()?.expect("the call succeeded"); // or `pending.await?`
+    /// # assert_eq!(half.size(), 1);
+    /// # Ok::<(), local_coll::Error>(())
+    /// ```
     pub fn split(&mut self, color: usize, key: usize) -> Result<Group> {
         /// The ranks of a subgroup that can't form know best whom they waited for, so they go first.
         const HEAD_START: Duration = Duration::from_millis(500);

@@ -57,6 +57,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 //! | `shm` | `Pool::shared`, whose blocks other processes resolve by a handle |
 
 mod error;
@@ -66,8 +67,8 @@ mod snapshot;
 mod trace;
 
 pub use device_backend::{
-    Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Error as DeviceError,
-    HostBuffer, HostBufferMut, PinnedMemory, Stream,
+    self, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Error as DeviceError,
+    HostBuffer, HostBufferMut, PinnedMemory, RawStream, Registered, Stream,
 };
 pub use error::{AddressFault, Error, Result};
 #[cfg(feature = "shm")]
@@ -75,6 +76,6 @@ pub use pool::shared::{BlockHandle, Resolver, SharedMemory, SharedView};
 pub use pool::{Block, BlockInfo, Memory, Pool, PoolBuilder, Region, RegionHook, Stats};
 pub use ranges::{DEFAULT_ALIGNMENT, Extent, RangeError, Ranges};
 #[cfg(feature = "shm")]
-pub use shm_core::{Error as SegmentError, Segment};
+pub use shm_core::{Error as SegmentError, Mapped, Segment, SegmentBuilder};
 pub use snapshot::Snapshot;
 pub use trace::{Step, Trace};

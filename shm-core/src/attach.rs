@@ -22,6 +22,11 @@ impl Segment {
     ///
     /// One whose holders are all dead doesn't count: the wait is for its successor. A failed attach
     /// leaves the count of expected peers as it was.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] once `timeout` has passed, [`Error::NotOurs`] if the name is another
+    /// user's, and [`Error::Foreign`] if its file is no segment of this version.
     pub fn attach(name: &str, timeout: Duration) -> Result<Self> {
         let checked = Name::new(name)?;
         let found = retry(timeout, || try_attach(&checked))?;

@@ -75,6 +75,11 @@ impl SegmentBuilder {
     /// Reserves the pages, which read as zeros, and only then gives the segment its name.
     ///
     /// A name whose holders are all dead is reclaimed first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Exists`] if the name has a live holder, [`Error::NoSpace`] if the pages can't be
+    /// reserved, and [`Error::Invalid`] for a name or a setting that can't be used.
     pub fn create(self) -> Result<Segment> {
         let Self { len, naming, peers, huge_pages } = self;
         if len > LONGEST {

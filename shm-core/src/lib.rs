@@ -33,6 +33,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 
 mod access;
 mod attach;
@@ -48,7 +49,7 @@ mod name;
 mod segment;
 
 pub use builder::SegmentBuilder;
-pub use device_backend::{Device, DevicePtr, Error as DeviceError};
+pub use device_backend::{self, Device, DevicePtr, Error as DeviceError};
 pub use error::{Error, Result};
 pub use mapped::Mapped;
 pub use name::sweep;

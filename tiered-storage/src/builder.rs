@@ -157,6 +157,11 @@ impl StoreBuilder {
     }
 
     /// Reserves the budgets and the ring, and tries the spill directories out.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if a budget or the ring can't be allocated, [`Error::Io`] if a spill
+    /// directory can't be used, and [`Error::Invalid`] for a setting that can't.
     pub fn build(self) -> Result<Store> {
         if self.policies[Tier::File as usize].is_some() {
             return Err(Error::Invalid(

@@ -307,23 +307,50 @@ lease_set! {
 ///
 /// A lease that other leases are in the way of waits for at most the store's
 /// [`lease_timeout`](crate::StoreBuilder::lease_timeout).
+///
+/// # Errors
+///
+/// | [`Error`](crate::Error) | When |
+/// |---|---|
+/// | `TooLarge` | The buffer can never fit the tier's budget |
+/// | `NoRoom`, `Leased` | Other leases or pins were in the way until the timeout |
+/// | `Empty` | A reader finds no data |
+/// | `ReadOnly` | A writer finds memory that was lent for reading |
+/// | `NoSpillDir`, `DiskFull` | What had to make room had nowhere to go |
+/// | `Io`, `Corrupt`, `FileChanged`, `Device` | A move failed, and its source stands |
 impl Buffer {
     /// Leases the buffer on the device for reading, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn read(&self, stream: &Stream) -> Result<ReadLease> {
         self.read_async(stream).wait()
     }
 
     /// Leases the buffer on the device for writing, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn write(&self, stream: &Stream) -> Result<WriteLease> {
         self.write_async(stream).wait()
     }
 
     /// Leases the buffer on the host for reading.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn read_host(&self) -> Result<HostReadLease> {
         self.read_host_async().wait()
     }
 
     /// Leases the buffer on the host for writing.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn write_host(&self) -> Result<HostWriteLease> {
         self.write_host_async().wait()
     }

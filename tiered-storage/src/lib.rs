@@ -45,6 +45,15 @@
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
 //! - **Budgets are reserved at build time,** so nothing calls the driver's allocator afterwards.
 //!   Only stable buffers map and unmap memory, on the store's own thread.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
+//! | `testing` | Injected failures of file I/O |
 
 mod borrow;
 mod buffer;
@@ -81,7 +90,7 @@ pub use builder::StoreBuilder;
 pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
 pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
-    HostBuffer, HostBufferMut, Stream,
+    Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
 };
 pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};

@@ -81,6 +81,10 @@ impl Store {
     ///
     /// A set that fits the budget is placed even if its own buffers must move for that. Threads
     /// that each take their buffers in one call can't deadlock.
+    ///
+    /// # Errors
+    ///
+    /// As for [a single lease](Buffer#leases), with the set's size in place of the buffer's.
     pub fn acquire<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,

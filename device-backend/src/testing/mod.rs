@@ -1,5 +1,9 @@
 //! Tools for testing a backend, or code that uses one.
+//!
+//! [`conformance_tests!`](crate::conformance_tests) checks a backend. The items that this page hides
+//! serve that macro and our own tests. They are no part of the API, and any release may change them.
 
+#[doc(hidden)]
 pub mod conformance;
 mod faults;
 mod faulty;
@@ -10,12 +14,14 @@ use std::{io::Write, process::Command};
 
 pub use faults::{Ability, Call, Faults};
 pub use gate::Gate;
+#[doc(hidden)]
 pub use tmpfs::with_own_tmpfs;
 
 /// Set in a process that [`in_own_process`] has started.
 const MARK: &str = "MEMLANE_TEST_IN_OWN_PROCESS";
 
 /// Says that the current test can't run here, past the test harness's capture of output.
+#[doc(hidden)]
 pub fn skip(reason: impl std::fmt::Display) {
     let test = std::thread::current();
     let line = format!("\nSKIPPED {}: {reason}\n", test.name().unwrap_or("a test"));
@@ -44,6 +50,7 @@ fn mix(n: u64) -> u64 {
 /// In the new process this returns `true`, and the test should go on. In the old one it returns
 /// `false` once the new one has passed, and panics with its output otherwise. `configure` can set
 /// the new process's environment.
+#[doc(hidden)]
 pub fn in_own_process(configure: impl FnOnce(&mut Command)) -> bool {
     if is_own_process() {
         return true;
@@ -64,6 +71,7 @@ fn is_own_process() -> bool {
 }
 
 /// A command that runs only the current test, with its output not captured.
+#[doc(hidden)]
 pub fn rerun_current_test() -> Command {
     let test = std::thread::current();
     let mut command = Command::new(std::env::current_exe().expect("the test binary has a path"));

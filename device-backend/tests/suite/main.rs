@@ -1,5 +1,6 @@
 //! The backend that `MEMLANE_BACKEND` names, through the public API.
 
+mod api;
 mod communicator;
 mod driver_lock;
 mod faults;

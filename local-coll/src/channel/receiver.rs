@@ -25,6 +25,13 @@ pub struct Receiver {
 
 impl Receiver {
     /// Receives into a new vector. `u8` takes any type as its bytes, and another number only its own.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unexpected`](crate::Error::Unexpected) if the message isn't what this end expects,
+    /// which leaves it in the channel. [`Error::Timeout`](crate::Error::Timeout) if none comes in
+    /// time, and [`Error::Died`](crate::Error::Died) or [`Error::Left`](crate::Error::Left) if the
+    /// sender's rank has gone and left none.
     pub fn recv<T: Pod>(&self) -> Result<(TensorSpec, Vec<T>)> {
         self.run(Vec::new(), self.endpoint.timeout)
     }
@@ -39,6 +46,11 @@ impl Receiver {
     }
 
     /// Receives into the start of `data`, with `T` as for [`recv`](Self::recv).
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv). A message that doesn't fit is
+    /// [`Error::Unexpected`](crate::Error::Unexpected) too.
     pub fn recv_into<T: Pod>(&self, data: &mut [T]) -> Result<TensorSpec> {
         self.run(Slice::new(data), self.endpoint.timeout).map(|(spec, _)| spec)
     }

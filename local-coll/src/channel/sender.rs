@@ -22,6 +22,13 @@ pub struct Sender(pub(super) Endpoint<Outlet>);
 impl Sender {
     /// Sends `data`, which has exactly the bytes of `spec`. If `T` is a number other than `u8`, it
     /// must be the spec's type.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid) if `data` doesn't match `spec`,
+    /// [`Error::Timeout`](crate::Error::Timeout) if the channel stays full, and
+    /// [`Error::Died`](crate::Error::Died) or [`Error::Left`](crate::Error::Left) if the receiver's
+    /// rank has gone.
     pub fn send<T: Pod>(&self, spec: &TensorSpec, data: &[T]) -> Result<()> {
         let memory = Slice::new(data);
         memory.check(spec)?;

@@ -152,6 +152,12 @@ impl GroupBuilder {
     }
 
     /// Waits until all ranks have come, in any order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Timeout`] names the ranks that didn't come, and [`Error::Died`] one that died
+    /// meanwhile. [`Error::RankTaken`], [`Error::SizeMismatch`] and [`Error::NotOurs`] mean that
+    /// the name, the rank or the size is wrong.
     pub fn join(self) -> Result<Group> {
         self.join_unless(&|| false)
     }

@@ -1,5 +1,6 @@
 //! Groups through the public API, with real processes.
 
+mod api;
 mod buffers;
 mod checker;
 mod control;

@@ -88,6 +88,11 @@ impl<M: Memory> PoolBuilder<M> {
     }
 
     /// Takes the pool's first memory. A fixed pool never asks the driver for any again.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no size or the settings conflict, [`Error::Device`] if the
+    /// driver has too little memory, and [`Error::Hook`] if the hook refuses the first region.
     pub fn build(self) -> Result<Pool<M>> {
         let Self { device, capacity, limit, step, split_share, hook, supplied, .. } = self;
         let refuse = |why: &str| Err(Error::Invalid(why.into()));

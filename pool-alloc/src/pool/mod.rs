@@ -63,6 +63,10 @@ impl<M: Memory> Pool<M> {
     /// For device memory the caller doesn't wait, unless the pool must grow. If the block is made
     /// of memory that another stream may still touch, `stream` waits for that one. For host memory
     /// the caller may wait, as in [`alloc`](Self::alloc), because a stream doesn't order the CPU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc). A stream of another device is refused.
     #[inline]
     pub fn alloc_on(&self, len: usize, stream: &Stream) -> Result<Block<M>> {
         self.alloc_for(len, Some(stream))
@@ -72,6 +76,11 @@ impl<M: Memory> Pool<M> {
     ///
     /// The caller waits only if every place that fits was freed on a stream that is still busy.
     /// Blocks from this call that only transfers have used never cause that.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if no hole fits and the pool can't grow
+    /// enough. Growing can fail as [`PoolBuilder::build`] can.
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Block<M>> {
         self.alloc_for(len, None)
@@ -114,6 +123,10 @@ impl<M: Memory> Pool<M> {
     }
 
     /// Takes back a block that [`Block::into_raw`] gave up, with its streams and its label.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::BadAddress`](crate::Error::BadAddress) for any other address but zero.
     pub fn take_raw(&self, addr: u64) -> Result<Block<M>> {
         if addr == 0 {
             return self.alloc(0);

@@ -161,6 +161,10 @@ impl Ranges {
     /// Takes `len`, rounded up to the alignment, from the smallest hole that fits.
     ///
     /// A length of zero takes no room and always succeeds.
+    ///
+    /// # Errors
+    ///
+    /// [`RangeError::NoRoom`] if no hole fits.
     #[inline(always)]
     pub fn alloc(&mut self, len: u64) -> Result<Extent, RangeError> {
         // An overflow wraps to zero, so one test sends both rare cases out of line.
@@ -179,6 +183,11 @@ impl Ranges {
     /// What is skipped to reach that offset stays free. The search visits every hole that is long
     /// enough but too badly placed, so prefer [`with_alignment`](Self::with_alignment) when all
     /// extents need the same alignment.
+    ///
+    /// # Errors
+    ///
+    /// [`RangeError::NoRoom`] if no hole fits, and [`RangeError::BadAlignment`] unless `alignment`
+    /// is a power of two.
     pub fn alloc_aligned(&mut self, len: u64, alignment: u64) -> Result<Extent, RangeError> {
         let mask = mask_of(alignment)? | self.mask;
         if len == 0 {

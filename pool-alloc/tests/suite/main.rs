@@ -1,5 +1,6 @@
 //! The tests of `pool-alloc`, through its public API.
 
+mod api;
 mod growth;
 mod insight;
 mod pool;

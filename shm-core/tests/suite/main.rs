@@ -1,6 +1,7 @@
 //! Segments through the public API, with real processes.
 
 mod access;
+mod api;
 mod lifetimes;
 mod peer;
 mod refusals;

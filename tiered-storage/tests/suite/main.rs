@@ -1,5 +1,6 @@
 //! The store through its public API, on the backend that `MEMLANE_BACKEND` names.
 
+mod api;
 mod bad_disks;
 mod budgets;
 mod checkpoint;

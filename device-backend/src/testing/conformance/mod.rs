@@ -1,13 +1,6 @@
 //! What every backend must do. Each check panics if the device fails it.
 //!
-//! [`conformance_tests!`](crate::conformance_tests) makes a `#[test]` of each:
-//!
-//! ```
-//! device_backend::conformance_tests!(device_backend::Device::host());
-//! ```
-//!
-//! Some checks hold a stream while they watch another, so on a device whose frees wait for every
-//! stream, run them with `--test-threads=1`.
+//! The checks are public only for the macro, and are no part of the API.
 
 mod abilities;
 mod ipc;
@@ -27,10 +20,20 @@ use super::{Gate, pattern};
 use crate::{Address, Device, DeviceMemory, Error, Result, Stream};
 
 /// Makes a `#[test]` of every conformance check, on the [`Device`] that the expression gives.
+///
+/// ```
+/// device_backend::conformance_tests!(device_backend::Device::host());
+/// ```
+///
+/// Any later release may add checks, or rename them, so a backend that breaks a documented promise
+/// may begin to fail. Call it in a module of its own, where the tests' names can't clash with yours.
+///
+/// Some checks hold a stream while they watch another, so on a device whose frees wait for every
+/// stream, run them with `--test-threads=1`.
 #[macro_export]
 macro_rules! conformance_tests {
     ($device:expr) => {
-        $crate::conformance_tests!($device;
+        $crate::__conformance_tests!($device;
             every_size_round_trips
             unaligned_copies_touch_only_their_range
             allocations_are_aligned_and_apart
@@ -56,6 +59,12 @@ macro_rules! conformance_tests {
             wrong_handles_are_refused
         );
     };
+}
+
+/// The inside of `conformance_tests!`, and no part of the API.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __conformance_tests {
     ($device:expr; $($check:ident)*) => {
         $(#[test]
         fn $check() -> $crate::Result<()> {
