@@ -99,6 +99,11 @@ impl Device {
     }
 
     /// Allocates zeroed, page-aligned, pinned host memory. Forked children don't inherit it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the host has too little, and
+    /// [`Error::Driver`](crate::Error::Driver) if the driver can't pin it.
     pub fn pinned(&self, len: usize) -> Result<PinnedMemory> {
         let mut mapping = Mapping::new(len.max(1))?;
         mapping.make_resident()?;
@@ -207,7 +212,7 @@ impl PinnedMemory {
 
     /// The first byte's address, without borrowing the bytes: for code that divides the memory
     /// among threads and streams, and keeps them apart itself.
-    pub fn base(&self) -> *mut u8 {
+    pub fn host_ptr(&self) -> *mut u8 {
         self.0.pin().host.as_ptr()
     }
 }
@@ -229,7 +234,7 @@ impl DerefMut for PinnedMemory {
 // SAFETY: forwards to `Registered`.
 unsafe impl HostBuffer for PinnedMemory {
     fn as_ptr(&self) -> *const u8 {
-        self.base()
+        self.host_ptr()
     }
 
     fn len(&self) -> usize {

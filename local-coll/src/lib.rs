@@ -46,6 +46,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 
 mod board;
 mod call;
@@ -55,6 +56,7 @@ mod device;
 mod element;
 mod engine;
 mod error;
+mod fallback;
 mod group;
 mod heap;
 mod interrupt;
@@ -63,6 +65,7 @@ mod kernels;
 mod member;
 mod names;
 mod network;
+mod packed_handle;
 mod queue;
 mod span;
 mod split;
@@ -74,10 +77,12 @@ pub use bytemuck::Pod;
 pub use channel::{Channel, Receiver, Sender, TensorSpec};
 pub use device::OnStream;
 pub use device_backend::{
-    DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, Error as DeviceError, Stream,
+    self, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
+    Error as DeviceError, RawStream, Stream,
 };
 pub use element::{Element, Op};
 pub use error::{Error, Result};
+pub use fallback::{Fallback, FallbackKind};
 pub use group::{Group, Within};
 pub use half::{bf16, f16};
 pub use heap::GroupBuffer;

@@ -157,6 +157,11 @@ impl StoreBuilder {
     }
 
     /// Reserves the budgets and the ring, and tries the spill directories out.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if a budget or the ring can't be allocated, [`Error::Io`] if a spill
+    /// directory can't be used, and [`Error::Invalid`] for a setting that can't.
     pub fn build(self) -> Result<Store> {
         if self.policies[Tier::File as usize].is_some() {
             return Err(Error::Invalid(
@@ -173,7 +178,7 @@ impl StoreBuilder {
         let stable = self.stable_budget.min(1 << 60);
         let look_ahead = self.look_ahead.unwrap_or(((on_device + stable) / 4).min(128 << 20));
         let settings = Settings {
-            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.base()) },
+            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.host_ptr()) },
             can_spill: disk.can_spill(),
             direct: disk.direct.clone(),
             look_ahead: look_ahead.min((on_device + stable) / 2),

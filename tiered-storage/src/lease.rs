@@ -250,39 +250,52 @@ impl DerefMut for HostWriteLease {
 // SAFETY: as in `deref_mut`.
 unsafe impl HostBufferMut for HostWriteLease {}
 
-/// Keeps several buffers on the device, as a [`ReadLease`] or a [`WriteLease`] on each would.
-#[derive(Debug)]
-pub struct LeaseSet(Held);
+macro_rules! lease_set {
+    ($(#[$doc:meta])* $name:ident, $access:expr) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(Held);
 
-impl LeaseSet {
-    pub(crate) fn request<'a>(
-        shared: &Arc<Shared>,
-        buffers: impl IntoIterator<Item = &'a Buffer>,
-        access: Access,
-        stream: &Stream,
-    ) -> Pending<Self> {
-        Held::request(shared, buffers, access, Some(stream), Self)
-    }
+        impl $name {
+            pub(crate) fn request<'a>(
+                shared: &Arc<Shared>,
+                buffers: impl IntoIterator<Item = &'a Buffer>,
+                stream: &Stream,
+            ) -> Pending<Self> {
+                Held::request(shared, buffers, $access, Some(stream), Self)
+            }
 
-    /// How many buffers were named.
-    pub fn len(&self) -> usize {
-        self.0.places.len()
-    }
+            /// How many buffers were named.
+            pub fn len(&self) -> usize {
+                self.0.places.len()
+            }
 
-    /// Whether none was.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
+            /// Whether none was.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
 
-    /// The address of the buffer that was named at `index`.
-    pub fn ptr(&self, index: usize) -> Option<DevicePtr> {
-        self.0.device_span(index).map(|(ptr, _)| ptr)
-    }
+            /// The address of the buffer that was named at `index`.
+            pub fn ptr(&self, index: usize) -> Option<DevicePtr> {
+                self.0.device_span(index).map(|(ptr, _)| ptr)
+            }
 
-    /// Each buffer's address and length, in the order in which they were named.
-    pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
-        (0..self.len()).filter_map(|index| self.0.device_span(index))
-    }
+            /// Each buffer's address and length, in the order in which they were named.
+            pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
+                (0..self.len()).filter_map(|index| self.0.device_span(index))
+            }
+        }
+    };
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for reading, as a [`ReadLease`] on each would.
+    LeaseSet, Access::Read
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for its holder alone, as a [`WriteLease`] on each would.
+    WriteLeaseSet, Access::Write
 }
 
 /// # Leases
@@ -294,23 +307,50 @@ impl LeaseSet {
 ///
 /// A lease that other leases are in the way of waits for at most the store's
 /// [`lease_timeout`](crate::StoreBuilder::lease_timeout).
+///
+/// # Errors
+///
+/// | [`Error`](crate::Error) | When |
+/// |---|---|
+/// | `TooLarge` | The buffer can never fit the tier's budget |
+/// | `NoRoom`, `Leased` | Other leases or pins were in the way until the timeout |
+/// | `Empty` | A reader finds no data |
+/// | `ReadOnly` | A writer finds memory that was lent for reading |
+/// | `NoSpillDir`, `DiskFull` | What had to make room had nowhere to go |
+/// | `Io`, `Corrupt`, `FileChanged`, `Device` | A move failed, and its source stands |
 impl Buffer {
     /// Leases the buffer on the device for reading, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn read(&self, stream: &Stream) -> Result<ReadLease> {
         self.read_async(stream).wait()
     }
 
     /// Leases the buffer on the device for writing, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn write(&self, stream: &Stream) -> Result<WriteLease> {
         self.write_async(stream).wait()
     }
 
     /// Leases the buffer on the host for reading.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn read_host(&self) -> Result<HostReadLease> {
         self.read_host_async().wait()
     }
 
     /// Leases the buffer on the host for writing.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
     pub fn write_host(&self) -> Result<HostWriteLease> {
         self.write_host_async().wait()
     }

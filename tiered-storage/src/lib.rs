@@ -45,6 +45,15 @@
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
 //! - **Budgets are reserved at build time,** so nothing calls the driver's allocator afterwards.
 //!   Only stable buffers map and unmap memory, on the store's own thread.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs |
+//! | `rocm` | AMD GPUs. Building needs HIP's headers |
+//! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
+//! | `testing` | Injected failures of file I/O |
 
 mod borrow;
 mod buffer;
@@ -80,13 +89,13 @@ pub use buffer::{Buffer, BufferId, PinGuard};
 pub use builder::StoreBuilder;
 pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
 pub use device_backend::{
-    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, Failed,
-    HostBuffer, HostBufferMut, Stream,
+    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
+    Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
 };
 pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
-pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease};
+pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet};
 pub use plan::Plan;
 pub use policy::Policy;
 pub use spans::Transfer;
@@ -98,6 +107,9 @@ pub use tier::Tier;
 
 /// Work that has been submitted to a store. Await it, or `wait()` for it.
 pub type Pending<T> = device_backend::Pending<T, Error>;
+
+/// An error that hands back what the failed call had taken. `?` turns it into an [`Error`].
+pub type Failed<T> = device_backend::Failed<T, Error>;
 
 /// Ignores poison: what these locks guard is whole between any two statements that can panic.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

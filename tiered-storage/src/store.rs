@@ -5,11 +5,11 @@ use std::{fmt, fs::File, path::Path, sync::Arc};
 use device_backend::{Device, Stream};
 
 use crate::{
-    Buffer, Error, LeaseSet, Pending, Result, Stats, StoreBuilder, Tier,
+    Buffer, Error, LeaseSet, Pending, Result, Stats, StoreBuilder, Tier, WriteLeaseSet,
     disk::FileCopy,
     scheduler::Origin,
     shared::{Shared, reply_with},
-    state::{Access, Goal},
+    state::Goal,
     stats::Usage,
 };
 
@@ -81,12 +81,16 @@ impl Store {
     ///
     /// A set that fits the budget is placed even if its own buffers must move for that. Threads
     /// that each take their buffers in one call can't deadlock.
+    ///
+    /// # Errors
+    ///
+    /// As for [a single lease](Buffer#leases), with the set's size in place of the buffer's.
     pub fn acquire<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,
         stream: &Stream,
     ) -> Pending<LeaseSet> {
-        LeaseSet::request(&self.0, buffers, Access::Read, stream)
+        LeaseSet::request(&self.0, buffers, stream)
     }
 
     /// [`acquire`](Self::acquire), for writing.
@@ -94,8 +98,8 @@ impl Store {
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,
         stream: &Stream,
-    ) -> Pending<LeaseSet> {
-        LeaseSet::request(&self.0, buffers, Access::Write, stream)
+    ) -> Pending<WriteLeaseSet> {
+        WriteLeaseSet::request(&self.0, buffers, stream)
     }
 
     /// [`Buffer::move_to`] for several buffers, which must fit the tier together. If it fails, each
@@ -132,7 +136,7 @@ impl Store {
         let (mut stats, disk) = (self.0.lock().stats(), &self.0.disk);
         stats.tiers[Tier::File as usize] =
             Usage { used: disk.spilled_bytes(), peak: disk.spilled_peak(), budget: disk.quota() };
-        stats.ring_bytes = disk.ring_bytes() as u64;
+        stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats
     }

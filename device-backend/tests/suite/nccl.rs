@@ -51,15 +51,24 @@ struct Rank {
 fn on_two_ranks(body: impl FnOnce(&mut Rank) -> Result<()>) -> Result<()> {
     let Some(device) = gpu() else { return Ok(()) };
     let (device, faults) = Faults::wrap(&device);
-    let (mut id, mut child) = ([0; _], None);
-    if env::var_os(SECOND_RANK).is_some() {
-        io::stdin().read_exact(&mut id).unwrap();
+    let mut child = None;
+    let id = if env::var_os(SECOND_RANK).is_some() {
+        let mut bytes = [0; 128];
+        io::stdin().read_exact(&mut bytes).unwrap();
+        device_backend::CommunicatorId::from_bytes(&bytes)?
     } else {
-        id = device.communicator_id()?;
+        let id = device.communicator_id()?;
         let mut command = rerun_current_test();
         command.env(SECOND_RANK, "1").env("NCCL_HOSTID", "second").stdin(Stdio::piped());
-        child.insert(command.spawn().unwrap()).stdin.as_ref().unwrap().write_all(&id).unwrap();
-    }
+        child
+            .insert(command.spawn().unwrap())
+            .stdin
+            .as_ref()
+            .unwrap()
+            .write_all(id.as_bytes())
+            .unwrap();
+        id
+    };
     let rank = usize::from(child.is_none());
     let communicator = device.communicator(&id, rank, 2, LONG)?;
     await_join(&device, &communicator)?;
@@ -172,7 +181,7 @@ fn a_peer_that_never_comes_times_out() -> Result<()> {
     let start = Instant::now();
     let joined =
         await_join(&device, &device.communicator(&device.communicator_id()?, 0, 2, SHORT)?);
-    assert!(matches!(joined, Err(Error::TimedOut { .. })), "{joined:?}");
+    assert!(matches!(joined, Err(Error::Timeout { .. })), "{joined:?}");
     assert!(start.elapsed() < 10 * SHORT, "{:?}", start.elapsed());
     Ok(())
 }
@@ -183,7 +192,7 @@ fn a_peer_that_never_launches_times_out() -> Result<()> {
         if rank.rank == 0 {
             let (dst, start) = (rank.put(&[0])?, Instant::now());
             let launched = rank.launch(&[Recv { dst: dst.ptr(), len: 1, peer: 1 }], SHORT);
-            assert!(matches!(launched, Err(Error::TimedOut { .. })), "{launched:?}");
+            assert!(matches!(launched, Err(Error::Timeout { .. })), "{launched:?}");
             assert!(start.elapsed() < 20 * SHORT, "{:?}", start.elapsed());
             rank.stream.synchronize()?;
         }

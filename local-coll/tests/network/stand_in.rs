@@ -171,7 +171,7 @@ impl End {
         })?;
         for (dst, sources, count, dtype, op) in reductions {
             // SAFETY: the caller vouches for `dst`, and the last function below owns the sources.
-            unsafe { stream.reduce_raw(Reduction { dst, sources: &sources, count, dtype, op }) }?;
+            unsafe { stream.reduce_raw(Reduction::new(dst, &sources, count, dtype, op)) }?;
         }
         let progress = self.progress.clone();
         stream.call(move || {
@@ -333,7 +333,7 @@ impl Frame {
 // and end once `is_aborted` is set.
 unsafe impl Collectives for StandIn {
     fn unique_id(&self) -> Result<CommunicatorId> {
-        Ok(std::array::from_fn(|_| fastrand::u8(..)))
+        CommunicatorId::from_bytes(&fastrand::u128(..).to_le_bytes())
     }
 
     fn check_reduction(&self, dtype: DType, op: Op) -> Result<()> {

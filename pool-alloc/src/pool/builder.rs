@@ -88,6 +88,11 @@ impl<M: Memory> PoolBuilder<M> {
     }
 
     /// Takes the pool's first memory. A fixed pool never asks the driver for any again.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no size or the settings conflict, [`Error::Device`] if the
+    /// driver has too little memory, and [`Error::Hook`] if the hook refuses the first region.
     pub fn build(self) -> Result<Pool<M>> {
         let Self { device, capacity, limit, step, split_share, hook, supplied, .. } = self;
         let refuse = |why: &str| Err(Error::Invalid(why.into()));
@@ -124,7 +129,7 @@ impl<M: Memory> PoolBuilder<M> {
         let asked = capacity.unwrap_or(0);
         let capacity =
             Some(round(asked)).filter(|&it| it < 1 << 63).ok_or_else(|| too_large(asked, unit))?;
-        let stats = Stats { limit: limit.map_or(capacity, round), ..Stats::default() };
+        let stats = Stats::new(limit.map_or(capacity, round));
         let source = match page {
             Some(_) => Source::Mapped(Addresses::reserve(&device, stats.limit, unit)?),
             None => Source::Separate(allocate_aligned::<M>),
