@@ -106,6 +106,7 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 /// - [`sync_stream`](Self::sync_stream) and [`sync_event`](Self::sync_event) return, even with an
 ///   error, only when the work that they wait for can no longer touch memory.
 /// - Work that fails after it was queued makes every later wait for it fail.
+/// - No wait unwinds.
 /// - An allocation is aligned to 256 bytes, overlaps no other, and is valid until it is freed.
 ///
 /// Callers of the `unsafe` methods pass only handles that this backend made or accepted and that

@@ -3,10 +3,7 @@
 //! A driver's own callbacks won't do: they hold the stream up, may not call the driver, and are
 //! skipped after a failure, which would leave a waiter asleep.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::mpsc,
-};
+use std::sync::mpsc;
 
 use crate::{Event, Result, sync};
 
@@ -23,7 +20,7 @@ impl Completions {
             for (event, callback) in inbox {
                 let outcome = event.wait();
                 // One caller's panic must not strand the callbacks behind it.
-                let _ = catch_unwind(AssertUnwindSafe(|| callback(outcome)));
+                crate::contain(|| callback(outcome));
             }
         })?;
         Ok(Self(queue))

@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use crate::{
@@ -58,13 +58,23 @@ impl Device {
     }
 
     pub(crate) fn take_event(&self) -> Result<RawEvent> {
-        let spare = lock(&self.0.spare_events).pop();
+        let spare = self.spare_events().and_then(|mut spare| spare.pop());
         spare.map_or_else(|| self.backend().create_event(), Ok)
     }
 
     /// Takes back an event that nothing names any more. It need not have passed.
     pub(crate) fn return_event(&self, event: RawEvent) {
-        lock(&self.0.spare_events).push(event);
+        match self.spare_events() {
+            Some(mut spare) => spare.push(event),
+            // SAFETY: this backend made the event, and nothing names it.
+            None => _ = unsafe { self.backend().destroy_event(event) },
+        }
+    }
+
+    /// A forked child may have inherited the host's list locked. It can't use a GPU at all.
+    fn spare_events(&self) -> Option<MutexGuard<'_, Vec<RawEvent>>> {
+        let spare = &self.0.spare_events;
+        if self.is_host() { spare.try_lock().ok() } else { Some(lock(spare)) }
     }
 }
 

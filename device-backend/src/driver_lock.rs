@@ -27,7 +27,11 @@ use std::{
 use crate::{Error, Result, fork, sync};
 
 /// A re-entrant lock of the application's own.
-pub trait DriverLock: Send + Sync + 'static {
+///
+/// # Safety
+///
+/// No two threads may hold it at once: pools rely on that to grow. Neither method may unwind.
+pub unsafe trait DriverLock: Send + Sync + 'static {
     /// Blocks until this thread holds the lock. The thread may hold it already.
     fn lock(&self);
 
@@ -103,7 +107,8 @@ impl Holder {
     }
 }
 
-impl DriverLock for Reentrant {
+// SAFETY: `HOLDER` names the one thread that holds it.
+unsafe impl DriverLock for Reentrant {
     fn lock(&self) {
         // SAFETY: always safe. Unlike `thread::current`, it works in thread-local destructors.
         let thread = unsafe { libc::pthread_self() };

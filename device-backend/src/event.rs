@@ -51,7 +51,7 @@ impl Event {
         if self.0.outcome.get().is_some() {
             return true;
         }
-        let Some(raw) = self.0.raw else { return false };
+        let Some(raw) = self.0.raw.filter(|_| self.may_ask()) else { return false };
         // SAFETY: the event is alive.
         match unsafe { self.0.stream.device().backend().query_event(raw) } {
             Ok(false) => return false,
@@ -73,7 +73,13 @@ impl Event {
         self.0.outcome.get().unwrap_or_else(|| self.sleep()).clone()
     }
 
+    /// A GPU's driver refuses calls from a host function, and a refusal says nothing of the work.
+    fn may_ask(&self) -> bool {
+        self.0.stream.device().is_host() || !crate::in_host_function()
+    }
+
     fn sleep(&self) -> &Result<()> {
+        assert!(self.may_ask(), "a host function can't wait for a GPU's work");
         let backend = self.0.stream.device().backend();
         // SAFETY: both handles are alive.
         self.settle(unsafe {

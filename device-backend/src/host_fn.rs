@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
@@ -61,7 +60,7 @@ impl Stream {
     /// memory and leases. If it panics, every wait for work behind it, on any stream, fails with
     /// [`Error::Panicked`].
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.queue_host_fn(|| catch_unwind(AssertUnwindSafe(function)).is_ok())
+        self.queue_host_fn(|| crate::contain(function).is_some())
     }
 
     /// `succeeds` must not unwind.

@@ -65,6 +65,7 @@ mod mapping;
 mod nccl;
 mod op;
 mod operation;
+mod panics;
 mod pending;
 mod pinned;
 mod reclaim;
@@ -96,6 +97,8 @@ pub use host_fn::in_host_function;
 pub use ipc::{Exported, Imported, IpcHandle};
 pub use op::Op;
 pub use operation::Operation;
+#[doc(hidden)]
+pub use panics::contain;
 pub use pending::{Completer, Pending};
 pub use pinned::{PinnedMemory, Registered, Registration};
 pub use reclaim::{drop_later, freeing_later};

@@ -16,6 +16,8 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    /// The process that has it, if forked children don't. In one, its addresses may be another's.
+    only_in: Option<u32>,
 }
 
 // SAFETY: a mapping is plain memory that belongs to no thread.
@@ -62,7 +64,7 @@ impl Mapping {
             }
             NonNull::new_unchecked(start.byte_add(head).cast())
         };
-        Ok(Self { base, len })
+        Ok(Self { base, len, only_in: None })
     }
 
     /// Takes back what [`into_raw`](Self::into_raw) gave.
@@ -72,7 +74,7 @@ impl Mapping {
     /// `base` and `len` must be those of such a mapping, which nothing else owns.
     pub(crate) unsafe fn from_raw(base: *mut u8, len: usize) -> Self {
         // SAFETY: a mapping's base is not null.
-        Self { base: unsafe { NonNull::new_unchecked(base) }, len }
+        Self { base: unsafe { NonNull::new_unchecked(base) }, len, only_in: None }
     }
 
     pub(crate) fn into_raw(self) -> *mut u8 {
@@ -90,6 +92,7 @@ impl Mapping {
         const LEAST_SHARE: usize = 128 << 20;
         self.advise(0, self.len, libc::MADV_DONTFORK)
             .map_err(|error| Error::system("madvise", &error))?;
+        self.only_in = Some(std::process::id());
 
         let cores = thread::available_parallelism().map_or(1, NonZero::get).min(8);
         let share = (self.len / cores).max(LEAST_SHARE).next_multiple_of(HUGE_PAGE);
@@ -137,6 +140,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if self.only_in.is_some_and(|owner| owner != std::process::id()) {
+            return;
+        }
         // SAFETY: the mapping is ours, and whatever borrowed it has ended.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }

@@ -12,7 +12,6 @@
 use std::{
     cell::Cell,
     mem,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Condvar, Mutex, MutexGuard, mpsc},
     thread,
 };
@@ -149,7 +148,7 @@ fn hand_over(free: Free) {
             let inbox = lock(&RECLAIMER).as_mut().and_then(|it| it.inbox.take());
             for free in inbox.into_iter().flatten() {
                 // An owner's destructor is the user's code.
-                let _ = catch_unwind(AssertUnwindSafe(free));
+                crate::contain(free);
             }
         });
         reclaimer.is_started = thread.is_ok();

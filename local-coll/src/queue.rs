@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread,
 };
@@ -67,11 +66,11 @@ impl Group {
         let ((pending, completer), timeouts) = (Pending::channel(), (self.timeout, self.within));
         let job: Job = Box::new(move |group| {
             (group.timeout, group.within) = timeouts;
-            let run = AssertUnwindSafe(|| calls(group, &mut buffers));
-            let result = catch_unwind(run).unwrap_or_else(|_| {
-                let _: Result<()> = group.call(|_| Err(DeviceError::Panicked.into()));
-                Err(DeviceError::Panicked.into())
-            });
+            let result =
+                device_backend::contain(|| calls(group, &mut buffers)).unwrap_or_else(|| {
+                    let _: Result<()> = group.call(|_| Err(DeviceError::Panicked.into()));
+                    Err(DeviceError::Panicked.into())
+                });
             Box::new(move || match result {
                 Ok(()) => completer.complete(Ok(buffers)),
                 Err(error) => completer.complete(Err(Failed::new(error, buffers))),

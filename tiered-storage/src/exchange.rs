@@ -69,6 +69,9 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail(device_backend::Error::Panicked.into());
+        }
         let outcome = mem::replace(&mut *lock(&self.outcome), Ok(()));
         if let Some(finish) = lock(&self.finish).take() {
             finish(outcome);

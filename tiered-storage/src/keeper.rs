@@ -3,7 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::BinaryHeap,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Instant,
@@ -52,11 +51,11 @@ impl Inbox {
                 };
                 // Both kinds of work can reach a waker, whose panic must not end the thread.
                 match message {
-                    Ok(Message::Task(task)) => _ = catch_unwind(AssertUnwindSafe(task)),
+                    Ok(Message::Task(task)) => _ = device_backend::contain(task),
                     Ok(Message::Alarm(at)) => alarms.push(Reverse(at)),
                     Err(RecvTimeoutError::Timeout) => {
                         alarms.pop();
-                        let _ = catch_unwind(AssertUnwindSafe(&on_alarm));
+                        device_backend::contain(&on_alarm);
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }

@@ -1,10 +1,6 @@
 //! An outcome that is set once, and the callbacks that wait for it.
 
-use std::{
-    mem,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Mutex,
-};
+use std::{mem, sync::Mutex};
 
 use crate::{Result, lock};
 
@@ -47,7 +43,7 @@ impl<T: Clone> Latch<T> {
         drop(state);
         for waiter in waiters {
             // One user's panicking waker must not strand the others.
-            let _ = catch_unwind(AssertUnwindSafe(|| waiter(outcome.clone())));
+            device_backend::contain(|| waiter(outcome.clone()));
         }
     }
 }

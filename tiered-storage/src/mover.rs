@@ -148,12 +148,14 @@ impl Shared {
                 listed.push(copy);
             }
         }
+        // SAFETY: as above.
+        let queued = unsafe { stream.copy_spans_raw(&listed) };
         if count > 64 && !self.device.has_kernels() {
             let reason = format!("{} has no kernels", self.device.description());
-            self.disk.fallbacks.note(FallbackKind::CopyLoop, reason);
+            // A subscriber's panic would hand the spans back while their copies run.
+            device_backend::contain(|| self.disk.fallbacks.note(FallbackKind::CopyLoop, reason));
         }
-        // SAFETY: as above.
-        unsafe { stream.copy_spans_raw(&listed) }
+        queued
     }
 
     fn zero_on_host(self: &Arc<Self>, job: Job) {

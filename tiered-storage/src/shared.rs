@@ -2,7 +2,6 @@
 
 use std::{
     ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex, MutexGuard},
 };
 
@@ -68,7 +67,7 @@ impl Shared {
         });
         for effect in effects {
             // One user's panicking waker or destructor must not strand the others' leases.
-            let _ = catch_unwind(AssertUnwindSafe(|| match effect {
+            device_backend::contain(|| match effect {
                 Effect::Launch(job) => self.launch(job),
                 Effect::Alarm(at) => self.keeper.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
@@ -88,7 +87,7 @@ impl Shared {
                     self.keeper.run(move || this.unmap_retired());
                 }
                 Effect::Drop(value) => drop(value),
-            }));
+            });
         }
     }
 

@@ -29,7 +29,7 @@ use crate::{
     mapping,
     nccl::Nccl,
     sync,
-    vendor::{ByHandle, Handles, checked},
+    vendor::{ByHandle, Handles, checked, outlast_exit},
 };
 
 const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
@@ -71,7 +71,9 @@ impl Cuda {
     fn wait(&self, wait: impl FnOnce(&Driver) -> Result<()>) -> Result<()> {
         // SAFETY: no precondition.
         let wait_for_all = |d: &Driver| unsafe { checked!(d, cuCtxSynchronize()) };
-        self.context.enter(wait).inspect_err(|_| _ = self.context.enter(wait_for_all))
+        self.context
+            .enter(wait)
+            .inspect_err(|_| _ = self.context.enter(wait_for_all).inspect_err(|_| outlast_exit()))
     }
 }
 

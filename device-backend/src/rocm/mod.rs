@@ -28,7 +28,7 @@ use crate::{
     backend::{Backend, Collectives, HostFn, Ipc, RawEvent, VirtualMemory},
     nccl::Nccl,
     sync::{self, lock},
-    vendor::{ByHandle, Handles, checked},
+    vendor::{ByHandle, Handles, checked, outlast_exit},
 };
 
 /// The variable that names ROCm's folder, and where that is otherwise.
@@ -81,7 +81,9 @@ impl Rocm {
     fn wait(&self, wait: impl FnOnce(&Runtime) -> Result<()>) -> Result<()> {
         // SAFETY: no precondition.
         let wait_for_all = |hip: &Runtime| unsafe { checked!(hip, hipDeviceSynchronize()) };
-        self.gpu.enter(wait).inspect_err(|_| _ = self.gpu.enter(wait_for_all))
+        self.gpu
+            .enter(wait)
+            .inspect_err(|_| _ = self.gpu.enter(wait_for_all).inspect_err(|_| outlast_exit()))
     }
 
     fn destroy_idle_streams(&self, hip: &Runtime) -> Result<()> {

@@ -26,7 +26,8 @@ const RECV: Operation = Operation::Recv { dst: DevicePtr::new(0), len: 1, peer: 
 #[derive(Default)]
 pub(crate) struct Theirs(Mutex<Vec<ThreadId>>, Condvar);
 
-impl DriverLock for Theirs {
+// SAFETY: one thread at a time holds it.
+unsafe impl DriverLock for Theirs {
     fn lock(&self) {
         let me = thread::current().id();
         let is_taken = |holds: &mut Vec<_>| holds.last().is_some_and(|&holder| holder != me);

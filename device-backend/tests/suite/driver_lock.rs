@@ -50,7 +50,8 @@ fn an_installed_lock_guards_every_allocation_and_free() -> Result<()> {
     static LOCKS: AtomicUsize = AtomicUsize::new(0);
     static UNLOCKS: AtomicUsize = AtomicUsize::new(0);
     struct Counting;
-    impl DriverLock for Counting {
+    // SAFETY: only one thread of this process takes it.
+    unsafe impl DriverLock for Counting {
         fn lock(&self) {
             LOCKS.fetch_add(1, SeqCst);
         }

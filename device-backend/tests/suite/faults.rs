@@ -53,3 +53,28 @@ fn a_refused_registration_hands_the_memory_back() -> Result<()> {
     assert_eq!(device.register(vec![1, 2]).unwrap_err().into_inner(), Some(vec![1, 2]));
     Ok(())
 }
+
+#[test]
+fn a_panic_that_panics_again_as_it_is_dropped_strands_no_work() -> Result<()> {
+    struct Bomb;
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::panic_any(Bomb);
+        }
+    }
+
+    let device = Device::auto()?;
+    let stream = device.stream()?;
+    stream.after(|_| std::panic::panic_any(Bomb));
+    device_backend::drop_later(Bomb);
+    let (dropped, is_dropped) = std::sync::mpsc::channel::<()>();
+    device_backend::drop_later(dropped);
+    let upload = stream.upload(device.pinned(9)?, device.alloc(9)?);
+    assert!(upload.wait_timeout(std::time::Duration::from_secs(20)) && is_dropped.recv().is_err());
+    upload.wait()?;
+
+    stream.call(|| std::panic::panic_any(Bomb))?;
+    assert_eq!(stream.synchronize(), Err(Error::Panicked));
+    Ok(())
+}

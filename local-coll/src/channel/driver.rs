@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    panic::{AssertUnwindSafe, catch_unwind},
     ptr,
     sync::{Arc, Mutex, mpsc},
     thread,
@@ -200,7 +199,7 @@ fn serve(inbox: &mpsc::Receiver<Task>) {
         for (Task { work, hub, .. }, result) in ended.drain(..) {
             drop(hub);
             // A waker or a destructor is the caller's code.
-            let _ = catch_unwind(AssertUnwindSafe(|| work.finish(result)));
+            device_backend::contain(|| work.finish(result));
         }
     }
 }

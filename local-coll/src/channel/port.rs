@@ -3,7 +3,6 @@
 use std::{
     borrow::Borrow,
     collections::VecDeque,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -184,9 +183,9 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     #[inline]
     pub(super) fn poll(&mut self) -> Result<Progress> {
         // It runs the caller's `as_ref` or `as_mut`, and perhaps a backend of theirs.
-        let advanced = catch_unwind(AssertUnwindSafe(|| self.advance()));
+        let advanced = device_backend::contain(|| self.advance());
         advanced
-            .unwrap_or_else(|_| Err(DeviceError::Panicked.into()))
+            .unwrap_or_else(|| Err(DeviceError::Panicked.into()))
             .map_err(|error| self.fail(error))
     }
 
@@ -258,7 +257,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     pub(super) fn fail(&mut self, error: Error) -> Error {
         let Some(ticket) = self.ticket.take() else { return error };
         // The rest happens even if the holder of a caller's slice panics again.
-        let _ = catch_unwind(AssertUnwindSafe(|| self.transfer.settle()));
+        device_backend::contain(|| self.transfer.settle());
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
         let has_turn = state.line.front() == Some(&ticket);

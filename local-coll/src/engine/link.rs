@@ -176,9 +176,14 @@ impl Link {
     }
 
     pub(super) fn idle(&mut self, leader: usize) -> Result<()> {
+        let began = std::time::Instant::now();
         self.patience.begin_call(Duration::MAX);
         let waited = self.board.idle(self.step.wrapping_add(1), leader, &mut self.patience);
-        waited.map_err(|stop| self.explain(stop))
+        waited.map_err(|stop| match stop {
+            // Only an interruption ends an idle so. No rank is behind, so the last step stands.
+            Stop::GaveUp => Error::Timeout { missing: vec![self.rank], waited: began.elapsed() },
+            Stop::Trouble(_) => self.explain(stop),
+        })
     }
 
     /// Only for a rank that has a step of its call ahead of it, which no peer can have passed.

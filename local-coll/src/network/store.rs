@@ -1,11 +1,6 @@
 //! One group's records in a rendezvous, through calls that block and can be given up.
 
-use std::{
-    fmt, io,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, io, sync::Arc, time::Duration};
 
 use super::{Deadline, Rendezvous, doze};
 use crate::{Error, Pending, Result, error::failed, names::digest};
@@ -69,7 +64,7 @@ impl Store {
     ) -> Result<T> {
         let (answer, completer) = Pending::<_, Error>::channel();
         let task = Box::pin(async move { completer.complete(Ok(call.await)) });
-        let _ = catch_unwind(AssertUnwindSafe(|| self.rendezvous.spawn(task)));
+        device_backend::contain(|| self.rendezvous.spawn(task));
         while !answer.wait_timeout(TICK) {
             go_on()?;
         }

@@ -284,7 +284,8 @@ struct OwnLock(Mutex<(libc::pid_t, usize)>, Condvar);
 
 static OWN_LOCK_USES: AtomicU64 = AtomicU64::new(0);
 
-impl DriverLock for OwnLock {
+// SAFETY: one thread at a time holds it.
+unsafe impl DriverLock for OwnLock {
     fn lock(&self) {
         // SAFETY: it takes no argument.
         let thread = unsafe { libc::gettid() };

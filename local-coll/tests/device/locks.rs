@@ -21,7 +21,8 @@ use crate::{
 #[derive(Default)]
 struct Theirs(Mutex<Vec<ThreadId>>, Condvar);
 
-impl DriverLock for Theirs {
+// SAFETY: one thread at a time holds it.
+unsafe impl DriverLock for Theirs {
     fn lock(&self) {
         let id = thread::current().id();
         let is_taken = |holds: &mut Vec<_>| holds.last().is_some_and(|&holder| holder != id);

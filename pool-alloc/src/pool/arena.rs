@@ -31,6 +31,8 @@ pub(super) struct Arena {
     pub(super) raw: Mutex<HashMap<u64, Claim>>,
     books: Lock<Books>,
     refused_waits: AtomicU64,
+    #[cfg(feature = "shm")]
+    pub(super) birth: shm_core::fork::Birth,
 }
 
 impl Arena {
@@ -42,6 +44,8 @@ impl Arena {
             raw: Mutex::default(),
             books: Lock::new(books),
             refused_waits: 0.into(),
+            #[cfg(feature = "shm")]
+            birth: shm_core::fork::Birth::now(),
         }
     }
 

@@ -89,6 +89,13 @@ impl<M: Memory> Pool<M> {
     /// Not inlined, so that the block is written once, into the caller's own place for it.
     #[inline(never)]
     fn alloc_for(&self, len: usize, home: Option<&Stream>) -> Result<Block<M>> {
+        // Its parent would hand the same shared memory out again.
+        #[cfg(feature = "shm")]
+        if M::HOST_VISIBLE && self.arena.birth.is_inherited() {
+            return Err(Error::Invalid(
+                "a forked child can't allocate from its parent's pool".into(),
+            ));
+        }
         let ordered = home.filter(|_| !M::HOST_VISIBLE);
         if home.is_none_or(|stream| *stream.device() == self.arena.device)
             && let Some(claim) = self.arena.alloc_quickly(len, home, ordered)

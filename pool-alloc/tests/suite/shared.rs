@@ -256,3 +256,21 @@ fn a_forked_child_cannot_export_its_parents_block() -> Outcome {
     assert!(reader.read_exact(&mut [0]).is_err(), "the parent's drop can't revoke that handle");
     Ok(())
 }
+
+#[test]
+fn a_forked_child_cannot_allocate_from_its_parents_pool() -> Outcome {
+    if !in_own_process(|_| {}) {
+        return Ok(());
+    }
+    let (pool, mut status) = (Pool::shared(&Device::host()).capacity(4096).build()?, -1);
+    // SAFETY: no other thread holds a lock that the child takes.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit(pool.alloc(100).is_ok().into()),
+            child => libc::waitpid(child, &raw mut status, 0),
+        }
+    };
+    assert_eq!(status, 0);
+    pool.alloc(100)?;
+    Ok(())
+}

@@ -6,7 +6,6 @@
 use std::{
     collections::BTreeMap,
     io,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -173,8 +172,7 @@ impl Drop for Workers {
 impl Shared {
     fn work(&self) {
         while let Some((id, task)) = self.next() {
-            let outcome =
-                catch_unwind(AssertUnwindSafe(|| task.run())).unwrap_or(Err(Error::Panicked));
+            let outcome = device_backend::contain(|| task.run()).unwrap_or(Err(Error::Panicked));
             if let Err(error) = &outcome {
                 self.switch.note(error, matches!(error, Error::Unsupported { .. }));
             }

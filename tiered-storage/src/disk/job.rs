@@ -4,13 +4,7 @@
 //! until the job has finished; a job finishes only once its every [`Flight`] is back; and a plan
 //! keeps each piece inside both its item and its chunk.
 
-use std::{
-    collections::HashSet,
-    io,
-    panic::{self, AssertUnwindSafe},
-    ptr, slice,
-    sync::Arc,
-};
+use std::{collections::HashSet, io, ptr, slice, sync::Arc};
 
 use device_backend::{Address, SpanCopy, Stream};
 
@@ -304,7 +298,7 @@ impl Job {
 
 /// A panic in one job's callback must not strand the other jobs.
 fn report<T>(done: Done<T>, result: Result<T>) {
-    if panic::catch_unwind(AssertUnwindSafe(|| done(result))).is_err() {
+    if device_backend::contain(|| done(result)).is_none() {
         tracing::error!("the callback of a disk job panicked");
     }
 }

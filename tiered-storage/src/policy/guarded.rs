@@ -1,12 +1,6 @@
 //! A caller's policy, held to the contract that the scheduler relies on.
 
-use std::{
-    cell::Cell,
-    collections::HashSet,
-    iter,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{cell::Cell, collections::HashSet, sync::Arc};
 
 use super::{Policy, ReuseDistance};
 use crate::{BufferId, FallbackKind, fallback::Fallbacks};
@@ -28,15 +22,36 @@ struct Fuse {
 impl Fuse {
     /// `None` from the first panic on.
     fn run<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
-        if self.is_blown.get() {
-            return None;
-        }
-        let outcome = catch_unwind(AssertUnwindSafe(call));
-        if outcome.is_err() {
+        if self.is_blown.get() { None } else { self.run_anyway(call) }
+    }
+
+    fn run_anyway<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let outcome = device_backend::contain(call);
+        if outcome.is_none() {
             self.is_blown.set(true);
             self.fallbacks.note(FallbackKind::DefaultPolicy, "the given one panicked".into());
         }
-        outcome.ok()
+        outcome
+    }
+}
+
+/// The caller's list of victims. Its destructor is the caller's code too.
+struct Listed<'a> {
+    list: Option<Box<dyn Iterator<Item = BufferId> + 'a>>,
+    fuse: &'a Fuse,
+}
+
+impl Iterator for Listed<'_> {
+    type Item = BufferId;
+
+    fn next(&mut self) -> Option<BufferId> {
+        self.fuse.run(|| self.list.as_mut()?.next())?
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.fuse.run_anyway(|| drop(self.list.take()));
     }
 }
 
@@ -72,8 +87,7 @@ impl Policy for Guarded {
     }
 
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {
-        let mut listed = self.fuse.run(|| self.theirs.victims());
-        let theirs = iter::from_fn(move || self.fuse.run(|| listed.as_mut()?.next())?);
+        let theirs = Listed { list: self.fuse.run(|| self.theirs.victims()), fuse: &self.fuse };
         // The list may never end, and may name a buffer twice, or one that isn't here.
         let (all, mut seen) =
             (theirs.take(2 * self.count).chain(self.default.victims()), HashSet::new());

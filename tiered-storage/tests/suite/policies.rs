@@ -58,12 +58,24 @@ fn the_callers_policy_picks_the_victims() {
 
 #[test]
 fn a_policy_that_omits_repeats_or_panics_costs_only_speed() {
+    struct Bomb;
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new("planned"));
+        }
+    }
+
     let policies = [
         with_policy(|_| Box::new(std::iter::empty())),
         with_policy(|ids| Box::new(ids.iter().copied().take(1).cycle())),
         with_policy(|_| std::panic::resume_unwind(Box::new("planned"))),
         with_policy(|_| {
             Box::new(std::iter::from_fn(|| std::panic::resume_unwind(Box::new("planned"))))
+        }),
+        with_policy(|ids| {
+            let bomb = Bomb;
+            Box::new(ids.iter().copied().inspect(move |_| _ = std::hint::black_box(&bomb)))
         }),
     ];
     for (index, it) in policies.iter().enumerate() {
