@@ -92,7 +92,7 @@ impl<M: Memory> Pool<M> {
         // Its parent would hand the same shared memory out again.
         #[cfg(feature = "shm")]
         if M::HOST_VISIBLE && self.arena.birth.is_inherited() {
-            return Err(Error::Invalid(
+            return Err(crate::Error::Invalid(
                 "a forked child can't allocate from its parent's pool".into(),
             ));
         }
