@@ -10,8 +10,9 @@ use crate::{
     Device, Error, Event, Operation, Pending, Result, Stream,
     ability::COLLECTIVES,
     backend::{Collectives, RawCommunicator},
-    driver_lock,
-    reclaim::{self, Flight},
+    driver_lock, flights,
+    flights::Flight,
+    reclaim,
     sync::{doze_until, lock, spawn},
 };
 
@@ -308,7 +309,7 @@ impl Drop for Communicator {
                 return shared.end();
             }
             let Some(raw) = lock(&shared.raw).take() else { return };
-            reclaim::free(move |_guard| {
+            flights::free(move |_guard| {
                 let (destroying, destroyed) = mpsc::channel::<()>();
                 let destroy = move || {
                     // SAFETY: the handle's last use, and its work has ended.

@@ -3,7 +3,7 @@
 use std::{fmt, mem, sync::Arc};
 
 use crate::{
-    Device, DeviceBuffer, DeviceBufferMut, DevicePtr, Error, Result, driver_lock, reclaim,
+    Device, DeviceBuffer, DeviceBufferMut, DevicePtr, Error, Result, driver_lock, flights, reclaim,
 };
 
 /// Device memory from the driver, or lent by the caller.
@@ -127,7 +127,7 @@ impl Drop for DeviceMemory {
             Owner::Lender(owner) => reclaim::release(|| drop(owner)),
             Owner::Driver if self.len > 0 => {
                 let (device, ptr, len) = (self.device.clone(), self.ptr, self.len);
-                reclaim::free(move |_guard| {
+                flights::free(move |_guard| {
                     // SAFETY: a whole allocation of ours. A transfer would still own it.
                     if let Err(error) = unsafe { device.backend().free(ptr, len) } {
                         tracing::warn!(%error, len, "device memory could not be freed");

@@ -8,9 +8,9 @@ use std::{
     sync::{MutexGuard, Once},
 };
 
-use crate::{driver_lock, reclaim};
+use crate::{driver_lock, flights, reclaim};
 
-type Held = (reclaim::Paused, MutexGuard<'static, driver_lock::Holder>);
+type Held = (flights::Paused, reclaim::Paused, MutexGuard<'static, driver_lock::Holder>);
 
 thread_local! {
     /// Held across a fork, so that the child finds them whole.
@@ -27,7 +27,9 @@ pub(crate) fn watch() {
 }
 
 extern "C" fn before() {
-    let _ = FORKING.try_with(|held| held.replace(Some((reclaim::pause(), driver_lock::holder()))));
+    let _ = FORKING.try_with(|held| {
+        held.replace(Some((flights::pause(), reclaim::pause(), driver_lock::holder())))
+    });
 }
 
 extern "C" fn parent() {
@@ -35,7 +37,8 @@ extern "C" fn parent() {
 }
 
 extern "C" fn child() {
-    if let Ok(Some((frees, mut holder))) = FORKING.try_with(RefCell::take) {
+    if let Ok(Some((flights, frees, mut holder))) = FORKING.try_with(RefCell::take) {
+        flights.forget();
         frees.forget();
         holder.forget_other_threads();
     }

@@ -6,7 +6,7 @@ use crate::{
     Device, DevicePtr, Error, Result,
     ability::IPC,
     backend::{Ipc, RawIpcHandle},
-    driver_lock, reclaim,
+    driver_lock, flights,
 };
 
 /// Its last byte is the layout's version.
@@ -178,7 +178,7 @@ impl Imported {
 
 fn release(device: &Device, undo: impl FnOnce(&dyn Ipc) -> Result<()> + Send + 'static) {
     let device = device.clone();
-    reclaim::free(move |_guard| {
+    flights::free(move |_guard| {
         if let Err(error) = device.ipc().and_then(undo) {
             tracing::warn!(%error, "shared device memory could not be released");
         }

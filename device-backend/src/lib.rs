@@ -56,10 +56,12 @@ pub mod driver_lock;
 mod dtype;
 mod error;
 mod event;
+mod flights;
 mod fork;
 mod host;
 mod host_fn;
 mod ipc;
+mod limits;
 mod mapping;
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 mod nccl;
@@ -95,6 +97,8 @@ pub use error::{Error, Failed, Result};
 pub use event::Event;
 pub use host_fn::in_host_function;
 pub use ipc::{Exported, Imported, IpcHandle};
+#[doc(hidden)]
+pub use limits::file_size_limit;
 pub use op::Op;
 pub use operation::Operation;
 #[doc(hidden)]

@@ -1,13 +1,16 @@
 //! Anonymous host memory, on huge pages where the system allows it.
 
 use std::{
-    fs, io,
+    io,
     num::NonZero,
     ptr::{self, NonNull},
     thread,
 };
 
-use crate::{Error, MemoryInfo, Result};
+use crate::{
+    Error, Result,
+    limits::{out_of_memory, refused},
+};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
@@ -151,26 +154,4 @@ impl Drop for Mapping {
 fn page_size() -> usize {
     // SAFETY: `sysconf` has no precondition.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
-}
-
-pub(crate) fn host_memory_info() -> Result<MemoryInfo> {
-    let text = fs::read_to_string("/proc/meminfo")
-        .map_err(|error| Error::system("reading /proc/meminfo", &error))?;
-    let bytes = |key: &str| {
-        let kib = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
-        kib.and_then(|kib| kib.parse::<u64>().ok()).unwrap_or(0) << 10
-    };
-    Ok(MemoryInfo::new(bytes("MemAvailable:"), bytes("MemTotal:")))
-}
-
-pub(crate) fn out_of_memory(len: usize) -> Error {
-    let free = host_memory_info().ok().map(|info| info.free);
-    Error::OutOfMemory { kind: "host", asked: len as u64, free }
-}
-
-pub(crate) fn refused(call: &'static str, len: usize, error: &io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::OutOfMemory => out_of_memory(len),
-        _ => Error::system(call, error),
-    }
 }

@@ -10,8 +10,8 @@ use std::{
 use crate::{
     Device, DevicePtr, Failed, HostBuffer, HostBufferMut, Result,
     driver_lock::{self, Guard},
+    flights,
     mapping::Mapping,
-    reclaim,
 };
 
 /// A registered range, and the owner that keeps it mapped.
@@ -132,14 +132,14 @@ impl<T: Send + 'static> Registered<T> {
         self.0
             .take()
             .expect("only a call that consumes the value takes the pin")
-            .undo(reclaim::wait_to_free())
+            .undo(flights::wait_to_free())
     }
 }
 
 impl<T: Send + 'static> Drop for Registered<T> {
     fn drop(&mut self) {
         if let Some(pin) = self.0.take() {
-            reclaim::free(|guard| {
+            flights::free(|guard| {
                 if let Err(error) = pin.undo(guard) {
                     tracing::warn!(%error, "host memory could not be unpinned, and is leaked");
                 }

@@ -4,20 +4,14 @@
 //! owner, and streams as their handles.
 
 mod channel;
-mod channel_tagged;
 mod device;
 mod dlpack;
 mod dtype;
 mod error;
 mod group;
-mod group_memory;
-mod group_rendezvous;
-mod group_signals;
 mod lease;
 mod process;
 mod region;
-mod region_allocator;
-mod region_memory;
 mod store;
 mod wait;
 mod warnings;

@@ -39,6 +39,7 @@ mod access;
 mod attach;
 mod builder;
 mod error;
+mod file;
 #[doc(hidden)]
 pub mod fork;
 mod header;

@@ -26,7 +26,7 @@ use driver::{Code, Driver};
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
     backend::{Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
-    mapping,
+    limits,
     nccl::Nccl,
     sync,
     vendor::{ByHandle, Handles, checked, outlast_exit},
@@ -112,7 +112,7 @@ unsafe impl Backend for Cuda {
                 .inspect_err(|_| _ = (d.cuMemHostUnregister)(host))
         });
         registered.map(|()| DevicePtr::new(ptr)).map_err(|error| match error {
-            Error::Driver { code: OUT_OF_MEMORY, .. } => mapping::out_of_memory(len),
+            Error::Driver { code: OUT_OF_MEMORY, .. } => limits::out_of_memory(len),
             other => other,
         })
     }

@@ -17,7 +17,8 @@ use crate::{
     DevicePtr, Error, Result,
     ability::IPC,
     backend::{Ipc, RawIpcHandle},
-    mapping::{Mapping, host_memory_info, out_of_memory, refused},
+    limits::{file_size_limit, host_memory_info, out_of_memory, refused},
+    mapping::Mapping,
 };
 
 /// Where a memfd is held. Process ids and descriptors are reused, so its name has a random token.
@@ -67,13 +68,11 @@ fn name(token: u64) -> String {
 
 /// Past `ulimit -f`, growing a file raises a signal that ends the process.
 fn check_file_limit(len: usize) -> Result<()> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
-    if len as u64 <= limit.rlim_cur {
+    let limit = file_size_limit();
+    if len as u64 <= limit {
         return Ok(());
     }
-    let reason = format!("{len} bytes are more than `ulimit -f` allows: {}", limit.rlim_cur);
+    let reason = format!("{len} bytes are more than `ulimit -f` allows: {limit}");
     Err(Error::Unsupported { ability: IPC, reason })
 }
 

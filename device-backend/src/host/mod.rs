@@ -17,7 +17,8 @@ use queue::{Mark, Queue};
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Reduction, Result, SpanCopy,
     backend::{Backend, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
-    mapping::{Mapping, host_memory_info},
+    limits::host_memory_info,
+    mapping::Mapping,
     sync::lock,
 };
 

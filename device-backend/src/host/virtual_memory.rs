@@ -6,7 +6,8 @@ use super::Host;
 use crate::{
     DevicePtr, Error, Result,
     ability::VirtualMemory,
-    mapping::{HUGE_PAGE, Mapping, refused},
+    limits::refused,
+    mapping::{HUGE_PAGE, Mapping},
 };
 
 // SAFETY: a reservation is a mapping of its own, and its pieces are ordinary memory.

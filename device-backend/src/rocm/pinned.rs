@@ -17,7 +17,7 @@ use super::{
     gpu::Gpu,
     runtime::{INVALID_VALUE, OUT_OF_MEMORY, advise},
 };
-use crate::{DevicePtr, Error, Result, mapping, sync::lock, vendor::checked};
+use crate::{DevicePtr, Error, Result, limits, sync::lock, vendor::checked};
 
 pub(super) const FLAGS: c_uint = hipHostRegisterPortable | hipHostRegisterMapped;
 
@@ -49,7 +49,7 @@ impl Gpu {
         registered.map(|()| device_ptr(ptr)).map_err(|error| {
             lock(&REGISTERED).remove(&host.addr());
             match error {
-                Error::Driver { code: OUT_OF_MEMORY, .. } => mapping::out_of_memory(len),
+                Error::Driver { code: OUT_OF_MEMORY, .. } => limits::out_of_memory(len),
                 _ => advise(error, INVALID_VALUE, "HIP says so too if it can't pin that much RAM"),
             }
         })

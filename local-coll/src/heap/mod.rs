@@ -25,7 +25,6 @@ use pool_alloc::{Extent, Ranges};
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     io::retry_on_intr,
-    process::{Resource, getrlimit},
 };
 use shm_core::fork::Birth;
 pub(crate) use windows::Windows;
@@ -78,7 +77,7 @@ struct Region {
 impl Heap {
     pub(crate) fn create(rank: usize, size: usize) -> Result<Self> {
         // A longer file would raise SIGXFSZ.
-        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        let limit = device_backend::file_size_limit();
         let share = SHARE.min(limit / shares(size)) / HUGE_PAGE as u64 * HUGE_PAGE as u64;
         let make = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;

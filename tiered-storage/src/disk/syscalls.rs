@@ -82,18 +82,10 @@ pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
     })
 }
 
-/// The size past which growing a file kills the process with `SIGXFSZ`.
-pub(super) fn file_size_limit() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
-    // SAFETY: `limit` is writable. A failure leaves it at "no limit".
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
-    limit.rlim_cur
-}
-
 /// How much more a file of `size` bytes may take.
 pub(super) fn room(file: &File, size: u64) -> u64 {
     let free = file_system(file).ok().and_then(|system| system.free);
-    free.unwrap_or(u64::MAX).min(file_size_limit().saturating_sub(size))
+    free.unwrap_or(u64::MAX).min(device_backend::file_size_limit().saturating_sub(size))
 }
 
 pub(super) fn is_full(error: &io::Error) -> bool {

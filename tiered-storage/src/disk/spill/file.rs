@@ -86,7 +86,7 @@ impl SpillFile {
 
         let mut preallocates = true;
         // A disk that is full now may not be when the first spill comes, which reports it anyway.
-        if block <= syscalls::file_size_limit().min(quota) {
+        if block <= device_backend::file_size_limit().min(quota) {
             if let Err(error) = syscalls::fallocate(data.file(), 0, block)
                 && !is_full(&error)
             {
@@ -126,7 +126,7 @@ impl SpillFile {
         let space = lock(&self.space);
         let reach = self
             .limit
-            .min(syscalls::file_size_limit())
+            .min(device_backend::file_size_limit())
             .min(free.saturating_add(space.slabs.backed_bytes()));
         reach.saturating_sub(space.ranges.used())
     }

@@ -1,5 +1,9 @@
 //! A rank's group. Its collectives block, and those that only move data count in bytes.
 
+pub(crate) mod memory;
+pub(crate) mod rendezvous;
+pub(crate) mod signals;
+
 use std::{
     sync::{Mutex, TryLockError},
     thread::{self, ThreadId},
@@ -11,14 +15,14 @@ use local_coll::{AbortHandle, Error, Op, Receiver, Route, Sender, bf16, f16};
 use pyo3::prelude::*;
 
 use crate::{
+    channel::tagged::{self as tagged, Transfer},
     channel::{Inlet, Outlet},
-    channel_tagged::{self as tagged, Transfer},
     device::{Place, seconds},
     dtype,
     error::{Failure, Result, invalid},
-    group_memory::{DeviceStream, Memory, stream_of},
-    group_rendezvous::PythonStore,
-    group_signals::blocking,
+    group::memory::{DeviceStream, Memory, stream_of},
+    group::rendezvous::PythonStore,
+    group::signals::blocking,
     lock,
     process::Local,
     wait::wait,

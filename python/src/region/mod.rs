@@ -1,5 +1,8 @@
 //! Memory that keeps its addresses while it sleeps, as Python holds it.
 
+pub(crate) mod allocator;
+pub(crate) mod memory;
+
 use std::{
     path::PathBuf,
     sync::{
@@ -24,8 +27,7 @@ use crate::{
     error::{Failure, Result, invalid},
     lock,
     process::Local,
-    region_allocator as allocator,
-    region_memory::{Memory, Refusal},
+    region::memory::{Memory, Refusal},
     wait::{self, TICK},
 };
 

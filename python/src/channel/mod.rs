@@ -5,6 +5,8 @@
 //! no ticket is a plain message, which a Rust peer can send or receive. Python's side lets one thread
 //! at a time use an end.
 
+pub(crate) mod tagged;
+
 use std::{
     path::PathBuf,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
@@ -16,12 +18,12 @@ use local_coll::{Channel, Receiver, Sender, TensorSpec};
 use pyo3::prelude::*;
 
 use crate::{
-    channel_tagged::{self as tagged, Transfer},
+    channel::tagged::Transfer,
     device::seconds,
     dtype,
     error::Result,
-    group_memory::{DeviceStream, Memory, stream_of},
-    group_signals::blocking,
+    group::memory::{DeviceStream, Memory, stream_of},
+    group::signals::blocking,
     process::Local,
 };
 

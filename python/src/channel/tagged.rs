@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 use crate::{
     device::seconds,
     error::{Result, invalid},
-    group_memory::Memory,
+    group::memory::Memory,
     lock,
     process::Local,
     wait::TICK,
