@@ -11,6 +11,7 @@ mod host_tests;
 mod launch;
 mod lint;
 mod mpi;
+mod package;
 mod ptx;
 mod python;
 mod seccomp;
@@ -42,6 +43,9 @@ Usage: cargo xtask COMMAND
                               their MPIs with pip, and `torch` what test-python does
   doctor [DIR]                What this machine offers, and what to change
   lint [--python]             Format, clippy and documentation checks; or ruff and mypy
+  package [STEP...]           Install from outside the checkout, and run each README's example.
+                              The steps are contents, crates, git, candle, features and wheel; git
+                              sees only what is committed, and wheel installs PyTorch
   ptx [--check]               Compile the kernels to the PTX that is embedded; needs nvcc
 
 demo, bench and doctor list their own flags under --help.
@@ -84,6 +88,7 @@ fn run() -> Result {
         "test-python" => python::test(arguments),
         python::BUNDLED_COMMAND => python::test_bundled(&arguments),
         "lint" => lint::run(arguments),
+        "package" => package::run(&arguments),
         "ptx" => ptx::run(arguments),
         other => Err(format!("there is no command {other:?}\n\n{USAGE}").into()),
     }

@@ -18,6 +18,24 @@ pub(crate) fn run(command: &mut Command) -> Result {
     }
 }
 
+/// Returns what the program printed. Its other output shows only in the error.
+pub(crate) fn capture(command: &mut Command) -> Result<String> {
+    let output = command.output();
+    let name = command.get_program().display();
+    let output = output.map_err(|error| format!("can't start {name}: {error}"))?;
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    if !output.status.success() {
+        return Err(format!("{name} failed ({})\n{stdout}{stderr}", output.status).into());
+    }
+    Ok(stdout.into_owned())
+}
+
+/// The root of the workspace.
+pub(crate) fn checkout() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().unwrap_or(xtask)
+}
+
 /// Becomes the tool, so that it has the user's working directory, signals and exit status.
 pub(crate) fn exec(tool: &Path, arguments: &[OsString], settings: Settings) -> Result {
     let error = Command::new(tool).args(arguments).envs(settings).exec();
