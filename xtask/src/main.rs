@@ -5,6 +5,7 @@ mod backend;
 mod bench;
 mod bundle;
 mod cargo;
+mod chart;
 mod gpu_tests;
 mod hip;
 mod host_tests;
@@ -41,6 +42,9 @@ Usage: cargo xtask COMMAND
   bench [SUITE] [--backend cuda|rocm] [...]
                               Measure each case beside its peer; `coll` and `channel` install
                               their MPIs with pip, and `torch` what test-python does
+  chart RESULTS.jsonl... [--out DIR]
+                              Draw headline.svg and allreduce.svg from what bench --json wrote, in
+                              docs/charts by default. Of a case given twice, the later counts
   doctor [DIR]                What this machine offers, and what to change
   lint [--python]             Format, clippy and documentation checks; or ruff and mypy
   package [STEP...]           Install from outside the checkout, and run each README's example.
@@ -89,6 +93,7 @@ fn run() -> Result {
         python::BUNDLED_COMMAND => python::test_bundled(&arguments),
         "lint" => lint::run(arguments),
         "package" => package::run(&arguments),
+        "chart" => chart::run(arguments),
         "ptx" => ptx::run(arguments),
         other => Err(format!("there is no command {other:?}\n\n{USAGE}").into()),
     }
