@@ -3,3 +3,4 @@
 mod demo;
 mod graph;
 mod sent_buffer;
+mod soak;
