@@ -219,3 +219,26 @@ impl fmt::Debug for Imported {
         f.debug_struct("Imported").field("ptr", &self.ptr).field("len", &self.len).finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::fuzz;
+
+    #[test]
+    fn a_mutated_handle_is_refused_or_reaches_no_more_than_its_block() {
+        const LEN: usize = 5000;
+        let device = Device::host();
+        let exported = device.alloc_exported(LEN).unwrap();
+        let sample = exported.handle().to_bytes();
+        fuzz::bytes(&[sample], |bytes| {
+            let Ok(mut handle) = IpcHandle::from_bytes(bytes) else { return false };
+            assert_eq!(handle.to_bytes(), bytes);
+            // The process id stays, so that no other process is looked at.
+            let (pid, rest) =
+                (&exported.handle.raw.as_bytes()[..4], handle.raw.as_bytes().get(4..));
+            handle.raw = RawIpcHandle::new(&rest.map_or(Vec::new(), |rest| [pid, rest].concat()));
+            device.import(&handle).inspect(|it| assert!((1..=LEN).contains(&it.len()))).is_ok()
+        });
+    }
+}

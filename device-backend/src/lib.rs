@@ -112,3 +112,7 @@ pub use size::{ByteSize, ParseSizeError};
 pub use spans::SpanCopy;
 pub use stream::{Stream, StreamId};
 pub use transfer::Transfer;
+
+#[cfg(test)]
+#[global_allocator]
+static ALLOCATOR: testing::fuzz::Allocator = testing::fuzz::Allocator;

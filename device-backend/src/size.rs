@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 /// A number of bytes that prints and parses with a unit.
 ///
-/// `KiB`, `MiB`, `GiB` and `TiB` are powers of 1024, and so are the bare letters `k`, `m`, `g` and
+/// `KiB`, `MiB` and so on to `EiB` are powers of 1024, and so are the bare letters `k`, `m`, `g` and
 /// `t`. `kB`, `MB`, `GB` and `TB` are powers of 1000. Case doesn't matter, and a fraction of a byte
 /// is rounded down.
 ///
@@ -64,6 +64,9 @@ fn parse(text: &str) -> Result<u64, &'static str> {
         "m" | "mi" | "mib" => 1 << 20,
         "g" | "gi" | "gib" => 1 << 30,
         "t" | "ti" | "tib" => 1 << 40,
+        // Sizes print in these too.
+        "pib" => 1 << 50,
+        "eib" => 1 << 60,
         "kb" => 1_000,
         "mb" => 1_000_000,
         "gb" => 1_000_000_000,
@@ -96,6 +99,8 @@ mod tests {
             ("8g", 8 << 30),
             (".5K", 512),
             ("2Gi", 2 << 30),
+            ("1.50 PiB", 3 << 49),
+            ("15 EiB", 15 << 60),
             ("18446744073709551615", u64::MAX),
         ] {
             assert_eq!(text.parse(), Ok(ByteSize(bytes)), "{text}");
@@ -109,6 +114,20 @@ mod tests {
             assert!(error.contains(&format!("{text:?}")), "{error}");
         }
         assert!("9".repeat(100).parse::<ByteSize>().is_err());
+    }
+
+    #[test]
+    fn mutated_sizes_are_refused_or_print_as_text_that_parses() {
+        let samples = ["4096", "512MiB", "1.5 GB", " .25k ", "16777215.999999999999999999999t"];
+        crate::testing::fuzz::text(&samples, |text| {
+            let Ok(ByteSize(bytes)) = text.parse() else { return false };
+            assert_eq!(bytes.to_string().parse(), Ok(ByteSize(bytes)));
+            // Printing keeps two decimals, which can round the very largest out of range.
+            let printed = ByteSize(bytes.min(15 << 60));
+            let ByteSize(again) = printed.to_string().parse().unwrap();
+            assert!(again.abs_diff(printed.0) <= printed.0 / 200 + 1);
+            true
+        });
     }
 
     #[test]

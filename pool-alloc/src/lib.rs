@@ -79,3 +79,8 @@ pub use ranges::{DEFAULT_ALIGNMENT, Extent, RangeError, Ranges};
 pub use shm_core::{Error as SegmentError, Mapped, Segment, SegmentBuilder};
 pub use snapshot::Snapshot;
 pub use trace::{Step, Trace};
+
+#[cfg(test)]
+#[global_allocator]
+static ALLOCATOR: device_backend::testing::fuzz::Allocator =
+    device_backend::testing::fuzz::Allocator;

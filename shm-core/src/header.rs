@@ -100,3 +100,50 @@ impl Header {
 fn field<const N: usize>(bytes: &[u8; FIXED], at: usize) -> [u8; N] {
     std::array::from_fn(|index| bytes[at + index])
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+
+    use device_backend::testing::fuzz;
+
+    use super::*;
+    use crate::{Segment, error::check};
+
+    const FIELDS: usize = NEXT_SLOT + 4;
+    const LEN: usize = 5000;
+
+    fn sealed_file(start: &[u8]) -> File {
+        // SAFETY: the name is a C string, and the new descriptor has no other owner.
+        let file = unsafe {
+            let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+            File::from_raw_fd(check(libc::memfd_create(c"fuzz".as_ptr(), flags)).unwrap())
+        };
+        file.write_all_at(start, 0).unwrap();
+        if start.len() >= FIELDS {
+            file.set_len((DATA + LEN) as u64).unwrap();
+        }
+        // SAFETY: the call takes no pointer.
+        check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) })
+            .unwrap();
+        file
+    }
+
+    #[test]
+    fn a_mutated_header_is_refused_or_describes_memory_that_is_there() {
+        let (model, mut sample) =
+            (Segment::builder(LEN).anonymous().create().unwrap(), [0; FIELDS]);
+        let file = File::from(model.as_fd().try_clone_to_owned().unwrap());
+        file.read_exact_at(&mut sample, 0).unwrap();
+        fuzz::bytes(&[sample], |bytes| {
+            let segment = match Segment::from_fd(sealed_file(bytes).into()) {
+                Err(Error::Foreign { .. }) => return false,
+                other => other.unwrap(),
+            };
+            assert!(segment.len() <= LEN);
+            segment.write(0, &vec![1; segment.len()]).unwrap();
+            assert_eq!(segment.holders().unwrap(), 1);
+            true
+        });
+    }
+}

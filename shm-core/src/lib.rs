@@ -58,3 +58,8 @@ pub use segment::Segment;
 
 /// A wait for a peer. Await it, or `wait()` for it.
 pub type Pending<T> = device_backend::Pending<T, Error>;
+
+#[cfg(test)]
+#[global_allocator]
+static ALLOCATOR: device_backend::testing::fuzz::Allocator =
+    device_backend::testing::fuzz::Allocator;

@@ -7,6 +7,8 @@
 pub mod conformance;
 mod faults;
 mod faulty;
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod tmpfs;
 

@@ -75,3 +75,29 @@ fn cells(row: &str, separator: char) -> impl Iterator<Item = &str> {
     };
     row.split(ends_a_cell).map(|cell| cell.trim().trim_matches('"').trim())
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::testing::fuzz;
+
+    use super::*;
+
+    #[test]
+    fn a_mutated_table_is_refused_or_prints_and_replays() {
+        let samples = [
+            "start,end,bytes\n0,2,512\n0,4,512\n2,4,1024\n1,3,0\n",
+            "\u{feff}\"Bytes\";note;END;start\r\n\"7\";\"a;b\";9;1\r\n;;\r\n4096;;3;2\r\n",
+            "start\tend\tbytes\r5\t6\t1",
+        ];
+        fuzz::text(&samples, |text| {
+            let Ok(trace) = text.parse::<Trace>() else { return false };
+            assert_eq!(trace.to_string().parse::<Trace>().unwrap(), trace);
+            for alignment in [1, 512] {
+                if let Ok(capacity) = trace.smallest_pool(alignment) {
+                    assert!(capacity >= trace.live_peak(alignment).unwrap());
+                }
+            }
+            true
+        });
+    }
+}

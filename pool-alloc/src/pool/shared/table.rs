@@ -137,3 +137,32 @@ pub(super) fn check_bounds(offset: usize, len: usize, size: usize) -> Result<()>
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::{Device, testing::fuzz};
+
+    use super::*;
+    use crate::{Pool, Resolver};
+
+    #[test]
+    fn a_mutated_handle_is_stale_unless_it_is_a_live_one() {
+        let (segment, resolver) = (Segment::builder(1 << 16).anonymous().create(), Resolver::new());
+        let segment = segment.unwrap();
+        let pool = Pool::shared(&Device::host()).over(&segment).build().unwrap();
+        resolver.add(segment);
+        let blocks = [0, 1, 512, 512, 5000].map(|len| pool.alloc(len).unwrap());
+        let live = blocks.each_ref().map(|block| block.export().unwrap());
+        fuzz::bytes(&live.map(|handle| handle.to_bytes()), |bytes| {
+            let Ok(handle) = BlockHandle::from_bytes(bytes) else { return false };
+            assert_eq!(handle.to_bytes(), bytes);
+            let view = match resolver.resolve(handle) {
+                Err(Error::Stale { .. }) => return false,
+                other => other.unwrap(),
+            };
+            assert!(live.contains(&handle), "{handle:?} is none of {live:?}");
+            view.read(0, &mut vec![0; view.len()]).unwrap();
+            true
+        });
+    }
+}
