@@ -115,3 +115,8 @@ pub type Failed<T> = device_backend::Failed<T, Error>;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+#[cfg(test)]
+#[global_allocator]
+static ALLOCATOR: device_backend::testing::fuzz::Allocator =
+    device_backend::testing::fuzz::Allocator;

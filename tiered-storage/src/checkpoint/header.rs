@@ -8,6 +8,7 @@ use std::{
     collections::{BTreeMap, HashSet},
     fmt,
     fs::File,
+    mem,
     path::{Path, PathBuf},
 };
 
@@ -158,9 +159,13 @@ impl<'de> Visitor<'de> for Entries {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        let mut has_metadata = false;
         while let Some(name) = map.next_key::<String>()? {
             let named = |error| de::Error::custom(format_args!("entry {name:?}: {error}"));
             if name == "__metadata__" {
+                if mem::replace(&mut has_metadata, true) {
+                    return Err(de::Error::duplicate_field("__metadata__"));
+                }
                 self.metadata = map.next_value::<Option<_>>().map_err(named)?.unwrap_or_default();
             } else {
                 let info = map.next_value().map_err(named)?;

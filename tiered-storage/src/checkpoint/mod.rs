@@ -11,6 +11,8 @@ mod model;
 mod problem;
 mod save;
 mod shards;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use file::open as open_regular;
 pub use model::{Checkpoint, Tensor};
