@@ -101,3 +101,8 @@ pub type Failed<B> = device_backend::Failed<B, Error>;
 
 /// The most ranks that a group can have.
 const MAX_RANKS: usize = 256;
+
+#[cfg(test)]
+#[global_allocator]
+static ALLOCATOR: device_backend::testing::fuzz::Allocator =
+    device_backend::testing::fuzz::Allocator;

@@ -13,6 +13,10 @@ pub(crate) fn digest(text: &str) -> String {
     format!("{:032x}", text.bytes().fold(0x6c62_272e_07bb_0142_62b8_2175_6295_c58d, mix))
 }
 
+pub(crate) fn is_digest(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// A number that nobody else has.
 pub(crate) fn unique() -> u128 {
     // A forked child draws the same keys as its parent.

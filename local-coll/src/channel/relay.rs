@@ -294,3 +294,37 @@ fn read_header(header: &[u8], mark: u64) -> Option<(Box<[u8]>, TensorSpec)> {
     let shape = (0..dims.min(MAX_DIMS + 1)).map(|_| size()).collect::<Option<_>>()?;
     Some((header[NAME_AT..].get(..name_len)?.into(), TensorSpec::from_code(code, shape)?))
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::testing::fuzz;
+
+    use super::*;
+    use crate::DType;
+
+    const MARK: u64 = 0x1234_5678_9abc_def0;
+
+    fn header(name: &[u8], spec: &TensorSpec) -> [u8; HEADER_LEN] {
+        let mut header = [0; HEADER_LEN];
+        write_header(&mut header, MARK, name, spec);
+        header
+    }
+
+    #[test]
+    fn a_mutated_header_is_refused_or_is_what_a_sender_would_write() {
+        let samples = [&[][..], &[3, 0], &[7, 1 << 20, 5], &[1; MAX_DIMS]].map(|shape| {
+            let spec = TensorSpec::new(DType::BF16, shape).unwrap();
+            // The rest is zeros, in which most mutations would be lost.
+            header(b"\0key", &spec)[..NAME_AT + 8].to_vec()
+        });
+        fuzz::bytes(&samples, |bytes| {
+            let Some((name, spec)) = read_header(&fuzz::fitted::<HEADER_LEN>(bytes), MARK) else {
+                return false;
+            };
+            assert_eq!(TensorSpec::new(spec.dtype(), spec.shape()).unwrap(), spec);
+            assert!(Name::describe(&name).len() <= 4 * MAX_KEY);
+            assert_eq!(read_header(&header(&name, &spec), MARK), Some((name, spec)));
+            true
+        });
+    }
+}

@@ -209,3 +209,50 @@ impl Ring<'_> {
 pub(super) fn nonsense() -> Error {
     Error::Corrupt { reason: "a channel holds a frame that no sender writes".into() }
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::testing::fuzz;
+
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn a_mutated_descriptor_is_refused_or_is_a_frame_inside_the_ring() {
+        let mut memory = vec![0usize; LEN / WORD];
+        let ring = Ring(Target::new(&mut memory));
+        let at = Cursor { frames: 2 * FRAMES - 1, bytes: 2 * DATA_LEN - 4096 };
+        let descriptor = ring.0.part(at.descriptor(), DESCRIPTOR_LEN);
+        let spec = |shape: &[usize]| Some(TensorSpec::new(DType::F4, shape).unwrap());
+        let samples = [
+            (Frame::Inline, spec(&[])),
+            (Frame::Inline, spec(&[1; MAX_DIMS])),
+            (Frame::Data(4096), spec(&[3, 1 << 20])),
+            (Frame::Data(1), None),
+            (Frame::Offer, spec(&[1 << 30])),
+            (Frame::Ipc { offset: 512, len: 1 << 20 }, None),
+        ]
+        .map(|(frame, spec)| {
+            ring.post(at, frame, spec.as_ref());
+            assert_eq!(ring.frame(at).unwrap(), Some((frame, spec)));
+            let mut bytes = [0u8; DESCRIPTOR_LEN];
+            Target::new(&mut bytes).fill(descriptor.source(), Stores::Cached);
+            bytes
+        });
+        fuzz::bytes(&samples, |bytes| {
+            descriptor.fill(Source::new(&fuzz::fitted::<DESCRIPTOR_LEN>(bytes)), Stores::Cached);
+            let Ok(Some((frame, spec))) = ring.frame(at) else { return false };
+            if let Frame::Data(len) = frame {
+                assert!(at.next_data().0 + len <= LEN);
+            }
+            if let Some(spec) = &spec {
+                assert_eq!(&TensorSpec::new(spec.dtype(), spec.shape()).unwrap(), spec);
+                let (start, room) = at.next_inline(spec.shape().len());
+                assert!(start + room <= DATA);
+            }
+            ring.post(at, frame, spec.as_ref());
+            assert_eq!(ring.frame(at).unwrap(), Some((frame, spec)));
+            true
+        });
+    }
+}

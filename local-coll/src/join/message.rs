@@ -48,3 +48,21 @@ impl Message {
         (rank <= last).then_some(Self { word, rank: rank.into(), size })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::testing::fuzz;
+
+    use super::*;
+
+    #[test]
+    fn a_mutated_message_is_refused_or_is_what_a_rank_would_send() {
+        let samples = WORDS.map(|word| Message { word, rank: 2, size: 4 }.encode());
+        fuzz::bytes(&samples, |bytes| {
+            let Some(message) = Message::decode(bytes) else { return false };
+            assert!(message.rank < message.size && message.size <= MAX_RANKS);
+            assert_eq!(message.encode(), bytes);
+            true
+        });
+    }
+}

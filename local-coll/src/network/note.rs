@@ -40,3 +40,39 @@ pub(super) fn read(note: &str, size: usize) -> Option<Error> {
         _ => return None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use device_backend::testing::fuzz;
+
+    use super::*;
+
+    const SIZE: usize = 4;
+
+    #[test]
+    fn a_mutated_note_is_refused_or_names_only_ranks_of_the_group() {
+        let (call, other_call) = ("barrier".into(), "broadcast from rank 2".into());
+        let samples = [
+            Error::Aborted { rank: 1 },
+            Error::PeerFailed { rank: 3 },
+            Error::Timeout { missing: vec![0, 2], waited: Duration::from_millis(1500) },
+            Error::Mismatch { rank: 0, call, other_rank: 3, other_call },
+        ]
+        .map(|error| {
+            let note = write(3, &error);
+            assert_eq!(read(&note, SIZE).unwrap().to_string(), error.to_string());
+            note
+        });
+        fuzz::text(&samples, |note| {
+            let ranks = match read(note, SIZE).inspect(|it| assert!(!it.to_string().is_empty())) {
+                None => return false,
+                Some(Error::Aborted { rank } | Error::PeerFailed { rank }) => vec![rank],
+                Some(Error::Timeout { missing, .. }) => missing,
+                Some(Error::Mismatch { rank, other_rank, .. }) => vec![rank, other_rank],
+                Some(other) => panic!("no rank leaves {other:?}"),
+            };
+            assert!(ranks.iter().all(|&rank| rank < SIZE));
+            true
+        });
+    }
+}

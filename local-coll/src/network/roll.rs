@@ -4,13 +4,20 @@
 //! with a *card*, which has a random number of its own. Rank 0 enters only cards that answer its
 //! token, and a rank believes only a roll that has its card. So nothing old is taken for new.
 
+#[cfg(test)]
+mod tests;
+
 use std::cell::RefCell;
 
 use super::{
     Deadline, Route, Store, note,
     store::{GoOn, briefly, poll},
 };
-use crate::{Error, Result, error::require, names::unique};
+use crate::{
+    Error, Result,
+    error::require,
+    names::{is_digest, unique},
+};
 
 const ROLL: &str = "roll";
 const ROUTES: [Option<Route>; 3] = [None, Some(Route::SharedMemory), Some(Route::Network)];
@@ -44,7 +51,8 @@ impl Card {
         Some(Self {
             number: words.next()?.parse().ok()?,
             size: words.next()?.parse().ok().filter(|&size| size > 0)?,
-            host: words.next()?.into(),
+            // Rank 0 copies it into the roll, where a line break would shift the later ranks.
+            host: words.next().filter(|host| is_digest(host))?.into(),
             route: *ROUTES.get(words.next()?.parse::<usize>().ok()?)?,
         })
     }

@@ -8,7 +8,7 @@ use crate::{Error, Pending, Result, error::failed, names::digest};
 pub(super) const MAX_VALUE: u64 = 64 << 10;
 
 /// Starts every record, with the version of the records and of what the wires carry.
-const MAGIC: &str = "memlane 1\n";
+pub(super) const MAGIC: &str = "memlane 1\n";
 
 /// How often a wait for the store asks whether to go on.
 const TICK: Duration = Duration::from_millis(10);
