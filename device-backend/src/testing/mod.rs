@@ -3,6 +3,7 @@
 //! [`conformance_tests!`](crate::conformance_tests) checks a backend. The items that this page hides
 //! serve that macro and our own tests. They are no part of the API, and any release may change them.
 
+mod application_lock;
 #[doc(hidden)]
 pub mod conformance;
 mod faults;
@@ -14,6 +15,8 @@ mod tmpfs;
 
 use std::{io::Write, process::Command};
 
+#[doc(hidden)]
+pub use application_lock::ApplicationLock;
 pub use faults::{Ability, Call, Faults};
 pub use gate::Gate;
 #[doc(hidden)]

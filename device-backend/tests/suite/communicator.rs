@@ -4,10 +4,10 @@
 
 use std::{
     sync::{
-        Arc, Condvar, Mutex,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    thread::{self, ThreadId},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -15,30 +15,12 @@ use device_backend::{
     Communicator, CommunicatorId, DType, Device, DevicePtr, Error, Op, Operation, Pending,
     RawStream, Result,
     backend::{Collectives, RawCommunicator},
-    driver_lock::{self, DriverLock},
-    testing::{Faults, Gate, in_own_process},
+    driver_lock,
+    testing::{ApplicationLock, Faults, Gate, in_own_process},
 };
 
 const LONG: Duration = Duration::from_secs(20);
 const RECV: Operation = Operation::Recv { dst: DevicePtr::new(0), len: 1, peer: 1 };
-
-/// An application's re-entrant lock.
-#[derive(Default)]
-pub(crate) struct Theirs(Mutex<Vec<ThreadId>>, Condvar);
-
-// SAFETY: one thread at a time holds it.
-unsafe impl DriverLock for Theirs {
-    fn lock(&self) {
-        let me = thread::current().id();
-        let is_taken = |holds: &mut Vec<_>| holds.last().is_some_and(|&holder| holder != me);
-        self.1.wait_while(self.0.lock().unwrap(), is_taken).unwrap().push(me);
-    }
-
-    unsafe fn unlock(&self) {
-        self.0.lock().unwrap().pop();
-        self.1.notify_all();
-    }
-}
 
 #[derive(Default)]
 struct State {
@@ -168,7 +150,7 @@ fn frees_wait_for_work_in_flight_with_our_lock() -> Result<()> {
 #[test]
 fn frees_wait_for_work_in_flight_with_an_applications_lock() -> Result<()> {
     if in_own_process(|_| {}) {
-        driver_lock::install(Theirs::default())?;
+        driver_lock::install(ApplicationLock::default())?;
         frees_wait_for_work_in_flight()?;
     }
     Ok(())

@@ -12,10 +12,10 @@ use device_backend::{
     Communicator, DType, Device, DeviceMemory, Error, Op,
     Operation::{self, *},
     Pending, Result, Stream, driver_lock,
-    testing::{Faults, in_own_process, pattern, rerun_current_test, skip},
+    testing::{ApplicationLock, Faults, in_own_process, pattern, rerun_current_test, skip},
 };
 
-use crate::communicator::{Theirs, await_join, eventually};
+use crate::communicator::{await_join, eventually};
 
 const LONG: Duration = Duration::from_secs(30);
 const SHORT: Duration = Duration::from_millis(500);
@@ -282,7 +282,7 @@ fn a_thread_allocates_and_frees_beside_a_receive_with_our_lock() -> Result<()> {
 #[test]
 fn a_thread_allocates_and_frees_beside_a_receive_with_an_applications_lock() -> Result<()> {
     if in_own_process(|it| _ = it.envs(LOOPBACK)) {
-        driver_lock::install(Theirs::default())?;
+        driver_lock::install(ApplicationLock::default())?;
         on_two_ranks(free_beside_a_receive)?;
     }
     Ok(())

@@ -1,18 +1,14 @@
 //! Device memory on either side, on the backend that `MEMLANE_BACKEND` chooses.
 
 use std::{
-    sync::{
-        Condvar, Mutex,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
 
 use device_backend::{
-    Address, DeviceMemory,
-    driver_lock::{self, DriverLock},
-    testing::{Ability, Call, Faults, Gate, pattern, skip},
+    Address, DeviceMemory, driver_lock,
+    testing::{Ability, ApplicationLock, Call, Faults, Gate, pattern, skip},
 };
 use local_coll::{Device, Error, FallbackKind, Group, Stream};
 
@@ -278,36 +274,13 @@ fn a_sender_killed_in_an_ipc_message_gives_an_error_and_leaves_the_device_workin
     );
 }
 
-/// An application's re-entrant lock: its holder, and how often that has taken it.
-#[derive(Default)]
-struct OwnLock(Mutex<(libc::pid_t, usize)>, Condvar);
-
-static OWN_LOCK_USES: AtomicU64 = AtomicU64::new(0);
-
-// SAFETY: one thread at a time holds it.
-unsafe impl DriverLock for OwnLock {
-    fn lock(&self) {
-        // SAFETY: it takes no argument.
-        let thread = unsafe { libc::gettid() };
-        let is_taken = |&mut (holder, depth): &mut _| depth > 0 && holder != thread;
-        let mut state = self.1.wait_while(self.0.lock().unwrap(), is_taken).unwrap();
-        *state = (thread, state.1 + 1);
-        OWN_LOCK_USES.fetch_add(1, Relaxed);
-    }
-
-    unsafe fn unlock(&self) {
-        self.0.lock().unwrap().1 -= 1;
-        self.1.notify_all();
-    }
-}
-
 #[test]
 fn allocating_and_freeing_beside_a_pending_receive_does_not_deadlock() {
     each_case(
         [false, true],
         |seat, &has_own_lock| {
             if has_own_lock {
-                driver_lock::install(OwnLock::default()).unwrap();
+                driver_lock::install(ApplicationLock::default()).unwrap();
             }
             let (group, device) = (seat.join(), Device::auto().unwrap());
             let (side, stop) = (Side::on(&device), AtomicBool::new(false));
@@ -336,7 +309,7 @@ fn allocating_and_freeing_beside_a_pending_receive_does_not_deadlock() {
                     received.unwrap();
                 });
             }
-            assert_eq!(OWN_LOCK_USES.load(Relaxed) > 0, has_own_lock);
+            assert_eq!(ApplicationLock::was_taken(), has_own_lock);
         },
         |job, _| finish(job.start_all(2)),
     );

@@ -1,39 +1,18 @@
 //! Calls beside threads that allocate and free, and so take the driver lock.
 
 use std::{
-    sync::{
-        Condvar, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    thread::{self, ThreadId},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
-use device_backend::driver_lock::{self, DriverLock};
+use device_backend::{driver_lock, testing::ApplicationLock};
 use local_coll::{DType, Device, Op};
 
 use crate::{
     job::{each_case, finish},
     rank::{Lack, Rank},
 };
-
-/// An application's re-entrant lock: a stack of its holder's id.
-#[derive(Default)]
-struct Theirs(Mutex<Vec<ThreadId>>, Condvar);
-
-// SAFETY: one thread at a time holds it.
-unsafe impl DriverLock for Theirs {
-    fn lock(&self) {
-        let id = thread::current().id();
-        let is_taken = |holds: &mut Vec<_>| holds.last().is_some_and(|&holder| holder != id);
-        self.1.wait_while(self.0.lock().unwrap(), is_taken).unwrap().push(id);
-    }
-
-    unsafe fn unlock(&self) {
-        self.0.lock().unwrap().pop();
-        self.1.notify_all();
-    }
-}
 
 fn churn(device: &Device) {
     drop((device.alloc(1 << 20).unwrap(), device.pinned(4096).unwrap()));
@@ -45,7 +24,7 @@ fn a_thread_allocates_and_frees_while_calls_are_pending() {
         [(false, Lack::Nothing), (true, Lack::Nothing), (true, Lack::Ipc)],
         |seat, &(is_installed, lack)| {
             if is_installed {
-                driver_lock::install(Theirs::default()).unwrap();
+                driver_lock::install(ApplicationLock::default()).unwrap();
             }
             let mut it = Rank::new(seat, lack);
             static IS_OVER: AtomicBool = AtomicBool::new(false);

@@ -1,11 +1,8 @@
 //! Pending calls beside a thread that allocates and frees, and so takes the driver lock.
 
-use std::{
-    sync::{Condvar, Mutex},
-    thread::{self, ThreadId},
-};
+use std::thread;
 
-use device_backend::driver_lock::{self, DriverLock};
+use device_backend::{driver_lock, testing::ApplicationLock};
 use local_coll::{DType, Op};
 use pool_alloc::Pool;
 
@@ -16,24 +13,6 @@ use crate::{
     side::{assert_message, download, ends, upload},
 };
 
-/// An application's re-entrant lock: a stack of its holder's id.
-#[derive(Default)]
-struct Theirs(Mutex<Vec<ThreadId>>, Condvar);
-
-// SAFETY: one thread at a time holds it.
-unsafe impl DriverLock for Theirs {
-    fn lock(&self) {
-        let id = thread::current().id();
-        let is_taken = |holds: &mut Vec<_>| holds.last().is_some_and(|&holder| holder != id);
-        self.1.wait_while(self.0.lock().unwrap(), is_taken).unwrap().push(id);
-    }
-
-    unsafe fn unlock(&self) {
-        self.0.lock().unwrap().pop();
-        self.1.notify_all();
-    }
-}
-
 /// Rank 1 does its part only once rank 0 has allocated, freed and trimmed beside its pending call.
 #[test]
 fn a_thread_allocates_frees_and_trims_beside_a_pending_call_and_the_frees_follow() {
@@ -41,7 +20,7 @@ fn a_thread_allocates_frees_and_trims_beside_a_pending_call_and_the_frees_follow
         [false, true],
         |seat, &is_installed| {
             if is_installed {
-                driver_lock::install(Theirs::default()).unwrap();
+                driver_lock::install(ApplicationLock::default()).unwrap();
             }
             let node = Node::new(seat);
             let (mut group, [_, side]) = (node.join(), node.sides());
