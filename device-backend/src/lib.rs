@@ -44,6 +44,7 @@ compile_error!("memlane supports 64-bit Linux only");
 
 mod ability;
 pub mod backend;
+mod birth;
 mod buffer;
 mod communicator;
 mod completions;
@@ -87,6 +88,8 @@ mod transfer;
 mod vendor;
 
 pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
+#[doc(hidden)]
+pub use birth::Birth;
 pub use buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut};
 pub use communicator::{Communicator, CommunicatorId};
 pub use device::Device;

@@ -11,17 +11,12 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
-    sync::{
-        Mutex, MutexGuard, Once, PoisonError,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Mutex, MutexGuard, Once, PoisonError},
 };
 
-static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+use device_backend::Birth;
 
-/// How many forks lie between the first process and this one. Unlike a process id, it tells parent
-/// from child across PID namespaces too.
-static GENERATION: AtomicU64 = AtomicU64::new(0);
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
     /// Held across a fork, so that the child finds the set whole and unlocked.
@@ -42,34 +37,19 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if let Ok(Some(mut open)) = FORKING.try_with(RefCell::take) {
-        GENERATION.fetch_add(1, Relaxed);
-        // SAFETY: with the new generation, their owners never use or close them again.
+        // SAFETY: their owners find themselves inherited, and never use or close them again.
         open.iter().for_each(|&fd| _ = unsafe { libc::close(fd) });
         // The allocator may not be usable yet.
         std::mem::forget(std::mem::take(&mut *open));
     }
 }
 
-/// The process that something was made in.
-#[derive(Debug, Clone, Copy)]
-pub struct Birth(u64);
-
-impl Birth {
-    /// This process.
-    pub fn now() -> Self {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the handlers live as long as the process.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        });
-        Self(GENERATION.load(Relaxed))
-    }
-
-    /// Whether this is a forked child of that process.
-    #[inline]
-    pub fn is_inherited(self) -> bool {
-        self.0 != GENERATION.load(Relaxed)
-    }
+fn watch() {
+    static WATCHING: Once = Once::new();
+    WATCHING.call_once(|| {
+        // SAFETY: the handlers live as long as the process.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
 }
 
 /// A descriptor that is closed in a forked child.
@@ -83,6 +63,7 @@ impl Unshared {
     /// No fork comes between `open` and the descriptor's being noted, so `open` must not block.
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
         let birth = Birth::now();
+        watch();
         let mut all = open_set();
         let fd = open()?.into_raw_fd();
         all.insert(fd);

@@ -116,7 +116,7 @@ impl Buffer {
     /// It loads nothing, and stops no write elsewhere, no move that you ask for, and no eviction
     /// that is already copying.
     pub fn pin(&self, tier: Tier) -> PinGuard {
-        self.shared().update(|scheduler| scheduler.pin(self.id(), tier));
+        self.shared().update_if_ours(|scheduler| scheduler.pin(self.id(), tier));
         PinGuard { buffer: self.clone(), tier }
     }
 }
@@ -131,13 +131,15 @@ pub struct PinGuard {
 
 impl Drop for PinGuard {
     fn drop(&mut self) {
-        self.buffer.shared().update(|scheduler| scheduler.unpin(self.buffer.id(), self.tier));
+        self.buffer
+            .shared()
+            .update_if_ours(|scheduler| scheduler.unpin(self.buffer.id(), self.tier));
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.update(|scheduler| scheduler.release_buffer(self.id));
+        self.shared.update_if_ours(|scheduler| scheduler.release_buffer(self.id));
     }
 }
 

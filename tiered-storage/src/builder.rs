@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use device_backend::Device;
+use device_backend::{Birth, Device};
 
 use crate::{
     Error, Policy, Result, Store, Tier,
@@ -205,7 +205,7 @@ impl StoreBuilder {
                 }
             };
             let scheduler = Mutex::new(Scheduler::new(settings, areas, Box::new(hand_over)));
-            Shared { device, scheduler, mover, disk, keeper, memory }
+            Shared { device, scheduler, mover, disk, keeper, memory, birth: Birth::now() }
         });
 
         let weak = Arc::downgrade(&shared);

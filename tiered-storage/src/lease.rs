@@ -97,6 +97,9 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
+        if self.shared.leak_if_inherited() {
+            return std::mem::forget(self.stream.take());
+        }
         let (buffers, access) = (std::mem::take(&mut self.buffers), self.access);
         match self.stream.take() {
             None => self.shared.update(|it| it.leases_dropped(&buffers, Tier::Host, access, None)),

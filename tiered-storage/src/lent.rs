@@ -81,6 +81,7 @@ impl Store {
         path: impl AsRef<Path>,
         ranges: impl IntoIterator<Item = Range<u64>>,
     ) -> Result<Vec<Buffer>> {
+        self.shared().check_process()?;
         let path = path.as_ref();
         let (file, size) = open_regular(path)?;
         let source = self.shared().disk.source(file, path)?;
@@ -115,6 +116,7 @@ impl Store {
         stream: &Stream,
         writable: bool,
     ) -> Result<Buffer> {
+        self.shared().check_process()?;
         self.shared().check_device(stream.device(), "the stream")?;
         self.shared().check_device(memory.device(), "the memory")?;
         memory.order_on(stream)?;

@@ -30,9 +30,7 @@ impl Store {
 
 impl Drop for Plan {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.shared.update(|scheduler| scheduler.remove_plan(id));
-        }
+        self.shared.update_if_ours(|it| self.id.into_iter().for_each(|id| it.remove_plan(id)));
     }
 }
 

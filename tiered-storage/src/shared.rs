@@ -1,11 +1,14 @@
 //! What a store's handles, leases and jobs share, and the one way to the scheduler.
 
 use std::{
+    mem,
     ops::Range,
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use device_backend::{Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function};
+use device_backend::{
+    Birth, Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function,
+};
 
 use crate::{
     Buffer, BufferId, Error, Pending, Result,
@@ -24,6 +27,7 @@ pub(crate) struct Shared {
     pub(crate) disk: Disk,
     pub(crate) keeper: Keeper,
     pub(crate) memory: (DeviceMemory, PinnedMemory),
+    pub(crate) birth: Birth,
 }
 
 impl Shared {
@@ -56,6 +60,27 @@ impl Shared {
             self.carry_out(effects);
         }
         result
+    }
+
+    /// [`update`](Self::update) for a change that can't fail, which a forked child leaves out.
+    pub(crate) fn update_if_ours(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler)) {
+        if !self.leak_if_inherited() {
+            self.update(change);
+        }
+    }
+
+    /// Every handle's drop asks this. A forked child would wait for threads that it doesn't have, and
+    /// give back space in files that its parent still uses.
+    pub(crate) fn leak_if_inherited(self: &Arc<Self>) -> bool {
+        self.birth.is_inherited().then(|| mem::forget(self.clone())).is_some()
+    }
+
+    /// In a forked child nothing would run a request, or even its deadline.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.birth.is_inherited() {
+            return Err(Error::Invalid("a forked child can't use its parent's store".into()));
+        }
+        Ok(())
     }
 
     fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
@@ -116,6 +141,7 @@ impl Shared {
         self: &Arc<Self>,
         buffers: impl IntoIterator<Item = &'a Buffer>,
     ) -> Result<Vec<BufferId>> {
+        self.check_process()?;
         let buffers = buffers.into_iter();
         let mut ids = Vec::with_capacity(buffers.size_hint().0);
         for buffer in buffers {

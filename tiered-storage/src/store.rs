@@ -56,6 +56,7 @@ impl Store {
         if isize::try_from(len).is_err() {
             return Err(Error::Invalid(format!("{len} bytes is more than a buffer can hold")));
         }
+        self.0.check_process()?;
         let mut scheduler = self.0.lock();
         scheduler.check_vacancy()?;
         let id = scheduler.add_buffer(len, name.map(Into::into), origin);
@@ -69,6 +70,7 @@ impl Store {
         path: &Path,
         ranges: impl IntoIterator<Item = (&'a str, u64, usize)>,
     ) -> Result<Vec<Buffer>> {
+        self.0.check_process()?;
         let source = self.0.disk.source(file, path)?;
         let buffer = |(name, offset, len)| {
             let copy = FileCopy::lent(source.clone(), offset, len);
@@ -139,6 +141,12 @@ impl Store {
         stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.0.leak_if_inherited();
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use shm_core::fork::Birth;
+use device_backend::Birth;
 
 use super::{
     driver::Driver,

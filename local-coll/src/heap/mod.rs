@@ -19,14 +19,13 @@ use std::{
 };
 
 pub use buffer::GroupBuffer;
-use device_backend::Device;
+use device_backend::{Birth, Device};
 pub(crate) use mapping::Mapping;
 use pool_alloc::{Extent, Ranges};
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     io::retry_on_intr,
 };
-use shm_core::fork::Birth;
 pub(crate) use windows::Windows;
 
 use crate::{

@@ -162,7 +162,8 @@ impl GroupBuilder {
         self.join_unless(&|| false)
     }
 
-    /// [`join`](Self::join), without blocking. Dropping the handle ends the wait.
+    /// [`join`](Self::join), without blocking. Dropping the handle ends the wait for the other
+    /// ranks. Between hosts, ranks that have all come still connect, and this one then leaves.
     pub fn join_async(self) -> Pending<Group> {
         let (pending, completer) = Pending::channel();
         let join = move || {

@@ -13,8 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use device_backend::{Communicator, CommunicatorId, freeing_later};
-use shm_core::fork::Birth;
+use device_backend::{Birth, Communicator, CommunicatorId, freeing_later};
 
 use super::{
     Store, note,

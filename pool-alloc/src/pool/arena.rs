@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use device_backend::{Device, DeviceMemory, DevicePtr, Stream};
+use device_backend::{Birth, Device, DeviceMemory, DevicePtr, Stream};
 
 use super::block::Claim;
 use super::books::{Books, Part};
@@ -31,8 +31,7 @@ pub(super) struct Arena {
     pub(super) raw: Mutex<HashMap<u64, Claim>>,
     books: Lock<Books>,
     refused_waits: AtomicU64,
-    #[cfg(feature = "shm")]
-    pub(super) birth: shm_core::fork::Birth,
+    pub(super) birth: Birth,
 }
 
 impl Arena {
@@ -44,8 +43,7 @@ impl Arena {
             raw: Mutex::default(),
             books: Lock::new(books),
             refused_waits: 0.into(),
-            #[cfg(feature = "shm")]
-            birth: shm_core::fork::Birth::now(),
+            birth: Birth::now(),
         }
     }
 

@@ -89,8 +89,7 @@ impl<M: Memory> Pool<M> {
     /// Not inlined, so that the block is written once, into the caller's own place for it.
     #[inline(never)]
     fn alloc_for(&self, len: usize, home: Option<&Stream>) -> Result<Block<M>> {
-        // Its parent would hand the same shared memory out again.
-        #[cfg(feature = "shm")]
+        // It has none of the pinned memory, and its parent would hand the same shared memory out again.
         if M::HOST_VISIBLE && self.arena.birth.is_inherited() {
             return Err(crate::Error::Invalid(
                 "a forked child can't allocate from its parent's pool".into(),

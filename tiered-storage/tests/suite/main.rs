@@ -7,6 +7,7 @@ mod checkpoint;
 mod detached;
 mod direct;
 mod fixture;
+mod forked;
 mod killed;
 mod leases;
 mod lent;
