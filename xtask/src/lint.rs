@@ -29,15 +29,16 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
 
 fn rust_checks() -> Result<Vec<(&'static str, Command)>> {
     let features = cargo::portable_features()?;
-    let clippy = |features: &str| {
-        cargo::command(&["clippy", "--workspace", "--all-targets", features, "--", "-Dwarnings"])
-    };
+    let clippy =
+        |what: &[&str]| cargo::command(&[&["clippy"], what, &["--", "-Dwarnings"]].concat());
+    // Only users build with no features, and only the libraries.
+    let libraries = ["--package=tiered-storage", "--package=local-coll", "--no-default-features"];
     let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", &features]);
     rustdoc.env("RUSTDOCFLAGS", "-Dwarnings");
     Ok(vec![
         ("rustfmt", cargo::command(&["fmt", "--all", "--check"])),
-        ("clippy with no features", clippy("--no-default-features")),
-        ("clippy with all features", clippy(&features)),
+        ("clippy with no features", clippy(&libraries)),
+        ("clippy with all features", clippy(&["--workspace", "--all-targets", &features])),
         ("rustdoc", rustdoc),
     ])
 }
