@@ -166,6 +166,8 @@ fn a_rank_stopped_while_it_waits_to_join_is_named_and_fails_when_it_resumes() {
     );
 }
 
+const BLAMED_A_SURVIVOR: &str = "blamed a survivor";
+
 /// Kills rank 1 at the start of that system call of its join, and says whether there was one.
 /// `None` if tracing is refused.
 fn kill_at_step(job: &Job, comes_first: bool, step: usize, patience: Duration) -> Option<bool> {
@@ -199,12 +201,16 @@ fn kill_at_step(job: &Job, comes_first: bool, step: usize, patience: Duration) -
     let have_met: Vec<_> =
         ranks.iter().map(|it| memory.is_some() && it.memory() == memory).collect();
     drop(tracer);
-    // On a busy machine the survivors may have lost patience with a rank that was alive.
-    if release(&mut ranks).elapsed() > patience / 2 && patience < LONG {
+    // On a busy machine the survivors may have lost patience with a rank that was alive: with the
+    // victim before its death, or with each other.
+    let was_killed_late = release(&mut ranks).elapsed() > patience / 2;
+    let verdicts = hear_all(&mut ranks);
+    if (was_killed_late || verdicts.iter().any(|it| it == BLAMED_A_SURVIVOR)) && patience < LONG {
         drop(ranks);
         return kill_at_step(job, comes_first, step, patience * 2);
     }
-    for (verdict, has_met) in hear_all(&mut ranks).iter().zip(have_met) {
+    for (verdict, has_met) in verdicts.iter().zip(have_met) {
+        assert_ne!(verdict, BLAMED_A_SURVIVOR);
         assert!(verdict == "died" || !has_met, "a rank that had met the victim {verdict}");
     }
     tell_all(&mut ranks);
@@ -227,6 +233,7 @@ fn a_rank_killed_at_any_system_call_of_joining_is_named() {
             match joined.and_then(|mut group| group.barrier()) {
                 Err(Error::Died { rank: 1, .. }) => ask("died"),
                 Err(Error::Timeout { missing, .. }) if missing.contains(&1) => ask("timed out"),
+                Err(Error::Timeout { .. }) => ask(BLAMED_A_SURVIVOR),
                 other => panic!("{other:?}"),
             };
             seat.go_on_without(1);
