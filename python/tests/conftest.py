@@ -1,7 +1,13 @@
 import os
+import signal
 
 import pytest
 import torch
+
+
+def pytest_configure():
+    # A shell's background job starts with SIGINT ignored, and Python then installs no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def need_gpu():
