@@ -197,7 +197,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// For an error of a host's own group, whose rank `r` is `ranks[r]` in the whole one.
+    /// For an error of a part of a group, whose rank `r` is `ranks[r]` in the whole one.
     pub(crate) fn renumbered(mut self, ranks: &[usize]) -> Self {
         let renumber = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
         match &mut self {

@@ -58,11 +58,15 @@ impl Group {
                     let missing = missing.iter().filter_map(|&rank| ranks.get(rank).copied());
                     Error::Timeout { missing: missing.collect(), waited }
                 }
-                // That rank won't come to this step, and the error gives its number here.
+                // This group knows the cause already, or will when that rank misses the next step.
+                // The step alone wouldn't do: a rank of another color may have posted it, and died.
                 Error::Died { .. }
                 | Error::Left { .. }
                 | Error::PeerFailed { .. }
-                | Error::Aborted { .. } => engine.meet(Kind::Split).err().unwrap_or(error),
+                | Error::Aborted { .. } => {
+                    let met = engine.check_peers().and_then(|()| engine.meet(Kind::Split));
+                    met.err().unwrap_or_else(|| error.renumbered(&ranks))
+                }
                 own => own,
             })?;
             // Until all have their groups, a rank that left this one would look like trouble.

@@ -196,9 +196,9 @@ impl Engine {
         idle().map_err(|error| self.fail(error))
     }
 
-    /// Whether the group can still form.
+    /// Fails if a rank is known to have failed or gone. The call must have a step ahead of it.
     pub(crate) fn check_peers(&self) -> Result<()> {
-        self.link.check_trouble()
+        self.member().fabric.get().map_or_else(|| self.link.check_trouble(), |it| it.check())
     }
 
     pub(crate) fn missing(&self) -> Vec<usize> {

@@ -198,14 +198,15 @@ impl Job {
     ) -> Rank {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(DEADLINE)).unwrap();
-        let mut command = rerun_current_test();
+        let (mut command, files) = (rerun_current_test(), tempfile::tempdir().unwrap());
+        command.env("TMPDIR", files.path());
         configure(&mut command);
         command.env(SEAT, format!("{} {} {rank} {size}", self.name, self.case));
         // A failure shows every rank's output, and their backtraces would bury the messages.
         command.env("RUST_BACKTRACE", "0");
         command.envs(self.dir.iter().map(|dir| (DIR, dir))).stdout(Stdio::null());
         command.stdin(OwnedFd::from(theirs.try_clone().unwrap())).stderr(OwnedFd::from(theirs));
-        Rank { rank, child: command.spawn().unwrap(), socket: BufReader::new(ours) }
+        Rank { rank, child: command.spawn().unwrap(), socket: BufReader::new(ours), _files: files }
     }
 }
 
@@ -214,6 +215,8 @@ pub(crate) struct Rank {
     rank: usize,
     child: Child,
     socket: BufReader<UnixStream>,
+    /// Its temporary directory: a rank ends without dropping what the test made before it played.
+    _files: tempfile::TempDir,
 }
 
 impl Rank {
@@ -262,6 +265,15 @@ impl Rank {
 
     pub(crate) fn await_admission(&mut self) {
         self.wait_until("map the group's memory", |rank| rank.memory().is_some());
+    }
+
+    /// Waits until the process has a seat in that many groups.
+    pub(crate) fn await_groups(&mut self, count: usize) {
+        self.wait_until("take its seats", |rank| {
+            let threads = fs::read_dir(format!("/proc/{}/task", rank.id())).unwrap();
+            let names = threads.flatten().flat_map(|it| fs::read(it.path().join("comm")));
+            names.filter(|name| name == b"memlane-keeper\n").count() == count
+        });
     }
 
     pub(crate) fn await_stop(&mut self) {

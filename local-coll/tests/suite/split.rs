@@ -1,6 +1,6 @@
 //! Subgroups.
 
-use std::{thread, time::Duration};
+use std::{fs, os::unix::fs::symlink, thread, time::Duration};
 
 use local_coll::{Error, Group, Op};
 
@@ -96,6 +96,39 @@ fn a_death_during_a_split_is_named_as_the_parent_numbers_it() {
             thread::sleep(Duration::from_micros(fastrand::u64(..30_000)));
             drop(ranks.remove(victim));
             finish(ranks);
+        },
+    );
+}
+
+#[test]
+fn a_rank_that_dies_with_its_own_subgroup_formed_is_named_too() {
+    each_case(
+        [()],
+        |seat, ()| {
+            let mut group = seat.join();
+            ask("joined");
+            assert_fails!(group.split(seat.rank, 0), Error::Died { rank: 1, .. });
+        },
+        |job, ()| {
+            let root = tempfile::tempdir().unwrap();
+            let [open, locked] = ["open", "locked"].map(|name| root.path().join(name));
+            let links = ["0", "1"].map(|name| root.path().join(name));
+            [&open, &locked].map(fs::create_dir).into_iter().for_each(Result::unwrap);
+            let mut ranks = [0, 1].map(|rank| {
+                symlink(&open, &links[rank]).unwrap();
+                job.clone().in_dir(Some(&links[rank])).start(rank, 2)
+            });
+            hear_all(&mut ranks);
+            // No group can meet in a locked directory, so rank 1 waits for rank 0 at the last step.
+            let lock = fs::File::open(&locked).unwrap();
+            lock.lock().unwrap();
+            fs::remove_file(&links[0]).and_then(|()| symlink(&locked, &links[0])).unwrap();
+            tell_all(&mut ranks);
+            let [survivor, mut victim] = ranks;
+            victim.await_groups(2);
+            thread::sleep(Duration::from_millis(100));
+            victim.kill();
+            finish([survivor]);
         },
     );
 }
