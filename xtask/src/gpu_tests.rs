@@ -53,6 +53,10 @@ pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
         }
         for entry in fs::read_dir(folder)? {
             let entry = entry?;
+            // Tests put their scratch folders here.
+            if !entry.path().is_file() {
+                continue;
+            }
             let name = entry.file_name().to_string_lossy().into_owned();
             executables.push(Executable { kind, name, path: entry.path() });
         }
