@@ -47,8 +47,11 @@ const LEAST_PAGE: usize = 2 << 20;
 const TRIAL_PAGES: usize = 16;
 /// The bytes that the trial writes across a border.
 const ACROSS: usize = 4096;
-/// Other threads and processes change the free memory too.
+/// Other threads and processes change the free memory too. So it takes this many trials in which it
+/// hardly changed to say that memory is kept.
 const TRIALS: usize = 5;
+/// With those in which it fell, which say nothing. Ranks that start together cause long runs of them.
+const MOST_TRIALS: usize = 100;
 
 pub(super) struct Mapper {
     gpu: Arc<Gpu>,
@@ -59,6 +62,13 @@ pub(super) struct Mapper {
     starts: Mutex<BTreeMap<DevicePtr, DevicePtr>>,
     /// The handle of each mapped allocation. Older runtimes free one that is released, mapped or not.
     handles: Mutex<BTreeMap<DevicePtr, usize>>,
+}
+
+/// What a trial saw across its unmapping.
+enum FreeMemory {
+    Rose,
+    Stayed,
+    Fell,
 }
 
 fn unsupported(reason: String) -> Error {
@@ -112,19 +122,24 @@ impl Mapper {
         let page = page.max(LEAST_PAGE).next_power_of_two();
         let (starts, handles) = Default::default();
         let mut mapper = Self { gpu: gpu.clone(), page, is_paged: false, starts, handles };
-        for _ in 0..TRIALS {
-            match mapper.gives_memory_back(backend) {
-                Ok(true) => return Ok(mapper),
-                Ok(false) => {}
+        let mut kept = 0;
+        for _ in 0..MOST_TRIALS {
+            match mapper.trial(backend) {
+                Ok(FreeMemory::Rose) => return Ok(mapper),
+                Ok(FreeMemory::Stayed) => kept += 1,
+                Ok(FreeMemory::Fell) => {}
                 Err(_) if !mapper.is_paged => mapper.is_paged = true,
                 Err(error) => return Err(unsupported(error.to_string())),
             }
+            if kept == TRIALS {
+                break;
+            }
         }
-        Err(unsupported(format!("{} keeps the memory that is unmapped", gpu.description)))
+        Err(unsupported(format!("{} doesn't show unmapped memory as free", gpu.description)))
     }
 
     /// Maps two unequal pieces, works across their border, and unmaps them.
-    fn gives_memory_back(&self, backend: &dyn Backend) -> Result<bool> {
+    fn trial(&self, backend: &dyn Backend) -> Result<FreeMemory> {
         let (page, len) = (self.page, TRIAL_PAGES * self.page);
         let (base, mut mapped) = (self.reserve(len)?, Vec::new());
         let in_use = [(base, page), (base.add(page), len - page)]
@@ -139,7 +154,12 @@ impl Mapper {
         let unused = self.gpu.memory_info();
         // SAFETY: nothing is mapped any more.
         unsafe { self.unreserve(base, len) }?;
-        Ok(in_use?.free + len as u64 / 2 <= unused?.free)
+        let (before, after) = (in_use?.free, unused?.free);
+        Ok(match before.abs_diff(after) < len as u64 / 2 {
+            true => FreeMemory::Stayed,
+            false if after > before => FreeMemory::Rose,
+            false => FreeMemory::Fell,
+        })
     }
 
     /// The allocations that make up a piece.

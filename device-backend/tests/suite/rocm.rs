@@ -174,6 +174,22 @@ fn virtual_memory_that_keeps_its_memory_is_absent() -> Result<()> {
 }
 
 #[test]
+fn other_processes_that_allocate_during_the_trial_do_not_decide_it() -> Result<()> {
+    on_stand_in(604, "crowded", |device, _| {
+        assert!(device.page_size().is_some());
+        Ok(())
+    })
+}
+
+#[test]
+fn virtual_memory_that_keeps_its_memory_is_absent_on_a_crowded_card_too() -> Result<()> {
+    on_stand_in(604, "crowded, keeps-memory", |device, _| {
+        assert_eq!(device.page_size(), None);
+        Ok(())
+    })
+}
+
+#[test]
 fn virtual_memory_whose_pieces_no_copy_can_cross_is_absent() -> Result<()> {
     on_stand_in(507, "no-crossing", assert_lacks_virtual_memory)
 }

@@ -6,6 +6,11 @@
 #include <unistd.h>
 
 static hipError_t get_info(size_t *free_bytes, size_t *total) {
+    static int crowd;
+    if (settings.crowded && crowd < 40) {
+        crowd++;
+        used[current_device] += 64 << 20;
+    }
     if (free_bytes) *free_bytes = DEVICE_BYTES - used[current_device];
     if (total) *total = DEVICE_BYTES;
     return hipSuccess;

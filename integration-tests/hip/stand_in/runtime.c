@@ -32,6 +32,7 @@ static void read_quirks(const char *list) {
     for (char *name; (name = strtok_r(rest, ", ", &rest));) {
         if (!strcmp(name, "equal-pieces")) settings.equal_pieces = true;
         else if (!strcmp(name, "keeps-memory")) settings.keeps_memory = true;
+        else if (!strcmp(name, "crowded")) settings.crowded = true;
         else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
         else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
         else if (!strcmp(name, "gfx12")) settings.gfx12 = true;

@@ -40,6 +40,7 @@ extern struct Settings {
     bool no_device;
     bool equal_pieces; // hipMemSetAccess needs a reservation's pieces to have one size.
     bool keeps_memory; // Unmapped memory is free again only at hipMemAddressFree.
+    bool crowded;      // Other processes take 64 MiB before each of the first 40 hipMemGetInfo.
     bool no_crossing;  // A copy can't cross from one piece into the next.
     bool gfx12;        // The card says that it is of that generation, and not of the ninth.
     bool slow_exit;    // Its teardown takes long enough for another thread to run into it.
