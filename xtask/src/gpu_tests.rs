@@ -1,7 +1,10 @@
 //! `cargo xtask test-gpu`. Its bundle carries a copy of xtask, so both run the very same code.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
+    num::NonZero,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -12,6 +15,7 @@ use crate::{
     backend::{Backend, Place, Settings},
     bundle::{self, Bundle},
     cargo::{self, Executable, Kind},
+    shares,
     tally::Tally,
 };
 
@@ -24,11 +28,20 @@ const FOLDERS: [(Kind, &str); 3] =
 /// Examples that open CUDA by name.
 const CUDA_EXAMPLES: [&str; 1] = ["device-backend.beside_cudarc"];
 
+/// Tests that read the driver's free memory, which other processes would change.
+const ALONE: [&str; 2] = ["graph::", "sent_buffer::"];
+
+/// One at a time in a process: a free in one test would wait for a stream that another holds still.
+const HARNESS: [&str; 2] = ["--test-threads=1", "--include-ignored"];
+
+/// What a share takes of the user's words. The others have chosen its tests.
+const OUTPUT_FLAGS: [&str; 3] = ["--nocapture", "--no-capture", "--show-output"];
+
 pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let backend = take_backend(&mut arguments)?;
+    let (backend, jobs) = (take_backend(&mut arguments)?, take_jobs(&mut arguments)?);
     let Some(dir) = arguments.take_value("--bundle")? else {
         let settings = backend.settings(Place::Checkout)?;
-        return run_all(&build()?, backend, &settings, &arguments);
+        return run_all(&build()?, backend, jobs, &settings, &arguments);
     };
     let mut bundle = Bundle::at(dir.into())?;
     backend.equip(&mut bundle)?;
@@ -39,12 +52,13 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
         }
     }
     bundle.add(bundle::BIN, "xtask", &env::current_exe()?);
-    let command = [BUNDLED_COMMAND, "--backend", backend.name()].map(Into::into);
+    let jobs = jobs.to_string();
+    let command = [BUNDLED_COMMAND, "--backend", backend.name(), "--jobs", &jobs].map(Into::into);
     bundle.write("xtask", &[&command, arguments.rest()].concat())
 }
 
 pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
-    let backend = take_backend(&mut arguments)?;
+    let (backend, jobs) = (take_backend(&mut arguments)?, take_jobs(&mut arguments)?);
     let root = bundle::root()?;
     let mut executables = Vec::new();
     for (kind, folder) in FOLDERS.map(|(kind, folder)| (kind, root.join(folder))) {
@@ -62,11 +76,17 @@ pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
         }
     }
     executables.sort_by(|a, b| a.name.cmp(&b.name));
-    run_all(&executables, backend, &backend.settings(Place::Bundle)?, &arguments)
+    run_all(&executables, backend, jobs, &backend.settings(Place::Bundle)?, &arguments)
 }
 
 fn take_backend(arguments: &mut Arguments) -> Result<Backend> {
     Ok(Backend::take(arguments, Backend::GPUS)?.unwrap_or(Backend::Cuda))
+}
+
+fn take_jobs(arguments: &mut Arguments) -> Result<NonZero<usize>> {
+    let Some(word) = arguments.take_value("--jobs")? else { return Ok(NonZero::<usize>::MIN) };
+    let jobs = word.to_str().and_then(|word| word.parse().ok());
+    Ok(jobs.ok_or(format!("--jobs is a number from 1 up, not {word:?}"))?)
 }
 
 fn build() -> Result<Vec<Executable>> {
@@ -91,6 +111,7 @@ pub(crate) fn find_tool<'a>(executables: &'a [Executable], name: &str) -> Result
 fn run_all(
     executables: &[Executable],
     backend: Backend,
+    jobs: NonZero<usize>,
     settings: &Settings,
     arguments: &Arguments,
 ) -> Result {
@@ -107,11 +128,17 @@ fn run_all(
         return Err(format!("found no {backend} device; `cargo xtask test` needs none").into());
     }
     let mut tally = Tally::default();
-    for test in of_kind(Kind::Test) {
-        // One at a time: a free in one test would wait for a stream that another holds still.
+    let harness = |test: &Executable| {
         let mut command = command(&test.path);
-        command.args(["--test-threads=1", "--include-ignored"]).args(arguments.for_tests());
-        tally.run_tests(&test.name, &mut command);
+        command.args(HARNESS);
+        command
+    };
+    if jobs.get() == 1 {
+        for test in of_kind(Kind::Test) {
+            tally.run_tests(&test.name, harness(test).args(arguments.for_tests()));
+        }
+    } else {
+        run_in_shares(of_kind(Kind::Test), harness, jobs, arguments, &mut tally)?;
     }
     for example in of_kind(Kind::Example) {
         let name = format!("example {}", example.name);
@@ -124,6 +151,33 @@ fn run_all(
         tally.run_example("demo", &mut command(find_tool(executables, "demo")?));
     }
     tally.finish()
+}
+
+fn run_in_shares<'a>(
+    programs: impl Iterator<Item = &'a Executable>,
+    harness: impl Fn(&Executable) -> Command,
+    jobs: NonZero<usize>,
+    arguments: &Arguments,
+    tally: &mut Tally,
+) -> Result {
+    let shows_output = |word: &&OsString| OUTPUT_FLAGS.iter().any(|flag| word == flag);
+    let (mut together, mut apart) = (Vec::new(), Vec::new());
+    for program in programs {
+        let tests = shares::list(harness(program).args(arguments.for_tests()))?;
+        let (alone, others): (Vec<_>, Vec<_>) =
+            tests.into_iter().partition(|test| ALONE.iter().any(|it| test.starts_with(it)));
+        for (tests, queue) in [(others, &mut together), (alone, &mut apart)] {
+            for share in shares::deal(&tests) {
+                let mut command = harness(program);
+                command.args(arguments.for_tests().filter(shows_output));
+                command.arg("--exact").args(&share);
+                queue.push((format!("{}, from {}", program.name, share[0]), command));
+            }
+        }
+    }
+    shares::run(together, jobs, tally);
+    shares::run(apart, NonZero::<usize>::MIN, tally);
+    Ok(())
 }
 
 /// Applies the filters and `--skip` to an example, as the test harness does to a test.
@@ -145,6 +199,13 @@ pub(crate) fn is_chosen(name: &str, arguments: &Arguments) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn jobs_are_one_unless_a_number_says_otherwise() {
+        let jobs = |words: &[&str]| take_jobs(&mut Arguments::new(words)).map(NonZero::get);
+        assert_eq!((jobs(&[]).unwrap(), jobs(&["--jobs=1", "--jobs", "16"]).unwrap()), (1, 16));
+        assert!(["0", "many", "1.5"].iter().all(|word| jobs(&["--jobs", word]).is_err()));
+    }
 
     #[test]
     fn filters_choose_examples_too() {

@@ -16,6 +16,7 @@ mod package;
 mod ptx;
 mod python;
 mod seccomp;
+mod shares;
 mod tally;
 mod tool;
 
@@ -35,8 +36,9 @@ Usage: cargo xtask COMMAND
                               Every test that needs no GPU: on the host backend, and then on rocm
                               with a CPU stand-in for HIP. --slow adds those over 4 GiB to the
                               first pass; --refuse-io-uring sets a seccomp filter, as Docker does
-  test-gpu [--backend cuda|rocm] [FILTER...]
-                              The same tests, the slow ones and the examples, on a real device
+  test-gpu [--backend cuda|rocm] [--jobs N] [FILTER...]
+                              The same tests, the slow ones and the examples, on a real device.
+                              --jobs runs the tests in N processes at a time
   test-python [--torch VERSION] [PYTEST ARGUMENT...]
                               Install the Python package and PyTorch, and run its tests
   bench [SUITE] [--backend cuda|rocm] [...]

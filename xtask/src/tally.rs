@@ -5,7 +5,7 @@ use std::{
     io::{self, Read, Write},
     process::{Command, Stdio},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use crate::Result;
@@ -66,30 +66,24 @@ impl Tally {
         }
     }
 
-    fn run(&mut self, name: &str, command: &mut Command) -> bool {
-        let name = format!("{}{name}", self.prefix);
-        println!("\n== {name}");
-        let (start, failed_before) = (Instant::now(), self.failed.len());
-        let outcome = self.watch(command);
+    /// Counts a program that has ended. Says whether it succeeded.
+    pub(crate) fn add(&mut self, name: &str, report: Report) -> bool {
+        let (name, failed_before) = (format!("{}{name}", self.prefix), self.failed.len());
+        self.read(&report.stdout, &report.stderr);
         // A crash or a build error names no test, and must count all the same.
-        if let Err(error) = &outcome
+        if let Some(error) = &report.error
             && self.failed.len() == failed_before
         {
             self.failed.push(format!("{name}: {error}"));
         }
-        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
-        self.programs.push(format!("{verdict:6} {:6.1} s  {name}", start.elapsed().as_secs_f64()));
-        outcome.is_ok()
+        let verdict = if report.error.is_none() { "ok" } else { "FAILED" };
+        self.programs.push(format!("{verdict:6} {:6.1} s  {name}", report.time.as_secs_f64()));
+        report.error.is_none()
     }
 
-    fn watch(&mut self, command: &mut Command) -> Result {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).ok_or("no pipes")?;
-        let errors = thread::spawn(|| relay(stderr, io::stderr()));
-        let output = relay(stdout, io::stdout());
-        self.read(&output, &errors.join().unwrap_or_default());
-        let status = child.wait()?;
-        if status.success() { Ok(()) } else { Err(status.to_string().into()) }
+    fn run(&mut self, name: &str, command: &mut Command) -> bool {
+        println!("\n== {}{name}", self.prefix);
+        self.add(name, Report::of(command, io::stdout(), io::stderr()))
     }
 
     fn read(&mut self, stdout: &str, stderr: &str) {
@@ -111,6 +105,35 @@ impl Tally {
         let prefix = &self.prefix;
         self.skipped
             .extend(skips.map(|(test, reason)| (format!("{prefix}{test}"), reason.to_owned())));
+    }
+}
+
+/// What one program printed, and how it ended.
+#[derive(Default)]
+pub(crate) struct Report {
+    stdout: String,
+    stderr: String,
+    error: Option<String>,
+    time: Duration,
+}
+
+impl Report {
+    /// Runs the program, and passes its output on as it comes.
+    pub(crate) fn of(command: &mut Command, out: impl Write, err: impl Write + Send) -> Self {
+        let (start, mut report) = (Instant::now(), Self::default());
+        report.error = report.watch(command, out, err).err().map(|error| error.to_string());
+        Self { time: start.elapsed(), ..report }
+    }
+
+    fn watch(&mut self, command: &mut Command, out: impl Write, err: impl Write + Send) -> Result {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).ok_or("no pipes")?;
+        thread::scope(|scope| {
+            scope.spawn(|| self.stderr = relay(stderr, err));
+            self.stdout = relay(stdout, out);
+        });
+        let status = child.wait()?;
+        if status.success() { Ok(()) } else { Err(status.to_string().into()) }
     }
 }
 
