@@ -10,12 +10,15 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import memlane
 from memlane.torch import offload
 
-REAL_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+REAL_MODELS = {
+    "openai-community/gpt2": AutoModelForCausalLM,
+    "google/flan-t5-small": AutoModelForSeq2SeqLM,
+}
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
 
 
@@ -30,9 +33,9 @@ def llama(dtype=torch.float32, **changes):
     return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def on_meta(path, **options):
+def on_meta(source, kind=AutoModelForCausalLM, **options):
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), **options).eval()
+        return kind.from_config(AutoConfig.from_pretrained(source), **options).eval()
 
 
 def tokens(device, batch=2):
@@ -49,11 +52,11 @@ def resident_logits(model, device):
 
 
 def downloaded(name):
-    from huggingface_hub import snapshot_download
+    """The model's folder in the hub's cache. Some mirrors can't list a snapshot's files."""
+    from huggingface_hub import hf_hub_download
 
     try:
-        patterns = ["*.json", "merges.txt", "model.safetensors"]
-        return snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*"])
+        return os.path.dirname(hf_hub_download(name, "model.safetensors"))
     except OSError as error:
         if os.environ.get("HF_HUB_OFFLINE") == "1":
             pytest.skip(f"{name} isn't in the cache, and the hub is off: {type(error).__name__}")
@@ -62,22 +65,23 @@ def downloaded(name):
 
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_a_real_model_gives_the_same_bits_and_text_under_half_its_size(name, device, tmp_path):
-    path = downloaded(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    path, kind = downloaded(name), REAL_MODELS[name]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
 
     @torch.no_grad()
     def run(model):
-        return model(**prompt).logits, tokenizer.decode(model.generate(**prompt, **GREEDY)[0])
+        text = tokenizer.decode(model.generate(**prompt, **GREEDY)[0])
+        return model(**prompt, labels=prompt.input_ids).logits, text
 
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    model = kind.from_pretrained(name, dtype=torch.float32)
     for parameter in model.parameters():
         # Loading may leave a weight where it lies in the file, and kernels go by its alignment.
         parameter.data = parameter.data.clone()
     expected, budget = run(model.to(device)), size_of(model) * 45 // 100
     for subject, options in [
         (model, {"host_budget": budget, "spill_dir": tmp_path}),
-        (on_meta(path, dtype=torch.float32), {"checkpoint": path}),
+        (on_meta(name, kind, dtype=torch.float32), {"checkpoint": path}),
     ]:
         handle = offload(subject, budget, device=device, **options)
         found = run(subject)
@@ -332,6 +336,47 @@ def test_a_checkpoint_that_does_not_fit_the_model_is_named(tmp_path):
         llama(**changes).save_pretrained(tmp_path / "b")
         with pytest.raises(memlane.DataError, match=words):
             offload(on_meta(tmp_path / "a"), "1MiB", checkpoint=tmp_path / "b")
+
+
+def tied_layers(count, device):
+    layers = [torch.nn.Linear(300, 301, bias=False, device=device) for _ in range(count)]
+    for layer in layers:
+        layer.weight = layers[0].weight
+    return torch.nn.ModuleList(layers)
+
+
+@pytest.mark.parametrize("origin", ["meta", "cpu"])
+def test_tied_weights_stay_tied_only_where_the_checkpoint_agrees(origin, device, tmp_path):
+    one = torch.randn(301, 300)
+    other = one.clone()
+    other[-1, -1] += 1
+    saved = {1: one, 2: other, 3: one, 4: other}
+    path = tmp_path / "model.safetensors"
+    save_file({f"{index}.weight": it.clone() for index, it in saved.items()}, path)
+    model = tied_layers(5, origin)
+    held = model[0].weight
+
+    def check():
+        for index, layer in enumerate(model):
+            assert torch.equal(layer.weight.cpu(), saved.get(index, one))
+        assert model[0].weight is model[1].weight is model[3].weight
+        assert model[2].weight is model[4].weight
+
+    handle = offload(model, "1MiB", checkpoint=path, device=device)
+    check()
+    handle.undo("cpu")
+    check()
+    assert (model[0].weight is held) == (origin == "cpu")
+
+
+def test_a_shared_module_with_two_values_in_the_checkpoint_is_refused(tmp_path):
+    model = tied_layers(1, "meta")
+    model.append(model[0])
+    path = tmp_path / "model.safetensors"
+    save_file({f"{index}.weight": torch.randn(301, 300) for index in range(2)}, path)
+    with pytest.raises(memlane.DataError, match=r"0\.weight and 1\.weight differ"):
+        offload(model, "1MiB", checkpoint=path)
+    assert model[0].weight.is_meta
 
 
 def test_a_buffer_that_nothing_fills_is_an_error_and_a_saved_one_is_loaded(device, tmp_path):

@@ -12,37 +12,41 @@ import torch
 from .._errors import DataError
 from .._native import Store
 from ._slots import Slots
+from ._ties import untie
 
 
 def match(
     model: torch.nn.Module, all_slots: list[Slots], path: str | PathLike[str]
-) -> dict[Slots, str]:
-    """The checkpoint's name for each of the model's tensors that it has."""
+) -> tuple[list[Slots], dict[Slots, str]]:
+    """The model's tensors as the checkpoint ties them, and its name for each that it has."""
     buffers = Store("cpu").open_checkpoint(path)
     keys = _renamed(model, list(buffers)) | {key: key for key in buffers}
     # A model with a head can load the checkpoint of one without, and the reverse.
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    taken = {name for slots in all_slots for name in slots.names}
 
-    found = {}
-    for slots in all_slots:
-        names = slots.names if _is_saved(slots) else []
-        names = [*names, *(it.removeprefix(prefix) for it in names), *(prefix + it for it in names)]
-        key = next((keys[name] for name in names if name in keys), None)
-        if key is None:
-            continue
-        ours, theirs = tuple(slots.get().shape), buffers[key].shape
-        if ours != theirs:
-            message = f"{slots.names[0]} has the shape {ours}, but {key} in {path} has {theirs}"
-            raise DataError(message, "Checkpoint", path=path)
-        found[slots] = key
+    def key_of(name: str) -> str | None:
+        others = (it for it in (name.removeprefix(prefix), prefix + name) if it not in taken)
+        return next((keys[it] for it in (name, *others) if it in keys), None)
 
-    lacking = [it for it in all_slots if it.is_parameter and it not in found]
-    missing = [it.names[0] for it in lacking if it.get().is_meta or not found]
+    held: dict[Slots, dict[str, str]] = {}
+    for slots in filter(_is_saved, all_slots):
+        for name in slots.names:
+            if (key := key_of(name)) is None:
+                continue
+            if (ours := tuple(slots.get().shape)) != (theirs := buffers[key].shape):
+                message = f"{name} has the shape {ours}, but {key} in {path} has {theirs}"
+                raise DataError(message, "Checkpoint", path=path)
+            held.setdefault(slots, {})[name] = key
+
+    found = untie(held, buffers, path)
+    lacking = [it for it in all_slots if it not in held]
+    missing = [it.names[0] for it in lacking if it.is_parameter and (it.get().is_meta or not found)]
     if missing:
         some = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
         message = f"{path} lacks {len(missing)} of the model's weights: {some}"
         raise DataError(message, "Checkpoint", path=path)
-    return found
+    return [*found, *lacking], found
 
 
 def _is_saved(slots: Slots) -> bool:

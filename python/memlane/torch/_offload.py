@@ -56,7 +56,7 @@ def offload(
         model.tie_weights()  # type: ignore[operator]
     device = resolve(device if device is not None else _gpu_of(model))
     slots = slots_of(model)
-    keys = {} if checkpoint is None else _checkpoint.match(model, slots, checkpoint)
+    slots, keys = (slots, {}) if checkpoint is None else _checkpoint.match(model, slots, checkpoint)
     values = {it: _value_of(model, it) for it in slots if it not in keys and it.get().is_meta}
 
     budgets = bytes_of(device_budget), None if host_budget is None else bytes_of(host_budget)
@@ -156,7 +156,9 @@ class _Change:
         now, original, device = self.slots.get(), self.original(), device or self.origin
         if original is None or not (keep_values or (original.is_meta and device.type == "meta")):
             data = now.detach().to(device, copy=isinstance(now, Weight))
-            if original is not None and not (original.is_meta or data.is_meta):
+            if original is not None and not (
+                original.is_meta or data.is_meta or self.slots.is_untied
+            ):
                 # An optimizer may hold it.
                 original.data = data
             else:
