@@ -39,13 +39,13 @@ def match(
                 raise DataError(message, "Checkpoint", path=path)
             held.setdefault(slots, {})[name] = key
 
-    found = untie(held, buffers, path)
     lacking = [it for it in all_slots if it not in held]
-    missing = [it.names[0] for it in lacking if it.is_parameter and (it.get().is_meta or not found)]
+    missing = [it.names[0] for it in lacking if it.is_parameter and (it.get().is_meta or not held)]
     if missing:
         some = ", ".join(missing[:3]) + (", ..." if len(missing) > 3 else "")
         message = f"{path} lacks {len(missing)} of the model's weights: {some}"
         raise DataError(message, "Checkpoint", path=path)
+    found = untie(held, buffers, path)
     return [*found, *lacking], found
 
 

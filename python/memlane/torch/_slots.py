@@ -14,7 +14,7 @@ class Slots:
     names: list[str] = field(default_factory=list)
     places: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
     is_untied: bool = False
-    """Whether the model had one tensor for these places and for others that have another value."""
+    """Whether these places were split from a tie, whose tensor stays with the others."""
 
     def _table(self, module: torch.nn.Module) -> dict[str, Any]:
         return module._parameters if self.is_parameter else module._buffers
