@@ -17,7 +17,7 @@ use crate::{
     ability::COLLECTIVES,
     backend::{Collectives, RawCommunicator},
     sync::doze_until,
-    vendor::checked,
+    vendor::{Closing, checked, watch_for_exit},
 };
 
 /// How long a communicator gets to close in good order, before it is aborted.
@@ -39,6 +39,14 @@ impl<V: Vendor> Nccl<V> {
     fn enter<T>(&self, calls: impl FnOnce(&Library) -> Result<T>) -> Result<T> {
         let library = self.0.loader().get()?;
         self.0.on_device(|| calls(library))
+    }
+
+    /// An exit waits for `calls`. They must not enter again, which it would refuse.
+    fn close(&self, calls: impl FnOnce(&Library) -> Result<()>) -> Result<()> {
+        self.enter(|library| {
+            let _closing = Closing::begin();
+            calls(library)
+        })
     }
 }
 
@@ -119,6 +127,16 @@ unsafe fn add(l: &Library, comm: *mut c_void, stream: usize, operation: Operatio
     }
 }
 
+/// # Safety
+///
+/// As for [`Collectives::poll`].
+unsafe fn has_settled(l: &Library, comm: *mut c_void) -> Result<bool> {
+    let mut state = 0;
+    // SAFETY: the caller's promise, and the pointer is to a local.
+    unsafe { checked!(l, ncclCommGetAsyncError(comm, &raw mut state)) }?;
+    l.check("the communicator", state).map(|()| state == 0)
+}
+
 // SAFETY: a non-blocking communicator makes each of the trait's promises.
 #[expect(
     clippy::undocumented_unsafe_blocks,
@@ -146,6 +164,7 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
             checked!(l, ncclCommInitRankConfig(&raw mut comm, size, id, rank, &raw mut config))
                 .inspect_err(|_| _ = (!comm.is_null()).then(|| (l.ncclCommAbort)(comm)))
         })?;
+        watch_for_exit();
         Ok(RawCommunicator(comm.expose_provenance()))
     }
 
@@ -164,23 +183,19 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
     }
 
     unsafe fn poll(&self, raw: RawCommunicator) -> Result<bool> {
-        let mut state = 0;
-        self.enter(|l| {
-            unsafe { checked!(l, ncclCommGetAsyncError(handle(raw), &raw mut state)) }?;
-            l.check("the communicator", state).map(|()| state == 0)
-        })
+        self.enter(|l| unsafe { has_settled(l, handle(raw)) })
     }
 
     unsafe fn abort(&self, raw: RawCommunicator) -> Result<()> {
-        self.enter(|l| unsafe { checked!(l, ncclCommAbort(handle(raw))) })
+        self.close(|l| unsafe { checked!(l, ncclCommAbort(handle(raw))) })
     }
 
     unsafe fn destroy(&self, raw: RawCommunicator) -> Result<()> {
         // Destroying finalizes too, but with no deadline.
         let (start, what, timeout) = (Instant::now(), "closing a communicator", FINALIZE_FOR);
-        self.enter(|l| unsafe {
+        self.close(|l| unsafe {
             let finalized = checked!(l, ncclCommFinalize(handle(raw))).and_then(|()| {
-                doze_until(|| match self.poll(raw)? {
+                doze_until(|| match has_settled(l, handle(raw))? {
                     false if start.elapsed() >= timeout => {
                         Err(Error::Timeout { what, waited: timeout })
                     }
@@ -189,7 +204,7 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
             });
             match finalized {
                 Ok(()) => checked!(l, ncclCommDestroy(handle(raw))),
-                Err(error) => self.abort(raw).and(Err(error)),
+                Err(error) => checked!(l, ncclCommAbort(handle(raw))).and(Err(error)),
             }
         })
     }

@@ -3,6 +3,7 @@
 mod api;
 mod communicator;
 mod driver_lock;
+mod exit;
 mod faults;
 mod nccl;
 mod rocm;

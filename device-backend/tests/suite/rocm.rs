@@ -98,7 +98,7 @@ fn another_library_is_refused_with_the_function_that_it_lacks() {
 }
 
 /// The stand-in's own interface.
-struct StandIn(Library);
+pub(crate) struct StandIn(Library);
 
 impl StandIn {
     fn fail_next(&self, function: &CStr, code: c_int) {
@@ -110,14 +110,14 @@ impl StandIn {
     }
 
     /// Calls a function that takes one word at most.
-    fn call(&self, function: &str, word: usize) -> c_int {
+    pub(crate) fn call(&self, function: &str, word: usize) -> c_int {
         // SAFETY: the tests pass what each function expects.
         unsafe { self.0.get::<unsafe extern "C" fn(usize) -> c_int>(function).unwrap()(word) }
     }
 }
 
 /// Runs `test` in a process of its own, on a stand-in for that version with those quirks.
-fn on_stand_in(
+pub(crate) fn on_stand_in(
     version: u32,
     quirks: &str,
     test: impl FnOnce(&Device, &StandIn) -> Result<()>,
@@ -129,6 +129,7 @@ fn on_stand_in(
     let is_inside = in_own_process(|command| {
         command
             .env(SETTING, &path)
+            .env("MEMLANE_RCCL_LIBRARY", &path)
             .env("MEMLANE_BACKEND", "rocm")
             .env("HIP_STAND_IN_QUIRKS", quirks);
         command.env("HIP_STAND_IN_VERSION", (version * 100_000).to_string());
@@ -284,19 +285,6 @@ fn memory_that_is_registered_already_is_refused_before_hip_sees_it() -> Result<(
         hip.fail_next(c"hipHostRegister", UNKNOWN);
         assert!(register(device, 0).is_err());
         register(device, 0).map(drop)
-    })
-}
-
-#[test]
-fn threads_that_outlive_main_keep_out_of_the_runtimes_teardown() -> Result<()> {
-    on_stand_in(700, "slow-exit", |device, _| {
-        let device = device.clone();
-        thread::spawn(move || {
-            loop {
-                drop(device.alloc(1));
-            }
-        });
-        Ok(())
     })
 }
 
