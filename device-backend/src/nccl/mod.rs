@@ -6,6 +6,7 @@ use std::{
     env,
     ffi::{c_int, c_void},
     ptr,
+    sync::Once,
     time::{Duration, Instant},
 };
 
@@ -164,7 +165,6 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
             checked!(l, ncclCommInitRankConfig(&raw mut comm, size, id, rank, &raw mut config))
                 .inspect_err(|_| _ = (!comm.is_null()).then(|| (l.ncclCommAbort)(comm)))
         })?;
-        watch_for_exit();
         Ok(RawCommunicator(comm.expose_provenance()))
     }
 
@@ -183,7 +183,13 @@ unsafe impl<V: Vendor> Collectives for Nccl<V> {
     }
 
     unsafe fn poll(&self, raw: RawCommunicator) -> Result<bool> {
-        self.enter(|l| unsafe { has_settled(l, handle(raw)) })
+        // The library adds its exit handlers during its first join.
+        static FIRST_JOIN: Once = Once::new();
+        let is_settled = self.enter(|l| unsafe { has_settled(l, handle(raw)) })?;
+        if is_settled {
+            FIRST_JOIN.call_once(watch_for_exit);
+        }
+        Ok(is_settled)
     }
 
     unsafe fn abort(&self, raw: RawCommunicator) -> Result<()> {

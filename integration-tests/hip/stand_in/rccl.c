@@ -17,15 +17,11 @@ static atomic_bool is_torn_down, is_closing;
 static void tear_down(void) {
     is_torn_down = true;
     usleep(100000);
-}
-
-static void refuse_closing(void) {
     if (is_closing) abort();
 }
 
-// The real library registers exit handlers at its first communicator, and more as that joins.
-static void start(void) { atexit(tear_down); }
-static void finish_joining(void) { atexit(refuse_closing); }
+// The real library adds exit handlers on threads of its own, long after it was loaded.
+static void finish_joining(void) { atexit(tear_down); }
 
 static void *close_slowly(void *unused) {
     usleep(2500000);
@@ -48,9 +44,7 @@ int ncclGetUniqueId(Id *id) {
 const char *ncclGetErrorString(void) { return "the stand-in only joins and closes"; }
 
 int ncclCommInitRankConfig(void **communicator, int size) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start);
-    *communicator = &once;
+    *communicator = &is_closing;
     return size == 1 ? SUCCESS : INVALID_USAGE;
 }
 
