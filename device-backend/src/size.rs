@@ -1,18 +1,24 @@
 //! Byte counts as people read and write them.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    iter::{repeat, repeat_n},
+    str::FromStr,
+};
 
 /// A number of bytes that prints and parses with a unit.
 ///
 /// `KiB`, `MiB` and so on to `EiB` are powers of 1024, and so are the bare letters `k`, `m`, `g` and
-/// `t`. `kB`, `MB`, `GB` and `TB` are powers of 1000. Case doesn't matter, and a fraction of a byte
-/// is rounded down.
+/// `t`. `kB`, `MB`, `GB` and `TB` are powers of 1000. Case doesn't matter, and the number may have
+/// an exponent. A fraction of a byte is rounded down, except that a small one such as `1.5` is
+/// refused, since its unit was surely forgotten.
 ///
 /// ```
 /// use device_backend::ByteSize;
 ///
 /// assert_eq!("1.5 GB".parse(), Ok(ByteSize(1_500_000_000)));
 /// assert_eq!("8g".parse(), Ok(ByteSize(8 << 30)));
+/// assert_eq!("2e9".parse(), Ok(ByteSize(2_000_000_000)));
 /// assert_eq!(ByteSize(3 << 29).to_string(), "1.50 GiB");
 /// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,15 +57,16 @@ impl FromStr for ByteSize {
 
 fn parse(text: &str) -> Result<u64, &'static str> {
     const TOO_LARGE: &str = "it is too large";
+    const DECIMALS: u32 = 18;
     let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, unit) = text.split_at(digits);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     if whole.len() + fraction.len() == 0 || fraction.contains('.') {
         return Err("it doesn't start with a number");
     }
+    let (exponent, unit) = split_exponent(unit)?;
     let unit: u128 = match unit.trim_start().to_ascii_lowercase().as_str() {
-        "" | "b" if fraction.is_empty() => 1,
-        "" | "b" => return Err("a fraction needs a unit"),
+        "" | "b" => 1,
         "k" | "ki" | "kib" => 1 << 10,
         "m" | "mi" | "mib" => 1 << 20,
         "g" | "gi" | "gib" => 1 << 30,
@@ -74,15 +81,32 @@ fn parse(text: &str) -> Result<u64, &'static str> {
         _ => return Err("its unit is unknown"),
     };
     // Integers throughout: a float would lose bytes above 2^53.
-    let (mut scaled, mut scale) = (0u128, 1u128);
-    for digit in whole.bytes() {
-        scaled = scaled * 10 + u128::from(digit - b'0');
-        u64::try_from(scaled).map_err(|_| TOO_LARGE)?;
+    let point = whole.len().saturating_add_signed(exponent.into());
+    let zeros = (-isize::from(exponent)).max(0).unsigned_abs().saturating_sub(whole.len());
+    let written = whole.bytes().chain(fraction.bytes()).map(|digit| u128::from(digit - b'0'));
+    let mut digits = repeat_n(0, zeros).chain(written).chain(repeat(0));
+    let mut whole = 0u128;
+    for digit in digits.by_ref().take(point) {
+        whole = whole * 10 + digit;
+        u64::try_from(whole).map_err(|_| TOO_LARGE)?;
     }
-    for digit in fraction.bytes().take(18) {
-        (scaled, scale) = (scaled * 10 + u128::from(digit - b'0'), scale * 10);
+    let fraction = digits.take(DECIMALS as usize).fold(0, |sum, digit| sum * 10 + digit);
+    if unit == 1 && fraction != 0 && whole < 1024 {
+        return Err("a fraction needs a unit");
     }
-    scaled.checked_mul(unit).and_then(|n| u64::try_from(n / scale).ok()).ok_or(TOO_LARGE)
+    u64::try_from(whole * unit + fraction * unit / 10u128.pow(DECIMALS)).map_err(|_| TOO_LARGE)
+}
+
+/// Splits an exponent such as `e9` or `E+16` from the unit after it. The `E` of `EiB` starts none.
+fn split_exponent(text: &str) -> Result<(i8, &str), &'static str> {
+    let Some(signed) = text.strip_prefix(['e', 'E']) else { return Ok((0, text)) };
+    let digits = signed.strip_prefix(['+', '-']).unwrap_or(signed);
+    let unit = digits.trim_start_matches(|c: char| c.is_ascii_digit());
+    if unit.len() == digits.len() {
+        return Ok((0, text));
+    }
+    let exponent = signed[..signed.len() - unit.len()].parse();
+    Ok((exponent.map_err(|_| "its exponent is out of range")?, unit))
 }
 
 #[cfg(test)]
@@ -102,6 +126,14 @@ mod tests {
             ("1.50 PiB", 3 << 49),
             ("15 EiB", 15 << 60),
             ("18446744073709551615", u64::MAX),
+            ("1EiB", 1 << 60),
+            ("2e9", 2_000_000_000),
+            ("1.25E+16", 12_500_000_000_000_000),
+            ("5e-3 GB", 5_000_000),
+            ("1500e-3k", 1536),
+            ("0.0", 0),
+            ("1610612736.0", 3 << 29),
+            ("322122547.2", 322_122_547),
         ] {
             assert_eq!(text.parse(), Ok(ByteSize(bytes)), "{text}");
         }
@@ -109,7 +141,9 @@ mod tests {
 
     #[test]
     fn nonsense_is_refused_with_the_text() {
-        for text in ["", "GiB", "-1", "1.5", "1,5g", "1.2.3m", "8 gigs", "1e9", "16777216t", "."] {
+        let exponents = ["1e", "e9", "1e+", "1e20", "1e999", "1e-3", "1e9.5", "inf", "nan"];
+        let others = ["", "GiB", "-1", "1.5", "1,5g", "1.2.3m", "8 gigs", "16777216t", "."];
+        for text in exponents.into_iter().chain(others) {
             let error = text.parse::<ByteSize>().unwrap_err().to_string();
             assert!(error.contains(&format!("{text:?}")), "{error}");
         }
@@ -118,7 +152,7 @@ mod tests {
 
     #[test]
     fn mutated_sizes_are_refused_or_print_as_text_that_parses() {
-        let samples = ["4096", "512MiB", "1.5 GB", " .25k ", "16777215.999999999999999999999t"];
+        let samples = ["4096", "512MiB", "1.5e3 GB", " .25k ", "16777215.999999999999999999999t"];
         crate::testing::fuzz::text(&samples, |text| {
             let Ok(ByteSize(bytes)) = text.parse() else { return false };
             assert_eq!(bytes.to_string().parse(), Ok(ByteSize(bytes)));
