@@ -1,14 +1,17 @@
 from collections.abc import Iterable, Sequence
 from os import PathLike
-from typing import Any, final
+from typing import Any, SupportsFloat, final
 
 from ._stats import Stats, Tier
 
 __version__: str
 
+# Bytes, or a text like "2GiB".
+_Size = SupportsFloat | str
+
 # The store
 
-def bytes_of(size: int | str) -> int: ...
+def bytes_of(size: _Size) -> int: ...
 
 @final
 class Store:
@@ -16,10 +19,10 @@ class Store:
         cls,
         device: object = None,
         *,
-        device_budget: int | str = 0,
-        host_budget: int | str = 0,
+        device_budget: _Size = 0,
+        host_budget: _Size = 0,
         spill_dir: str | PathLike[str] | None = None,
-        look_ahead: int | str | None = None,
+        look_ahead: _Size | None = None,
         lease_timeout: float = 10.0,
     ) -> Store: ...
     @property
@@ -41,6 +44,7 @@ class Buffer:
     def nbytes(self) -> int: ...
     @property
     def tiers(self) -> tuple[Tier, ...]: ...
+    def as_bytes(self) -> Buffer: ...
     def read(self) -> Lease: ...
     def write(self) -> Lease: ...
     def read_host(self) -> Lease: ...
@@ -78,7 +82,7 @@ class Weights:
 @final
 class Region:
     def __new__(
-        cls, device: str, host_budget: int | str | None, spill_dir: str | PathLike[str] | None
+        cls, device: str, host_budget: _Size | None, spill_dir: str | PathLike[str] | None
     ) -> Region: ...
     @property
     def functions(self) -> tuple[int, int]: ...

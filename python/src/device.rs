@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use device_backend::{Device, Error, RawStream, Stream};
-use pyo3::prelude::*;
+use pyo3::{
+    prelude::*,
+    types::{PyBool, PyString},
+};
 
 use crate::{
     error::{Result, invalid},
@@ -72,8 +75,40 @@ impl FromPyObject<'_, '_> for Size {
     type Error = PyErr;
 
     fn extract(size: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let parsed = size.str()?.to_cow()?.parse::<device_backend::ByteSize>();
-        Ok(Self(parsed.map_err(|error| invalid(error.to_string()))?.0))
+        if let Ok(text) = size.cast::<PyString>() {
+            let parsed = text.to_cow()?.parse::<device_backend::ByteSize>();
+            return Ok(Self(parsed.map_err(|error| invalid(error.to_string()))?.0));
+        }
+        Self::of_number(&size).or_else(|why| {
+            let (size, advice) = (size.repr()?, "give bytes, like 2e9, or a text like \"512MiB\"");
+            Err(invalid(format!("{size} is not a size: {why}; {advice}")).into())
+        })
+    }
+}
+
+impl Size {
+    /// Below this, a number with a fraction was meant as a share of the memory, or as gigabytes.
+    const LEAST_WITH_A_FRACTION: f64 = 1024.0;
+
+    fn of_number(size: &Bound<'_, PyAny>) -> std::result::Result<Self, &'static str> {
+        // NumPy's and PyTorch's scalars give Python's own.
+        let size = size.call_method0("item").unwrap_or_else(|_| size.clone());
+        if size.is_instance_of::<PyBool>() {
+            return Err("it is a truth value");
+        }
+        if let Ok(bytes) = size.extract() {
+            return Ok(Self(bytes));
+        }
+        match size.extract::<f64>().unwrap_or(f64::NAN) {
+            it if it.is_nan() => Err("it isn't a number"),
+            it if it < 0.0 => Err("it is negative"),
+            it if it >= u64::MAX as f64 => Err("it is too large"),
+            it if it < Self::LEAST_WITH_A_FRACTION && it.fract() != 0.0 => {
+                Err("a fraction needs a unit")
+            }
+            #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "in range")]
+            it => Ok(Self(it as u64)),
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use pyo3::{
 
 use crate::{
     device::Place,
-    dtype,
+    dtype::{self, Element},
     error::{Result, invalid},
 };
 
@@ -40,19 +40,44 @@ pub(crate) fn location(place: &Place) -> Location {
 /// The type and shape of a tensor whose elements lie in a row.
 #[derive(Clone)]
 pub(crate) struct Layout {
-    pub(crate) dtype: DType,
+    pub(crate) element: Element,
     pub(crate) shape: Vec<usize>,
 }
 
 impl Layout {
     pub(crate) fn of_bytes(len: usize) -> Self {
-        Self { dtype: DType::U8, shape: vec![len] }
+        Self { element: dtype::BYTE, shape: vec![len] }
+    }
+
+    /// Takes a shape that counts values, as a checkpoint's does. PyTorch pairs FP4 values along the
+    /// last dimension.
+    pub(crate) fn of_values(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Ok(match shape {
+            [outer @ .., last] if dtype == DType::F4 && last.is_multiple_of(2) => {
+                Self { element: dtype::FP4_PAIR, shape: [outer, &[last / 2]].concat() }
+            }
+            _ => Self { element: Element::of(dtype)?, shape: shape.into() },
+        })
+    }
+
+    /// Refuses a layout that no library has tensors of.
+    pub(crate) fn check_for_export(&self) -> Result<()> {
+        if self.element.has_an_address() {
+            return self.bytes().map(drop);
+        }
+        Err(invalid(format!(
+            "no tensor can hold {} of shape {:?}, whose elements don't fill whole bytes; lease \
+             buffer.as_bytes() for the packed bytes",
+            self.element.name, self.shape
+        )))
     }
 
     pub(crate) fn bytes(&self) -> Result<usize> {
         // Strides are signed, and must fit even if a dimension is zero.
         let mut extents = self.shape.iter().map(|&extent| extent.max(1));
-        let bytes = extents.try_fold(self.dtype.bits().div_ceil(8), usize::checked_mul);
+        let bits =
+            extents.try_fold(self.element.bits() as u128, |it, by| it.checked_mul(by as u128));
+        let bytes = bits.and_then(|bits| usize::try_from(bits.div_ceil(8)).ok());
         match bytes.filter(|&bytes| isize::try_from(bytes).is_ok()) {
             Some(bytes) => Ok(if self.shape.contains(&0) { 0 } else { bytes }),
             None => Err(invalid(format!("a tensor of shape {:?} is too large", self.shape))),
@@ -165,16 +190,16 @@ impl Export<'_> {
 
     fn capsule<M: Managed>(self, py: Python<'_>) -> Result<Py<PyCapsule>> {
         let Self { ptr, location, layout, is_writable, owner } = self;
-        layout.bytes()?;
+        layout.check_for_export()?;
         let shape: Vec<_> = layout.shape.iter().map(|it| it.cast_signed() as i64).collect();
         let strides = layout.strides();
         let tensor = Tensor {
             data: ptr,
             device: location.into(),
             dimensions: shape.len().try_into().map_err(|_| invalid("too many dimensions"))?,
-            code: dtype::describe(layout.dtype)?.1,
-            bits: layout.dtype.bits().try_into().unwrap_or(0),
-            lanes: 1,
+            code: layout.element.code,
+            bits: layout.element.dtype.bits().try_into().unwrap_or(0),
+            lanes: layout.element.lanes,
             shape: shape.as_ptr(),
             strides: strides.as_ptr(),
             byte_offset: 0,
@@ -255,16 +280,15 @@ impl Import {
                 pointer(Versioned::NAME).map(|it| &it.cast::<Versioned>().as_ref().tensor);
             versioned.or_else(|| pointer(Plain::NAME).map(|it| &it.cast::<Plain>().as_ref().tensor))
         };
-        let found =
-            found.filter(|it| it.lanes == 1).ok_or_else(|| invalid("not a DLPack tensor"))?;
+        let found = found.ok_or_else(|| invalid("not a DLPack tensor"))?;
         let numbers = |ptr: *const i64| match usize::try_from(found.dimensions) {
             // SAFETY: an array that is there has a number for each dimension.
             Ok(len) if !ptr.is_null() => unsafe { slice::from_raw_parts(ptr, len) },
             _ => &[],
         };
         let shape = numbers(found.shape).iter().map(|&it| it.try_into().unwrap_or(usize::MAX));
-        let layout =
-            Layout { dtype: dtype::by_code(found.code, found.bits)?, shape: shape.collect() };
+        let element = Element::coded(found.code, found.bits, found.lanes)?;
+        let layout = Layout { element, shape: shape.collect() };
         let is_empty = layout.bytes()? == 0;
         let mut strides = numbers(found.strides).iter().zip(layout.strides()).zip(&layout.shape);
         let is_in_a_row =

@@ -12,7 +12,7 @@ use tiered_storage::Tier;
 use crate::{
     device::{self, Place, Size},
     dlpack::{Import, Layout},
-    dtype,
+    dtype::Element,
     error::{Result, invalid},
     lease::{Held, Lease},
     process::Local,
@@ -117,7 +117,7 @@ impl Store {
         dtype: Bound<'_, PyAny>,
         name: Option<String>,
     ) -> Result<Buffer> {
-        self.make(Layout { dtype: dtype::by_name(&dtype.to_string())?, shape }, name)
+        self.make(Layout { element: Element::named(&dtype.to_string())?, shape }, name)
     }
 
     /// Copies a tensor, from the CPU or the store's device, into a new buffer.
@@ -147,12 +147,8 @@ impl Store {
     fn open_checkpoint<'py>(&self, py: Python<'py>, path: PathBuf) -> Result<Bound<'py, PyDict>> {
         let (store, buffers) = (self.0.get()?.store.clone(), PyDict::new(py));
         for tensor in wait::run(py, move || Ok(store.open_checkpoint(path)?))?.tensors() {
-            let buffer = tensor.buffer().clone();
-            let layout = match dtype::describe(tensor.dtype()) {
-                Ok(_) => Layout { dtype: tensor.dtype(), shape: tensor.shape().into() },
-                Err(_) => Layout::of_bytes(buffer.len()),
-            };
-            buffers.set_item(tensor.name(), self.wrap(buffer, layout)?)?;
+            let layout = Layout::of_values(tensor.dtype(), tensor.shape())?;
+            buffers.set_item(tensor.name(), self.wrap(tensor.buffer().clone(), layout)?)?;
         }
         Ok(buffers)
     }
@@ -241,8 +237,8 @@ impl Buffer {
 
     /// The name of its element type, such as `bfloat16`.
     #[getter]
-    fn dtype(&self) -> Result<&'static str> {
-        Ok(dtype::describe(self.layout.dtype)?.0)
+    fn dtype(&self) -> &'static str {
+        self.layout.element.name
     }
 
     /// Its length in bytes.
@@ -257,6 +253,12 @@ impl Buffer {
         let state = self.inner.get()?.0.state();
         let names = TIERS.into_iter().filter(|it| state.is_in(it.0)).map(|it| it.1);
         Ok(PyTuple::new(py, names.collect::<Vec<_>>())?)
+    }
+
+    /// The same buffer as a row of `uint8`, for a type that a library lacks. Nothing is copied.
+    fn as_bytes(&self) -> Result<Self> {
+        let inner = Local::new(self.inner.get()?.clone());
+        Ok(Self { inner, layout: Layout::of_bytes(self.nbytes()?) })
     }
 
     /// Leases the buffer on the device, for reading.
@@ -292,7 +294,7 @@ impl Buffer {
         wait(py, self.inner.get()?.0.discard())
     }
 
-    fn __repr__(&self) -> Result<String> {
-        Ok(format!("Buffer(shape={:?}, dtype={})", self.layout.shape, self.dtype()?))
+    fn __repr__(&self) -> String {
+        format!("Buffer(shape={:?}, dtype={})", self.layout.shape, self.dtype())
     }
 }

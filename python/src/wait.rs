@@ -46,6 +46,12 @@ pub(crate) fn run<T: Send + 'static>(
 ) -> Result<T> {
     let (pending, completer) = Pending::<T, Failure>::channel();
     let thread = std::thread::Builder::new().name("memlane-python".into());
-    thread.spawn(|| completer.complete(call())).map_err(PyErr::from)?;
+    thread.spawn(|| completer.complete(call())).map_err(no_thread)?;
     wait(py, pending)
+}
+
+/// The error that the crates give when the system refuses a thread.
+pub(crate) fn no_thread(error: std::io::Error) -> Failure {
+    let (code, message) = (error.raw_os_error().unwrap_or(0), error.to_string());
+    device_backend::Error::Driver { call: "pthread_create", code, message }.into()
 }
