@@ -10,6 +10,7 @@ use crate::{
     Buffer, Error, Result, Store, Tier,
     checkpoint::open_regular,
     disk::FileCopy,
+    home::expand_home,
     lease::end_on_stream,
     place::{HostPtr, Place},
     scheduler::Origin,
@@ -82,7 +83,7 @@ impl Store {
         ranges: impl IntoIterator<Item = Range<u64>>,
     ) -> Result<Vec<Buffer>> {
         self.shared().check_process()?;
-        let path = path.as_ref();
+        let path = &expand_home(path.as_ref())?;
         let (file, size) = open_regular(path)?;
         let source = self.shared().disk.source(file, path)?;
         let lend = |range: Range<u64>| {

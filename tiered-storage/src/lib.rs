@@ -64,6 +64,7 @@ mod disk;
 mod error;
 mod exchange;
 mod fallback;
+mod home;
 mod keeper;
 mod latch;
 mod lease;

@@ -1,94 +1,162 @@
-//! Finding the checkpoint that a path means.
+//! Finding the checkpoint that a path means, as `transformers` and `diffusers` would.
 
 use std::{
+    collections::HashSet,
     fs,
     path::{Path, PathBuf},
 };
 
-use super::{CheckpointProblem as Problem, file, index};
+use super::{CheckpointProblem as Problem, config, file, index, names};
 use crate::{Error, Result};
 
-const WEIGHTS: &str = ".safetensors";
-const INDEX: &str = ".safetensors.index.json";
-const PICKLES: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
+/// The stems of the two libraries' standard names.
+const TRANSFORMERS: &str = "model";
+const DIFFUSERS: &str = "diffusion_pytorch_model";
+const PICKLES: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
 
 /// What to read.
+#[derive(Clone)]
 pub(super) enum Found {
     Index(PathBuf),
     /// One file, or shards that are numbered as one set.
     Files(Vec<PathBuf>),
-    /// A folder's unnumbered files, which are one model only if no name repeats among them.
-    Loose(Vec<PathBuf>),
 }
 
-pub(super) fn find(path: &Path) -> Result<Found> {
-    if !file::stat(path)?.is_dir() {
+impl Found {
+    fn file(path: &Path) -> Self {
         let json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
-        return Ok(if json { Found::Index(path.into()) } else { Found::Files(vec![path.into()]) });
+        if json { Self::Index(path.into()) } else { Self::Files(vec![path.into()]) }
+    }
+
+    /// Its index, or its first file.
+    fn path(&self) -> &PathBuf {
+        match self {
+            Self::Index(path) => path,
+            Self::Files(paths) => &paths[0],
+        }
+    }
+
+    fn label(&self) -> String {
+        names::label(self.path()).unwrap_or_default()
+    }
+
+    fn is_one_file(&self) -> bool {
+        matches!(self, Self::Files(_)) && self.path().file_stem() == Some(self.label().as_ref())
+    }
+}
+
+/// `variant` is only ever compared with the names in the folder, so it can't lead out of it.
+pub(super) fn find(path: &Path, variant: Option<&str>) -> Result<Found> {
+    if !file::stat(path)?.is_dir() {
+        return match variant {
+            None => Ok(Found::file(path)),
+            Some(variant) => Err(Error::Invalid(format!(
+                "can't choose the variant {variant:?} of the file {}; open its folder",
+                path.display()
+            ))),
+        };
     }
     let entries = list(path)?;
     if path.join("snapshots").is_dir() && !entries.iter().any(|entry| is_checkpoint(entry)) {
         let snapshot = hub_snapshot(path)?;
-        return choose(&snapshot, &list(&snapshot)?);
+        return choose(&snapshot, &list(&snapshot)?, variant);
     }
-    choose(path, &entries)
+    choose(path, &entries, variant)
 }
 
-fn choose(folder: &Path, entries: &[PathBuf]) -> Result<Found> {
-    let ending = |end| entries.iter().filter(|path| ends_with(path, end)).cloned().collect();
-    let (indexes, files): (Vec<_>, Vec<_>) = (ending(INDEX), ending(WEIGHTS));
-    match (&indexes[..], &files[..]) {
-        ([], []) => Err(why_empty(folder, entries)),
-        ([], _) => without_index(folder, files),
-        ([index], _) => {
-            // Saving a model over an earlier save leaves both, and either may be the stale one.
-            let whole = index.with_extension("").with_extension("");
-            if files.contains(&whole) && !index::read(index)?.contains_key(&whole) {
-                return Err(ambiguous(folder, &[whole, index.clone()]));
-            }
-            Ok(Found::Index(index.clone()))
+fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Result<Found> {
+    if let Some(named) = config::named_weights(folder)? {
+        return Ok(Found::file(&named));
+    }
+    let indexes = entries.iter().filter(|path| names::is_index(path)).cloned().map(Found::Index);
+    let sets = names::sets(entries.iter().filter(|path| names::is_weights(path)));
+    let all: Vec<_> = indexes.chain(sets.into_iter().map(Found::Files)).collect();
+    if all.is_empty() {
+        return Err(why_empty(folder, entries));
+    }
+
+    let suffix = variant.map(|variant| format!(".{variant}")).unwrap_or_default();
+    let mut choices = [TRANSFORMERS, DIFFUSERS].map(|stem| standard(&all, stem, &suffix)).concat();
+    if choices.is_empty() {
+        choices = all.iter().filter(|found| found.label().ends_with(&suffix)).cloned().collect();
+        choices = without_indexed(choices);
+        if let (Some(variant), []) = (variant, &choices[..]) {
+            let choices = relative(folder, &paths(&without_indexed(all)));
+            return Err(Problem::NoSuchVariant { variant: variant.into(), choices }.at(folder));
         }
-        _ => Err(ambiguous(folder, &indexes)),
+        check_no_other_model(folder, entries, &choices, &suffix)?;
+    }
+    match &choices[..] {
+        [Found::Files(set)] => match names::gaps(set).next() {
+            Some(gap) => Err(Problem::MissingShard.at(&gap)),
+            None => Ok(Found::Files(set.clone())),
+        },
+        [only] => Ok(only.clone()),
+        several => Err(ambiguous(folder, &paths(several))),
     }
 }
 
-fn without_index(folder: &Path, files: Vec<PathBuf>) -> Result<Found> {
-    let numbered: Vec<_> = files.iter().filter_map(|path| Numbered::parse(path)).collect();
-    let Some(first) = numbered.first() else {
-        return Ok(Found::Loose(files));
+/// What one library would open. Shards that have lost their index come last.
+fn standard(all: &[Found], stem: &str, suffix: &str) -> Vec<Found> {
+    let rank = |found: &Found| match found {
+        // `transformers` looks for the single file first, and `diffusers` for the index.
+        _ if found.is_one_file() => {
+            if stem == TRANSFORMERS {
+                0
+            } else {
+                3
+            }
+        }
+        Found::Index(path) if path.ends_with(format!("{stem}.safetensors.index{suffix}.json")) => 1,
+        Found::Index(_) => 2,
+        Found::Files(_) => 4,
     };
-    let one_set = numbered.iter().all(|shard| (shard.stem, shard.of) == (first.stem, first.of));
-    if !one_set || numbered.len() < files.len() {
-        return Err(ambiguous(folder, &files));
-    }
-    // Most writers count from one. Some count from zero, up to the total or to one less.
-    let lowest = u64::from(numbered.iter().all(|shard| shard.number != 0));
-    let absent = |number: &u64| numbered.iter().all(|shard| shard.number != *number);
-    if let Some(number) = (lowest..lowest + u64::from(first.count)).find(absent) {
-        let Numbered { stem, width, of, .. } = first;
-        let name = format!("{stem}-{number:0width$}-of-{of}{WEIGHTS}");
-        return Err(Problem::MissingShard.at(&folder.join(name)));
-    }
-    Ok(Found::Files(files))
+    let label = format!("{stem}{suffix}");
+    let named = all.iter().filter(|found| found.label() == label);
+    let best = named.clone().map(rank).min();
+    named.filter(|found| Some(rank(found)) == best).cloned().collect()
 }
 
-/// The parts of a name such as `model-00002-of-00004.safetensors`.
-struct Numbered<'a> {
-    stem: &'a str,
-    number: u64,
-    width: usize,
-    of: &'a str,
-    count: u32,
+/// Leaves out the files that belong to one of the indexes.
+fn without_indexed(mut choices: Vec<Found>) -> Vec<Found> {
+    let indexes = choices.iter().filter(|found| matches!(found, Found::Index(_)));
+    // An index that can't be read stays a choice, and opening it says what is wrong.
+    let indexed: HashSet<_> = (indexes.filter_map(|found| index::read(found.path()).ok()))
+        .flat_map(|shards| shards.into_keys().filter_map(|it| Some(it.file_name()?.to_owned())))
+        .collect();
+    let is_indexed = |path: &PathBuf| path.file_name().is_some_and(|name| indexed.contains(name));
+    choices.retain(|found| !matches!(found, Found::Files(set) if set.iter().any(is_indexed)));
+    choices
 }
 
-impl<'a> Numbered<'a> {
-    fn parse(path: &'a Path) -> Option<Self> {
-        let (rest, of) = path.file_stem()?.to_str()?.rsplit_once("-of-")?;
-        let (stem, digits) = rest.rsplit_once('-')?;
-        // What follows the total names a variant, as in `-of-00004.fp16`.
-        let count = of.split('.').next()?.parse().ok()?;
-        Some(Self { stem, number: digits.parse().ok()?, width: digits.len(), of, count })
+/// Fails if the libraries would open something else, so that `choices`, which have no standard
+/// name, may be no more than an adapter or a VAE.
+fn check_no_other_model(
+    folder: &Path,
+    entries: &[PathBuf],
+    choices: &[Found],
+    suffix: &str,
+) -> Result<()> {
+    let has = |name: &str| entries.iter().find(|path| path.file_name() == Some(name.as_ref()));
+    if has("model_index.json").is_some() {
+        let below = models_below(entries);
+        if !below.is_empty() {
+            return Err(ambiguous(folder, &[below, paths(choices)].concat()));
+        }
     }
+    for stem in ["pytorch_model", DIFFUSERS] {
+        let is_converted = |found: &Found| found.label().starts_with(stem);
+        let pickle = has(&format!("{stem}{suffix}.bin"))
+            .or_else(|| has(&format!("{stem}.bin.index{suffix}.json")));
+        if let Some(pickle) = pickle.filter(|_| !choices.iter().any(is_converted)) {
+            return Err(ambiguous(folder, &[vec![pickle.clone()], paths(choices)].concat()));
+        }
+    }
+    Ok(())
+}
+
+fn paths(choices: &[Found]) -> Vec<PathBuf> {
+    choices.iter().map(Found::path).cloned().collect()
 }
 
 /// The snapshot that a hub cache's `models--owner--name` folder stands for.
@@ -109,17 +177,13 @@ fn hub_snapshot(repo: &Path) -> Result<PathBuf> {
 }
 
 fn why_empty(folder: &Path, entries: &[PathBuf]) -> Error {
-    // A diffusion pipeline keeps each of its models in a folder of its own.
-    let has_one = |path: &&PathBuf| {
-        list(path).is_ok_and(|in_it| in_it.iter().any(|entry| is_checkpoint(entry)))
-    };
-    let below: Vec<_> = entries.iter().filter(has_one).cloned().collect();
+    let below = models_below(entries);
     if !below.is_empty() {
         return ambiguous(folder, &below);
     }
     entries
         .iter()
-        .filter(|path| PICKLES.iter().any(|end| ends_with(path, end)))
+        .filter(|path| path.extension().is_some_and(|end| PICKLES.iter().any(|it| end == *it)))
         .find_map(|path| {
             let (file, len) = file::open(path).ok()?;
             let start = file::read(&file, path, 0, len.min(64)).ok()?;
@@ -129,9 +193,20 @@ fn why_empty(folder: &Path, entries: &[PathBuf]) -> Error {
         .unwrap_or_else(|| Problem::NoWeights.at(folder))
 }
 
-pub(super) fn ambiguous(folder: &Path, choices: &[PathBuf]) -> Error {
-    let relative = |path: &PathBuf| path.strip_prefix(folder).unwrap_or(path).to_owned();
-    Problem::Ambiguous { choices: choices.iter().map(relative).collect() }.at(folder)
+/// A diffusion pipeline keeps each of its models in a folder of its own.
+fn models_below(entries: &[PathBuf]) -> Vec<PathBuf> {
+    let has_one = |path: &&PathBuf| {
+        list(path).is_ok_and(|in_it| in_it.iter().any(|entry| is_checkpoint(entry)))
+    };
+    entries.iter().filter(has_one).cloned().collect()
+}
+
+fn ambiguous(folder: &Path, choices: &[PathBuf]) -> Error {
+    Problem::Ambiguous { choices: relative(folder, choices) }.at(folder)
+}
+
+fn relative(folder: &Path, paths: &[PathBuf]) -> Vec<PathBuf> {
+    paths.iter().map(|path| path.strip_prefix(folder).unwrap_or(path).to_owned()).collect()
 }
 
 /// A folder's entries in order, less hidden ones such as macOS's `._model.safetensors`.
@@ -149,9 +224,5 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn is_checkpoint(path: &Path) -> bool {
-    ends_with(path, WEIGHTS) || ends_with(path, INDEX)
-}
-
-fn ends_with(path: &Path, end: &str) -> bool {
-    path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes())
+    names::is_weights(path) || names::is_index(path)
 }

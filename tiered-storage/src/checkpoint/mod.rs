@@ -2,12 +2,14 @@
 //!
 //! Opening one reads its index and its headers, and none of its data.
 
+mod config;
 mod dtypes;
 mod file;
 mod folder;
 mod header;
 mod index;
 mod model;
+mod names;
 mod problem;
 mod save;
 mod shards;

@@ -13,7 +13,7 @@ use super::{
     header::{Shard, TensorHeader},
     shards::read_shards,
 };
-use crate::{Buffer, Result, Store};
+use crate::{Buffer, Result, Store, home::expand_home};
 
 impl Store {
     /// Opens a safetensors checkpoint, whose files become the bottom tier of its tensors.
@@ -24,19 +24,40 @@ impl Store {
     /// `path` is one of:
     ///
     /// - a safetensors file, or a `*.safetensors.index.json`;
-    /// - a folder with one index, or with safetensors files and no index;
+    /// - a folder, which means what it means to `transformers` and `diffusers`: the file that
+    ///   `config.json` names, or else the standard name, or else the only checkpoint in it;
     /// - a snapshot in a Hugging Face cache, or its `models--owner--name` folder.
     ///
-    /// Symbolic links are followed wherever they lead, but an index may name neither an absolute
-    /// path nor `..`.
+    /// A leading `~` is the home folder. Symbolic links are followed wherever they lead, but an
+    /// index may name neither an absolute path nor `..`.
     ///
     /// # Errors
     ///
     /// [`Error::Checkpoint`](crate::Error::Checkpoint) if the checkpoint is damaged, incomplete,
     /// ambiguous or in another format, and [`Error::Io`](crate::Error::Io) if it can't be read.
     pub fn open_checkpoint(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        self.open_shards(path.as_ref(), None)
+    }
+
+    /// [`open_checkpoint`](Self::open_checkpoint) for one variant in a folder, as `variant=`
+    /// chooses it in `from_pretrained`: `"fp16"` means `model.fp16.safetensors`, or its shards.
+    ///
+    /// # Errors
+    ///
+    /// Also [`NoSuchVariant`](crate::CheckpointProblem::NoSuchVariant), which lists what the folder
+    /// has, and [`Error::Invalid`](crate::Error::Invalid) if `path` is a file.
+    pub fn open_checkpoint_variant(
+        &self,
+        path: impl AsRef<Path>,
+        variant: &str,
+    ) -> Result<Checkpoint> {
+        self.open_shards(path.as_ref(), Some(variant))
+    }
+
+    fn open_shards(&self, path: &Path, variant: Option<&str>) -> Result<Checkpoint> {
+        let shards = read_shards(&expand_home(path)?, variant)?;
         let (mut all, mut merged) = (Vec::new(), BTreeMap::new());
-        for Shard { file, path, tensors, metadata } in read_shards(path.as_ref())? {
+        for Shard { file, path, tensors, metadata } in shards {
             let ranges = tensors.iter().map(|tensor| (&*tensor.name, tensor.offset, tensor.len));
             let buffers = self.file_buffers(file, &path, ranges)?;
             let path = Arc::<Path>::from(path);

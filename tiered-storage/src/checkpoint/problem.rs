@@ -24,6 +24,24 @@ pub enum CheckpointProblem {
         choices: Vec<PathBuf>,
     },
 
+    /// The folder has no checkpoint of the variant that was asked for.
+    #[error("it has no variant {variant:?}, only {choices:?}")]
+    #[non_exhaustive]
+    NoSuchVariant {
+        /// What was asked for.
+        variant: String,
+        /// The checkpoints that it has, relative to the folder.
+        choices: Vec<PathBuf>,
+    },
+
+    /// A `config.json` names the weights, and can't be parsed.
+    #[error("its `transformers_weights` can't be read: {reason}; open the weights by their name")]
+    #[non_exhaustive]
+    BadConfig {
+        /// What was found.
+        reason: String,
+    },
+
     /// An index, or the numbering of the other shards, calls for a file that isn't there.
     #[error("this shard is missing; finish the download or the copy")]
     MissingShard,
@@ -170,7 +188,7 @@ pub enum CheckpointProblem {
         reason: String,
     },
 
-    /// An index or a hub reference names an absolute path, or one with `..` in it.
+    /// An index, a `config.json` or a hub reference names an absolute path, or one with `..` in it.
     #[error("it names {name:?}, which isn't a path inside its folder")]
     #[non_exhaustive]
     OutsideFolder {

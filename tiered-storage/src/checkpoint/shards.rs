@@ -3,33 +3,34 @@
 use std::{
     collections::{HashMap, HashSet},
     io,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use super::{
     CheckpointProblem as Problem,
     folder::{self, Found},
     header::Shard,
-    index,
+    index, names,
 };
 use crate::{Error, Result};
 
 /// Opens the files of the checkpoint at `path`, in the order of their names.
-pub(super) fn read_shards(path: &Path) -> Result<Vec<Shard>> {
-    let read_all =
-        |paths: &[PathBuf]| paths.iter().map(|path| Shard::read(path)).collect::<Result<Vec<_>>>();
-    let mut shards = match folder::find(path)? {
-        Found::Index(index) => index::read(&index)?
-            .into_iter()
-            .map(|(path, names)| read_indexed(&path, names))
-            .collect::<Result<_>>()?,
-        Found::Files(paths) => read_all(&paths)?,
-        Found::Loose(paths) => {
-            let shards = read_all(&paths)?;
-            // Names that repeat mean versions of one model, such as full and half precision.
-            check_unique(&shards).map_err(|_| folder::ambiguous(path, &paths))?;
-            shards
+pub(super) fn read_shards(path: &Path, variant: Option<&str>) -> Result<Vec<Shard>> {
+    let mut shards: Vec<_> = match folder::find(path, variant)? {
+        Found::Index(index) => {
+            let listed = index::read(&index)?;
+            // An index may leave out a shard that is there, such as one with no tensors.
+            let sets = names::sets(listed.keys());
+            if let Some(gap) = sets.iter().flat_map(|set| names::gaps(set)).find(|it| !it.exists())
+            {
+                return Err(Problem::MissingShard.at(&gap));
+            }
+            listed
+                .into_iter()
+                .map(|(path, names)| read_indexed(&path, names))
+                .collect::<Result<_>>()?
         }
+        Found::Files(paths) => paths.iter().map(|path| Shard::read(path)).collect::<Result<_>>()?,
     };
     // Shorter names first, so that shard 10 follows shard 9 where numbers aren't padded.
     shards.sort_by_key(|shard| shard.path.as_os_str().len());

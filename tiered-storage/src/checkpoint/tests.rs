@@ -89,7 +89,7 @@ fn a_mutated_index_is_refused_or_finds_its_tensors_inside_the_folder() -> Result
         for shard in listed.keys() {
             assert!(shard.strip_prefix(&dir).unwrap().iter().all(|part| part != ".."));
         }
-        let Ok(shards) = read_shards(dir.path()) else { return false };
+        let Ok(shards) = read_shards(&path, None) else { return false };
         assert_eq!(shards.len(), listed.len());
         for shard in shards {
             let has = |name: &String| shard.tensors.iter().any(|tensor| tensor.name == *name);

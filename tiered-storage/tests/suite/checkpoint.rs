@@ -213,13 +213,6 @@ fn index_decides_which_files_count() {
 }
 
 #[test]
-fn unnumbered_files_with_different_tensors_are_one_model() {
-    let folder = Folder::new();
-    folder.write("part10.safetensors", shard(&["a"])).write("part9.safetensors", shard(&["b"]));
-    folder.assert_holds("", &["b", "a"]);
-}
-
-#[test]
 fn index_may_have_a_byte_order_mark_crlf_and_subfolders() {
     let folder = Folder::new();
     let text = index(&[("a", "./parts/x"), ("b", "parts//x")]).replace('\n', "\r\n");
@@ -245,27 +238,6 @@ fn hub_cache_opens_by_snapshot_by_index_and_by_repository() {
     folder.write("repo/refs/main", "old\n").assert_holds("repo", &["z"]);
     folder.write("repo/refs/main", "../snapshots/old");
     assert_matches!(folder.problem("repo", "repo/refs/main"), Problem::OutsideFolder { .. });
-}
-
-#[test]
-fn ambiguous_folder_lists_the_choices() {
-    let folder = Folder::new();
-    let other_index = "other.safetensors.index.json";
-    for (dir, names) in [
-        ("precisions", ["model.fp16.safetensors", MODEL]),
-        ("indexes", [INDEX, other_index]),
-        ("sets", ["consolidated.safetensors", FIRST]),
-    ] {
-        for name in names {
-            folder.write(&format!("{dir}/{name}"), shard(&["a"]));
-        }
-        assert_eq!(folder.choices(dir), paths(names));
-    }
-    assert_eq!(folder.choices(""), paths(["indexes", "precisions", "sets"]));
-    assert_eq!(
-        folder.write_sharded().write(MODEL, shard(&["a"])).choices(""),
-        paths([MODEL, INDEX])
-    );
 }
 
 #[test]

@@ -17,7 +17,7 @@ use serde::{Serializer, ser::SerializeMap};
 
 use self::draft::Draft;
 use super::{dtypes, header::MAX_HEADER};
-use crate::{Buffer, Error, Pending, Result, Store};
+use crate::{Buffer, Error, Pending, Result, Store, home::expand_home};
 
 const METADATA: &str = "__metadata__";
 
@@ -108,8 +108,8 @@ impl Save {
         let ids = shared.ids(self.tensors.iter().map(|tensor| &tensor.buffer))?;
 
         let ((pending, completer), (sender, borrowed)) = (Pending::channel(), mpsc::channel());
-        let path =
-            path::absolute(&self.path).map_err(|error| Error::io("create", &self.path, error))?;
+        let path = path::absolute(expand_home(&self.path)?)
+            .map_err(|error| Error::io("create", &self.path, error))?;
         let store = self.store.clone();
         let save = move || {
             let (draft, file) =

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 pub(super) use self::file::{SpillExtent, SpillFile};
 use super::{CHUNK, data_file::DataFile, syscalls};
-use crate::{Error, Result, fallback::Fallbacks};
+use crate::{Error, Result, fallback::Fallbacks, home::expand_home};
 
 #[derive(Debug)]
 pub(super) struct Spill {
@@ -46,6 +46,7 @@ impl Spill {
         fallbacks: &Arc<Fallbacks>,
     ) -> Result<Arc<Self>> {
         let open = |(dir, quota): &(PathBuf, u64)| {
+            let dir = &expand_home(dir)?;
             fs::create_dir_all(dir).map_err(|error| Error::io("create", dir, error))?;
             SpillFile::create(dir, *quota, direct, fallbacks)
         };
