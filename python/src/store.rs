@@ -144,9 +144,21 @@ impl Store {
     }
 
     /// A buffer for each tensor of a safetensors file or a model's folder. Only headers are read.
-    fn open_checkpoint<'py>(&self, py: Python<'py>, path: PathBuf) -> Result<Bound<'py, PyDict>> {
+    ///
+    /// A `variant` such as `fp16` chooses a folder's `model.fp16.safetensors`.
+    #[pyo3(signature = (path, *, variant = None))]
+    fn open_checkpoint<'py>(
+        &self,
+        py: Python<'py>,
+        path: PathBuf,
+        variant: Option<String>,
+    ) -> Result<Bound<'py, PyDict>> {
         let (store, buffers) = (self.0.get()?.store.clone(), PyDict::new(py));
-        for tensor in wait::run(py, move || Ok(store.open_checkpoint(path)?))?.tensors() {
+        let open = move || match variant {
+            Some(variant) => Ok(store.open_checkpoint_variant(path, &variant)?),
+            None => Ok(store.open_checkpoint(path)?),
+        };
+        for tensor in wait::run(py, open)?.tensors() {
             let layout = Layout::of_values(tensor.dtype(), tensor.shape())?;
             buffers.set_item(tensor.name(), self.wrap(tensor.buffer().clone(), layout)?)?;
         }

@@ -133,6 +133,14 @@ def test_a_checkpoints_tensors_are_buffers(store, tmp_path):
     assert all(contents(buffers[name]).equal(tensors[name]) for name in tensors)
 
 
+def test_a_variant_can_be_chosen_and_a_path_may_start_at_home(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_file({"a": torch.ones(2)}, tmp_path / "model.safetensors")
+    save_file({"a": torch.ones(2).half()}, tmp_path / "model.fp16.safetensors")
+    assert store.open_checkpoint("~")["a"].dtype == "float32"
+    assert store.open_checkpoint(tmp_path, variant="fp16")["a"].dtype == "float16"
+
+
 def test_errors_carry_their_numbers_even_through_pickle(store):
     with pytest.raises(memlane.NoRoomError, match='"large" needs 3 MiB') as caught:
         store.empty([3 * MIB], "uint8", name="large").write()
