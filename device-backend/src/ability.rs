@@ -73,6 +73,31 @@ pub unsafe trait Kernels: Send + Sync {
         let _ = (stream, reduction);
         Err(Error::Unsupported { ability: REDUCE, reason: "the backend has none".into() })
     }
+
+    /// Queues the work of a [`fingerprint`](crate::fingerprint), on a range of any alignment. It
+    /// writes between one and `room` words to `sums`, and the call says how many. On an error
+    /// nothing was queued.
+    ///
+    /// Cut the range into little-endian words of 64 bits, and fill the last up with zeros. Word
+    /// `i`, from 0, has the term `mix(word + (i + 1) * 0x9e3779b97f4a7c15)`, where `mix` is the
+    /// finaliser of `SplitMix64`. The sums must add up to what the terms do, and all arithmetic
+    /// wraps. A kernel that gets a known pattern wrong isn't used.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive, and the source valid until the work has ended. `sums` must be the
+    /// device's address of `room` aligned words of pinned memory, which nothing else uses.
+    unsafe fn fingerprint(
+        &self,
+        stream: RawStream,
+        src: DevicePtr,
+        len: usize,
+        sums: DevicePtr,
+        room: usize,
+    ) -> Result<usize> {
+        let _ = (stream, src, len, sums, room);
+        Err(Error::Unsupported { ability: FINGERPRINT, reason: "the backend has none".into() })
+    }
 }
 
 /// The vendor's handle to a file, such as a `CUfileHandle_t`.
@@ -241,4 +266,5 @@ pub(crate) const VIRTUAL_MEMORY: &str = "virtual memory";
 pub(crate) const DIRECT_IO: &str = "direct I/O";
 pub(crate) const COLLECTIVES: &str = "the collective library";
 pub(crate) const IPC: &str = "IPC";
+pub(crate) const FINGERPRINT: &str = "a fingerprint kernel";
 pub(crate) const REDUCE: &str = "a reduce kernel";

@@ -26,6 +26,8 @@
 //!   many small copies ([`Stream::copy_spans_raw`]) and for reductions ([`Stream::reduce_raw`]),
 //!   memory that other processes can reach ([`Exported`]), direct file I/O ([`DirectFile`]) and
 //!   the vendor's collective library ([`Communicator`]).
+//! - **Changes can be seen.** [`Stream::fingerprint`] tells whether device memory still has the
+//!   same bytes, and [`fingerprint`] does so for the host's.
 //! - **Drivers load at run time.** A binary built with `cuda` or `rocm` starts on any Linux machine.
 //! - **The host is a real backend.** Its streams run on threads of their own, so code that is
 //!   wrongly ordered goes wrong without a GPU too.
@@ -57,6 +59,7 @@ pub mod driver_lock;
 mod dtype;
 mod error;
 mod event;
+mod fingerprint;
 mod flights;
 mod fork;
 mod host;
@@ -98,6 +101,7 @@ pub use direct_file::DirectFile;
 pub use dtype::DType;
 pub use error::{Error, Failed, Result};
 pub use event::Event;
+pub use fingerprint::fingerprint;
 pub use host_fn::in_host_function;
 pub use ipc::{Exported, Imported, IpcHandle};
 #[doc(hidden)]

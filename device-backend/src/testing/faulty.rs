@@ -206,6 +206,19 @@ unsafe impl Kernels for Faulty {
         let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
         unsafe { self.before_copy(stream).and_then(|()| kernels.reduce(stream, reduction)) }
     }
+
+    unsafe fn fingerprint(
+        &self,
+        stream: RawStream,
+        src: DevicePtr,
+        len: usize,
+        sums: DevicePtr,
+        room: usize,
+    ) -> Result<usize> {
+        let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
+        unsafe { self.before_copy(stream) }?;
+        unsafe { kernels.fingerprint(stream, src, len, sums, room) }
+    }
 }
 
 // SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.

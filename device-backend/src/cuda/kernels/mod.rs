@@ -1,5 +1,6 @@
 //! Our kernels, which are embedded as PTX so that building needs no toolkit.
 
+mod fingerprint;
 mod reduce;
 
 use std::{
@@ -15,6 +16,7 @@ use crate::{
     Address, DevicePtr, Error, RawStream, Reduction, Result, SpanCopy, backend::Kernels,
     driver_lock, vendor::checked,
 };
+use fingerprint::Fingerprinter;
 use reduce::Reducers;
 
 const COPY_SPANS: &str = concat!(include_str!("copy_spans.ptx"), "\0");
@@ -37,6 +39,7 @@ struct Table {
 pub(super) struct Loaded {
     context: Arc<Context>,
     copy_spans: CUfunction,
+    fingerprinter: Result<Fingerprinter>,
     /// Loaded at first use: compiling them takes long, and most programs never reduce.
     reducers: OnceLock<Result<Reducers>>,
 }
@@ -60,7 +63,8 @@ impl Loaded {
             checked!(d, cuModuleLoadData(&raw mut module, COPY_SPANS.as_ptr().cast()))?;
             checked!(d, cuModuleGetFunction(&raw mut copy_spans, module, c"copy_spans".as_ptr()))
         })?;
-        Ok(Self { context: context.clone(), copy_spans, reducers: OnceLock::new() })
+        let fingerprinter = Fingerprinter::load(context);
+        Ok(Self { context: context.clone(), copy_spans, fingerprinter, reducers: OnceLock::new() })
     }
 
     fn reducers(&self) -> Result<&Reducers> {
@@ -128,6 +132,19 @@ unsafe impl Kernels for Loaded {
     unsafe fn reduce(&self, stream: RawStream, reduction: Reduction<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.reducers()?.launch(&self.context, stream, reduction) }
+    }
+
+    unsafe fn fingerprint(
+        &self,
+        stream: RawStream,
+        src: DevicePtr,
+        len: usize,
+        sums: DevicePtr,
+        room: usize,
+    ) -> Result<usize> {
+        let fingerprinter = self.fingerprinter.as_ref().map_err(Clone::clone)?;
+        // SAFETY: the caller's promise.
+        unsafe { fingerprinter.launch(&self.context, stream, (src, len), (sums, room)) }
     }
 }
 

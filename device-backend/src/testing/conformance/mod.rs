@@ -3,6 +3,7 @@
 //! The checks are public only for the macro, and are no part of the API.
 
 mod abilities;
+mod fingerprint;
 mod ipc;
 mod reduce;
 
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use abilities::*;
+pub use fingerprint::*;
 pub use ipc::*;
 pub use reduce::*;
 
@@ -54,6 +56,8 @@ macro_rules! conformance_tests {
             spans_wait_their_turn
             reductions_of_any_shape_touch_only_their_range
             wrong_reductions_are_refused
+            fingerprints_of_any_shape_match_the_hosts
+            fingerprints_wait_their_turn
             direct_files_move_any_range
             imports_share_a_block_and_outlive_it
             wrong_handles_are_refused
