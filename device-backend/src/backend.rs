@@ -5,10 +5,10 @@
 
 use std::{fmt, ptr::NonNull};
 
-use crate::Result;
 pub use crate::ability::{
     Collectives, DirectIo, Ipc, Kernels, RawCommunicator, RawFile, RawIpcHandle, VirtualMemory,
 };
+use crate::{Device, Result};
 
 /// An address in a device's memory. The CPU can't dereference it, except on the host backend.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -179,6 +179,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Queues a host function. Later work on the stream waits for it to return.
     unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()>;
 
+    /// Marks of all the device's work, if it has them.
+    fn all_work(&self) -> Option<&dyn AllWork> {
+        None
+    }
+
     /// Virtual memory, if the device has it.
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         None
@@ -202,5 +207,25 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Direct file I/O, if the device may have it. It can still refuse each file.
     fn direct_io(&self) -> Option<&dyn DirectIo> {
         None
+    }
+}
+
+/// The work on all of a device's streams, including those of other libraries.
+///
+/// # Safety
+///
+/// An event that [`record_all`](Self::record_all) has recorded passes only when that work can no
+/// longer touch memory, and a wait for it keeps the promises of [`Backend`].
+pub unsafe trait AllWork: Send + Sync {
+    /// Makes `event` stand for all work queued on the device so far. It may wait for that work.
+    ///
+    /// # Safety
+    ///
+    /// The event must be a live one of this backend.
+    unsafe fn record_all(&self, event: RawEvent) -> Result<()>;
+
+    /// The other devices that may have work of this process, and can reach this one's pinned memory.
+    fn others_in_use(&self) -> Result<Vec<Device>> {
+        Ok(Vec::new())
     }
 }

@@ -1,5 +1,7 @@
 //! The handle to one device.
 
+mod all_work;
+
 use std::{
     fmt,
     sync::{Arc, Mutex, MutexGuard},

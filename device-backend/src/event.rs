@@ -6,22 +6,36 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Result, Stream, StreamId, backend::RawEvent};
+use crate::{Device, Result, Stream, StreamId, backend::RawEvent};
 
 /// The shortest sleep takes longer than this, so shorter waits are cheaper polled.
 const POLL_FOR: Duration = Duration::from_micros(30);
 
-/// The work that was queued on a stream when [`Stream::record`] was called. Clones are cheap.
+/// The work that was queued on a stream when [`Stream::record`] was called, or on a whole device
+/// at [`Device::record_all`]. Clones are cheap.
 #[derive(Clone)]
 pub struct Event(Arc<Inner>);
 
 struct Inner {
-    stream: Stream,
+    source: Source,
     /// `None` if the driver refused an event. Waiting for the whole stream then stands in for it.
     raw: Option<RawEvent>,
-    /// How many host functions it stands for.
-    host_fns: u64,
     outcome: OnceLock<Result<()>>,
+}
+
+enum Source {
+    /// With the number of host functions that the event stands for.
+    Stream(Stream, u64),
+    AllWork(Device, StreamId),
+}
+
+impl Inner {
+    fn device(&self) -> &Device {
+        match &self.source {
+            Source::Stream(stream, _) => stream.device(),
+            Source::AllWork(device, _) => device,
+        }
+    }
 }
 
 impl Event {
@@ -33,17 +47,29 @@ impl Event {
             let recorded = unsafe { device.backend().record_event(raw, stream.raw()) };
             recorded.inspect_err(|_| device.return_event(raw)).is_ok()
         });
-        let host_fns = stream.poison().queued();
-        Self(Arc::new(Inner { stream: stream.clone(), raw, host_fns, outcome: OnceLock::new() }))
+        let source = Source::Stream(stream.clone(), stream.poison().queued());
+        Self(Arc::new(Inner { source, raw, outcome: OnceLock::new() }))
+    }
+
+    pub(crate) fn of_all_work(device: &Device, raw: RawEvent) -> Self {
+        let source = Source::AllWork(device.clone(), StreamId::fresh());
+        Self(Arc::new(Inner { source, raw: Some(raw), outcome: OnceLock::new() }))
+    }
+
+    fn is_all_work(&self) -> bool {
+        matches!(self.0.source, Source::AllWork(..))
     }
 
     pub(crate) fn is_missing(&self) -> bool {
         self.0.raw.is_none()
     }
 
-    /// The stream that the event was recorded on.
+    /// The stream that the event was recorded on. An event of a whole device has an id of its own.
     pub fn stream_id(&self) -> StreamId {
-        self.0.stream.id()
+        match &self.0.source {
+            Source::Stream(stream, _) => stream.id(),
+            Source::AllWork(_, id) => *id,
+        }
     }
 
     /// Whether the work has ended, in success or failure, and so no longer touches memory.
@@ -53,7 +79,7 @@ impl Event {
         }
         let Some(raw) = self.0.raw.filter(|_| self.may_ask()) else { return false };
         // SAFETY: the event is alive.
-        match unsafe { self.0.stream.device().backend().query_event(raw) } {
+        match unsafe { self.0.device().backend().query_event(raw) } {
             Ok(false) => return false,
             Ok(true) => self.settle(Ok(())),
             // A failed query proves nothing about the work. A wait does.
@@ -64,7 +90,7 @@ impl Event {
 
     /// Blocks until the work has ended, and says whether it succeeded.
     pub fn wait(&self) -> Result<()> {
-        if !self.0.stream.device().is_host() {
+        if !self.0.device().is_host() {
             let start = Instant::now();
             while !self.is_done() && start.elapsed() < POLL_FOR {
                 std::hint::spin_loop();
@@ -75,25 +101,29 @@ impl Event {
 
     /// A GPU's driver refuses calls from a host function, and a refusal says nothing of the work.
     fn may_ask(&self) -> bool {
-        self.0.stream.device().is_host() || !crate::in_host_function()
+        self.0.device().is_host() || !crate::in_host_function()
     }
 
     fn sleep(&self) -> &Result<()> {
         assert!(self.may_ask(), "a host function can't wait for a GPU's work");
-        let backend = self.0.stream.device().backend();
+        let backend = self.0.device().backend();
         // SAFETY: both handles are alive.
         self.settle(unsafe {
-            match self.0.raw {
-                Some(raw) => backend.sync_event(raw),
-                None => backend.sync_stream(self.0.stream.raw()),
+            match (self.0.raw, &self.0.source) {
+                (Some(raw), _) => backend.sync_event(raw),
+                (None, Source::Stream(stream, _)) => backend.sync_stream(stream.raw()),
+                (None, Source::AllWork(..)) => unreachable!("it is made with an event"),
             }
         })
     }
 
     fn settle(&self, outcome: Result<()>) -> &Result<()> {
-        self.0
-            .outcome
-            .get_or_init(|| outcome.and_then(|()| self.0.stream.poison().check(self.0.host_fns)))
+        self.0.outcome.get_or_init(|| match &self.0.source {
+            Source::Stream(stream, host_fns) => {
+                outcome.and_then(|()| stream.poison().check(*host_fns))
+            }
+            Source::AllWork(..) => outcome,
+        })
     }
 
     /// Makes later work on `stream` wait for this event.
@@ -101,11 +131,15 @@ impl Event {
         match (self.0.outcome.get(), self.0.raw) {
             (Some(outcome), _) => outcome.clone(),
             (None, _) if stream.id() == self.stream_id() => Ok(()),
+            (None, _) if self.is_all_work() && stream.device() != self.0.device() => self.wait(),
             (None, Some(raw)) => {
-                stream.check_device(self.0.stream.device(), "an event")?;
+                stream.check_device(self.0.device(), "an event")?;
                 // SAFETY: both handles are alive, and of this backend.
                 unsafe { stream.device().backend().wait_event(stream.raw(), raw) }?;
-                self.0.stream.poison().pass_on(self.0.host_fns, stream)
+                match &self.0.source {
+                    Source::Stream(ours, host_fns) => ours.poison().pass_on(*host_fns, stream),
+                    Source::AllWork(..) => Ok(()),
+                }
             }
             (None, None) => self.wait(),
         }
@@ -115,7 +149,7 @@ impl Event {
 impl Drop for Inner {
     fn drop(&mut self) {
         if let Some(raw) = self.raw {
-            self.stream.device().return_event(raw);
+            self.device().return_event(raw);
         }
     }
 }

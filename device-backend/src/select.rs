@@ -26,26 +26,63 @@ impl Device {
     ///
     /// As for `auto`, and [`Error::NoSuchDevice`] for an ordinal past the last GPU.
     pub fn auto_nth(ordinal: usize) -> Result<Self> {
+        Self::choose(|_| Ok(ordinal))
+    }
+
+    /// The calling thread's [current](Self::current_ordinal) device, of the backend that
+    /// [`auto`](Self::auto) takes.
+    ///
+    /// # Errors
+    ///
+    /// As for `auto`.
+    pub fn auto_current() -> Result<Self> {
+        Self::choose(Self::current_ordinal)
+    }
+
+    /// The ordinal of the GPU that is current on the calling thread, as `cudaSetDevice` or
+    /// `hipSetDevice` left it. It is 0 if the thread has chosen none, and on the host. `backend` is
+    /// `cuda`, `rocm` or `host`. The call creates no context.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unavailable`] without the backend's feature, its driver or a card.
+    pub fn current_ordinal(backend: &str) -> Result<usize> {
+        match backend {
+            "host" => Ok(0),
+            #[cfg(feature = "cuda")]
+            "cuda" => crate::cuda::current_ordinal(),
+            #[cfg(not(feature = "cuda"))]
+            "cuda" => not_compiled_in("cuda", 0),
+            #[cfg(feature = "rocm")]
+            "rocm" => crate::rocm::current_ordinal(),
+            #[cfg(not(feature = "rocm"))]
+            "rocm" => not_compiled_in("rocm", 0),
+            other => Err(Error::Invalid(format!("the backend {other:?} isn't cuda, rocm or host"))),
+        }
+    }
+
+    /// `ordinal` is given the backend's name.
+    fn choose(ordinal: impl Fn(&str) -> Result<usize>) -> Result<Self> {
         let forced = env::var_os("MEMLANE_BACKEND").unwrap_or_default();
         match forced.to_string_lossy().trim().to_ascii_lowercase().as_str() {
             "" | "auto" => Self::first_available(ordinal),
             "host" => Ok(Self::host()),
-            "cuda" => Self::cuda(ordinal),
-            "rocm" => Self::rocm(ordinal),
+            "cuda" => Self::cuda(ordinal("cuda")?),
+            "rocm" => Self::rocm(ordinal("rocm")?),
             other => Err(Error::Invalid(format!(
                 "MEMLANE_BACKEND is {other:?}; set it to cuda, rocm or host, or unset it"
             ))),
         }
     }
 
-    fn first_available(ordinal: usize) -> Result<Self> {
+    fn first_available(ordinal: impl Fn(&str) -> Result<usize>) -> Result<Self> {
         let compiled_in = [
-            cfg!(feature = "cuda").then_some(Self::cuda as fn(_) -> _),
-            cfg!(feature = "rocm").then_some(Self::rocm as fn(_) -> _),
+            cfg!(feature = "cuda").then_some(("cuda", Self::cuda as fn(_) -> _)),
+            cfg!(feature = "rocm").then_some(("rocm", Self::rocm as fn(_) -> _)),
         ];
         let mut errors = Vec::new();
-        for open in compiled_in.into_iter().flatten() {
-            match open(ordinal) {
+        for (backend, open) in compiled_in.into_iter().flatten() {
+            match ordinal(backend).and_then(open) {
                 Err(error @ Error::Unavailable { .. }) => errors.push(error.to_string()),
                 opened => return opened,
             }
@@ -116,7 +153,7 @@ fn open_once<B: crate::backend::Backend>(
 }
 
 #[cfg(not(all(feature = "cuda", feature = "rocm")))]
-fn not_compiled_in(backend: &str, _ordinal: usize) -> Result<Device> {
+fn not_compiled_in<T>(backend: &str, _ordinal: usize) -> Result<T> {
     Err(Error::Unavailable {
         backend: backend.into(),
         reason: format!("this program was built without the `{backend}` feature"),

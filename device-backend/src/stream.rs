@@ -24,6 +24,13 @@ pub struct Stream(Arc<Inner>);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(u64);
 
+impl StreamId {
+    pub(crate) fn fresh() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 struct Inner {
     device: Device,
     raw: RawStream,
@@ -71,9 +78,7 @@ impl Stream {
         owner: Option<Box<dyn Send + Sync>>,
         completions: Completions,
     ) -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = StreamId(NEXT.fetch_add(1, Ordering::Relaxed));
-        let (device, poison) = (device.clone(), Poison::new());
+        let (id, device, poison) = (StreamId::fresh(), device.clone(), Poison::new());
         Self(Arc::new(Inner { device, raw, id, owner, completions, poison }))
     }
 
@@ -106,6 +111,7 @@ impl Stream {
     }
 
     /// Makes later work on this stream wait for `event`, without blocking the host.
+    /// Only an event of all the work of another device is waited for here and now.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         event.hold_back(self)
     }

@@ -87,6 +87,7 @@ FORWARD(GetDeviceCount, (int *count), (count))
 FORWARD(GetDevice, (int *device), (device))
 FORWARD(SetDevice, (int device), (device))
 FORWARD(DeviceSynchronize, (), ())
+FORWARD(DeviceCanAccessPeer, (int *can, int device, int peer), (can, device, peer))
 FORWARD(DeviceEnablePeerAccess, (int peer, unsigned flags), (peer, flags))
 FORWARD(MemGetInfo, (size_t *available, size_t *total), (available, total))
 FORWARD(Free, (void *start), (start))
@@ -134,6 +135,11 @@ EXPORT hipError_t hipDeviceGetAttribute(int *value, int attribute, int device) {
     if (hipError_t code = mappedInit(0)) return code;
     auto supported = CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     return hipCUResultTohipError(cuDeviceGetAttribute(value, supported, device));
+}
+
+EXPORT hipError_t hipDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    if (hipError_t code = mappedInit(0)) return code;
+    return mappedDevicePrimaryCtxGetState(device, flags, active);
 }
 
 EXPORT hipError_t hipMalloc(void **result, size_t len) {

@@ -30,9 +30,11 @@ struct OldDeviceProp : cudaDeviceProp {
 #define cuCtxCreate(...) CUDA_ERROR_NOT_SUPPORTED
 #endif
 
+#define hipDeviceCanAccessPeer mappedDeviceCanAccessPeer
 #define hipDeviceEnablePeerAccess mappedDeviceEnablePeerAccess
 #define hipDeviceGetAttribute mappedDeviceGetAttribute
 #define hipDeviceGetName mappedDeviceGetName
+#define hipDevicePrimaryCtxGetState mappedDevicePrimaryCtxGetState
 #define hipDeviceSynchronize mappedDeviceSynchronize
 #define hipEventCreateWithFlags mappedEventCreateWithFlags
 #define hipEventDestroy mappedEventDestroy
@@ -77,9 +79,11 @@ struct OldDeviceProp : cudaDeviceProp {
 
 #include <hip/hip_runtime_api.h>
 
+#undef hipDeviceCanAccessPeer
 #undef hipDeviceEnablePeerAccess
 #undef hipDeviceGetAttribute
 #undef hipDeviceGetName
+#undef hipDevicePrimaryCtxGetState
 #undef hipDeviceSynchronize
 #undef hipEventCreateWithFlags
 #undef hipEventDestroy

@@ -1,6 +1,6 @@
 //! A GPU's primary context, and making it current on whichever thread calls.
 
-use std::{ffi::CStr, ptr};
+use std::{ffi::CStr, ptr, thread};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUstreamCaptureMode};
 
@@ -26,23 +26,40 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
+/// The ordinal of the calling thread's context, or 0 if it has none.
+pub(crate) fn current_ordinal() -> Result<usize> {
+    let (driver, mut context, mut device) = (Driver::get()?, ptr::null_mut(), 0);
+    let _inside = InLibrary::enter()?;
+    // SAFETY: the pointers are to locals.
+    unsafe {
+        checked!(driver, cuCtxGetCurrent(&raw mut context))?;
+        if context.is_null() {
+            return Ok(0);
+        }
+        checked!(driver, cuCtxGetDevice(&raw mut device))?;
+    }
+    Ok(driver.devices()?.iter().position(|&it| it == device).unwrap_or(0))
+}
+
+/// Our own threads keep the first context that they enter, which spares later calls the switch.
+fn is_our_thread() -> bool {
+    thread::current().name().is_some_and(|name| name.starts_with("memlane-"))
+}
+
 impl Context {
     pub(super) fn open(ordinal: usize) -> Result<Self> {
         let driver = Driver::get()?;
-        let mut count = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { checked!(driver, cuDeviceGetCount(&raw mut count)) }?;
-        let count = usize::try_from(count).unwrap_or(0);
+        let devices = driver.devices()?;
+        let count = devices.len();
         if count == 0 {
             return Err(unavailable("the driver finds no card; check CUDA_VISIBLE_DEVICES".into()));
         }
-        let index = i32::try_from(ordinal).ok().filter(|_| ordinal < count);
-        let index = index.ok_or(Error::NoSuchDevice { backend: "cuda", ordinal, count })?;
+        let device =
+            *devices.get(ordinal).ok_or(Error::NoSuchDevice { backend: "cuda", ordinal, count })?;
 
-        let (mut device, mut version, mut handle, mut name) = (0, 0, ptr::null_mut(), [0u8; 256]);
+        let (mut version, mut handle, mut name) = (0, ptr::null_mut(), [0u8; 256]);
         // SAFETY: the pointers are to locals, and `name` has room for a NUL besides.
         unsafe {
-            checked!(driver, cuDeviceGet(&raw mut device, index))?;
             checked!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             checked!(driver, cuDriverGetVersion(&raw mut version))?;
             checked!(driver, cuDevicePrimaryCtxRetain(&raw mut handle, device))?;
@@ -61,6 +78,18 @@ impl Context {
             checked!(driver, cuDeviceGetAttribute(&raw mut value, attribute as u32, self.device))
         };
         asked.is_ok() && value != 0
+    }
+
+    /// The other GPUs that can reach this one's memory. Asking starts none of them.
+    pub(super) fn peers(&self) -> Result<Vec<CUdevice>> {
+        let (driver, mut peers) = (self.driver, Vec::new());
+        for other in driver.devices()?.into_iter().filter(|&other| other != self.device) {
+            let mut can = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { checked!(driver, cuDeviceCanAccessPeer(&raw mut can, other, self.device)) }?;
+            peers.extend((can != 0).then_some(other));
+        }
+        Ok(peers)
     }
 
     pub(super) fn memory_info(&self) -> Result<MemoryInfo> {
@@ -99,8 +128,8 @@ impl Context {
             if exchanged {
                 (driver.cuThreadExchangeStreamCaptureMode)(&raw mut mode);
             }
-            // A thread that had no context keeps ours, which spares later calls the switch.
-            if before != self.handle && !before.is_null() {
+            // No context is a choice too: the runtime takes it for GPU 0, and ours for our GPU.
+            if before != self.handle && !(before.is_null() && is_our_thread()) {
                 (driver.cuCtxSetCurrent)(before);
             }
             result

@@ -35,6 +35,9 @@ functions!(Driver {
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
     cuDeviceGetAttribute(*mut c_int, c_uint, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+    cuCtxGetDevice(*mut CUdevice);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxSetCurrent(CUcontext);
     cuCtxSynchronize();
@@ -52,6 +55,7 @@ functions!(Driver {
     cuMemHostGetDevicePointer_v2(*mut CUdeviceptr, *mut c_void, c_uint);
     cuStreamCreate(*mut CUstream, c_uint);
     cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamDestroy_v2(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
@@ -79,6 +83,8 @@ functions!(Driver {
         CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
         *mut *mut c_void, *mut *mut c_void
     );
+} optional {
+    cuCtxRecordEvent(CUcontext, CUevent);
 });
 
 impl Driver {
@@ -103,6 +109,19 @@ impl Driver {
             return Err(unavailable(format!("{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES")));
         }
         Ok(driver)
+    }
+
+    /// Every visible GPU, by ordinal.
+    pub(super) fn devices(&self) -> Result<Vec<CUdevice>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { checked!(self, cuDeviceGetCount(&raw mut count)) }?;
+        let get = |ordinal| {
+            let mut device = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { checked!(self, cuDeviceGet(&raw mut device, ordinal)) }.map(|()| device)
+        };
+        (0..count).map(get).collect()
     }
 
     pub(super) fn check(&self, call: &'static str, code: Code) -> Result<()> {

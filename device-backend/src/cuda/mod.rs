@@ -1,5 +1,6 @@
 //! The CUDA backend.
 
+mod all_work;
 mod collectives;
 mod context;
 mod cufile;
@@ -17,6 +18,7 @@ use std::{
 };
 
 use context::Context;
+pub(crate) use context::current_ordinal;
 use cudarc::driver::sys::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUevent, CUevent_flags, CUresult,
     CUstream, CUstream_flags,
@@ -25,7 +27,9 @@ use driver::{Code, Driver};
 
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
+    backend::{
+        AllWork, Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory,
+    },
     limits,
     nccl::Nccl,
     sync,
@@ -222,6 +226,10 @@ unsafe impl Backend for Cuda {
             .enter(|d| unsafe { checked!(d, cuLaunchHostFunc(stream, Some(run), function.cast())) })
             // SAFETY: nothing was queued, so the box is still ours.
             .inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
+    }
+
+    fn all_work(&self) -> Option<&dyn AllWork> {
+        Some(&*self.context)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -8,7 +8,11 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 
 use super::{OUT_OF_MEMORY, context::Context};
-use crate::{DevicePtr, Error, Result, backend::VirtualMemory, vendor::checked};
+use crate::{
+    DevicePtr, Error, Result,
+    backend::VirtualMemory,
+    vendor::{checked, grant},
+};
 
 /// A `CUmemAllocationProp`. cudarc's own has other field names from one CUDA version to the next.
 #[repr(C)]
@@ -50,6 +54,8 @@ pub(super) struct Mapper {
     context: Arc<Context>,
     properties: Properties,
     page: usize,
+    /// For the owner, and then for each peer.
+    access: Vec<Access>,
 }
 
 impl Mapper {
@@ -69,7 +75,11 @@ impl Mapper {
         let asked = context.enter(|d| unsafe {
             checked!(d, cuMemGetAllocationGranularity(&raw mut page, &raw const properties, 0))
         });
-        asked.ok().map(|()| Self { context: context.clone(), properties, page })
+        let access = [context.device].into_iter().chain(context.peers().ok()?).map(|ordinal| {
+            Access { location: Location { kind: ON_DEVICE, ordinal }, flags: READ_WRITE }
+        });
+        let access = access.collect();
+        asked.ok().map(|()| Self { context: context.clone(), properties, page, access })
     }
 }
 
@@ -98,16 +108,17 @@ unsafe impl VirtualMemory for Mapper {
     }
 
     unsafe fn map(&self, ptr: DevicePtr, len: usize) -> Result<()> {
-        let (access, mut memory) =
-            (Access { location: self.properties.location, flags: READ_WRITE }, 0);
+        let mut memory = 0;
         let mapped = self.context.enter(|d| unsafe {
             checked!(d, cuMemCreate(&raw mut memory, len, ptr::from_ref(&self.properties), 0))?;
             let mapped = checked!(d, cuMemMap(ptr.addr(), len, 0, memory, 0));
             // The mapping keeps the memory, so unmapping alone gives it back.
             (d.cuMemRelease)(memory);
             mapped?;
-            checked!(d, cuMemSetAccess(ptr.addr(), len, &raw const access, 1))
-                .inspect_err(|_| _ = (d.cuMemUnmap)(ptr.addr(), len))
+            grant(&self.access, |to| {
+                checked!(d, cuMemSetAccess(ptr.addr(), len, to.as_ptr(), to.len()))
+            })
+            .inspect_err(|_| _ = (d.cuMemUnmap)(ptr.addr(), len))
         });
         mapped.map_err(|error| self.context.explain(error, len))
     }

@@ -2,15 +2,17 @@
 
 use std::{
     collections::VecDeque,
+    ptr,
     sync::{
-        Arc, Condvar, Mutex,
-        atomic::{AtomicU64, Ordering},
+        Arc, Condvar, Mutex, Weak,
+        atomic::{AtomicPtr, AtomicU64, Ordering},
     },
 };
 
+use super::{Host, slot};
 use crate::{
-    Result,
-    backend::HostFn,
+    Birth, Result,
+    backend::{AllWork, HostFn, RawEvent},
     sync::{lock, spawn, wait_while},
 };
 
@@ -33,11 +35,40 @@ struct State {
     earliest_awaited: Option<u64>,
 }
 
-/// The work that a queue had been given at some moment.
+/// The work that some queues had been given at some moment.
 #[derive(Clone)]
-pub(super) struct Mark {
-    queue: Arc<Queue>,
-    count: u64,
+pub(super) enum Mark {
+    One(Arc<Queue>, u64),
+    Several(Arc<[Mark]>),
+}
+
+/// The queues of this process. A closed one lives until its thread has run the rest of its work.
+fn queues() -> &'static Mutex<Vec<Weak<Queue>>> {
+    type List = (Birth, Mutex<Vec<Weak<Queue>>>);
+    static LIST: AtomicPtr<List> = AtomicPtr::new(ptr::null_mut());
+    loop {
+        let found = LIST.load(Ordering::Acquire);
+        // SAFETY: a list is never freed.
+        if let Some((birth, queues)) = unsafe { found.as_ref() }
+            && !birth.is_inherited()
+        {
+            return queues;
+        }
+        // A forked child starts a new list: the old may be locked, and its queues have no threads.
+        let new = Box::into_raw(Box::new((Birth::now(), Mutex::default())));
+        let _ = LIST.compare_exchange(found, new, Ordering::Release, Ordering::Relaxed);
+    }
+}
+
+// SAFETY: every stream is a queue on the list.
+unsafe impl AllWork for Host {
+    unsafe fn record_all(&self, event: RawEvent) -> Result<()> {
+        let queues: Vec<_> = lock(queues()).iter().filter_map(Weak::upgrade).collect();
+        let marks = queues.iter().map(Queue::mark).filter(|mark| !mark.has_passed());
+        // SAFETY: the caller's promise.
+        *lock(unsafe { slot(event) }) = Some(Mark::Several(marks.collect()));
+        Ok(())
+    }
 }
 
 impl Queue {
@@ -45,6 +76,9 @@ impl Queue {
         let queue = Arc::new(Self::default());
         let worker = queue.clone();
         spawn("memlane-stream", move || worker.run())?;
+        let mut all = lock(queues());
+        all.retain(|queue| queue.strong_count() > 0);
+        all.push(Arc::downgrade(&queue));
         Ok(queue)
     }
 
@@ -60,7 +94,7 @@ impl Queue {
     }
 
     pub(super) fn mark(self: &Arc<Self>) -> Mark {
-        Mark { queue: self.clone(), count: lock(&self.state).queued }
+        Mark::One(self.clone(), lock(&self.state).queued)
     }
 
     /// Lets the thread end once it has run what is queued.
@@ -93,16 +127,22 @@ impl Queue {
 
 impl Mark {
     pub(super) fn has_passed(&self) -> bool {
-        self.queue.ended.load(Ordering::Acquire) >= self.count
+        match self {
+            Self::One(queue, count) => queue.ended.load(Ordering::Acquire) >= *count,
+            Self::Several(marks) => marks.iter().all(Self::has_passed),
+        }
     }
 
     pub(super) fn wait(&self) {
-        drop(wait_while(&self.queue.work_ended, lock(&self.queue.state), |state| {
+        let (queue, count) = match self {
+            Self::One(queue, count) => (queue, *count),
+            Self::Several(marks) => return marks.iter().for_each(Self::wait),
+        };
+        drop(wait_while(&queue.work_ended, lock(&queue.state), |state| {
             if self.has_passed() {
                 return false;
             }
-            state.earliest_awaited =
-                Some(state.earliest_awaited.unwrap_or(u64::MAX).min(self.count));
+            state.earliest_awaited = Some(state.earliest_awaited.unwrap_or(u64::MAX).min(count));
             true
         }));
     }

@@ -19,20 +19,36 @@ pub(super) struct Gpu {
     pub(super) description: String,
 }
 
+/// The runtime, and how many GPUs it has: at least one.
+fn start() -> Result<(&'static Runtime, usize)> {
+    let (hip, mut count) = (Runtime::get()?, 0);
+    // This starts the runtime. With no card, `hipInit` answers differently in each version.
+    // SAFETY: the pointer is to a local.
+    let counted = unsafe { checked!(hip, hipGetDeviceCount(&raw mut count)) };
+    let count = usize::try_from(count).unwrap_or(0);
+    if counted.is_err() || count == 0 {
+        let path = hip.path();
+        let cause = counted.err().map_or(String::new(), |error| format!(" ({error})"));
+        return Err(unavailable(format!(
+            "{path} finds no card{cause}; check HIP_VISIBLE_DEVICES, and that this user may \
+                 open /dev/kfd and /dev/dri"
+        )));
+    }
+    Ok((hip, count))
+}
+
+/// The calling thread's current GPU.
+pub(crate) fn current_ordinal() -> Result<usize> {
+    let (_inside, (hip, _), mut ordinal) = (InLibrary::enter()?, start()?, 0);
+    // SAFETY: the pointer is to a local.
+    unsafe { checked!(hip, hipGetDevice(&raw mut ordinal)) }?;
+    Ok(usize::try_from(ordinal).unwrap_or(0))
+}
+
 impl Gpu {
     pub(super) fn open(ordinal: usize) -> Result<Self> {
-        let (hip, mut count) = (Runtime::get()?, 0);
-        // This starts the runtime. With no card, `hipInit` answers differently in each version.
-        // SAFETY: the pointer is to a local.
-        let counted = unsafe { checked!(hip, hipGetDeviceCount(&raw mut count)) };
-        let (count, path) = (usize::try_from(count).unwrap_or(0), hip.path());
-        if counted.is_err() || count == 0 {
-            let cause = counted.err().map_or(String::new(), |error| format!(" ({error})"));
-            return Err(unavailable(format!(
-                "{path} finds no card{cause}; check HIP_VISIBLE_DEVICES, and that this user may \
-                 open /dev/kfd and /dev/dri"
-            )));
-        }
+        let (hip, count) = start()?;
+        let path = hip.path();
         let index = c_int::try_from(ordinal).ok().filter(|_| ordinal < count);
         let ordinal = index.ok_or(Error::NoSuchDevice { backend: "rocm", ordinal, count })?;
 
@@ -42,6 +58,28 @@ impl Gpu {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let description = format!("{name} (device {ordinal}, HIP {major}.{minor} in {path})");
         Ok(Self { runtime: hip, ordinal, version, description })
+    }
+
+    /// The ordinals of the other visible GPUs.
+    pub(super) fn others(&self) -> Result<Vec<c_int>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        self.enter(|hip| unsafe { checked!(hip, hipGetDeviceCount(&raw mut count)) })?;
+        Ok((0..count).filter(|&other| other != self.ordinal).collect())
+    }
+
+    /// The other GPUs that can reach this one's memory.
+    pub(super) fn peers(&self) -> Result<Vec<c_int>> {
+        let mut peers = Vec::new();
+        for other in self.others()? {
+            let mut can = 0;
+            // SAFETY: the pointer is to a local.
+            self.enter(|hip| unsafe {
+                checked!(hip, hipDeviceCanAccessPeer(&raw mut can, other, self.ordinal))
+            })?;
+            peers.extend((can != 0).then_some(other));
+        }
+        Ok(peers)
     }
 
     pub(super) fn attribute(&self, which: hipDeviceAttribute_t) -> Result<c_int> {

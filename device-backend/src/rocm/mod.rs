@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod abi;
+mod all_work;
 mod collectives;
 mod gpu;
 mod ipc;
@@ -16,6 +17,7 @@ use std::{
 };
 
 use gpu::Gpu;
+pub(crate) use gpu::current_ordinal;
 use hip_sys::hiprt::{
     hipEvent_t, hipEventDisableTiming, hipEventReleaseToSystem, hipMemcpyKind, hipStream_t,
     hipStreamNonBlocking,
@@ -25,7 +27,7 @@ use virtual_memory::Mapper;
 
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{Backend, Collectives, HostFn, Ipc, RawEvent, VirtualMemory},
+    backend::{AllWork, Backend, Collectives, HostFn, Ipc, RawEvent, VirtualMemory},
     nccl::Nccl,
     sync::{self, lock},
     vendor::{ByHandle, Handles, checked, outlast_exit},
@@ -227,6 +229,10 @@ unsafe impl Backend for Rocm {
         };
         // SAFETY: nothing was queued, so the box is still ours.
         self.gpu.enter(queue).inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
+    }
+
+    fn all_work(&self) -> Option<&dyn AllWork> {
+        Some(&*self.gpu)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -50,6 +50,8 @@ functions!(Runtime {
     hipGetDevice(*mut c_int);
     hipSetDevice(c_int);
     hipDeviceSynchronize();
+    hipDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
+    hipDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     hipDeviceEnablePeerAccess(c_int, c_uint);
     hipThreadExchangeStreamCaptureMode(*mut CaptureMode);
     hipMemGetInfo(*mut usize, *mut usize);

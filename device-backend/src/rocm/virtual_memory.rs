@@ -27,7 +27,7 @@ use crate::{
     ability::VIRTUAL_MEMORY,
     backend::{Backend, VirtualMemory},
     sync::lock,
-    vendor::checked,
+    vendor::{checked, grant},
 };
 
 /// Before it the calls exist and do nothing, and their structures have another layout.
@@ -56,6 +56,8 @@ const MOST_TRIALS: usize = 100;
 pub(super) struct Mapper {
     gpu: Arc<Gpu>,
     page: usize,
+    /// The ordinals of the owner, and then of each peer.
+    users: Vec<i32>,
     /// Whether each page is an allocation of its own, so that all have one size.
     is_paged: bool,
     /// Where each reservation truly starts. The runtime ignores the alignment that it is asked for.
@@ -121,7 +123,8 @@ impl Mapper {
         })?;
         let page = page.max(LEAST_PAGE).next_power_of_two();
         let (starts, handles) = Default::default();
-        let mut mapper = Self { gpu: gpu.clone(), page, is_paged: false, starts, handles };
+        let users = [vec![gpu.ordinal], gpu.peers()?].concat();
+        let mut mapper = Self { gpu: gpu.clone(), page, users, is_paged: false, starts, handles };
         let mut kept = 0;
         for _ in 0..MOST_TRIALS {
             match mapper.trial(backend) {
@@ -174,12 +177,16 @@ impl Mapper {
     unsafe fn map_part(&self, ptr: DevicePtr, len: usize) -> Result<()> {
         let (at, properties, mut memory) = (hip_ptr(ptr), properties(&self.gpu), ptr::null_mut());
         let flags = hipMemAccessFlags::hipMemAccessFlagsProtReadWrite;
-        let access = hipMemAccessDesc { location: properties.location, flags };
+        let of = |&id| hipMemAccessDesc {
+            location: hipMemLocation { id, ..properties.location },
+            flags,
+        };
+        let access: Vec<_> = self.users.iter().map(of).collect();
         // SAFETY: the caller's promise, and the other pointers are to locals.
         self.gpu.enter(|hip| unsafe {
             checked!(hip, hipMemCreate(&raw mut memory, len, &raw const properties, 0))?;
             let mapped = checked!(hip, hipMemMap(at, len, 0, memory, 0)).and_then(|()| {
-                checked!(hip, hipMemSetAccess(at, len, &raw const access, 1))
+                grant(&access, |to| checked!(hip, hipMemSetAccess(at, len, to.as_ptr(), to.len())))
                     .inspect_err(|_| _ = checked!(hip, hipMemUnmap(at, len)))
             });
             mapped.inspect_err(|_| _ = checked!(hip, hipMemRelease(memory)))

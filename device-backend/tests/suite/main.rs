@@ -1,7 +1,9 @@
 //! The backend that `MEMLANE_BACKEND` names, through the public API.
 
+mod all_work;
 mod api;
 mod communicator;
+mod cuda;
 mod driver_lock;
 mod exit;
 mod faults;

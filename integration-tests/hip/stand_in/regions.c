@@ -48,6 +48,7 @@ Region *insert(Table *table, Kind kind, char *start, size_t len, char *bytes) {
         table->at = realloc(table->at, table->capacity * sizeof *table->at);
         if (!table->at) abort();
     }
+    is_in_use[current_device] = true;
     Region *region = new_zeroed(sizeof *region);
     *region = (Region){.kind = kind,
                        .start = start,

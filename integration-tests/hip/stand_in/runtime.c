@@ -8,6 +8,7 @@
 
 struct Settings settings;
 _Thread_local int current_device;
+_Atomic bool is_in_use[DEVICES];
 static _Thread_local hipError_t last_error;
 static bool is_forked;
 static atomic_bool is_torn_down;
@@ -35,6 +36,7 @@ static void read_quirks(const char *list) {
         else if (!strcmp(name, "crowded")) settings.crowded = true;
         else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
         else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
+        else if (!strcmp(name, "no-peers")) settings.no_peers = true;
         else if (!strcmp(name, "gfx12")) settings.gfx12 = true;
         else if (!strcmp(name, "slow-exit")) settings.slow_exit = true;
         else {
@@ -180,10 +182,22 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
     ANSWER(get_attribute(value, (int)attribute, device));
 }
 
+hipError_t hipDevicePrimaryCtxGetState(hipDevice_t device, unsigned *flags, int *active) {
+    if (flags) *flags = 0;
+    ANSWER(is_device(device) ? give(active, is_in_use[device]) : hipErrorInvalidDevice);
+}
+
+hipError_t hipDeviceCanAccessPeer(int *can, int device, int peer) {
+    bool are_known = is_device(device) && is_device(peer);
+    ANSWER(are_known ? give(can, device != peer && !settings.no_peers) : hipErrorInvalidDevice);
+}
+
 static hipError_t enable_peer(int peer, unsigned flags) {
     static atomic_bool enabled[DEVICES][DEVICES];
     if (flags) return hipErrorInvalidValue;
-    if (!is_device(peer) || peer == current_device) return hipErrorInvalidDevice;
+    if (!is_device(peer) || peer == current_device || settings.no_peers) {
+        return hipErrorInvalidDevice;
+    }
     bool was_enabled = atomic_exchange(&enabled[current_device][peer], true);
     return was_enabled ? hipErrorPeerAccessAlreadyEnabled : hipSuccess;
 }

@@ -44,10 +44,13 @@ extern struct Settings {
     bool no_crossing;  // A copy can't cross from one piece into the next.
     bool gfx12;        // The card says that it is of that generation, and not of the ninth.
     bool slow_exit;    // Its teardown takes long enough for another thread to run into it.
+    bool no_peers;     // Neither device can reach the other's memory.
     bool no_ipc;       // hipIpcGetMemHandle fails.
 } settings;
 
 extern _Thread_local int current_device;
+// Whether the process has made a stream or memory on a device.
+extern _Atomic bool is_in_use[DEVICES];
 
 // Whether the call must return `*code` without doing anything.
 bool is_refused(const char *function, hipError_t *code);

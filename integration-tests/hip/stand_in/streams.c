@@ -117,6 +117,7 @@ static Stream *new_stream(void) {
         free(stream);
         return NULL;
     }
+    is_in_use[current_device] = true;
     pthread_setname_np(stream->thread, "hip-stream");
     return streams = stream;
 }
