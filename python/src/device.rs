@@ -21,34 +21,47 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    /// Takes `cpu`, `cuda` or `cuda:N`. As in PyTorch, `cuda` names an AMD GPU too. With no name, it
-    /// is the first GPU if there is one.
+    /// Takes `cpu`, `cuda` or `cuda:N`. As in PyTorch, `cuda` is the current GPU, and may be AMD's.
+    /// With no name, it is the current GPU if there is one.
     pub(crate) fn named(py: Python<'_>, name: Option<&str>) -> Result<Self> {
         let Some(name) = name else {
-            return Ok(Self { device: py.detach(Device::auto)?, ordinal: 0 });
+            let chosen = torchs_gpu(py)?;
+            return py.detach(|| {
+                let device = chosen.map_or_else(Device::auto_current, Device::auto_nth)?;
+                let current = || Device::current_ordinal(device.backend_name());
+                let ordinal = chosen.filter(|_| !device.is_host()).map_or_else(current, Ok)?;
+                Ok(Self { device, ordinal })
+            });
         };
-        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
-        match (kind, ordinal.parse()) {
+        let (kind, ordinal) = name.split_once(':').map_or((name, None), |it| (it.0, Some(it.1)));
+        match (kind, ordinal.map(str::parse).transpose()) {
             ("cpu", Ok(_)) => Ok(Self { device: Device::host(), ordinal: 0 }),
             ("cuda", Ok(ordinal)) => {
-                let device = py.detach(|| match Device::cuda(ordinal) {
+                let ordinal = if ordinal.is_some() { ordinal } else { torchs_gpu(py)? };
+                Ok(py.detach(|| match Self::gpu("cuda", ordinal) {
                     Err(Error::Unavailable { .. }) if cfg!(feature = "rocm") => {
-                        Device::rocm(ordinal)
+                        Self::gpu("rocm", ordinal)
                     }
                     opened => opened,
-                });
-                Ok(Self { device: device?, ordinal })
+                })?)
             }
             _ => Err(invalid(format!("the device is {name:?}; it must be cpu, cuda or cuda:N"))),
         }
+    }
+
+    /// A GPU of the backend `cuda` or `rocm`. With no ordinal, it is the driver's current one.
+    pub(crate) fn gpu(backend: &str, ordinal: Option<usize>) -> device_backend::Result<Self> {
+        let ordinal = ordinal.map_or_else(|| Device::current_ordinal(backend), Ok)?;
+        let open = if backend == "rocm" { Device::rocm } else { Device::cuda };
+        Ok(Self { device: open(ordinal)?, ordinal })
     }
 
     pub(crate) fn name(&self) -> String {
         if self.device.is_host() { "cpu".into() } else { format!("cuda:{}", self.ordinal) }
     }
 
-    /// The caller's stream with this handle, which must outlive the work that we queue on it, as
-    /// PyTorch's own do. Each costs a thread, so it is adopted once.
+    /// The caller's stream with this handle, which must never be destroyed, as PyTorch's own
+    /// aren't. Each costs a thread, so it is adopted once.
     pub(crate) fn stream(&self, handle: usize) -> Result<Stream> {
         /// By generation too, since a forked child has none of the threads.
         static ADOPTED: Mutex<BTreeMap<(u64, usize, usize), Stream>> = Mutex::new(BTreeMap::new());
@@ -65,6 +78,16 @@ impl Place {
         let stream = unsafe { self.device.adopt_stream(RawStream(handle), ()) }?;
         Ok(adopted.entry(key).or_insert(stream).clone())
     }
+
+    /// A stream that its owner may destroy once the current call returns. Don't keep it.
+    pub(crate) fn borrow_stream(&self, handle: usize) -> Result<Stream> {
+        // SAFETY: Python's side vouches for the handle during the call.
+        Ok(unsafe { self.device.adopt_stream(RawStream(handle), ()) }?)
+    }
+}
+
+fn torchs_gpu(py: Python<'_>) -> PyResult<Option<usize>> {
+    py.import("memlane._current_gpu")?.call_method0("ordinal")?.extract()
 }
 
 /// Bytes, given as a number or as a text like `2GiB`.

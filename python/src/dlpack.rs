@@ -6,7 +6,7 @@ use std::{
     slice,
 };
 
-use device_backend::{Address, DType, DevicePtr};
+use device_backend::{Address, DType, DevicePtr, Stream};
 use pyo3::{
     exceptions::PyTypeError,
     ffi,
@@ -26,15 +26,12 @@ pub(crate) type Location = (i32, i32);
 pub(crate) const CPU: Location = (1, 0);
 /// The CPU's memory, and that pinned by CUDA and by ROCm.
 const HOST_TYPES: [i32; 3] = [1, 3, 11];
+const GPU_TYPES: [(i32, &str); 2] = [(2, "cuda"), (10, "rocm")];
 const READ_ONLY: u64 = 1;
 
 pub(crate) fn location(place: &Place) -> Location {
-    let ordinal = i32::try_from(place.ordinal).unwrap_or(-1);
-    match place.device.backend_name() {
-        "cuda" => (2, ordinal),
-        "rocm" => (10, ordinal),
-        _ => CPU,
-    }
+    let found = GPU_TYPES.iter().find(|it| it.1 == place.device.backend_name());
+    found.map_or(CPU, |it| (it.0, i32::try_from(place.ordinal).unwrap_or(-1)))
 }
 
 /// The type and shape of a tensor whose elements lie in a row.
@@ -220,17 +217,28 @@ impl Export<'_> {
 pub(crate) struct Import {
     pub(crate) address: Address,
     pub(crate) layout: Layout,
+    /// The stream that it is ready on, if it is on a GPU.
+    pub(crate) stream: Option<Stream>,
     /// It isn't consumed, so dropping it deletes the tensor.
     _capsule: Py<PyAny>,
 }
 
 impl Import {
-    /// A tensor on a GPU must be at `place`. It is ready for work on the stream with that handle.
-    pub(crate) fn of(tensor: &Bound<'_, PyAny>, place: &Place, stream: usize) -> Result<Self> {
+    /// A tensor at `place` is made ready on `stream`, and one on another GPU on a new stream there.
+    pub(crate) fn of(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
         if !tensor.hasattr("__dlpack__")? {
             let kind = tensor.get_type().name()?;
             return Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")));
         }
+        let py = tensor.py();
+        let guard = py.import("memlane._current_gpu")?.call_method1("set_for", (tensor,))?;
+        guard.call_method0("__enter__")?;
+        let import = Self::put_in_a_row(tensor, place, stream);
+        guard.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+        import
+    }
+
+    fn put_in_a_row(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
         // PyTorch exports neither a tensor in a graph, nor one whose values are still to be worked out.
         let mut tensor = tensor.clone();
         for step in ["detach", "resolve_conj", "resolve_neg", "contiguous"] {
@@ -250,19 +258,22 @@ impl Import {
     fn if_in_a_row(
         tensor: &Bound<'_, PyAny>,
         place: &Place,
-        stream: usize,
+        stream: &Stream,
     ) -> Result<Option<Self>> {
         let (py, at) =
             (tensor.py(), tensor.call_method0("__dlpack_device__")?.extract::<Location>()?);
         let (is_on_host, options) = (HOST_TYPES.contains(&at.0), PyDict::new(py));
-        if !is_on_host {
-            if at != location(place) {
-                let name = place.name();
-                return Err(invalid(format!(
-                    "the tensor is on another device than the CPU or {name}"
-                )));
+        let stream = match GPU_TYPES.iter().find(|it| it.0 == at.0) {
+            _ if is_on_host => None,
+            _ if at == location(place) => Some(stream.clone()),
+            Some((_, backend)) => {
+                let ordinal = at.1.try_into().unwrap_or(usize::MAX);
+                Some(py.detach(|| Place::gpu(backend, Some(ordinal))?.device.stream())?)
             }
-            options.set_item("stream", stream)?;
+            None => return Err(invalid("the tensor is on neither the CPU nor a CUDA or ROCm GPU")),
+        };
+        if let Some(stream) = &stream {
+            options.set_item("stream", stream.raw().0)?;
         }
         let versioned = options.copy()?;
         versioned.set_item("max_version", (1, 0))?;
@@ -299,6 +310,6 @@ impl Import {
             true => Address::Host(ptr),
             false => Address::Device(DevicePtr::new(ptr.expose_provenance() as u64)),
         };
-        Ok(is_in_a_row.then(|| Self { address, layout, _capsule: capsule.unbind() }))
+        Ok(is_in_a_row.then(|| Self { address, layout, stream, _capsule: capsule.unbind() }))
     }
 }

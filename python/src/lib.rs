@@ -11,6 +11,7 @@ mod error;
 mod group;
 mod lease;
 mod process;
+mod put;
 mod region;
 mod store;
 mod wait;

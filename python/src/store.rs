@@ -1,8 +1,12 @@
 //! The store and its buffers, for tensors of any library.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    collections::VecDeque,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
-use device_backend::{Address, DevicePtr, HostBuffer, Stream};
+use device_backend::{DevicePtr, HostBuffer, Stream};
 use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
@@ -14,8 +18,10 @@ use crate::{
     dlpack::{Import, Layout},
     dtype::Element,
     error::{Result, invalid},
-    lease::{Held, Lease},
+    lease::{Access, Lease, Memory, Reaper, Watch},
+    lock,
     process::Local,
+    put,
     wait::{self, wait},
 };
 
@@ -38,8 +44,23 @@ fn bytes_of(size: Size) -> u64 {
 pub(crate) struct Shared {
     pub(crate) store: tiered_storage::Store,
     pub(crate) place: Place,
-    /// Leases are ordered on it, and each consumer's stream against it.
+    /// For the store's own copies, and for leases on the CPU.
     pub(crate) stream: Stream,
+    lease_streams: Mutex<VecDeque<Stream>>,
+    pub(crate) reaper: Reaper,
+}
+
+impl Shared {
+    /// A lease's end puts its stream behind all the GPU's work, prefetches too. The next lease
+    /// shouldn't start behind that, so several streams take turns.
+    fn lease_stream(&self) -> Result<Stream> {
+        const STREAMS: usize = 4;
+        let mut streams = lock(&self.lease_streams);
+        let oldest = if streams.len() < STREAMS { None } else { streams.pop_front() };
+        let stream = oldest.map_or_else(|| self.place.device.stream(), Ok)?;
+        streams.push_back(stream.clone());
+        Ok(stream)
+    }
 }
 
 /// Keeps tensors on a device, in pinned host memory and on disk, under hard budgets.
@@ -51,6 +72,7 @@ pub(crate) struct Store(pub(crate) Local<Arc<Shared>>);
 pub(crate) struct Buffer {
     pub(crate) inner: Local<(tiered_storage::Buffer, Arc<Shared>)>,
     layout: Layout,
+    watch: Arc<Watch>,
 }
 
 /// An order of use, which drives prefetch and eviction while this lives.
@@ -66,7 +88,8 @@ pub(crate) fn buffers_of(buffers: &Bound<'_, PyAny>) -> Result<Vec<tiered_storag
 
 impl Store {
     fn wrap(&self, buffer: tiered_storage::Buffer, layout: Layout) -> Result<Buffer> {
-        Ok(Buffer { inner: Local::new((buffer, self.0.get()?.clone())), layout })
+        let inner = Local::new((buffer, self.0.get()?.clone()));
+        Ok(Buffer { inner, layout, watch: Arc::default() })
     }
 
     fn make(&self, layout: Layout, name: Option<String>) -> Result<Buffer> {
@@ -98,8 +121,11 @@ impl Store {
             .lease_timeout(device::seconds(lease_timeout)?);
         builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         builder = look_ahead.into_iter().fold(builder, |it, size| it.look_ahead(size.0));
-        let build =
-            || Ok(Shared { store: builder.build()?, stream: place.device.stream()?, place });
+        let build = || {
+            let (store, stream, reaper) =
+                (builder.build()?, place.device.stream()?, Reaper::start()?);
+            Ok(Shared { store, place, stream, lease_streams: Mutex::default(), reaper })
+        };
         Ok(Self(Local::new(Arc::new(wait::run(py, build)?))))
     }
 
@@ -120,26 +146,14 @@ impl Store {
         self.make(Layout { element: Element::named(&dtype.to_string())?, shape }, name)
     }
 
-    /// Copies a tensor, from the CPU or the store's device, into a new buffer.
+    /// Copies a tensor, from the CPU or any GPU, into a new buffer.
     #[pyo3(signature = (tensor, *, name = None))]
     fn put(&self, tensor: Bound<'_, PyAny>, name: Option<String>) -> Result<Buffer> {
-        let (py, Shared { store, place, stream }) = (tensor.py(), &**self.0.get()?);
-        let source = Import::of(&tensor, place, stream.raw().0)?;
+        let (py, shared) = (tensor.py(), self.0.get()?);
+        shared.reaper.settle(py)?;
+        let source = Import::of(&tensor, &shared.place, &shared.stream)?;
         let buffer = self.make(source.layout.clone(), name)?;
-        let (inner, from) = (&buffer.inner.get()?.0, source.address);
-        let fits = |tier| inner.len() as u64 <= store.stats().budget(tier);
-        let is_for_host =
-            fits(Tier::Host) && (matches!(from, Address::Host(_)) || !fits(Tier::Device));
-        let (to, lease): (_, Box<dyn Send>) = if is_for_host {
-            let mut lease = wait(py, inner.write_host_async())?;
-            (Address::Host(lease.as_mut_ptr()), Box::new(lease))
-        } else {
-            let lease = wait(py, inner.write_async(stream))?;
-            (Address::Device(lease.ptr()), Box::new(lease))
-        };
-        // SAFETY: the source is ready on this stream, and it and the lease outlive the copy.
-        py.detach(|| unsafe { stream.copy_raw(to, from, inner.len()) }.and(stream.synchronize()))?;
-        drop((lease, source));
+        put::fill(py, shared, &buffer.inner.get()?.0, &source)?;
         Ok(buffer)
     }
 
@@ -213,30 +227,58 @@ pub(crate) fn stats<'py>(
 }
 
 impl Buffer {
-    fn on_device(&self, py: Python<'_>, is_writable: bool) -> Result<Lease> {
-        let (buffer, shared) = self.inner.get()?;
-        let Shared { store, place, stream } = &**shared;
-        let (ptr, lease): (_, Box<dyn Send + Sync>) = if is_writable {
-            let lease = wait(py, store.acquire_mut([buffer], stream))?;
-            (lease.ptr(0), Box::new(lease))
-        } else {
-            let lease = wait(py, store.acquire([buffer], stream))?;
-            (lease.ptr(0), Box::new(lease))
-        };
-        let on_gpu = (!place.device.is_host()).then(|| (place.clone(), stream.clone()));
-        if on_gpu.is_none() {
-            wait::synchronize(py, stream)?;
-        }
-        let address = ptr.unwrap_or(DevicePtr::new(0)).as_ptr().expose_provenance();
-        let held = Held { address, on_gpu, _lease: lease };
-        Ok(Lease::new(held, self.layout.clone(), is_writable))
+    /// The buffer and its store, once the leases whose tensors have gone have ended.
+    fn settled(&self, py: Python<'_>) -> Result<&(tiered_storage::Buffer, Arc<Shared>)> {
+        let inner = self.inner.get()?;
+        inner.1.reaper.settle(py).map(|()| inner)
     }
 
-    fn on_host(&self, lease: impl HostBuffer + Send + Sync + 'static, is_writable: bool) -> Lease {
-        let address = lease.as_ptr().expose_provenance();
-        let held = Held { address, on_gpu: None, _lease: Box::new(lease) };
-        Lease::new(held, self.layout.clone(), is_writable)
+    fn lease(&self, py: Python<'_>, tier: Tier, access: Access) -> Result<Lease> {
+        let (buffer, shared) = self.settled(py)?;
+        if access != Access::Write {
+            self.watch.before_read(py)?;
+        }
+        let is_on_gpu = tier == Tier::Device && !shared.place.device.is_host();
+        let stream = is_on_gpu.then(|| shared.lease_stream()).transpose()?;
+        let on = stream.as_ref().unwrap_or(&shared.stream);
+        let (address, _lease) = match (tier, access) {
+            (Tier::Device, Access::Write) => {
+                let lease = wait(py, shared.store.acquire_mut([buffer], on))?;
+                on_device(lease.ptr(0), lease)
+            }
+            (Tier::Device, _) => {
+                let lease = wait(py, shared.store.acquire([buffer], on))?;
+                on_device(lease.ptr(0), lease)
+            }
+            (_, Access::Write) => on_host(wait(py, buffer.write_host_async())?),
+            (_, _) => on_host(wait(py, buffer.read_host_async())?),
+        };
+        if tier == Tier::Device && !is_on_gpu {
+            wait::synchronize(py, on)?;
+        }
+        if access == Access::Write {
+            self.watch.before_write(py)?;
+        }
+        let (len, watch, shared) = (buffer.len(), self.watch.clone(), shared.clone());
+        let memory =
+            Memory { address, len, stream, watch, is_watched: false.into(), _lease, shared };
+        Ok(Lease::new(memory, self.layout.clone(), access))
     }
+}
+
+/// An address, and the store's lease on it.
+type Leased = (usize, Box<dyn Send + Sync>);
+
+fn on_device(ptr: Option<DevicePtr>, lease: impl Send + Sync + 'static) -> Leased {
+    (ptr.unwrap_or(DevicePtr::new(0)).as_ptr().expose_provenance(), Box::new(lease))
+}
+
+fn on_host(lease: impl HostBuffer + Send + Sync + 'static) -> Leased {
+    (lease.as_ptr().expose_provenance(), Box::new(lease))
+}
+
+fn reading(check: bool) -> Access {
+    if check { Access::Read } else { Access::ReadUnchecked }
 }
 
 #[pymethods]
@@ -270,27 +312,31 @@ impl Buffer {
     /// The same buffer as a row of `uint8`, for a type that a library lacks. Nothing is copied.
     fn as_bytes(&self) -> Result<Self> {
         let inner = Local::new(self.inner.get()?.clone());
-        Ok(Self { inner, layout: Layout::of_bytes(self.nbytes()?) })
+        Ok(Self { inner, layout: Layout::of_bytes(self.nbytes()?), watch: self.watch.clone() })
     }
 
     /// Leases the buffer on the device, for reading.
-    fn read(&self, py: Python<'_>) -> Result<Lease> {
-        self.on_device(py, false)
+    ///
+    /// A pass over the bytes at the lease's end finds a write to them. `check=False` spares it.
+    #[pyo3(signature = (*, check = true))]
+    fn read(&self, py: Python<'_>, check: bool) -> Result<Lease> {
+        self.lease(py, Tier::Device, reading(check))
     }
 
     /// Leases the buffer on the device, for its holder alone. Its other copies become stale.
     fn write(&self, py: Python<'_>) -> Result<Lease> {
-        self.on_device(py, true)
+        self.lease(py, Tier::Device, Access::Write)
     }
 
-    /// Leases the buffer in pinned host memory, for reading.
-    fn read_host(&self, py: Python<'_>) -> Result<Lease> {
-        Ok(self.on_host(wait(py, self.inner.get()?.0.read_host_async())?, false))
+    /// As `read`, in pinned host memory.
+    #[pyo3(signature = (*, check = true))]
+    fn read_host(&self, py: Python<'_>, check: bool) -> Result<Lease> {
+        self.lease(py, Tier::Host, reading(check))
     }
 
     /// Leases the buffer in pinned host memory, for its holder alone.
     fn write_host(&self, py: Python<'_>) -> Result<Lease> {
-        Ok(self.on_host(wait(py, self.inner.get()?.0.write_host_async())?, true))
+        self.lease(py, Tier::Host, Access::Write)
     }
 
     /// Makes `device`, `host` or `file` the fastest tier that has the bytes.
@@ -298,12 +344,14 @@ impl Buffer {
         let Some((tier, _)) = TIERS.into_iter().find(|it| it.1 == tier) else {
             return Err(invalid(format!("the tier is {tier:?}; it must be device, host or file")));
         };
-        wait(py, self.inner.get()?.0.move_to(tier))
+        wait(py, self.settled(py)?.0.move_to(tier))
     }
 
     /// Forgets the bytes, and releases their memory in every tier.
     fn discard(&self, py: Python<'_>) -> Result<()> {
-        wait(py, self.inner.get()?.0.discard())
+        wait(py, self.settled(py)?.0.discard())?;
+        self.watch.after_discard(py);
+        Ok(())
     }
 
     fn __repr__(&self) -> String {

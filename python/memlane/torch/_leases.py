@@ -7,30 +7,41 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from .._native import Buffer, Lease
+from ._leases_expired import expire
+from ._leases_read_only import Loan, make_read_only
 
 
-def read(buffer: Buffer, *, host: bool = False) -> AbstractContextManager[torch.Tensor]:
-    """The buffer's tensor, on the store's device or in pinned host memory. Don't write to it.
+def read(
+    buffer: Buffer, *, host: bool = False, check: bool = True
+) -> AbstractContextManager[torch.Tensor]:
+    """The buffer's tensor, on the store's device or in pinned host memory.
 
-    At the end of the `with`, the tensor becomes empty. A view of it stays valid, and keeps the
-    buffer leased.
+    A write to the tensor, or to a view of it, raises. A write that PyTorch doesn't show, such as a
+    kernel's through the tensor's address, is found by a pass over the bytes when the lease ends.
+    `check=False` spares that pass.
+
+    After the `with`, any use of the tensor raises. A view of it stays valid, and keeps the buffer
+    leased.
     """
-    return _tensor_of(buffer.read_host() if host else buffer.read(), host)
+    return _tensor_of(buffer.read_host(check=check) if host else buffer.read(check=check), Loan())
 
 
 def write(buffer: Buffer, *, host: bool = False) -> AbstractContextManager[torch.Tensor]:
     """As `read`, for its holder alone to read and write."""
-    return _tensor_of(buffer.write_host() if host else buffer.write(), host)
+    return _tensor_of(buffer.write_host() if host else buffer.write(), None)
 
 
 @contextmanager
-def _tensor_of(lease: Lease, is_pinned: bool) -> Iterator[torch.Tensor]:
+def _tensor_of(lease: Lease, loan: Loan | None) -> Iterator[torch.Tensor]:
     with lease:
         tensor = from_dlpack(lease)
-    try:
-        yield tensor
-    finally:
-        # PyTorch keeps only its own pinned memory alive for a copy that doesn't block.
-        if is_pinned and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        tensor.data = tensor.new_empty(0)
+        is_on_gpu = tensor.is_cuda
+        if loan is not None:
+            make_read_only(tensor, loan)
+        try:
+            yield tensor
+        finally:
+            expire(tensor)
+            # The host waits for the GPU's verdict only if it has cause to expect a write.
+            if is_on_gpu and not (loan is not None and loan.is_exposed):
+                lease._release_later()

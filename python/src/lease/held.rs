@@ -1,0 +1,126 @@
+//! Leased memory, and how its lease ends behind work on streams that we can't name.
+
+use std::{
+    ptr, slice,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
+
+use device_backend::{DevicePtr, Event, Pending, Stream};
+use pyo3::prelude::*;
+
+use super::Watch;
+use crate::{error::Result, store::Shared, wait};
+
+/// A lease of the store's. Dropping it ends the lease at once, so only [`Held`] should let it go.
+pub(crate) struct Memory {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    /// The lease's stream, if the memory is a GPU's. The CPU's memory is ready.
+    pub(crate) stream: Option<Stream>,
+    pub(crate) watch: Arc<Watch>,
+    /// Whether a reader has had its address, and so may have written to it.
+    pub(crate) is_watched: AtomicBool,
+    pub(crate) _lease: Box<dyn Send + Sync>,
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Memory {
+    /// Marks all the work that may use the memory. On a GPU, the lease's stream waits for that, and
+    /// nothing is left for the host to wait for.
+    fn fence(&self) -> Result<Vec<Event>> {
+        let device = &self.shared.place.device;
+        Ok(match &self.stream {
+            Some(stream) => stream.wait_event(&device.record_all()?).map(|()| Vec::new())?,
+            // Such a store's memory isn't pinned, so a GPU's copy stages it within the call.
+            None if device.is_host() => Vec::new(),
+            None => device.record_everywhere()?,
+        })
+    }
+
+    /// Gives the watch a fingerprint. On a GPU it is only queued.
+    pub(super) fn sample(&self) {
+        self.watch.add(match &self.stream {
+            // SAFETY: the lease ends behind the work on its stream.
+            Some(stream) => unsafe {
+                stream.fingerprint_raw(DevicePtr::new(self.address as u64), self.len)
+            },
+            None if self.len == 0 => Pending::ready(Ok(device_backend::fingerprint(&[]))),
+            None => {
+                let start = ptr::with_exposed_provenance(self.address);
+                // SAFETY: the lease keeps the memory, and no other lease may write to it.
+                let bytes = unsafe { slice::from_raw_parts(start, self.len) };
+                Pending::ready(Ok(device_backend::fingerprint(bytes)))
+            }
+        });
+    }
+
+    fn sample_if_watched(&self) {
+        if self.is_watched.load(SeqCst) {
+            self.sample();
+        }
+    }
+
+    /// Puts the lease behind all the work that is queued so far, and samples what that leaves.
+    pub(super) fn catch_up(&self, py: Python<'_>) -> Result<()> {
+        let fence = py.detach(|| self.fence())?;
+        if fence.iter().all(Event::is_done) {
+            fence.iter().try_for_each(Event::wait)?;
+        } else {
+            wait::run(py, move || Ok(fence.iter().try_for_each(Event::wait)?))?;
+        }
+        py.detach(|| self.sample_if_watched());
+        Ok(())
+    }
+}
+
+/// What Python's lease and its tensors share. The last to go ends the lease, without waiting.
+pub(super) struct Held {
+    pub(super) memory: Arc<Memory>,
+    /// Whether nothing that the memory was given to can use it any more.
+    pub(super) is_idle: AtomicBool,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if *self.is_idle.get_mut() {
+            return;
+        }
+        let memory = &self.memory;
+        let ending = Ending { memory: memory.clone(), fence: memory.fence().ok() };
+        if ending.would_block() {
+            memory.shared.reaper.take(ending);
+        } else {
+            drop(ending.finish());
+        }
+    }
+}
+
+/// A lease that no tensor holds, though queued work may still use its memory.
+pub(super) struct Ending {
+    memory: Arc<Memory>,
+    /// `None` if the driver has refused one, as it does while a graph is captured.
+    fence: Option<Vec<Event>>,
+}
+
+impl Ending {
+    fn would_block(&self) -> bool {
+        let samples_here = self.memory.stream.is_none() && self.memory.is_watched.load(SeqCst);
+        samples_here || !self.fence.as_ref().is_some_and(|it| it.iter().all(Event::is_done))
+    }
+
+    /// Waits for the fence and ends the lease. Without a fence, it comes back.
+    pub(super) fn finish(self) -> Option<Self> {
+        let Some(fence) = &self.fence else { return Some(self) };
+        // Work that has failed no longer uses the memory either.
+        fence.iter().for_each(|event| drop(event.wait()));
+        self.memory.sample_if_watched();
+        None
+    }
+
+    pub(super) fn fence_again(self) -> Self {
+        Self { fence: self.memory.fence().ok(), ..self }
+    }
+}

@@ -1,0 +1,146 @@
+//! A lease as Python holds it: a context manager that other libraries make tensors from.
+
+mod held;
+mod reaper;
+mod watch;
+
+use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
+
+use device_backend::Stream;
+use pyo3::{
+    exceptions::PyBufferError,
+    prelude::*,
+    types::{PyCapsule, PyTuple},
+};
+
+use self::held::Held;
+pub(crate) use self::{held::Memory, reaper::Reaper, watch::Watch};
+use crate::{
+    dlpack::{self, Export, Layout, Location},
+    error::{Result, invalid},
+    lock,
+    process::Local,
+    wait,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Read,
+    /// The reader vouches that it won't write.
+    ReadUnchecked,
+    Write,
+}
+
+/// Keeps a buffer in a tier. `from_dlpack(lease)` makes a tensor of it, in any library.
+///
+/// Such a tensor keeps the buffer leased for as long as it lives, even past the `with`.
+#[pyclass(frozen, module = "memlane")]
+pub(crate) struct Lease {
+    held: Local<Mutex<Option<Arc<Held>>>>,
+    location: Location,
+    layout: Layout,
+    access: Access,
+}
+
+impl Lease {
+    pub(crate) fn new(memory: Memory, layout: Layout, access: Access) -> Self {
+        let location = match memory.stream {
+            Some(_) => dlpack::location(&memory.shared.place),
+            None => dlpack::CPU,
+        };
+        let held = Arc::new(Held { memory: Arc::new(memory), is_idle: true.into() });
+        Self { held: Local::new(Mutex::new(Some(held))), location, layout, access }
+    }
+
+    fn held(&self) -> Result<Arc<Held>> {
+        lock(self.held.get()?).clone().ok_or_else(|| invalid("the lease has been released"))
+    }
+
+    fn take(&self) -> Option<Arc<Held>> {
+        self.held.get().ok().and_then(|held| lock(held).take())
+    }
+}
+
+/// Keeps a consumer's work behind ours. Its handle is valid only during this call.
+fn hold_back(py: Python<'_>, memory: &Memory, ours: &Stream, theirs: Option<isize>) -> Result<()> {
+    let place = &memory.shared.place;
+    let theirs = match usize::try_from(theirs.unwrap_or(0)) {
+        // The default stream is never destroyed.
+        Ok(0 | 1) => place.stream(0)?,
+        // 2 names another stream on each thread, and a consumer that passes -1 names none.
+        Ok(2) | Err(_) => return wait::synchronize(py, ours),
+        Ok(handle) => place.borrow_stream(handle)?,
+    };
+    Ok(theirs.wait_event(&ours.record())?)
+}
+
+#[pymethods]
+impl Lease {
+    /// Ends the lease, once no tensor that was made from it is left.
+    ///
+    /// On the host it waits for the GPUs' copies that are queued. A read lease raises if its memory
+    /// has been written to.
+    fn release(&self, py: Python<'_>) -> Result<()> {
+        let Some(held) = self.take().filter(|held| !held.is_idle.load(SeqCst)) else {
+            return Ok(());
+        };
+        // Asked before the fence, so that no tensor can queue work behind it.
+        let is_last = Arc::strong_count(&held) == 1;
+        held.memory.catch_up(py)?;
+        held.is_idle.store(is_last, SeqCst);
+        let watch = held.memory.is_watched.load(SeqCst).then(|| held.memory.watch.clone());
+        drop(held);
+        watch.map_or(Ok(()), |watch| watch.check(py))
+    }
+
+    /// As `release`, with no wait. If the memory has been written to, the next lease raises.
+    fn _release_later(&self, py: Python<'_>) {
+        let held = self.take();
+        py.detach(|| drop(held));
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Result<Bound<'_, Self>> {
+        this.get().held().map(|_| this)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.release(py)
+    }
+
+    fn __dlpack_device__(&self) -> Location {
+        self.location
+    }
+
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__(
+        &self,
+        py: Python<'_>,
+        stream: Option<isize>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<Location>,
+        copy: Option<bool>,
+    ) -> Result<Py<PyCapsule>> {
+        if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != self.location) {
+            return Err(PyBufferError::new_err("a lease makes no copies; copy its tensor").into());
+        }
+        self.layout.check_for_export()?;
+        let held = self.held()?;
+        let memory = &held.memory;
+        if self.access == Access::Read {
+            memory.watch.begin(py, memory);
+        }
+        if let Some(ours) = &memory.stream {
+            hold_back(py, memory, ours, stream)?;
+        }
+        held.is_idle.store(false, SeqCst);
+        let export = Export {
+            ptr: std::ptr::with_exposed_provenance_mut(memory.address),
+            location: self.location,
+            layout: &self.layout,
+            is_writable: self.access == Access::Write,
+            owner: Box::new(Local::new(held)),
+        };
+        export.into_capsule(py, max_version.is_some_and(|(major, _)| major >= 1))
+    }
+}

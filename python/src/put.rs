@@ -1,0 +1,71 @@
+//! Copies another library's tensor into a buffer.
+
+use device_backend::{Address, DevicePtr, Stream};
+use pyo3::prelude::*;
+use tiered_storage::{Buffer, Tier};
+
+use crate::{dlpack::Import, error::Result, store::Shared, wait::wait};
+
+/// The bytes that pass through the host at a time, between two GPUs.
+const CHUNK: usize = 16 << 20;
+
+pub(crate) fn fill(
+    py: Python<'_>,
+    shared: &Shared,
+    buffer: &Buffer,
+    source: &Import,
+) -> Result<()> {
+    let (Shared { store, stream: ours, .. }, len) = (shared, buffer.len());
+    let (from, theirs) = (source.address, source.stream.as_ref().unwrap_or(ours));
+    let is_at_home = theirs.device() == ours.device();
+    let fits = |tier| len as u64 <= store.stats().budget(tier);
+    let is_on_device = is_at_home && matches!(from, Address::Device(_));
+
+    if fits(Tier::Host) && !(is_on_device && fits(Tier::Device)) {
+        let mut lease = wait(py, buffer.write_host_async())?;
+        let to = Address::Host(lease.as_mut_ptr());
+        // SAFETY: the source is ready on that stream, and it and the lease outlive the copy.
+        return py.detach(|| unsafe { copy(theirs, to, from, len) });
+    }
+    let lease = wait(py, buffer.write_async(ours))?;
+    let to = lease.ptr();
+    // SAFETY: each side is ready on its stream, and outlives the copy.
+    py.detach(|| unsafe {
+        match from {
+            Address::Device(from) if !is_at_home => through_host((ours, to), (theirs, from), len),
+            _ => copy(ours, Address::Device(to), from, len),
+        }
+    })
+}
+
+/// # Safety
+///
+/// As for [`Stream::copy_raw`].
+unsafe fn copy(stream: &Stream, to: Address, from: Address, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { stream.copy_raw(to, from, len) }.and(stream.synchronize())?)
+}
+
+/// Works whether or not the two devices can reach each other's memory.
+///
+/// # Safety
+///
+/// As for [`Stream::copy_raw`], for each range on its own stream.
+unsafe fn through_host(
+    (ours, to): (&Stream, DevicePtr),
+    (theirs, from): (&Stream, DevicePtr),
+    len: usize,
+) -> Result<()> {
+    let mut staging = vec![0u8; len.min(CHUNK)];
+    let host = Address::Host(staging.as_mut_ptr());
+    for offset in (0..len).step_by(CHUNK) {
+        let at = |start: DevicePtr| Address::Device(DevicePtr::new(start.addr() + offset as u64));
+        let len = CHUNK.min(len - offset);
+        // SAFETY: the caller's promise. Each copy has ended before the next begins.
+        unsafe {
+            copy(theirs, host, at(from), len)?;
+            copy(ours, at(to), host, len)?;
+        }
+    }
+    Ok(())
+}
