@@ -103,6 +103,17 @@ def test_a_read_tensor_can_be_a_parameter(buffer, device):
     assert contents(buffer).equal(VALUES)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_attention_takes_its_fused_path_for_a_read_tensor(store, device):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=device)
+    encoder, batch = torch.nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 16)
+    padding = (torch.arange(5) >= torch.tensor([[3], [5]])).to(device)
+    with torch.no_grad(), read(store.put(batch)) as tensor:
+        for model in (encoder, encoder.layers[0]):
+            want = model(batch.to(device), src_key_padding_mask=padding)
+            assert model(tensor, src_key_padding_mask=padding).equal(want)
+
+
 def test_another_subclass_keeps_its_turn(buffer, device):
     class Tagged(torch.Tensor):
         pass

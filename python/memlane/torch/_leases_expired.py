@@ -15,7 +15,7 @@ def expire(tensor: torch.Tensor) -> None:
     """
     with torch._C.DisableTorchFunction():
         heir = torch.Tensor._make_wrapper_subclass(
-            Expired, tensor.shape, dtype=tensor.dtype, device="meta"
+            Expired, tensor.shape, dtype=tensor.dtype, device=torch.device("meta")
         )
         # For C++ that takes the address without an operation.
         torch._C._set_throw_on_mutable_data_ptr(heir)
@@ -44,7 +44,7 @@ class Expired(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         """Calls from C++ come here instead."""
         _refuse()
 

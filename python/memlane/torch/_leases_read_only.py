@@ -12,6 +12,7 @@ import torch
 
 from .._errors import InvalidError
 from ._arguments import mapped, tensors
+from ._attention import hidden_from_attention
 from ._writes import is_known, written
 
 # They change a tensor in place, and leave the memory under it alone.
@@ -69,7 +70,7 @@ class ReadOnly(torch.Tensor):
                 return torch.nn.Parameter(self.detach(), self.requires_grad)
             return self.detach().requires_grad_(self.requires_grad)
 
-    @classmethod
+    @hidden_from_attention  # type: ignore[arg-type]
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -117,7 +118,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def _guard_if_view(output: torch.Tensor, inputs: list[ReadOnly]) -> None:
     if type(output) is torch.Tensor and torch._C._has_storage(output):
         for tensor in inputs:
-            if torch._C._is_alias_of(output, tensor):
+            if torch._C._is_alias_of(output, tensor):  # type: ignore[attr-defined]
                 return make_read_only(output, tensor._memlane_loan)
 
 
