@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 
+import numpy
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from models import llama, logits, on_meta, resident_logits, size_of, tokens
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import memlane
 from memlane.torch import offload
@@ -20,35 +21,6 @@ REAL_MODELS = {
     "google/flan-t5-small": AutoModelForSeq2SeqLM,
 }
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
-
-
-def size_of(model):
-    return sum(parameter.nbytes for parameter in model.parameters())
-
-
-def llama(dtype=torch.float32, **changes):
-    torch.manual_seed(1)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 6}
-    config = transformers.LlamaConfig(vocab_size=500, num_attention_heads=4, **sizes | changes)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-
-
-def on_meta(source, kind=AutoModelForCausalLM, **options):
-    with torch.device("meta"):
-        return kind.from_config(AutoConfig.from_pretrained(source), **options).eval()
-
-
-def tokens(device, batch=2):
-    return torch.randint(1, 500, (batch, 9), generator=torch.Generator().manual_seed(2)).to(device)
-
-
-@torch.no_grad()
-def logits(model, device):
-    return model(tokens(device)).logits
-
-
-def resident_logits(model, device):
-    return logits(copy.deepcopy(model).to(device), device)
 
 
 def downloaded(name):
@@ -215,12 +187,17 @@ def test_gradients_are_a_clear_error(device):
         model(inputs_embeds=embedded).logits.sum().backward()
 
 
+LIBRARY = torch.library.Library("memlane_test", "FRAGMENT")
+LIBRARY.define("undeclared(Tensor x) -> Tensor")
+LIBRARY.impl("undeclared", lambda x: x.data.add_(1).sum(), "CompositeExplicitAutograd")
+
+
 @torch.no_grad()
 def test_a_weight_is_read_in_any_way_and_written_in_none(device):
     model = llama()
     expected, before = resident_logits(model, device), copy.deepcopy(model.state_dict())
     offload(model, size_of(model) // 8, device=device)
-    weight = model.lm_head.weight
+    weight, batch = model.lm_head.weight, torch.randn(4, 128, device=device)
 
     # Kept, these would fill the budget if they held leases.
     views = {name: tensor.view(-1)[1:] for name, tensor in model.state_dict().items()}
@@ -229,7 +206,13 @@ def test_a_weight_is_read_in_any_way_and_written_in_none(device):
     torch.save(weight, saved)
     copies = [copy.deepcopy(weight), torch.load(io.BytesIO(saved.getvalue())), weight.T.T + 0]
     assert all(torch.equal(it.cpu(), before["lm_head.weight"]) for it in copies)
-    weight.cpu().numpy().fill(0)
+    if device.type == "cpu":
+        assert (weight.detach().numpy() == before["lm_head.weight"].numpy()).all()
+        for array in (weight.detach().numpy(), numpy.asarray(weight.detach())):
+            with pytest.raises(ValueError, match="read-only"):
+                array.fill(0)
+    conjugate = before["lm_head.weight"].view(torch.complex64).conj()
+    assert torch.equal(weight.view(torch.complex64).conj().cpu(), conjugate)
     assert "lm_head.weight" in repr(weight) and model.to(device) is model
 
     for write in (
@@ -243,6 +226,14 @@ def test_a_weight_is_read_in_any_way_and_written_in_none(device):
         lambda: torch.nn.init.normal_(weight),
         lambda: torch.neg(weight, out=weight),
         lambda: torch.nn.functional.embedding(tokens(device), weight, max_norm=1e-3),
+        lambda: torch.nn.functional.batch_norm(batch, weight[0], batch[0].abs(), training=True),
+        lambda: torch.nn.functional.instance_norm(batch.T[None], weight[0], batch[0].abs()),
+        lambda: torch.ops.aten.native_batch_norm(batch, None, None, weight[0], weight[1], 1, 1, 1),
+        lambda: torch.ops.aten.neg.out(batch[0], out=weight[0]),
+        lambda: torch.ops.memlane_test.undeclared(weight),
+        lambda: weight.view(torch.complex64).conj().zero_(),
+        lambda: torch.empty(0, device=device).set_(weight),
+        lambda: torch.from_dlpack(weight.detach()),
     ):
         with pytest.raises(memlane.InvalidError, match="is offloaded"):
             write()
@@ -323,85 +314,6 @@ except (memlane.NoRoomError, memlane.IoError):
 """
     ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert ran.stdout == "True\n", ran.stderr
-
-
-def test_a_checkpoint_that_does_not_fit_the_model_is_named(tmp_path):
-    llama().save_pretrained(tmp_path / "a")
-    with pytest.raises(memlane.InvalidError, match=r"on the meta device.*pass `checkpoint`"):
-        offload(on_meta(tmp_path / "a"), "1MiB")
-    for changes, words in [
-        ({"num_hidden_layers": 5}, "lacks 9 of the model's weights: model.layers.5"),
-        ({"intermediate_size": 64}, r"has the shape \(256, 128\), but .* has \(64, 128\)"),
-    ]:
-        llama(**changes).save_pretrained(tmp_path / "b")
-        with pytest.raises(memlane.DataError, match=words):
-            offload(on_meta(tmp_path / "a"), "1MiB", checkpoint=tmp_path / "b")
-
-
-def tied_layers(count, device):
-    layers = [torch.nn.Linear(300, 301, bias=False, device=device) for _ in range(count)]
-    for layer in layers:
-        layer.weight = layers[0].weight
-    return torch.nn.ModuleList(layers)
-
-
-@pytest.mark.parametrize("origin", ["meta", "cpu"])
-def test_tied_weights_stay_tied_only_where_the_checkpoint_agrees(origin, device, tmp_path):
-    one = torch.randn(301, 300)
-    other = one.clone()
-    other[-1, -1] += 1
-    saved = {1: one, 2: other, 3: one, 4: other}
-    path = tmp_path / "model.safetensors"
-    save_file({f"{index}.weight": it.clone() for index, it in saved.items()}, path)
-    model = tied_layers(5, origin)
-    held = model[0].weight
-
-    def check():
-        for index, layer in enumerate(model):
-            assert torch.equal(layer.weight.cpu(), saved.get(index, one))
-        assert model[0].weight is model[1].weight is model[3].weight
-        assert model[2].weight is model[4].weight
-
-    handle = offload(model, "1MiB", checkpoint=path, device=device)
-    check()
-    handle.undo("cpu")
-    check()
-    assert (model[0].weight is held) == (origin == "cpu")
-
-
-def test_a_shared_module_with_two_values_in_the_checkpoint_is_refused(tmp_path):
-    model = tied_layers(1, "meta")
-    model.append(model[0])
-    path = tmp_path / "model.safetensors"
-    save_file({f"{index}.weight": torch.randn(301, 300) for index in range(2)}, path)
-    with pytest.raises(memlane.DataError, match=r"0\.weight and 1\.weight differ"):
-        offload(model, "1MiB", checkpoint=path)
-    assert model[0].weight.is_meta
-
-
-def test_a_buffer_that_nothing_fills_is_an_error_and_a_saved_one_is_loaded(device, tmp_path):
-    saved = torch.nn.BatchNorm1d(4)
-    saved(torch.randn(8, 4))
-    save_file(saved.state_dict(), tmp_path / "norm.safetensors")
-    model, x = torch.nn.BatchNorm1d(4, device="meta").eval(), torch.randn(8, 4, device=device)
-    options = {"checkpoint": tmp_path / "norm.safetensors", "device": device}
-    with offload(model, "1MiB", **options), torch.no_grad():
-        assert torch.equal(model(x), saved.eval().to(device)(x))
-
-    model.register_buffer("table", torch.empty(3, device="meta"), persistent=False)
-    with pytest.raises(memlane.InvalidError, match="table is on the meta device"):
-        offload(model, "1MiB", **options)
-
-
-def test_a_checkpoint_that_changes_is_an_error_and_not_other_weights(device, tmp_path):
-    llama().save_pretrained(tmp_path)
-    model = on_meta(tmp_path)
-    offload(model, "1MiB", checkpoint=tmp_path, device=device)
-    logits(model, device)
-    with open(tmp_path / "model.safetensors", "ab") as file:
-        file.write(b" ")
-    with pytest.raises(memlane.DataError, match="changed after it was opened"):
-        logits(model, device)
 
 
 class Dropper(torch.utils.data.Dataset):

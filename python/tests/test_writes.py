@@ -24,13 +24,13 @@ class Witness(TorchFunctionMode):
         kwargs = kwargs or {}
         dense = [it for it in tensors((args, kwargs)) if it.layout == torch.strided]
         before, said = [bits(it) for it in dense], written(func, args, kwargs)
-        memories = {it.untyped_storage().data_ptr() for it in said if it.layout == torch.strided}
+        memories = {it.untyped_storage()._cdata for it in said if it.layout == torch.strided}
         result = func(*args, **kwargs)
         if said:
             self.said.add(func.__name__)
         for tensor, old in zip(dense, before, strict=True):
             if not torch.equal(bits(tensor), old):
-                is_said = tensor.untyped_storage().data_ptr() in memories
+                is_said = tensor.untyped_storage()._cdata in memories
                 (self.seen if is_said else self.unforeseen).add(func.__name__)
         return result
 
@@ -58,8 +58,8 @@ def test_every_write_in_pytorchs_operator_samples_is_foreseen():
                         continue
     assert witness.unforeseen == set()
     assert {"add_", "batch_norm", "native_batch_norm", "instance_norm", "embedding"} <= witness.seen
-    # No call that only reads is taken for a write.
-    assert {it for it in witness.said - witness.seen if not it.endswith("_")} == set()
+    # No call that only reads is taken for a write, unless it asks to work in place.
+    assert all(it.endswith("_") or "dropout" in it for it in witness.said - witness.seen)
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -4,17 +4,20 @@ from os import PathLike
 
 import torch
 
-from .._errors import DataError
-from .._native import Buffer, Store
-from ._leases import read
-from ._slots import Slots
+from ..._errors import DataError
+from ..._native import Buffer, Store
+from .._leases import read
+from .slots import Slots
 
 # More than a store adds to a buffer's size.
 _SLACK = 4096
 
 
 def untie(
-    held: dict[Slots, dict[str, str]], buffers: dict[str, Buffer], path: str | PathLike[str]
+    held: dict[Slots, dict[str, str]],
+    buffers: dict[str, Buffer],
+    path: str | PathLike[str],
+    variant: str | None,
 ) -> dict[Slots, str]:
     """Each tensor, or each of its parts that has a value of its own, with its key in `buffers`.
 
@@ -23,7 +26,7 @@ def untie(
     compared = [key for it in held.values() if len(set(it.values())) > 1 for key in it.values()]
     if compared:
         room = 2 * (max(buffers[key].nbytes for key in compared) + _SLACK)
-        buffers = Store("cpu", device_budget=room).open_checkpoint(path)
+        buffers = Store("cpu", device_budget=room).open_checkpoint(path, variant=variant)
     found: dict[Slots, str] = {}
     for slots, keys in held.items():
         found |= _parts(slots, _without_copies(keys, buffers), path)

@@ -16,6 +16,11 @@ class Slots:
     is_untied: bool = False
     """Whether these places were split from a tie, whose tensor stays with the others."""
 
+    @property
+    def is_offloaded(self) -> bool:
+        """Buffers stay on the device, since a forward pass may write to them."""
+        return self.is_parameter and is_plain(self.get())
+
     def _table(self, module: torch.nn.Module) -> dict[str, Any]:
         return module._parameters if self.is_parameter else module._buffers
 

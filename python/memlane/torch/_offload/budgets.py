@@ -1,0 +1,71 @@
+"""Shares a model's budgets out between its resident tensors and its store."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ..._errors import NoRoomError
+from .checkpoint import Saved
+from .slots import Slots
+from .weight import GRAIN, room_for
+
+
+def share_out(
+    model: torch.nn.Module,
+    slots: list[Slots],
+    saved: dict[Slots, Saved],
+    device: int,
+    host: int | None,
+    *,
+    can_spill: bool,
+) -> tuple[int, int]:
+    """The store's device and host budgets. Neither is more than the model can use."""
+
+    def in_use(it: Slots) -> int:
+        return room_for(it.get().numel() * (saved.get(it) or it.get()).dtype.itemsize)
+
+    # What stays resident passes through the store too, if it comes from the checkpoint.
+    stored = {it: room_for(saved[it].nbytes) if it in saved else in_use(it) for it in slots}
+    stored = {it: size for it, size in stored.items() if it.is_offloaded or it in saved}
+    resident = sum(in_use(it) for it in slots if not it.is_offloaded)
+
+    sets = [[it] for it in stored] + list(_used_together(model, slots))
+    largest = max(sets, key=lambda members: sum(stored[it] for it in members), default=[])
+    if (asked := resident + sum(stored[it] for it in largest)) > device:
+        what = "".join(f"{it.names[0]} and " for it in largest) + "the model's buffers"
+        message = (
+            f"{what} need {asked} bytes at once, but the budget is {device}; raise `device_budget`"
+        )
+        raise NoRoomError(message, "TooLarge", tier="device", asked=asked, budget=device)
+
+    own, most = sum(size for it, size in stored.items() if it not in saved), sum(stored.values())
+    device = min((device - resident) // GRAIN * GRAIN, most)
+    if most == device:
+        return device, 0
+    if host is None:
+        return device, 0 if can_spill else own
+    if host < own and not can_spill:
+        message = (
+            f"the weights take {own} bytes, and the host budget is {host}; raise `host_budget`, "
+            "or pass `spill_dir` or `checkpoint`"
+        )
+        raise NoRoomError(message, "TooLarge", tier="host", asked=own, budget=host)
+    return device, min(host // GRAIN * GRAIN, most)
+
+
+def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[Slots]]:
+    """The weights that each module is known to pass to one operation."""
+    at = {(id(module), name): it for it in slots if it.is_offloaded for module, name in it.places}
+    for module in model.modules():
+        forward = type(module).forward
+        is_fused = forward is torch.nn.MultiheadAttention.forward or (
+            forward is torch.nn.TransformerEncoderLayer.forward
+            and getattr(module.self_attn, "batch_first", False)
+        )
+        if is_fused:
+            places = [(id(it), name) for it in module.modules() for name in it._parameters]
+        elif isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase):
+            places = [(id(module), name) for name in module._parameters]
+        else:
+            places = [(id(module), "weight"), (id(module), "bias")]
+        yield list(dict.fromkeys(at[it] for it in places if it in at))

@@ -1,0 +1,36 @@
+"""The files beside a checkpoint's tensors that change what those mean."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..._errors import DataError
+
+_STANDARD_NAMES = ("model.", "diffusion_pytorch_model.")
+
+
+def folder_of(checkpoint: Path) -> Path | None:
+    """The model's folder, unless the checkpoint is a loose file that merely lies in one."""
+    if checkpoint.is_dir():
+        return checkpoint
+    return checkpoint.parent if checkpoint.name.startswith(_STANDARD_NAMES) else None
+
+
+def config_of(folder: Path | None) -> dict[str, Any]:
+    if folder is None or not (path := folder / "config.json").exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        message = f"{path} can't be read as a model's settings: {error}"
+        raise DataError(message, "Checkpoint", path=path) from error
+
+
+def is_quantized(config: dict[str, Any]) -> bool:
+    """Whether the model, or a part that has settings of its own, asks for a quantizer."""
+    parts = (it for it in config.values() if isinstance(it, dict))
+    return bool(config.get("quantization_config")) or any(map(is_quantized, parts))
+
+
+def has_adapter(checkpoint: Path) -> bool:
+    return (checkpoint / "adapter_config.json").exists()

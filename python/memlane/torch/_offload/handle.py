@@ -1,0 +1,288 @@
+"""Puts stand-ins in place of a model's weights, and gives the weights back."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._errors import InvalidError
+from ..._native import Buffer, Store, Weights, bytes_of
+from ..._stats import Stats
+from .._devices import DeviceLike, resolve
+from .attributes import Attributes
+from .budgets import share_out
+from .checkpoint import Account, account
+from .initial_values import work_out
+from .library import Library
+from .slots import Slots, slots_of
+from .weight import AttentionWeight, Lender, Source, View, Weight
+
+_LOOK_AHEAD = 256 << 20
+_ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+
+
+def offload(
+    model: torch.nn.Module,
+    device_budget: float | str,
+    *,
+    host_budget: float | str | None = None,
+    spill_dir: str | PathLike[str] | None = None,
+    checkpoint: str | PathLike[str] | None = None,
+    variant: str | None = None,
+    keep: str | Iterable[str] = (),
+    ignore: str | Iterable[str] = (),
+    device: DeviceLike | None = None,
+) -> Offload:
+    """Makes `model` run inference on `device`, in place, with its weights under a budget.
+
+    Args:
+        device_budget: The device memory for parameters and buffers, in bytes or like `"2GiB"`.
+            Activations and the KV cache come on top.
+        host_budget: The pinned host memory. By default it holds the weights that have no other
+            place, and so is none with `spill_dir` or `checkpoint`.
+        spill_dir: Where weights go that fit neither budget.
+        checkpoint: A safetensors file or a model's folder, whose tensors take the place of the
+            model's own. The model may then be on the meta device. It becomes what its library's
+            `from_pretrained` would give, or the checkpoint is refused.
+        variant: Which of the folder's sets of weights to take, such as `"fp16"`.
+        keep: The model's tensors or modules that keep their own values, such as a new head. A name
+            may have wildcards, as in `"*.lora_*"`.
+        ignore: The checkpoint's tensors or modules that the model is meant to lack.
+        device: By default the GPU that the model is on, else the current one, else the CPU.
+
+    If it fails, the model is as it was.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidError(f"offload takes a torch.nn.Module, not a {type(model).__name__}")
+    if any(isinstance(parameter, Weight) for parameter in model.parameters()):
+        raise InvalidError("the model, or a part of it, is offloaded already")
+    device = resolve(device if device is not None else _gpu_of(model))
+    budgets = bytes_of(device_budget), None if host_budget is None else bytes_of(host_budget)
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    sources = _sources_of(model, path, variant, _names(keep), _names(ignore))
+
+    on_device, on_host = share_out(
+        model, sources.slots, sources.saved, *budgets, can_spill=spill_dir is not None
+    )
+    store = Store(
+        device,
+        device_budget=on_device,
+        host_budget=on_host,
+        spill_dir=spill_dir,
+        look_ahead=min(on_device // 4, _LOOK_AHEAD),
+    )
+    buffers = {} if path is None else store.open_checkpoint(path, variant=variant)
+    handle = Offload(store, device, Attributes(model, sources.slots))
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            handle._take_all(model, sources, buffers)
+    except BaseException:
+        handle._give_back(None, keep_values=True)
+        raise
+    handle._learn_from(model)
+    sources.library.finish(sources.settings)
+    if any(change.origin.type == "cuda" for change in handle._changes):
+        torch.cuda.empty_cache()
+    return handle
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _gpu_of(model: torch.nn.Module) -> torch.device | None:
+    return next((it.device for it in model.parameters() if it.is_cuda), None)
+
+
+def _sources_of(
+    model: torch.nn.Module,
+    path: Path | None,
+    variant: str | None,
+    keep: list[str],
+    ignore: list[str],
+) -> Account:
+    if path is None:
+        if variant is not None or keep or ignore:
+            raise InvalidError("`variant`, `keep` and `ignore` need a `checkpoint`")
+        sources = Account(slots_of(model), {}, {}, Library(model), {})
+    else:
+        if any(it.is_meta for it in model.parameters()) and hasattr(model, "tie_weights"):
+            # accelerate's `init_empty_weights` unties them.
+            model.tie_weights()  # type: ignore[operator]
+        sources = account(model, slots_of(model), path, variant, keep, ignore)
+    for slots in sources.slots:
+        if slots.get().is_meta and slots not in sources.saved and slots not in sources.worked_out:
+            value = None if slots.is_parameter else work_out(model, slots)
+            if value is None:
+                remedy = "pass `checkpoint`" if slots.is_parameter else "give it a value first"
+                name = slots.names[0]
+                raise InvalidError(f"{name} is on the meta device, and has no data; {remedy}")
+            sources.worked_out[slots] = value
+    return sources
+
+
+def _modules_within(model: torch.nn.Module, kinds: Any) -> set[int]:
+    return {
+        id(it) for outer in model.modules() if isinstance(outer, kinds) for it in outer.modules()
+    }
+
+
+@dataclass
+class _Change:
+    """What it takes to give one tensor back."""
+
+    slots: Slots
+    origin: torch.device
+    original: Callable[[], torch.Tensor | None]
+    """The tensor that the model had, if anyone still holds it."""
+    source: Source | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
+        """With `keep_values`, an original that is still there goes back untouched."""
+        now, original, device = self.slots.get(), self.original(), device or self.origin
+        if original is None or not (keep_values or (original.is_meta and device.type == "meta")):
+            data = now.detach().to(device, copy=isinstance(now, Weight))
+            if original is not None and not (
+                original.is_meta or data.is_meta or self.slots.is_untied
+            ):
+                # An optimizer may hold it.
+                original.data = data
+            else:
+                original = _like(now, data)
+                vars(original).update(self.attributes)
+        self.slots.set(original)
+        if self.source is not None:
+            self.source.buffer = None
+
+
+class Offload:
+    """A model's offload. The model goes on working if this is dropped.
+
+    As a context manager, it undoes the offload at its end.
+    """
+
+    def __init__(self, store: Store, device: torch.device, attributes: Attributes) -> None:
+        self._store: Store | None = store
+        self._lender = Lender(Weights(store), device, store.stats().budget["device"])
+        self._attributes = attributes
+        self._changes: list[_Change] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._last_stats = store.stats()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs, and takes its inputs."""
+        return self._lender.device
+
+    def stats(self) -> Stats:
+        """What the store of weights holds and has done. After `undo`, it gives the last figures."""
+        return self._last_stats if self._store is None else self._store.stats()
+
+    def undo(self, device: DeviceLike | None = None) -> None:
+        """Gives the model ordinary tensors again, and frees the budgets.
+
+        They go to `device`, or else to where each was, which may be the meta device. If that fails,
+        such as for lack of memory, it can be called again.
+        """
+        self._give_back(None if device is None else torch.device(device), keep_values=False)
+
+    def __enter__(self) -> Offload:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def _take_all(
+        self, model: torch.nn.Module, sources: Account, buffers: dict[str, Buffer]
+    ) -> None:
+        # Weights that get other values are kept until nothing more can fail.
+        replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
+        in_attention = _modules_within(model, _ATTENTION)
+        for slots in sources.slots:
+            kind = (
+                AttentionWeight if any(id(it) in in_attention for it, _ in slots.places) else Weight
+            )
+            if saved := sources.saved.get(slots):
+                self._take(slots, kind, buffers[saved.key], saved.dtype)
+            else:
+                self._take(slots, kind, sources.worked_out.get(slots), slots.get().dtype)
+        self._attributes.take()
+        del replaced
+
+    def _take(
+        self,
+        slots: Slots,
+        kind: type[Weight],
+        value: Buffer | torch.Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        """With no `value`, the tensor keeps its own."""
+        assert self._store is not None
+        old, name = slots.get(), slots.names[0]
+        original = (lambda: old) if old.is_meta else weakref.ref(old)
+        change = _Change(slots, old.device, original, attributes=dict(vars(old)))
+        value = old if value is None else value
+
+        def stand_in(buffer: Buffer, stored_as: torch.dtype, strides: tuple[int, ...]) -> Weight:
+            source = Source(name, buffer, stored_as, dtype, self._lender)
+            return kind(source, View(dtype, old.shape, strides), old.requires_grad)
+
+        if isinstance(value, Buffer) and old.numel() == 0:
+            value = torch.empty(old.shape, dtype=dtype, device="cpu")
+        elif isinstance(value, Buffer):
+            in_a_row = torch.empty(old.shape, device="meta").stride()
+            value = stand_in(value, getattr(torch, value.dtype), in_a_row)
+        elif slots.is_offloaded:
+            # The layout is kept, since it chooses the kernels.
+            strides = torch.empty_like(value, device="meta").stride()
+            dense = value if value.stride() == strides else value.clone()
+            flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
+            value = stand_in(self._store.put(flat, name=name), dtype, strides)
+
+        if isinstance(value, Weight) and slots.is_offloaded:
+            change.source = value._memlane_source
+            vars(value).update(change.attributes, _is_param=True)
+        else:
+            value = _like(old, value.to(self.device, copy=isinstance(value, Weight)))
+        self._changes.append(change)
+        slots.set(value)
+
+    def _learn_from(self, model: torch.nn.Module) -> None:
+        """A pass is a call of the model, or of a part that is called alone, such as an encoder."""
+        weights, root = self._lender.weights, id(model)
+        assert weights is not None
+        # A hook would turn that layer's fused kernel off.
+        unhooked = _modules_within(model, torch.nn.TransformerEncoderLayer)
+        for module in (it for it in (model, *model.children()) if id(it) not in unhooked):
+            self._hooks += [
+                module.register_forward_pre_hook(lambda it, _: weights.begin_pass(id(it) == root)),
+                module.register_forward_hook(lambda *_: weights.end_pass(), always_call=True),
+            ]
+
+    def _give_back(self, device: torch.device | None, *, keep_values: bool) -> None:
+        if self._store is None:
+            return
+        self._last_stats = self.stats()
+        self._attributes.lift_guards()
+        with torch.inference_mode(False), torch.no_grad():
+            while self._changes:
+                self._changes[-1].revert(device, keep_values=keep_values)
+                self._changes.pop()
+            self._attributes.give_back()
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._store = self._lender.weights = None
+
+
+def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data`, as a parameter if `old` is one."""
+    if isinstance(old, torch.nn.Parameter) and not isinstance(data, torch.nn.Parameter):
+        return torch.nn.Parameter(data, old.requires_grad)
+    return data
