@@ -141,21 +141,24 @@ pub enum Error {
         free: u64,
     },
 
-    /// Spilled data came back different from what was written.
+    /// Spilled or saved data came back different from what was written.
     #[error(
-        "spilled data in {} is corrupt at byte {offset}: checksum {found:#010x}, expected {expected:#010x}",
+        "data in {} is corrupt at byte {offset}: checksum {found:#010x}, expected \
+         {expected:#010x}; {advice}",
         path.display()
     )]
     #[non_exhaustive]
     Corrupt {
-        /// The spill directory.
+        /// The spill directory, or the saved file.
         path: PathBuf,
-        /// Where the bad chunk starts in the spill file.
+        /// Where the bad chunk starts in the file.
         offset: u64,
         /// The checksum of what was written.
         expected: u32,
         /// The checksum of what was read.
         found: u32,
+        /// What to do about it.
+        advice: &'static str,
     },
 
     /// A file that the store reads was modified in place after it was opened.
@@ -164,7 +167,7 @@ pub enum Error {
     FileChanged {
         /// The file.
         path: PathBuf,
-        /// What differs: its size or its modification time, before and after.
+        /// What was noticed, such as its size before and after.
         change: String,
     },
 }
@@ -172,6 +175,17 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(action: &str, path: impl Into<PathBuf>, source: io::Error) -> Self {
         Self::Io { action: action.into(), path: path.into(), source: Arc::new(source) }
+    }
+
+    pub(crate) fn corrupt_save(
+        path: impl Into<PathBuf>,
+        offset: u64,
+        expected: u32,
+        found: u32,
+    ) -> Self {
+        let advice = "restore the file from a copy, or if it was edited on purpose, save it again \
+                      with the safetensors library, without the metadata key `memlane.checksums`";
+        Self::Corrupt { path: path.into(), offset, expected, found, advice }
     }
 }
 

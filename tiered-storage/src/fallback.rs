@@ -24,6 +24,8 @@ pub enum FallbackKind {
     CopyLoop,
     /// The caller's eviction policy panicked, so the default one ranks in its place.
     DefaultPolicy,
+    /// inotify was refused, so a rename or a `chmod` of an open checkpoint counts as a write to it.
+    Unwatched,
 }
 
 /// A slower path that is in use, and why.
@@ -57,6 +59,7 @@ impl fmt::Display for Fallback {
             FallbackKind::Ring => "moving between file and device through the host",
             FallbackKind::CopyLoop => "copying small buffers one by one",
             FallbackKind::DefaultPolicy => "evicting by the default policy",
+            FallbackKind::Unwatched => "taking any change of a file's status for a write",
         };
         write!(f, "{what}: {}", self.reason)
     }

@@ -8,7 +8,7 @@ use std::{
 use crate::{Error, Result};
 
 /// Puts the home folder in place of a leading `~`. Every path that a user gives passes through it.
-pub(crate) fn expand_home(path: &Path) -> Result<PathBuf> {
+pub fn expand_home(path: &Path) -> Result<PathBuf> {
     let Ok(rest) = path.strip_prefix("~") else { return Ok(path.to_owned()) };
     let home = env::home_dir().filter(|home| home.is_absolute()).ok_or_else(|| {
         Error::Invalid(format!("there is no home folder for {}; set HOME", path.display()))

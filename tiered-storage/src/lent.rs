@@ -9,7 +9,6 @@ use device_backend::{
 use crate::{
     Buffer, Error, Result, Store, Tier,
     checkpoint::open_regular,
-    disk::FileCopy,
     home::expand_home,
     lease::end_on_stream,
     place::{HostPtr, Place},
@@ -73,7 +72,8 @@ impl Store {
         self.lend_on_device(memory, stream, true)
     }
 
-    /// A buffer for each range of a file, which is opened once and only ever read.
+    /// A buffer for each range of a file, which is opened once and only ever read. Each is named
+    /// for the file and its range.
     ///
     /// As with a checkpoint, a load fails once the file has changed in place, and a file that is
     /// renamed over or deleted keeps serving its old bytes.
@@ -85,20 +85,17 @@ impl Store {
         self.shared().check_process()?;
         let path = &expand_home(path.as_ref())?;
         let (file, size) = open_regular(path)?;
-        let source = self.shared().disk.source(file, path)?;
-        let lend = |range: Range<u64>| {
+        let check = |range: Range<u64>| {
             let len = range.end.checked_sub(range.start).filter(|_| range.end <= size);
             let len = len.and_then(|len| usize::try_from(len).ok()).ok_or_else(|| {
                 let path = path.display();
                 Error::Invalid(format!("{range:?} isn't a range of {path}, which has {size} bytes"))
             })?;
-            self.add_buffer(
-                len,
-                None,
-                Origin::File(FileCopy::lent(source.clone(), range.start, len)),
-            )
+            let name = path.file_name().unwrap_or_default().display();
+            Ok((format!("{name}[{range:?}]"), range.start, len))
         };
-        ranges.into_iter().map(lend).collect()
+        let ranges = ranges.into_iter().map(check).collect::<Result<Vec<_>>>()?;
+        self.file_buffers(file, path, ranges.iter().map(|(name, at, len)| (&**name, *at, *len)))
     }
 
     fn lend_on_host(

@@ -96,6 +96,8 @@ pub use device_backend::{
 pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
+#[doc(hidden)]
+pub use home::expand_home;
 pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet};
 pub use plan::Plan;
 pub use policy::Policy;

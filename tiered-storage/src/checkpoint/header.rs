@@ -16,8 +16,8 @@ use device_backend::DType;
 use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
-use super::{CheckpointProblem as Problem, file};
-use crate::Result;
+use super::{CheckpointProblem as Problem, checksums, file};
+use crate::{Error, Result, disk::Baseline};
 
 /// The format's limit on a header.
 pub(super) const MAX_HEADER: u64 = 100_000_000;
@@ -29,8 +29,12 @@ const PREFIX: u64 = 8;
 pub(super) struct Shard {
     pub(super) file: File,
     pub(super) path: PathBuf,
+    /// Taken before the header was read.
+    pub(super) baseline: Baseline,
     /// In file order.
     pub(super) tensors: Vec<TensorHeader>,
+    /// Those of each tensor, if we saved the file.
+    pub(super) checksums: Option<Vec<Vec<u32>>>,
     pub(super) metadata: BTreeMap<String, String>,
 }
 
@@ -47,12 +51,15 @@ pub(super) struct TensorHeader {
 
 impl Shard {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let (file, file_len) = file::open(path)?;
+        let (file, _) = file::open(path)?;
+        let baseline = Baseline::take(&file).map_err(|error| Error::io("inspect", path, error))?;
+        let file_len = baseline.size();
         let start = file::read(&file, path, 0, file_len.min(64))?;
         let len = header_len(&start, file_len).map_err(|problem| problem.at(path))?;
-        let Entries { tensors, metadata } =
-            serde_json::from_slice(&file::read(&file, path, PREFIX, len)?)
-                .map_err(|error| Problem::BadHeader { reason: error.to_string() }.at(path))?;
+        let json = file::read(&file, path, PREFIX, len)?;
+        let is_ours = checksums::verify_header(&json, path)?;
+        let Entries { tensors, mut metadata } = serde_json::from_slice(&json)
+            .map_err(|error| Problem::BadHeader { reason: error.to_string() }.at(path))?;
 
         let mut names = HashSet::new();
         if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
@@ -60,7 +67,9 @@ impl Shard {
         }
         let tensors =
             lay_out(tensors, PREFIX + len, file_len).map_err(|problem| problem.at(path))?;
-        Ok(Self { file, path: path.into(), tensors, metadata })
+        let checksums = checksums::take(&mut metadata, &tensors, is_ours)
+            .map_err(|problem| problem.at(path))?;
+        Ok(Self { file, path: path.into(), baseline, tensors, checksums, metadata })
     }
 }
 

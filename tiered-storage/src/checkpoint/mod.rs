@@ -2,6 +2,7 @@
 //!
 //! Opening one reads its index and its headers, and none of its data.
 
+mod checksums;
 mod config;
 mod dtypes;
 mod file;

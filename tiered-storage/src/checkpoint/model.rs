@@ -13,7 +13,7 @@ use super::{
     header::{Shard, TensorHeader},
     shards::read_shards,
 };
-use crate::{Buffer, Result, Store, home::expand_home};
+use crate::{Buffer, Result, Store, disk::FileCopy, home::expand_home, scheduler::Origin};
 
 impl Store {
     /// Opens a safetensors checkpoint, whose files become the bottom tier of its tensors.
@@ -35,6 +35,8 @@ impl Store {
     ///
     /// [`Error::Checkpoint`](crate::Error::Checkpoint) if the checkpoint is damaged, incomplete,
     /// ambiguous or in another format, and [`Error::Io`](crate::Error::Io) if it can't be read.
+    /// [`Error::Corrupt`](crate::Error::Corrupt) if a header fails the checksum that
+    /// [`save`](Self::save) gave it. A tensor's checksums are checked at each load.
     pub fn open_checkpoint(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
         self.open_shards(path.as_ref(), None)
     }
@@ -55,13 +57,17 @@ impl Store {
     }
 
     fn open_shards(&self, path: &Path, variant: Option<&str>) -> Result<Checkpoint> {
+        self.shared().check_process()?;
         let shards = read_shards(&expand_home(path)?, variant)?;
         let (mut all, mut merged) = (Vec::new(), BTreeMap::new());
-        for Shard { file, path, tensors, metadata } in shards {
-            let ranges = tensors.iter().map(|tensor| (&*tensor.name, tensor.offset, tensor.len));
-            let buffers = self.file_buffers(file, &path, ranges)?;
-            let path = Arc::<Path>::from(path);
-            for (header, buffer) in tensors.into_iter().zip(buffers) {
+        for Shard { file, path, baseline, tensors, checksums, metadata } in shards {
+            let source =
+                self.shared().disk.source_since(file, &path, baseline, checksums.is_some())?;
+            let (path, mut checksums) = (Arc::<Path>::from(path), checksums.into_iter().flatten());
+            for header in tensors {
+                let sums = checksums.next().unwrap_or_default();
+                let copy = FileCopy::saved(source.clone(), header.offset, header.len, sums);
+                let buffer = self.add_buffer(header.len, Some(&header.name), Origin::File(copy))?;
                 all.push(Tensor { header, path: path.clone(), buffer });
             }
             for (key, value) in metadata {
@@ -113,7 +119,7 @@ impl Checkpoint {
         self.buffers().map(|buffer| buffer.len() as u64).sum()
     }
 
-    /// The headers' `__metadata__`. Where shards disagree on a key, the first one wins.
+    /// The headers' `__metadata__`, less what [`Store::save`] adds. Where shards disagree on a key, the first one wins.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }

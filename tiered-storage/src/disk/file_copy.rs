@@ -4,10 +4,10 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill::Stripes};
+use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill::Stripes, sums};
 use crate::{Error, Result};
 
-/// The CRC-32 of each [`CHUNK`] bytes of an item, or none if the device wrote it.
+/// The CRC-32 of each chunk of an item, or none if the device or another program wrote it.
 pub(super) type Checksums = SmallVec<[u32; 4]>;
 
 /// One buffer's bytes on disk. The last drop of a spilled one frees its extent, with no I/O.
@@ -20,6 +20,7 @@ enum Place {
         source: Arc<SourceFile>,
         offset: u64,
         len: usize,
+        checksums: Checksums,
     },
     Spilled {
         stripes: Stripes,
@@ -35,21 +36,47 @@ enum Place {
 impl FileCopy {
     /// A range of a file that is never written to.
     pub(crate) fn lent(source: Arc<SourceFile>, offset: u64, len: usize) -> Self {
-        Self(Arc::new(Place::Lent { source, offset, len }))
+        Self::saved(source, offset, len, Vec::new())
+    }
+
+    /// [`lent`](Self::lent), with a checksum for each of its [`pieces`](sums::pieces) or for none.
+    pub(crate) fn saved(
+        source: Arc<SourceFile>,
+        offset: u64,
+        len: usize,
+        checksums: Vec<u32>,
+    ) -> Self {
+        Self(Arc::new(Place::Lent { source, offset, len, checksums: checksums.into() }))
     }
 
     pub(super) fn spilled(stripes: Stripes, checksums: Checksums) -> Self {
         Self(Arc::new(Place::Spilled { stripes, checksums }))
     }
 
-    /// A part that is loaded and verified as the whole would be. `range` must start at a multiple
-    /// of [`CHUNK`], and end at one or at the end.
+    /// The least range around `part` that is cut only between checksums.
+    pub(crate) fn widen(&self, part: &Range<usize>) -> Range<usize> {
+        if self.checksum(0).is_none() {
+            return part.clone();
+        }
+        let lead = self.lead();
+        let start = ((part.start + lead) / CHUNK * CHUNK).saturating_sub(lead);
+        start..((part.end + lead).next_multiple_of(CHUNK) - lead).min(self.len())
+    }
+
+    /// By how much its first chunk falls short of a whole one.
+    fn lead(&self) -> usize {
+        match &*self.0 {
+            Place::Lent { offset, .. } => sums::lead(*offset),
+            Place::Spilled { .. } => 0,
+            Place::Slice { whole, range } => (whole.lead() + range.start) % CHUNK,
+        }
+    }
+
+    /// A part that is loaded and verified as the whole would be. [`widen`](Self::widen) must leave
+    /// `range` as it is.
     pub(crate) fn slice(&self, range: Range<usize>) -> Self {
-        let Range { start, end } = range;
         assert!(
-            start.is_multiple_of(CHUNK)
-                && (start..=self.len()).contains(&end)
-                && (end.is_multiple_of(CHUNK) || end == self.len()),
+            (range.start..=self.len()).contains(&range.end) && self.widen(&range) == range,
             "{range:?} doesn't cut {} bytes between chunks",
             self.len()
         );
@@ -89,8 +116,9 @@ impl FileCopy {
     /// The checksum of the chunk that starts at byte `at`, if it has one.
     pub(super) fn checksum(&self, at: usize) -> Option<u32> {
         match &*self.0 {
-            Place::Lent { .. } => None,
-            Place::Spilled { checksums, .. } => checksums.get(at / CHUNK).copied(),
+            Place::Lent { checksums, .. } | Place::Spilled { checksums, .. } => {
+                checksums.get((self.lead() + at) / CHUNK).copied()
+            }
             Place::Slice { whole, range } => whole.checksum(range.start + at),
         }
     }
@@ -104,6 +132,15 @@ impl FileCopy {
         }
         let (path, offset) =
             self.locate(at).map(|(file, at, _)| (file.path().to_owned(), at)).unwrap_or_default();
-        Err(Error::Corrupt { path, offset, expected, found })
+        Err(match self.source() {
+            Some(_) => Error::corrupt_save(path, offset, expected, found),
+            None => Error::Corrupt {
+                path,
+                offset,
+                expected,
+                found,
+                advice: "check the disk that it was spilled to",
+            },
+        })
     }
 }

@@ -9,7 +9,7 @@ use std::{collections::HashSet, io, ptr, slice, sync::Arc};
 use device_backend::{Address, SpanCopy, Stream};
 
 use super::{
-    CHUNK, Done, Memory,
+    CHUNK, Done, Memory, TargetFile,
     data_file::DataFile,
     direct::Task,
     engine::{Direction, Op},
@@ -19,6 +19,7 @@ use super::{
     plan::{self, Chunk, Limits},
     ring::{Ring, Slot},
     spill::{self, Spill, Stripes},
+    sums::Tally,
 };
 use crate::{Error, Result};
 
@@ -61,7 +62,7 @@ pub(super) struct Job {
 enum Kind {
     Load { copies: Vec<FileCopy>, done: Done<()> },
     Spill { written: Vec<(Stripes, Checksums)>, done: Done<Vec<FileCopy>> },
-    Write { done: Done<()> },
+    Write { tally: Arc<Tally>, done: Done<()> },
 }
 
 impl Job {
@@ -92,14 +93,14 @@ impl Job {
 
     pub(super) fn write(
         items: Vec<Memory>,
-        file: Arc<DataFile>,
+        TargetFile { data: file, tally, .. }: TargetFile,
         offset: u64,
         done: Done<()>,
     ) -> Self {
         let items: Vec<_> = items.into_iter().map(Item::new).collect();
         let lens: Vec<usize> = items.iter().map(Item::len).collect();
         let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
-        let kind = Kind::Write { done };
+        let kind = Kind::Write { tally, done };
         Self { kind, items, files: vec![file], chunks, begun: 0, in_flight: 0, error: None }
     }
 
@@ -271,8 +272,12 @@ impl Job {
                 }
                 slice::from_raw_parts(start, piece.len)
             };
-            if let Kind::Spill { written, .. } = &mut self.kind {
-                written[piece.item].1[piece.in_item / CHUNK] = crc32fast::hash(bytes);
+            match &mut self.kind {
+                Kind::Spill { written, .. } => {
+                    written[piece.item].1[piece.in_item / CHUNK] = crc32fast::hash(bytes);
+                }
+                Kind::Write { tally, .. } => tally.add(chunk.offset + piece.in_chunk as u64, bytes),
+                Kind::Load { .. } => {}
             }
         }
     }
@@ -291,7 +296,7 @@ impl Job {
                 let copy = |(stripes, checksums)| FileCopy::spilled(stripes, checksums);
                 report(done, result.map(|()| written.into_iter().map(copy).collect()));
             }
-            Kind::Write { done } => report(done, result),
+            Kind::Write { done, .. } => report(done, result),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! [`engine`] full of chunks from as many jobs as that takes, and passes each through a slot of the
 //! pinned [`ring`] unless it can be read or written in place.
 
+mod changes;
 mod data_file;
 mod depth;
 mod direct;
@@ -19,6 +20,7 @@ mod probe;
 mod ring;
 mod source_file;
 mod spill;
+mod sums;
 mod syscalls;
 mod target_file;
 #[cfg(test)]
@@ -28,6 +30,7 @@ mod urgency;
 use std::{
     fmt,
     fs::File,
+    ops::Range,
     path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering::Relaxed},
     thread,
@@ -37,8 +40,8 @@ use device_backend::Device;
 
 pub use self::probe::{DiskReport, probe};
 pub(crate) use self::{
-    direct::DirectSwitch, file_copy::FileCopy, memory::Memory, source_file::SourceFile,
-    target_file::TargetFile, urgency::Urgency,
+    changes::Baseline, direct::DirectSwitch, file_copy::FileCopy, memory::Memory,
+    source_file::SourceFile, sums::pieces, target_file::TargetFile, urgency::Urgency,
 };
 use self::{
     direct::Workers,
@@ -166,14 +169,34 @@ impl Disk {
 
     /// Makes a file that is open for reading a source of [`FileCopy::lent`] ranges.
     pub(crate) fn source(&self, file: File, path: &Path) -> Result<Arc<SourceFile>> {
-        let source = SourceFile::new(file, path, self.direct_io, &self.fallbacks)?;
+        let baseline = Baseline::take(&file).map_err(|error| Error::io("inspect", path, error))?;
+        self.source_since(file, path, baseline, false)
+    }
+
+    /// [`source`](Self::source) for a file that has been read from since `baseline` was taken.
+    pub(crate) fn source_since(
+        &self,
+        file: File,
+        path: &Path,
+        baseline: Baseline,
+        has_checksums: bool,
+    ) -> Result<Arc<SourceFile>> {
+        let source =
+            SourceFile::new(file, path, baseline, has_checksums, self.direct_io, &self.fallbacks)?;
         self.direct.offer(source.data());
         Ok(Arc::new(source))
     }
 
     /// Makes an empty file, whose flags may be changed, a target of [`write`](Self::write).
-    pub(crate) fn target(&self, file: File, path: &Path, len: u64) -> Result<TargetFile> {
-        TargetFile::new(file, path, len, self.direct_io, &self.fallbacks)
+    /// Each of `summed`, which are in ascending order, gets a checksum.
+    pub(crate) fn target(
+        &self,
+        file: File,
+        path: &Path,
+        len: u64,
+        summed: Vec<Range<u64>>,
+    ) -> Result<TargetFile> {
+        TargetFile::new(file, path, len, summed, self.direct_io, &self.fallbacks)
     }
 
     /// Fills each memory from its copy, then calls `done` on the mover's thread.
@@ -220,7 +243,7 @@ impl Disk {
         offset: u64,
         done: Done<()>,
     ) {
-        self.inbox.post(Message::Write(items, Arc::clone(&file.data), offset, done));
+        self.inbox.post(Message::Write(items, file.clone(), offset, done));
     }
 }
 

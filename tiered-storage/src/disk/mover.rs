@@ -15,8 +15,7 @@ use std::{
 use device_backend::{Device, Stream};
 
 use super::{
-    BATCH, CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, UPLOADING,
-    data_file::DataFile,
+    BATCH, CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, TargetFile, UPLOADING,
     depth::Depth,
     direct::Workers,
     engine::{Completion, Direction, Engine, Step},
@@ -31,7 +30,7 @@ use crate::Result;
 pub(super) enum Message {
     Load(Vec<(FileCopy, Memory)>, Urgency, Done<()>),
     Spill(Vec<Memory>, Urgency, Done<Vec<FileCopy>>),
-    Write(Vec<Memory>, Arc<DataFile>, u64, Done<()>),
+    Write(Vec<Memory>, TargetFile, u64, Done<()>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
     Direct(JobId, Urgency, bool),
     /// A stream has passed the copies of these chunks.

@@ -67,7 +67,8 @@ impl Chunk {
 ///
 /// A span that starts on a block is cut at multiples of `limits.chunk` from its own start and
 /// nowhere else, whatever its neighbours and its memory. Checksums rely on that: a spilled item is
-/// read in the pieces that it was written in.
+/// read in the pieces that it was written in. Any other span is cut likewise from the start of its
+/// first block, which is where a saved tensor's checksums fall.
 pub(super) fn plan(spans: &[Span], limits: Limits) -> Vec<Chunk> {
     let mut order: Vec<usize> = (0..spans.len()).collect();
     order.sort_by_key(|&item| (spans[item].file, spans[item].offset));

@@ -8,6 +8,7 @@ use super::{engine::Uring, inbox::Bell, spill::SpillFile, syscalls};
 use crate::{
     Result,
     fallback::{Fallback, FallbackKind, Fallbacks},
+    home::expand_home,
 };
 
 /// What [`probe`] found. It displays as one line for each finding.
@@ -29,7 +30,7 @@ pub fn probe(dir: &Path) -> Result<DiskReport> {
     if let Err(reason) = Bell::new().map_err(|error| error.to_string()).and_then(Uring::new) {
         fallbacks.note(FallbackKind::Threads, reason);
     }
-    let spill = SpillFile::create(dir, u64::MAX, true, &fallbacks)?;
+    let spill = SpillFile::create(&expand_home(dir)?, u64::MAX, true, &fallbacks)?;
     Ok(DiskReport {
         fallbacks: fallbacks.list(),
         alignment: spill.data().alignment().block,

@@ -8,36 +8,52 @@ use std::{
     sync::Arc,
 };
 
-use super::data_file::DataFile;
-use crate::{Error, Result, fallback::Fallbacks};
+use super::{changes::Baseline, data_file::DataFile, sums};
+use crate::{
+    Error, Result,
+    fallback::{FallbackKind, Fallbacks},
+};
 
-/// A read-only file, with the size and modification time that it must keep.
+/// A read-only file, which must stay as it was.
 #[derive(Debug)]
 pub(crate) struct SourceFile {
     data: Arc<DataFile>,
-    size: u64,
-    modified: (i64, i64),
+    baseline: Baseline,
 }
 
 impl SourceFile {
     pub(super) fn new(
         file: File,
         path: &Path,
+        baseline: Baseline,
+        has_checksums: bool,
         direct: bool,
         fallbacks: &Arc<Fallbacks>,
     ) -> Result<Self> {
         let status = file.metadata().map_err(|error| Error::io("inspect", path, error))?;
-        let data = match reopen(&file, path, &status) {
-            Ok(own) => DataFile::new(own, path, direct, fallbacks),
-            Err(error) => {
-                let data = DataFile::new(file, path, false, fallbacks);
-                if direct {
-                    data.note_buffered(&format_args!("can't open it a second time: {error}"));
+        let own = reopen(&file, path, &status)
+            .map(|own| DataFile::new(own, path, direct, fallbacks))
+            .map_err(|error| format!("can't open it a second time: {error}"))
+            .and_then(|data| match data.alignment().block {
+                // Reads in larger blocks would be cut elsewhere than the checksums are.
+                block if has_checksums && block != sums::BLOCK => {
+                    Err(format!("its checksums don't suit blocks of {block} bytes"))
                 }
-                data
+                _ => Ok(data),
+            });
+        let data = own.unwrap_or_else(|why| {
+            let data = DataFile::new(file, path, false, fallbacks);
+            if direct {
+                data.note_buffered(&why);
             }
-        };
-        Ok(Self { data: Arc::new(data), size: status.len(), modified: modified(&status) })
+            data
+        });
+        if let Some(error) = baseline.why_unwatched() {
+            let limits = "see the limits in /proc/sys/fs/inotify";
+            let reason = format!("can't watch {}: {error}; {limits}", path.display());
+            fallbacks.note(FallbackKind::Unwatched, reason);
+        }
+        Ok(Self { data: Arc::new(data), baseline })
     }
 
     pub(super) fn data(&self) -> &Arc<DataFile> {
@@ -46,37 +62,23 @@ impl SourceFile {
 
     /// Fails if the file, as it was opened, ends inside the range.
     pub(super) fn check_range(&self, offset: u64, len: usize) -> Result<()> {
-        let end = offset.saturating_add(len as u64);
-        if end <= self.size {
+        let (end, size) = (offset.saturating_add(len as u64), self.baseline.size());
+        if end <= size {
             return Ok(());
         }
-        Err(self.changed(format!("it has {} bytes, and {end} are needed", self.size)))
+        Err(self.changed(format!("it has {size} bytes, and {end} are needed")))
     }
 
     /// Fails if the file was modified in place since it was opened.
     pub(super) fn check_unchanged(&self) -> Result<()> {
-        let status = self.data.file().metadata();
-        let status = status.map_err(|error| Error::io("inspect", self.data.path(), error))?;
-        let (before, now) = (self.modified, modified(&status));
-        if status.len() != self.size {
-            Err(self.changed(format!("its size went from {} to {} bytes", self.size, status.len())))
-        } else if now != before {
-            Err(self.changed(format!(
-                "its modification time went from {}.{:09} to {}.{:09}",
-                before.0, before.1, now.0, now.1
-            )))
-        } else {
-            Ok(())
-        }
+        let change = self.baseline.change(self.data.file());
+        let change = change.map_err(|error| Error::io("inspect", self.data.path(), error))?;
+        change.map_or(Ok(()), |change| Err(self.changed(change)))
     }
 
     fn changed(&self, change: String) -> Error {
         Error::FileChanged { path: self.data.path().to_owned(), change }
     }
-}
-
-fn modified(status: &Metadata) -> (i64, i64) {
-    (status.mtime(), status.mtime_nsec())
 }
 
 /// Opens the same inode with a description of its own, whose flags we are free to change.

@@ -66,19 +66,27 @@ pub(super) struct FileSystem {
     /// The bytes that an ordinary user may still take, unless the file system keeps no count.
     pub free: Option<u64>,
     pub in_ram: bool,
+    /// Whether it is known to be one that no other machine writes to.
+    pub is_local: bool,
 }
 
 pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
     const TMPFS: i128 = 0x0102_1994;
     const RAMFS: i128 = 0x8584_58f6;
+    /// ext4, XFS, Btrfs, F2FS, ZFS, bcachefs and overlayfs.
+    const ON_DISK: [i128; 7] =
+        [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630];
     // SAFETY: `statfs` holds only integers.
     let mut status: libc::statfs = unsafe { mem::zeroed() };
     // SAFETY: the descriptor is open and `status` is writable.
     check(unsafe { libc::fstatfs(file.as_raw_fd(), &raw mut status) })?;
     let unit = u64::try_from(i128::from(status.f_frsize)).unwrap_or(0);
+    let kind = i128::from(status.f_type);
+    let in_ram = matches!(kind, TMPFS | RAMFS);
     Ok(FileSystem {
         free: (status.f_blocks > 0 && unit > 0).then(|| status.f_bavail.saturating_mul(unit)),
-        in_ram: matches!(i128::from(status.f_type), TMPFS | RAMFS),
+        in_ram,
+        is_local: in_ram || ON_DISK.contains(&kind),
     })
 }
 

@@ -1,14 +1,15 @@
 //! A file of the caller's that is written from its start to its end.
 
-use std::{fs::File, io, path::Path, sync::Arc};
+use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path, sync::Arc};
 
-use super::{data_file::DataFile, spill::write_error, syscalls};
+use super::{data_file::DataFile, spill::write_error, sums::Tally, syscalls};
 use crate::{Result, fallback::Fallbacks};
 
 /// An empty file that is to hold `len` bytes.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct TargetFile {
     pub(super) data: Arc<DataFile>,
+    pub(super) tally: Arc<Tally>,
     len: u64,
 }
 
@@ -18,6 +19,7 @@ impl TargetFile {
         file: File,
         path: &Path,
         len: u64,
+        summed: Vec<Range<u64>>,
         direct: bool,
         fallbacks: &Arc<Fallbacks>,
     ) -> Result<Self> {
@@ -32,13 +34,24 @@ impl TargetFile {
             })
         };
         reserved.map_err(|error| write_error(&data, len, error))?;
-        Ok(Self { data, len })
+        Ok(Self { data, tally: Arc::new(Tally::new(summed)), len })
     }
 
-    /// Cuts the padding off, and waits until the disk has everything.
-    pub(crate) fn finish(&self) -> Result<()> {
+    /// The checksums that were asked for, once every write has ended.
+    pub(crate) fn checksums(&self) -> Vec<u32> {
+        self.tally.sums()
+    }
+
+    /// Writes `head` over the start, cuts the padding off, and waits until the disk has everything.
+    pub(crate) fn finish(&self, head: &[u8]) -> Result<()> {
         let file = self.data.file();
-        let synced = file.set_len(self.len).and_then(|()| file.sync_all());
+        // `head` may lie anywhere in memory, and end inside one of the disk's blocks.
+        let buffered =
+            if self.data.is_direct() { syscalls::set_direct(file, false) } else { Ok(()) };
+        let synced = buffered
+            .and_then(|()| file.write_all_at(head, 0))
+            .and_then(|()| file.set_len(self.len))
+            .and_then(|()| file.sync_all());
         synced.map_err(|error| write_error(&self.data, self.len, error))
     }
 }

@@ -56,7 +56,11 @@ const ROUTES: &[(&str, Route)] = &[
 ];
 
 #[track_caller]
-fn assert_every_route_fails(it: &Fixture, buffer: &Buffer, is_right: impl Fn(&Error) -> bool) {
+pub(crate) fn assert_every_route_fails(
+    it: &Fixture,
+    buffer: &Buffer,
+    is_right: impl Fn(&Error) -> bool,
+) {
     for (name, route) in ROUTES {
         let outcome = route(it, buffer);
         assert!(outcome.as_ref().is_err_and(&is_right), "{name}: {outcome:?}");
@@ -66,7 +70,7 @@ fn assert_every_route_fails(it: &Fixture, buffer: &Buffer, is_right: impl Fn(&Er
 }
 
 /// A store for each engine, with and without the page cache.
-fn every_engine() -> impl Iterator<Item = Fixture> {
+pub(crate) fn every_engine() -> impl Iterator<Item = Fixture> {
     [(true, true), (false, true), (true, false)].into_iter().map(|(io_uring, direct)| {
         Fixture::with(16 * MIB, 16 * MIB, |it| it.io_uring(io_uring).direct_io(direct))
     })

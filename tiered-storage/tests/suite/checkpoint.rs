@@ -12,35 +12,35 @@ use serde_json::{Map, json};
 use tempfile::TempDir;
 use tiered_storage::{Checkpoint, CheckpointProblem as Problem, DType, Device, Error, Store, Tier};
 
-const MODEL: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const FIRST: &str = "model-00001-of-00002.safetensors";
-const SECOND: &str = "model-00002-of-00002.safetensors";
+pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const FIRST: &str = "model-00001-of-00002.safetensors";
+pub(crate) const SECOND: &str = "model-00002-of-00002.safetensors";
 const LFS_POINTER: &str =
     "version https://git-lfs.github.com/spec/v1\noid sha256:248d\nsize 5481\n";
 
 /// A folder, and a store to open what is put in it.
-struct Folder {
+pub(crate) struct Folder {
     dir: TempDir,
     device: Device,
-    store: Store,
+    pub(crate) store: Store,
 }
 
 impl Folder {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (dir, device) = (TempDir::new().unwrap(), Device::auto().unwrap());
         let store = Store::builder(&device).device_budget(1 << 20).host_budget(1 << 20);
         Self { store: store.build().unwrap(), dir, device }
     }
 
     /// Makes the folders above `name`.
-    fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         let path = self.dir.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         path
     }
 
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> &Self {
+    pub(crate) fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> &Self {
         fs::write(self.path(name), bytes).unwrap();
         self
     }
@@ -51,7 +51,7 @@ impl Folder {
 
     /// Checks that `name` opens as these tensors, and that each reaches the device intact.
     #[track_caller]
-    fn assert_holds(&self, name: &str, names: &[&str]) {
+    pub(crate) fn assert_holds(&self, name: &str, names: &[&str]) {
         let (model, stream) = (self.open(name), self.device.stream().unwrap());
         assert_eq!(model.tensors().iter().map(|tensor| tensor.name()).collect::<Vec<_>>(), names);
         for name in names {
@@ -64,7 +64,7 @@ impl Folder {
 
     /// Checks that opening `name` fails with a message that names `culprit`.
     #[track_caller]
-    fn problem(&self, name: &str, culprit: &str) -> Problem {
+    pub(crate) fn problem(&self, name: &str, culprit: &str) -> Problem {
         let error = self.store.open_checkpoint(self.path(name)).unwrap_err();
         let message = error.to_string();
         let Error::Checkpoint { path, problem, .. } = error else { panic!("untyped: {message}") };
@@ -79,7 +79,7 @@ impl Folder {
     }
 
     #[track_caller]
-    fn choices(&self, name: &str) -> Vec<PathBuf> {
+    pub(crate) fn choices(&self, name: &str) -> Vec<PathBuf> {
         match self.problem(name, name) {
             Problem::Ambiguous { choices, .. } => choices,
             other => panic!("{other:?}"),
@@ -120,7 +120,7 @@ fn file_of(entries: &[String], data_len: usize) -> Vec<u8> {
 }
 
 /// A file with the tensors in this order, and its header in the opposite one.
-fn shard(names: &[&str]) -> Vec<u8> {
+pub(crate) fn shard(names: &[&str]) -> Vec<u8> {
     let (mut entries, mut data) = (Vec::new(), Vec::new());
     for name in names {
         let start = data.len() as u64;
@@ -130,12 +130,12 @@ fn shard(names: &[&str]) -> Vec<u8> {
     file(&format!("{{{}}}", entries.join(",")), &data)
 }
 
-fn index(homes: &[(&str, &str)]) -> String {
+pub(crate) fn index(homes: &[(&str, &str)]) -> String {
     let map: Map<_, _> = homes.iter().map(|&(name, file)| (name.into(), file.into())).collect();
     format!("{:#}", json!({ "metadata": { "total_size": 0 }, "weight_map": map }))
 }
 
-fn paths<const N: usize>(names: [&str; N]) -> [&Path; N] {
+pub(crate) fn paths<const N: usize>(names: [&str; N]) -> [&Path; N] {
     names.map(Path::new)
 }
 

@@ -63,7 +63,9 @@ fn python_reads_names_types_shapes_and_metadata() -> Outcome {
     const SCRIPT: &str = "
 import sys, zlib, safetensors
 with safetensors.safe_open(sys.argv[1], 'np') as file:
-    print(ascii(file.metadata()))
+    metadata = file.metadata()
+    del metadata['memlane.checksums']
+    print(ascii(metadata))
     for name in sorted(file.keys()):
         tensor = file.get_tensor(name)
         print(ascii(name), tensor.dtype, tensor.shape, zlib.crc32(tensor.tobytes()))";

@@ -6,6 +6,7 @@ mod writer;
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashSet},
+    ops::Range,
     path::{self, PathBuf},
     sync::mpsc,
     thread,
@@ -13,16 +14,13 @@ use std::{
 
 use device_backend::DType;
 use safetensors::tensor::TensorInfo;
-use serde::{Serializer, ser::SerializeMap};
+use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use self::draft::Draft;
-use super::{dtypes, header::MAX_HEADER};
-use crate::{Buffer, Error, Pending, Result, Store, home::expand_home};
+use super::{checksums, dtypes, header::MAX_HEADER};
+use crate::{Buffer, Error, Pending, Result, Store, disk, home::expand_home};
 
 const METADATA: &str = "__metadata__";
-
-/// The data starts at a multiple of this, where direct reads like it.
-const DATA_ALIGNMENT: usize = 4096;
 
 /// A safetensors file to be written, from [`Store::save`].
 #[derive(Debug)]
@@ -85,7 +83,8 @@ impl Save {
         self
     }
 
-    /// Sets a key of the header's `__metadata__`.
+    /// Sets a key of the header's `__metadata__`. The key `memlane.checksums` is the store's own,
+    /// and a value given for it is dropped.
     pub fn metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(key.into(), value.into());
         self
@@ -97,13 +96,17 @@ impl Save {
     /// its eviction, waits until that one is on disk. When this resolves the file is durable. Until
     /// then, and after any failure or crash, the path has the old file or the whole new one. A
     /// symbolic link there is replaced, not followed.
+    ///
+    /// The metadata gets checksums of the header and the data, which a store checks when it loads
+    /// them. Other readers ignore them.
     pub fn write(self) -> Pending<()> {
         self.start().unwrap_or_else(|error| Pending::ready(Err(error)))
     }
 
     fn start(mut self) -> Result<Pending<()>> {
         self.tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bits().max(8)));
-        let (header, data_len) = self.header()?;
+        let (mut header, data_len) = self.header()?;
+        let summed = self.summed(header.len() as u64).collect();
         let shared = self.store.shared().clone();
         let ids = shared.ids(self.tensors.iter().map(|tensor| &tensor.buffer))?;
 
@@ -114,11 +117,13 @@ impl Save {
         let save = move || {
             let (draft, file) =
                 Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
-            let target = store.shared().disk.target(file, &path, header.len() as u64 + data_len)?;
+            let target =
+                store.shared().disk.target(file, &path, header.len() as u64 + data_len, summed)?;
             let borrowed: Result<_> =
                 borrowed.recv().unwrap_or(Err(device_backend::Error::Panicked.into()));
-            writer::write(header, borrowed?, &target)?;
-            target.finish()?;
+            writer::write(&mut header, borrowed?, &target)?;
+            checksums::fill(&mut header, &target.checksums());
+            target.finish(&header)?;
             draft.publish().map_err(|error| Error::io("replace", &path, error))
         };
         let thread = thread::Builder::new().name("memlane-save".into());
@@ -129,7 +134,16 @@ impl Save {
         Ok(pending)
     }
 
-    /// Everything before the data, and the length of the data.
+    /// The ranges of the file that get a checksum, if the data starts at `offset`.
+    fn summed(&self, mut offset: u64) -> impl Iterator<Item = Range<u64>> {
+        self.tensors.iter().flat_map(move |Entry { buffer, .. }| {
+            let start = offset;
+            offset += buffer.len() as u64;
+            disk::pieces(start, buffer.len())
+        })
+    }
+
+    /// Everything before the data, with its checksums left blank, and the length of the data.
     fn header(&self) -> Result<(Vec<u8>, u64)> {
         let (mut infos, mut names, mut end) = (Vec::new(), HashSet::from([METADATA]), 0usize);
         for Entry { name, dtype, shape, buffer } in &self.tensors {
@@ -158,24 +172,46 @@ impl Save {
             ));
         }
 
+        // The data starts on a block, so it is cut as if it started the file.
+        let count = |(_, info): &(_, TensorInfo)| {
+            let (start, end) = info.data_offsets;
+            disk::pieces(start as u64, end - start).len()
+        };
+        let count: usize = infos.iter().map(count).sum();
+        check_header_len(count * checksums::DIGITS)?;
+        let metadata = InOrder(checksums::blank(&self.metadata, count));
+
         let mut bytes = vec![0; 8];
         let mut json = serde_json::Serializer::new(&mut bytes);
         let serialized = json.serialize_map(None).and_then(|mut map| {
-            if !self.metadata.is_empty() {
-                map.serialize_entry(METADATA, &self.metadata)?;
-            }
+            map.serialize_entry(METADATA, &metadata)?;
             infos.iter().try_for_each(|(name, info)| map.serialize_entry(name, info))?;
             map.end()
         });
         serialized.map_err(|error| Error::Invalid(format!("can't write the header: {error}")))?;
-        bytes.resize(bytes.len().next_multiple_of(DATA_ALIGNMENT), b' ');
-        let len = bytes.len() as u64 - 8;
-        if len > MAX_HEADER {
-            return Err(Error::Invalid(format!(
-                "the header would have {len} bytes, and the format allows {MAX_HEADER}"
-            )));
-        }
-        bytes[..8].copy_from_slice(&len.to_le_bytes());
+        checksums::pad(&mut bytes);
+        let len = bytes.len() - 8;
+        check_header_len(len)?;
+        bytes[..8].copy_from_slice(&(len as u64).to_le_bytes());
         Ok((bytes, end as u64))
+    }
+}
+
+fn check_header_len(len: usize) -> Result<()> {
+    if len as u64 <= MAX_HEADER {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the header would have at least {len} bytes, and the format allows {MAX_HEADER}; save \
+         several smaller files"
+    )))
+}
+
+/// A JSON object whose keys keep their order.
+struct InOrder<'a>(Vec<(&'a str, String)>);
+
+impl Serialize for InOrder<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
     }
 }

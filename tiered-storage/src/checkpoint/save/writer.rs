@@ -20,7 +20,7 @@ const SEGMENT: usize = 32 * CHUNK;
 /// How many segments are being loaded or written. They bound the memory that a save takes.
 const IN_FLIGHT: usize = 4;
 
-pub(super) fn write(mut header: Vec<u8>, mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
+pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
     // Each is dropped once it has been used, since a copy on disk keeps its extent.
     let mut sources = VecDeque::from(mem::take(&mut borrowed.places));
     let buffers = sources.len();
@@ -32,7 +32,7 @@ pub(super) fn write(mut header: Vec<u8>, mut borrowed: Borrowed, file: &TargetFi
         let (mut parts, mut len) = (Vec::new(), 0);
         while let Some((place, total)) = sources.front().filter(|_| len < SEGMENT).cloned() {
             let end = total.min(at + SEGMENT - len);
-            parts.push((place, total, at..end));
+            parts.push((place, at..end));
             len += end - at;
             at = if end == total { 0 } else { end };
             sources.drain(..usize::from(end == total));
@@ -84,35 +84,31 @@ impl Drop for Segment {
 }
 
 impl Writer<'_> {
-    /// `parts` are ranges of places, each with the place's whole length.
     fn add(
         &mut self,
-        parts: &[(Place, usize, Range<usize>)],
+        parts: &[(Place, Range<usize>)],
         offset: u64,
         buffers_done: usize,
     ) -> Result<()> {
         self.drain(IN_FLIGHT - 1)?;
         // A copy on disk can be cut only between its checksums.
-        let widen = |total: usize, part: &Range<usize>| {
-            part.start / CHUNK * CHUNK..part.end.next_multiple_of(CHUNK).min(total)
+        let staged = |(place, part): &(Place, Range<usize>)| match place {
+            Place::File(copy) => copy.widen(part).len(),
+            _ => 0,
         };
-        let on_disk = parts.iter().filter(|(place, ..)| place.tier() == Tier::File);
         let mut staging = self.spare.pop().unwrap_or_default();
-        staging.resize(
-            staging.len().max(on_disk.map(|(_, total, part)| widen(*total, part).len()).sum()),
-            0,
-        );
+        staging.resize(staging.len().max(parts.iter().map(staged).sum()), 0);
 
         let (mut free, mut loads, mut bytes) =
             (staging.as_mut_ptr(), Vec::<(FileCopy, _)>::new(), [0; 3]);
-        let memory = |(place, total, part): &(Place, usize, Range<usize>)| {
+        let memory = |(place, part): &(Place, Range<usize>)| {
             let (at, len) = (part.start, part.len());
             bytes[place.tier() as usize] += len;
             match place {
                 Place::Device(ptr) => Memory::Device { ptr: ptr.add(at), len },
                 Place::Host(host) => Memory::Host { ptr: host.0.wrapping_add(at), len },
                 Place::File(copy) => {
-                    let (wide, ptr) = (widen(*total, part), free);
+                    let (wide, ptr) = (copy.widen(part), free);
                     free = free.wrapping_add(wide.len());
                     loads.push((copy.slice(wide.clone()), Memory::Host { ptr, len: wide.len() }));
                     Memory::Host { ptr: ptr.wrapping_add(at - wide.start), len }
