@@ -310,3 +310,16 @@ fn killed_demo_takes_its_ranks_with_it() {
     child.wait_with_output().unwrap();
     assert_eq!(entries(&dir), 1);
 }
+
+#[test]
+fn variant_reaches_every_rank() {
+    let dir = folder_with_tensors(&[3000, 5000]);
+    fs::rename(dir.path().join(MODEL), dir.path().join("model.fp16.safetensors")).unwrap();
+    fs::write(dir.path().join(MODEL), "not a model").unwrap();
+    for ranks in ["1", "2"] {
+        let report = report(&mut demo(&dir, &[".", "--variant", "fp16", "--ranks", ranks]));
+        assert!(report.contains("all 2 tensors"), "{report}");
+    }
+    assert_fails(&mut demo(&dir, &[".", "--variant", "bf16"]), &["bf16", "model.fp16.safetensors"]);
+    assert_fails(&mut demo(&dir, &["--variant", "fp16"]), &["needs a model's folder"]);
+}

@@ -91,6 +91,7 @@ fn command(group: &str, rank: usize, budgets: Budgets, options: &Options) -> Res
         format!("--host-budget={}", budgets.host),
         format!("--passes={}", options.passes),
     ]);
+    command.args(options.variant.iter().map(|variant| format!("--variant={variant}")));
     if options.rewrite {
         let dir = std::path::absolute(crate::directory(options.spill_dir.as_deref())?)?;
         command.args(["--rewrite", "--spill-dir"]).arg(dir);

@@ -60,7 +60,7 @@ fn run(options: &Options) -> Result {
         }
     };
 
-    let model = preview(&path)?;
+    let model = preview(&path, options)?;
     let budgets = Budgets::choose(&model, options, &device)?;
     let (figures, checksums) = match options.ranks {
         1 => run_alone(&device, &path, budgets, options)?,
@@ -89,7 +89,7 @@ fn run_alone(
     let stream = device.stream()?;
     let before = Footprint::now(device)?;
     let store = build_store(device, budgets, options)?;
-    let model = store.open_checkpoint(path)?;
+    let model = options.open(&store, path)?;
 
     let (passes, _plan) = passes::run(&store, model.tensors(), &stream, options)?;
     let timed = store.stats();
@@ -126,7 +126,7 @@ fn generate(dir: &Path) -> Result<Generated> {
 }
 
 /// Opens the checkpoint in a token store, because the real one's budgets depend on the model.
-fn preview(path: &Path) -> Result<Checkpoint> {
+fn preview(path: &Path, options: &Options) -> Result<Checkpoint> {
     let store = Store::builder(&Device::host()).ring_size(0).build()?;
-    Ok(store.open_checkpoint(path)?)
+    options.open(&store, path)
 }

@@ -1,9 +1,16 @@
 //! The command line.
 
-use std::{num::NonZeroU32, path::PathBuf};
+use std::{
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+};
 
-use clap::Parser;
+use clap::{
+    Parser,
+    builder::{PathBufValueParser, TypedValueParser},
+};
 use device_backend::ByteSize;
+use tiered_storage::{Checkpoint, Store};
 
 use crate::Result;
 
@@ -19,6 +26,10 @@ pub(crate) struct Options {
     /// A safetensors file, an index, a model folder or a hub cache folder [default: generate one]
     pub(crate) checkpoint: Option<PathBuf>,
 
+    /// The variant of the model in its folder, such as fp16
+    #[arg(long, value_name = "NAME")]
+    pub(crate) variant: Option<String>,
+
     /// Device memory for tensors [default: a quarter to a half of the model]
     #[arg(long, value_name = "SIZE")]
     pub(crate) device_budget: Option<ByteSize>,
@@ -28,7 +39,7 @@ pub(crate) struct Options {
     pub(crate) host_budget: Option<ByteSize>,
 
     /// Where spilled tensors and a generated model go [default: a temporary folder on a disk]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path())]
     pub(crate) spill_dir: Option<PathBuf>,
 
     /// How many times to bring every tensor to the device
@@ -44,7 +55,7 @@ pub(crate) struct Options {
     pub(crate) rewrite: bool,
 
     /// Write a JSON object from tensor name to the CRC-32 of the bytes read back from the device
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     pub(crate) crc: Option<PathBuf>,
 
     /// Serves as this rank of `--group`
@@ -57,15 +68,32 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn read() -> Result<Self> {
-        Self::try_parse().map_err(|error| {
+        let options = Self::try_parse().map_err(|error| {
             if !error.use_stderr() {
                 error.exit();
             }
             let text = error.to_string();
             let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            format!("{cause} (see --help)").into()
+            format!("{cause} (see --help)")
+        })?;
+        if options.variant.is_some() && options.checkpoint.is_none() {
+            return Err("--variant needs a model's folder (see --help)".into());
+        }
+        Ok(options)
+    }
+
+    /// Opens the variant that was asked for.
+    pub(crate) fn open(&self, store: &Store, path: &Path) -> Result<Checkpoint> {
+        Ok(match &self.variant {
+            Some(variant) => store.open_checkpoint_variant(path, variant)?,
+            None => store.open_checkpoint(path)?,
         })
     }
+}
+
+/// A shell leaves the `~` of `--spill-dir=~/spill` as it is.
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| tiered_storage::expand_home(&path))
 }
 
 fn ranks(text: &str) -> std::result::Result<usize, String> {

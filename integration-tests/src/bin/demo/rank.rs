@@ -47,7 +47,7 @@ fn run(group: &str, rank: usize, options: &Options) -> Result<Outcome> {
     group.barrier()?;
 
     let store = crate::build_store(&device, budgets, options)?;
-    let model = store.open_checkpoint(path)?;
+    let model = options.open(&store, path)?;
     let shares = shares::of(&model, size);
     group.barrier()?;
     let (passes, _) = passes::run(&store, shares[rank], &stream, options)?;
