@@ -45,7 +45,7 @@ def _without_copies(keys: dict[str, str], buffers: dict[str, Buffer]) -> dict[st
 def _are_same(one: Buffer, other: Buffer) -> bool:
     if one.dtype != other.dtype or one.nbytes == 0:
         return one.nbytes == 0
-    with read(one) as ours, read(other) as theirs:
+    with read(one, check=False) as ours, read(other, check=False) as theirs:
         # By their bytes, since a NaN isn't equal to itself.
         return torch.equal(ours.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8))
 

@@ -9,7 +9,6 @@ lease outlives its operation.
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +19,7 @@ from torch.utils.dlpack import from_dlpack
 from ..._errors import InvalidError
 from ..._native import Buffer, Weights
 from .._arguments import mapped, tensors
+from .._attention import hidden_from_attention
 from .._devices import current_stream
 from .._writes import is_known, written
 
@@ -155,28 +155,10 @@ class Weight(torch.Tensor):
             return _operate(func, func.__name__, args, kwargs or {}, below_autograd=True)
 
 
-class _HiddenFromAttention:
-    """A `__torch_function__` that PyTorch's attention layers don't see.
-
-    They give up their fused kernels for any weight that has one, and the other path gives other
-    bits. Unseen, the stand-in gets those kernels' calls through `__torch_dispatch__`.
-    """
-
-    _LAYERS = frozenset(
-        getattr(torch.nn, it).forward.__code__
-        for it in ("MultiheadAttention", "TransformerEncoder", "TransformerEncoderLayer")
-    )
-
-    def __get__(self, *_: object) -> Any:
-        if sys._getframe(1).f_code in self._LAYERS:
-            return torch._C._disabled_torch_function_impl
-        return Weight.__torch_function__
-
-
 class AttentionWeight(Weight):
-    """A weight of `MultiheadAttention` or `TransformerEncoderLayer`."""
+    """A weight of attention, whose fused kernels reach it through `__torch_dispatch__`."""
 
-    __torch_function__ = _HiddenFromAttention()
+    __torch_function__ = hidden_from_attention(vars(Weight)["__torch_function__"].__func__)
 
 
 def _replace(weight: Weight, data: torch.Tensor) -> None:
