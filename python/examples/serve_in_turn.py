@@ -22,7 +22,7 @@ class Server:
     """Continues a text greedily, in a window of a fixed size, since a graph's shapes are fixed."""
 
     def __init__(self, model: torch.nn.Module, device: str | None, spill_dir: str | None) -> None:
-        # The weights never change, so they are saved once however often they sleep.
+        # The weights never change, so a sleep needn't save them again.
         self.region = Region(device, spill_dir=spill_dir, frozen=True)
         self.spill_dir = spill_dir
         self.model = model.eval()

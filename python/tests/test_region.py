@@ -208,12 +208,13 @@ def test_a_failed_wake_takes_no_memory_and_can_be_tried_again(device, tmp_path):
 def test_a_wake_without_enough_memory_is_all_or_none():
     region = Region("cpu")
     both = filled(region, 32 * MIB, 32 * MIB)
+    addresses = [it.data_ptr() for it in both[0]]
     region.sleep()
     status = Path("/proc/self/status").read_text()
     data = int(status.split("VmData:")[1].split()[0]) * 1024
     with limit(resource.RLIMIT_DATA, data + 48 * MIB), pytest.raises(memlane.NoRoomError):
         region.wake()
-    assert region.asleep and not any(is_mapped(it.data_ptr()) for it in both[0])
+    assert region.asleep and not any(map(is_mapped, addresses))
     region.wake()
     assert same(*both)
 
@@ -270,7 +271,7 @@ def test_adoption_keeps_identities_ties_views_and_gradients(device):
     region.adopt(model)
     size = region.stats().size
     region.adopt(model)
-    assert region.stats().size == size and len(model._forward_pre_hooks) == 1
+    assert region.stats().size == size
     region.sleep()
     region.wake()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -17,7 +17,12 @@ from .. import _native
 from .._errors import InvalidError, NoRoomError, UnsupportedError
 from . import _region_adopt as adoption
 from ._devices import DeviceLike, resolve
+from ._region_guard import Guard, Keeper
 from ._region_pools import Pools, forget_workspaces
+from ._region_seal import sleepers
+
+# The name by which models that were pickled whole with memlane 0.1 refer to their hooks.
+_Guard = Guard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,7 @@ class Region:
         self._device = resolve(device)
         self._memory = _native.Region(str(self._device), host_budget, spill_dir)
         self._memory.set_frozen(frozen)
+        self._keeper = Keeper(self._memory, self._device)
         self._entries = _Entries()
         self._pools: Pools | None = None
         self._capture_stream: torch.cuda.Stream | None = None
@@ -72,14 +78,14 @@ class Region:
 
     @property
     def asleep(self) -> bool:
-        return self._memory.asleep
+        return self._keeper.asleep
 
     @property
     def frozen(self) -> bool:
-        """Your promise that the tensors don't change, so that one copy serves every sleep.
+        """A hint that little changes between sleeps, so that copies are worth keeping.
 
-        A write to a frozen region may be undone by the next sleep. Entering it, adopting and
-        capturing are allowed, and make the next sleep save it again.
+        A frozen region keeps its copies while it is awake, and a sleep saves only the slabs whose
+        fingerprints have changed. Every write lasts, frozen or not.
         """
         return self._memory.frozen
 
@@ -94,7 +100,7 @@ class Region:
         """Puts what this thread allocates on the region's GPU into the region."""
         pools = self._gpu_pools("`with region:`")
         with ExitStack() as stack:
-            stack.enter_context(self._kept_awake())
+            stack.enter_context(self._kept_awake(allocates=True))
             stack.callback(forget_workspaces)
             stack.enter_context(pools.for_this_thread())
             # Gradients would otherwise be allocated by autograd's own thread.
@@ -125,7 +131,7 @@ class Region:
             self._capture_stream = torch.cuda.Stream(self._device)
         stream = self._capture_stream if stream is None else stream
         with (
-            self._kept_awake(),
+            self._kept_awake(allocates=True),
             _no_collection(),
             torch.cuda.device(self._device),
             pools.for_a_graph(None if share is None else share.pool()) as pool,
@@ -138,17 +144,15 @@ class Region:
     def adopt(self, *things: adoption.Adoptable) -> None:
         """Moves modules, optimizers and tensors into the region, in place, from any CPU or GPU.
 
-        Do it before any graph that uses them is captured. Calling an adopted module while the
-        region sleeps raises an error. If memory runs out, some tensors have moved, and a second
-        call moves the rest.
+        Do it before any graph that uses them is captured. If memory runs out, some tensors have
+        moved, and a second call moves the rest.
         """
         with self._kept_awake():
             groups = adoption.by_storage(things, self._device)
             owners = [self._owns(group[0]) for group in groups]
             if False in owners:
                 raise InvalidError("a tensor is in another region already; adopt a clone of it")
-            for module in adoption.modules(things):
-                _Guard.install(module, self._memory)
+            self._keeper.contents.add(things)
             groups = [group for group, owner in zip(groups, owners, strict=True) if owner is None]
             # Another stream may still be writing to them, or reading the memory that they leave.
             sources = {group[0].device for group in groups}
@@ -163,22 +167,24 @@ class Region:
     def sleep(self, to: Literal["host", "disk", "discard"] = "host") -> None:
         """Waits for the device, saves the contents, and gives the memory back to the driver.
 
-        If saving fails, the region stays awake. After `discard` it wakes filled with zeros. One
-        that is asleep already can go lower, from the host to disk or from either to nothing.
+        If saving fails, the region stays awake. After `discard` it wakes filled with zeros, but
+        for the tensors of its modules that no `state_dict` has, and a module refuses to run until
+        its parameters are loaded. A region that is asleep already can go lower, from the host to
+        disk or from either to nothing.
         """
         if not self.asleep:
             _synchronize(self._device)
-        self._memory.sleep(to)
+        self._keeper.sleep(to)
 
     def wake(self) -> None:
         """Brings everything back at the same addresses. If that fails, the region stays asleep."""
         try:
-            self._memory.wake()
+            self._keeper.wake()
         except NoRoomError:
             if self._pools is None:
                 raise
             torch.cuda.empty_cache()
-            self._memory.wake()
+            self._keeper.wake()
 
     def stats(self) -> RegionStats:
         return RegionStats(**self._memory.stats())
@@ -188,12 +194,15 @@ class Region:
         return f"<Region on {self._device}, {self.stats().size} bytes, {state}>"
 
     @contextmanager
-    def _kept_awake(self) -> Iterator[None]:
+    def _kept_awake(self, *, allocates: bool = False) -> Iterator[None]:
         _refuse_in_capture(self._device)
+        if self.asleep:
+            raise InvalidError("the region is asleep; call wake() first")
         self._memory.enter()
         try:
             yield
         finally:
+            self._keeper.contents.may_have_grown |= allocates
             self._memory.leave()
 
     def _gpu_pools(self, what: str) -> Pools:
@@ -203,7 +212,10 @@ class Region:
         return self._pools
 
     def _owns(self, tensor: torch.Tensor) -> bool | None:
-        return self._memory.owns(tensor.untyped_storage().data_ptr())
+        storage = tensor.untyped_storage()
+        if storage in sleepers:
+            return sleepers[storage] is self._memory
+        return self._memory.owns(storage.data_ptr())
 
     def _allocate(self, size: int) -> torch.Tensor:
         if size == 0:
@@ -238,32 +250,6 @@ class _Graph(torch.cuda.CUDAGraph):
         super().replay()
 
 
-class _Guard:
-    """A module's hook, which raises where touching the weights would crash."""
-
-    def __init__(self, memory: _native.Region | None = None) -> None:
-        self._memory = memory
-
-    @classmethod
-    def install(cls, module: torch.nn.Module, memory: _native.Region) -> None:
-        hooks = module._forward_pre_hooks.values()
-        if not any(isinstance(hook, cls) and hook._memory is memory for hook in hooks):
-            guard = cls(memory)
-            module.register_forward_pre_hook(guard, prepend=True)
-            module.register_state_dict_pre_hook(guard)
-            # The public form holds the module weakly, which a copy of it doesn't survive.
-            module._register_load_state_dict_pre_hook(guard)
-
-    def __call__(self, *_arguments: object) -> None:
-        # The check would split a compiled graph at every module.
-        if not torch.compiler.is_compiling() and self._memory is not None and self._memory.asleep:
-            raise InvalidError("the model's region is asleep; call wake() first")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module has tensors of its own."""
-        return _Guard, ()
-
-
 @contextmanager
 def _no_collection() -> Iterator[None]:
     """Destroying an old graph, or an old region's memory, would ruin a capture."""
@@ -277,7 +263,12 @@ def _no_collection() -> Iterator[None]:
 
 
 def _refuse_in_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda":
+        return
+    # PyTorch answers for the current GPU only.
+    with torch.cuda.device(device):
+        is_capturing = torch.cuda.is_current_stream_capturing()
+    if is_capturing or torch.cuda.is_current_stream_capturing():
         raise InvalidError("a graph is being captured; use `region.capture()` to capture into it")
 
 

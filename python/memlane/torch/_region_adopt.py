@@ -15,12 +15,12 @@ def by_storage(things: Iterable[Adoptable], device: torch.device) -> list[list[t
     found: dict[int, torch.Tensor] = {}
     for thing in things:
         for name, tensor in _tensors(thing, device):
-            if why := _obstacle(tensor):
+            if why := obstacle(tensor):
                 raise InvalidError(f"{name} can't be adopted: {why}")
             found[id(tensor)] = tensor
     for tensor in list(found.values()):
         if tensor.is_leaf and tensor.grad is not None:
-            if why := _obstacle(tensor.grad):
+            if why := obstacle(tensor.grad):
                 raise InvalidError(f"a gradient can't be adopted: {why}")
             found[id(tensor.grad)] = tensor.grad
 
@@ -30,7 +30,7 @@ def by_storage(things: Iterable[Adoptable], device: torch.device) -> list[list[t
     # A plain attribute stays where it is, as under `Module.to`, unless it views what moves.
     for module in modules(things):
         for value in vars(module).values():
-            if isinstance(value, torch.Tensor) and id(value) not in found and not _obstacle(value):
+            if isinstance(value, torch.Tensor) and id(value) not in found and not obstacle(value):
                 groups.get(value.untyped_storage()._cdata, []).append(value)
     return list(groups.values())
 
@@ -59,7 +59,7 @@ def _tensors(thing: Adoptable, device: torch.device) -> Iterator[tuple[str, torc
         raise InvalidError(f"a {type(thing).__name__} is no module, optimizer or tensor")
 
 
-def _obstacle(tensor: torch.Tensor) -> str | None:
+def obstacle(tensor: torch.Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return "it has no data yet"
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

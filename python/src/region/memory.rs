@@ -6,11 +6,14 @@
 use std::{collections::BTreeMap, mem, path::PathBuf, ptr::NonNull, sync::Arc};
 
 use device_backend::{
-    Address, Device, DeviceMemory, PinnedMemory, Reservation, Stream, drop_later,
+    Address, Device, DeviceMemory, Pending, PinnedMemory, Reservation, Stream, drop_later,
 };
 use tiered_storage::{Buffer, Sleep, Store, Tier};
 
-use crate::error::{Failure, Result, invalid};
+use crate::{
+    error::{Failure, Result, invalid},
+    region::kept::Kept,
+};
 
 /// Smaller pieces take about as long to map as to copy, so they share a slab.
 const LEAST_ALONE: usize = 32 << 20;
@@ -27,6 +30,10 @@ struct Slab {
     pinned: Option<Arc<PinnedMemory>>,
     is_on_host: bool,
     file: Option<Buffer>,
+    /// Of the bytes that its copies have, if they were made while the region was frozen.
+    fingerprint: Option<u64>,
+    /// What outlasts a discard, until the wake. If the slab still has a file, the bytes are there.
+    kept: Kept,
 }
 
 impl Slab {
@@ -48,6 +55,10 @@ impl Slab {
     unsafe fn unmap(&self) -> Result<()> {
         // SAFETY: the caller's promise.
         Ok(unsafe { self.addresses.unmap(0..self.addresses.len()) }?)
+    }
+
+    fn forget_copies(&mut self) {
+        (self.is_on_host, self.file, self.fingerprint) = (false, None, None);
     }
 
     fn unpin(&mut self) {
@@ -117,14 +128,7 @@ impl Memory {
     pub(crate) fn set_frozen(&mut self, is_frozen: bool) {
         self.is_frozen = is_frozen;
         if !is_frozen && !self.is_asleep {
-            self.mark_modified();
-        }
-    }
-
-    /// The region must be awake.
-    pub(crate) fn mark_modified(&mut self) {
-        for slab in self.slabs.values_mut() {
-            (slab.is_on_host, slab.file) = (false, None);
+            self.slabs.values_mut().for_each(Slab::forget_copies);
         }
     }
 
@@ -164,8 +168,16 @@ impl Memory {
         }
         let addresses = self.stream.device().reserve(if is_shared { SHARED_SLAB } else { len })?;
         let (start, addresses) = (addresses.ptr().addr(), Arc::new(addresses));
-        let slab =
-            Slab { addresses, len, allocations: 1, pinned: None, is_on_host: false, file: None };
+        let slab = Slab {
+            addresses,
+            len,
+            allocations: 1,
+            pinned: None,
+            is_on_host: false,
+            file: None,
+            fingerprint: None,
+            kept: Kept::default(),
+        };
         slab.map(len)?;
         self.slabs.insert(start, slab);
         self.open = is_shared.then_some(start).or(self.open);
@@ -197,14 +209,15 @@ impl Memory {
         }
     }
 
-    /// A region that is asleep already only ever goes lower: to disk, or to nothing.
+    /// A region that is asleep already only ever goes lower: to disk, or to nothing. A discard
+    /// spares the spans in `keep`, each an address and a length.
     ///
     /// # Safety
     ///
     /// No work on the region's memory may be queued, now or before the next wake.
-    pub(crate) unsafe fn sleep(&mut self, to: Sleep) -> Result<()> {
+    pub(crate) unsafe fn sleep(&mut self, to: Sleep, keep: &[(u64, usize)]) -> Result<()> {
         self.open = None;
-        if let Err(failure) = self.save(to) {
+        if let Err(failure) = self.save(to, keep) {
             // It stays awake, so what has been saved would go stale.
             self.set_frozen(self.is_frozen);
             return Err(failure);
@@ -223,7 +236,10 @@ impl Memory {
         outcomes.into_iter().collect()
     }
 
-    fn save(&mut self, to: Sleep) -> Result<()> {
+    fn save(&mut self, to: Sleep, keep: &[(u64, usize)]) -> Result<()> {
+        if self.is_frozen && !self.is_asleep && matches!(to, Sleep::Host | Sleep::File) {
+            self.forget_stale_copies()?;
+        }
         match to {
             Sleep::Host if self.is_asleep => return Ok(()),
             Sleep::Host => {
@@ -235,9 +251,49 @@ impl Memory {
             }
             Sleep::File if self.is_asleep => self.spill(|it| it.is_on_host)?,
             Sleep::File => self.spill(|_| true)?,
-            _ => self.mark_modified(),
+            _ => self.discard(keep)?,
         }
         self.slabs.values_mut().for_each(Slab::unpin);
+        Ok(())
+    }
+
+    /// Nobody reports writes, so only a slab's fingerprint tells whether its copies still hold.
+    fn forget_stale_copies(&mut self) -> Result<()> {
+        // SAFETY: the slabs are mapped and idle, and every handle is waited for.
+        let start = |it: &Slab| unsafe { self.stream.fingerprint_raw(it.addresses.ptr(), it.len) };
+        let pending: Vec<_> = self.slabs.values().map(start).collect();
+        let found: Vec<_> = pending.into_iter().map(Pending::wait).collect();
+        for (slab, found) in self.slabs.values_mut().zip(found) {
+            let found = Some(found?);
+            if slab.fingerprint != found {
+                slab.forget_copies();
+                slab.fingerprint = found;
+            }
+        }
+        Ok(())
+    }
+
+    fn discard(&mut self, keep: &[(u64, usize)]) -> Result<()> {
+        let has_bytes = |it: &&mut Slab| !self.is_asleep || it.is_on_host || it.file.is_some();
+        let mut chosen = Vec::new();
+        for slab in self.slabs.values_mut().filter(has_bytes) {
+            let mut kept = Kept::among(keep, slab.addresses.ptr(), slab.len);
+            let mut file = None;
+            match &slab.pinned {
+                // SAFETY: the slab is mapped and idle.
+                _ if !self.is_asleep => unsafe {
+                    kept.take_from_device(&self.stream, slab.addresses.ptr())?;
+                },
+                Some(pinned) if slab.is_on_host => kept.take_from_host(pinned),
+                // Reading the file would need memory on the device, so that waits for the wake.
+                _ => file = slab.file.clone().filter(|_| !kept.is_empty()),
+            }
+            chosen.push((slab, kept, file));
+        }
+        for (slab, kept, file) in chosen {
+            slab.forget_copies();
+            (slab.kept, slab.file) = (kept, file);
+        }
         Ok(())
     }
 
@@ -298,7 +354,7 @@ impl Memory {
         }
         // SAFETY: nobody uses a sleeping region. Only a piece that the driver kept is still there.
         unsafe { self.unmap() }?;
-        let loaded = self.load();
+        let loaded = self.load().and_then(|()| self.put_kept_back());
         if let Err(failure) = loaded.and(self.stream.synchronize().map_err(Failure::from)) {
             // SAFETY: as above, and our own copies have ended.
             let _ = unsafe { self.unmap() };
@@ -307,6 +363,10 @@ impl Memory {
         self.totals.restored += self.sum(|it| it.is_on_host || it.file.is_some());
         self.totals.wakes += 1;
         self.is_asleep = false;
+        for slab in self.slabs.values_mut().filter(|it| !it.kept.is_empty()) {
+            slab.forget_copies();
+            slab.kept = Kept::default();
+        }
         self.set_frozen(self.is_frozen);
         Ok(())
     }
@@ -333,6 +393,22 @@ impl Memory {
         }
         if let Some(store) = self.store.as_ref().filter(|_| !files.is_empty()) {
             store.scatter(files, spans, &self.stream).wait()?;
+        }
+        Ok(())
+    }
+
+    /// After `load`, which has filled each discarded slab with zeros or from its file.
+    fn put_kept_back(&mut self) -> Result<()> {
+        for slab in self.slabs.values_mut().filter(|it| !it.kept.is_empty()) {
+            let (stream, start) = (&self.stream, slab.addresses.ptr());
+            // SAFETY: the slab is mapped, nobody else uses it yet, and `wake` waits for the stream.
+            unsafe {
+                if slab.file.is_some() {
+                    slab.kept.take_from_device(stream, start)?;
+                    stream.fill_raw(start, 0, slab.len)?;
+                }
+                slab.kept.put_back(stream, start)?;
+            }
         }
         Ok(())
     }

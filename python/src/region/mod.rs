@@ -1,6 +1,7 @@
 //! Memory that keeps its addresses while it sleeps, as Python holds it.
 
 pub(crate) mod allocator;
+mod kept;
 pub(crate) mod memory;
 
 use std::{
@@ -172,14 +173,13 @@ impl Region {
         self.inspect(py, |it| it.set_frozen(is_frozen))
     }
 
-    /// Keeps the region awake until `leave`. What happens meanwhile is saved even if it is frozen.
+    /// Keeps the region awake until `leave`.
     fn enter(&self, py: Python<'_>) -> Result<()> {
         let shared = self.shared.get()?;
-        let (mut activity, mut memory) = (shared.settle(py)?, lock(&shared.memory));
+        let (mut activity, memory) = (shared.settle(py)?, lock(&shared.memory));
         if memory.is_asleep() {
             return Err(invalid("the region is asleep; call wake() first"));
         }
-        memory.mark_modified();
         activity.entries += 1;
         Ok(())
     }
@@ -211,8 +211,10 @@ impl Region {
         Ok(allocator::region_at(address).map(|owner| Arc::ptr_eq(&owner, shared)))
     }
 
-    /// The caller has waited for all work on the region's memory.
-    fn sleep(&self, py: Python<'_>, to: &str) -> Result<()> {
+    /// The caller has waited for all work on the region's memory. A discard spares the spans in
+    /// `keep`, each an address and a length.
+    #[pyo3(signature = (to, keep = Vec::new()))]
+    fn sleep(&self, py: Python<'_>, to: &str, keep: Vec<(u64, usize)>) -> Result<()> {
         let to = match to {
             "host" => Sleep::Host,
             "disk" => Sleep::File,
@@ -230,7 +232,7 @@ impl Region {
             return Err(no_room(py, refusal)?);
         }
         // SAFETY: Python's side has waited for the device, and keeps off a sleeping region.
-        Turn::take(shared, activity).run(py, move |memory| unsafe { memory.sleep(to) })
+        Turn::take(shared, activity).run(py, move |memory| unsafe { memory.sleep(to, &keep) })
     }
 
     fn wake(&self, py: Python<'_>) -> Result<()> {
