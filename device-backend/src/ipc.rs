@@ -26,7 +26,8 @@ pub struct IpcHandle {
 /// Device memory that is allocated to be shared. Its contents start out arbitrary.
 ///
 /// It is no [`DeviceBuffer`](crate::DeviceBuffer), as importers may write to it at any time. Keep
-/// it until your queued work on it has ended. Dropping it may wait for every kernel on the device.
+/// it until your queued work on it has ended. Dropping it may wait for every kernel on the device,
+/// but never for an importer: the memory is freed once the last of those has dropped it or ended.
 pub struct Exported {
     device: Device,
     ptr: DevicePtr,

@@ -16,6 +16,10 @@ impl Device {
     ///
     /// Fails if the forced backend has no device, or if a device is there but can't be opened.
     pub fn auto() -> Result<Self> {
+        #[cfg(feature = "testing")]
+        if let Some(ordinal) = crate::testing::chosen_gpu() {
+            return Self::auto_nth(ordinal);
+        }
         Self::auto_nth(0)
     }
 

@@ -72,6 +72,8 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
             settings.extend(backend::rocm_settings("stand-in", Some(&stand_in)));
             // One at a time: a free in one test would wait for a stream that another holds still.
             settings.push(("RUST_TEST_THREADS", "1".into()));
+            // Threads start on GPU 0, so a call that forgets to choose its GPU goes wrong on GPU 1.
+            settings.push(("MEMLANE_TEST_GPU", "1".into()));
             tally.begin_pass("rocm");
             for test in
                 tests.iter().filter(|it| !WITH_NO_DEVICE.iter().any(|no| it.name.starts_with(no)))

@@ -6,8 +6,8 @@ use super::{Ability, Call, Faults};
 use crate::{
     Address, Device, DevicePtr, MemoryInfo, RawStream, Reduction, Result, SpanCopy,
     backend::{
-        Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, RawFile, RawIpcHandle,
-        VirtualMemory,
+        AllWork, Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, RawFile,
+        RawIpcHandle, VirtualMemory,
     },
 };
 
@@ -140,6 +140,11 @@ unsafe impl Backend for Faulty {
         unsafe { self.inner().call(stream, function) }
     }
 
+    fn all_work(&self) -> Option<&dyn AllWork> {
+        self.inner.all_work().ok()?;
+        Some(self)
+    }
+
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.inner().virtual_memory()?;
         self.faults.shows(Ability::VirtualMemory).then_some(self)
@@ -269,5 +274,18 @@ unsafe impl Ipc for Faulty {
 
     unsafe fn close_import(&self, ptr: DevicePtr, len: usize) -> Result<()> {
         unsafe { self.inner.ipc()?.close_import(ptr, len) }
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+unsafe impl AllWork for Faulty {
+    unsafe fn record_all(&self, event: RawEvent) -> Result<()> {
+        self.faults.attempt(Call::Record)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.all_work()?.record_all(event) }
+    }
+
+    fn others_in_use(&self) -> Result<Vec<Device>> {
+        self.inner.all_work()?.others_in_use()
     }
 }

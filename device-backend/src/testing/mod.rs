@@ -33,6 +33,21 @@ pub fn skip(reason: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+/// The ordinal that `MEMLANE_TEST_GPU` gives `Device::auto`, so that a whole suite runs on another GPU.
+pub(crate) fn chosen_gpu() -> Option<usize> {
+    let ordinal = std::env::var("MEMLANE_TEST_GPU").ok()?;
+    Some(ordinal.parse().expect("MEMLANE_TEST_GPU is a number"))
+}
+
+/// The first GPU for even ranks, and the second, if there is one, for odd ranks.
+#[doc(hidden)]
+pub fn device_of_rank(rank: usize) -> crate::Result<crate::Device> {
+    match crate::Device::auto_nth(rank % 2) {
+        Err(crate::Error::NoSuchDevice { .. }) => crate::Device::auto(),
+        opened => opened,
+    }
+}
+
 /// Bytes that look random, depend on `seed`, and are quick to make.
 pub fn pattern(len: usize, seed: u64) -> Vec<u8> {
     let mut bytes = vec![0; len];

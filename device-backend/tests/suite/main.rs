@@ -9,6 +9,7 @@ mod exit;
 mod faults;
 mod nccl;
 mod rocm;
+mod second_gpu;
 mod selection;
 
 mod conformance {

@@ -48,7 +48,7 @@ fn the_suites_run_on_the_library_that_was_meant() -> Result<()> {
         return Ok(());
     };
     let device = Device::auto()?;
-    assert_eq!(device, Device::rocm(0)?);
+    assert_eq!(device, Device::rocm(usize::from(env::var("MEMLANE_TEST_GPU") == Ok("1".into())))?);
     if kind == "amd" {
         assert!(is_amds_runtime());
         return Ok(());
@@ -101,7 +101,7 @@ fn another_library_is_refused_with_the_function_that_it_lacks() {
 pub(crate) struct StandIn(Library);
 
 impl StandIn {
-    fn fail_next(&self, function: &CStr, code: c_int) {
+    pub(crate) fn fail_next(&self, function: &CStr, code: c_int) {
         // SAFETY: that is its signature.
         unsafe {
             let fail = self.0.get::<unsafe extern "C" fn(*const c_char, c_int)>("standInFailNext");
@@ -131,6 +131,7 @@ pub(crate) fn on_stand_in(
             .env(SETTING, &path)
             .env("MEMLANE_RCCL_LIBRARY", &path)
             .env("MEMLANE_BACKEND", "rocm")
+            .env_remove("MEMLANE_TEST_GPU")
             .env("HIP_STAND_IN_QUIRKS", quirks);
         command.env("HIP_STAND_IN_VERSION", (version * 100_000).to_string());
     });

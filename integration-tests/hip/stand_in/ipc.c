@@ -1,4 +1,5 @@
-// An exported allocation moves into a memfd, which importers open through /proc.
+// An exported allocation moves into a memfd, which importers open through /proc. An importer's
+// mapping holds a lock on the byte whose offset is its process id.
 
 #include "stand_in.h"
 
@@ -15,6 +16,9 @@ typedef struct {
     // The memfd's name. It is random, since process ids and descriptors are both reused.
     char name[56];
 } Export;
+
+// The name goes on with the number of the device.
+#define PREFIX "hip-stand-in-"
 
 _Static_assert(sizeof(Export) == sizeof(hipIpcMemHandle_t), "a handle has 64 bytes");
 
@@ -40,7 +44,8 @@ static bool move_to_file(Region *region) {
     if (getrandom(token, sizeof token, 0) != sizeof token) return false;
     Export export = {.process = getpid()};
     // It fills the handle, so that every byte of one matters.
-    snprintf(export.name, sizeof export.name, "hip-stand-in-%021llx%021llx", token[0], token[1]);
+    snprintf(export.name, sizeof export.name, PREFIX "%c%020llx%021llx", '0' + region->device,
+             token[0], token[1]);
     export.file = memfd_create(export.name, MFD_CLOEXEC);
     if (export.file < 0) return false;
     if (ftruncate(export.file, (off_t)region->len) ||
@@ -107,6 +112,12 @@ static hipError_t open_handle(void **result, const hipIpcMemHandle_t *handle, un
     }
     int file = open_file(&export);
     if (file < 0) return hipErrorInvalidDevicePointer;
+    int owner = export.name[strlen(PREFIX)] - '0';
+    struct flock mark = {.l_type = F_RDLCK, .l_start = getpid(), .l_len = 1};
+    if ((settings.no_peers && owner != current_device) || fcntl(file, F_OFD_SETLK, &mark)) {
+        close(file);
+        return hipErrorInvalidDevice;
+    }
     struct stat status;
     Region *region =
         fstat(file, &status) ? NULL : new_shadowed(IMPORT, (size_t)status.st_size, PROT_NONE);
@@ -117,6 +128,7 @@ static hipError_t open_handle(void **result, const hipIpcMemHandle_t *handle, un
         return hipErrorOutOfMemory;
     }
     region->handle = *handle;
+    region->device = owner;
     region->opens = 1;
     *result = region->start;
     return hipSuccess;
@@ -134,3 +146,25 @@ static hipError_t close_handle(void *start) {
 }
 
 hipError_t hipIpcCloseMemHandle(void *start) { ANSWER_LOCKED(close_handle(start)); }
+
+// A process that is ending drops its locks in no particular order.
+static bool is_ending(long process) {
+    enum { PF_EXITING = 4 };
+    char path[64], line[1024] = {0};
+    snprintf(path, sizeof path, "/proc/%ld/stat", process);
+    FILE *file = fopen(path, "re");
+    if (!file) return true;
+    const char *fields = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    unsigned flags;
+    return !fields || sscanf(fields, ") %*c %*d %*d %*d %*d %*d %u", &flags) != 1 ||
+           flags & PF_EXITING;
+}
+
+void check_is_closed(const Region *region) {
+    struct flock mark = {.l_type = F_WRLCK};
+    if (fcntl(region->file, F_OFD_GETLK, &mark)) abort();
+    if (mark.l_type == F_UNLCK || is_ending(mark.l_start)) return;
+    fprintf(stderr, "hipFree of an export that process %ld has open\n", (long)mark.l_start);
+    abort();
+}

@@ -36,11 +36,14 @@ hipError_t hipMalloc(void **result, size_t len) { ANSWER_LOCKED(allocate(result,
 
 static hipError_t deallocate(void *start) {
     if (!start) return hipSuccess;
-    wait_for_streams(EVERY_DEVICE);
+    wait_for_streams(current_device);
     lock_regions();
     Region *region = starting_at(&regions, start, ALLOCATION);
     if (!region) return unlock_regions(hipErrorInvalidValue);
-    if (region->file >= 0) close(region->file);
+    if (region->file >= 0) {
+        check_is_closed(region);
+        close(region->file);
+    }
     used[region->device] -= whole_pages(region->len);
     delete_shadowed(region);
     return unlock_regions(hipSuccess);
@@ -61,7 +64,7 @@ hipError_t hipMemGetAddressRange(hipDeviceptr_t *start, size_t *len, hipDevicept
     ANSWER_LOCKED(get_range(start, len, address));
 }
 
-static hipError_t pin(char *host, size_t len, bool owned) {
+static hipError_t pin(char *host, size_t len, bool owned, bool portable) {
     if (!host || !len || len > SIZE_MAX / 4) return hipErrorInvalidValue;
     if (overlaps(&regions, host, len)) return hipErrorHostMemoryAlreadyRegistered;
     size_t offset = (uintptr_t)host % PAGE;
@@ -73,11 +76,12 @@ static hipError_t pin(char *host, size_t len, bool owned) {
     Region *region = insert(&regions, HOST, host, len, host);
     region->on_device = insert(&regions, HOST_ON_DEVICE, view + offset, len, host);
     region->owned = owned;
+    region->portable = region->on_device->portable = portable;
     return hipSuccess;
 }
 
 static hipError_t unpin(void *host, bool owned) {
-    wait_for_streams(EVERY_DEVICE);
+    wait_for_streams(current_device);
     lock_regions();
     Region *region = starting_at(&regions, host, HOST);
     if (!region || region->owned != owned) {
@@ -93,7 +97,8 @@ static hipError_t unpin(void *host, bool owned) {
 
 hipError_t hipHostRegister(void *host, size_t len, unsigned flags) {
     bool is_known = !(flags & ~(unsigned)(hipHostRegisterPortable | hipHostRegisterMapped));
-    ANSWER_LOCKED(is_known ? pin(host, len, false) : hipErrorInvalidValue);
+    bool portable = flags & hipHostRegisterPortable;
+    ANSWER_LOCKED(is_known ? pin(host, len, false, portable) : hipErrorInvalidValue);
 }
 
 hipError_t hipHostUnregister(void *host) { ANSWER(unpin(host, false)); }
@@ -104,7 +109,7 @@ static hipError_t allocate_pinned(void **result, size_t len) {
     if (!len) return hipSuccess;
     char *host = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (host == MAP_FAILED) return hipErrorOutOfMemory;
-    hipError_t code = pin(host, len, true);
+    hipError_t code = pin(host, len, true, true);
     if (code) munmap(host, len);
     else *result = host;
     return code;
@@ -128,27 +133,50 @@ hipError_t hipHostGetDevicePointer(void **result, void *host, unsigned flags) {
     ANSWER_LOCKED(get_device_pointer(result, host, flags));
 }
 
-// Where the CPU finds a range, or null if the range is invalid. An unknown one is pageable.
-static char *resolve(const char *start, size_t len, bool *is_pageable) {
+// What a copy or a fill has found out about its ranges.
+typedef struct {
+    int device; // That of its stream.
+    hipError_t code;
+    bool is_pageable, is_of_peer;
+} Reach;
+
+// Work is queued only on a stream of the current device.
+static Reach begin_reach(hipStream_t stream) {
+    int device = device_of(stream);
+    return (Reach){.device = device, .code = device == current_device ? 0 : hipErrorInvalidHandle};
+}
+
+// Where the CPU finds a range. An unknown one is pageable.
+static char *resolve(const char *start, size_t len, Reach *reach) {
     Region *region = containing(&regions, start);
     if (!region) {
-        *is_pageable = true;
+        reach->is_pageable = true;
         return (char *)start;
     }
-    if (!holds(region, start, len)) return NULL;
-    if (region->kind == RESERVATION && !is_accessible(start, len)) return NULL;
+    if (!reach->code && !holds(region, start, len)) reach->code = hipErrorInvalidValue;
+    if (!reach->code && region->kind == RESERVATION) {
+        reach->code = check_access(start, len, reach->device);
+    }
+    bool is_on_host = region->kind == HOST || region->kind == HOST_ON_DEVICE;
+    if (region->device != reach->device) {
+        if (!is_on_host) reach->is_of_peer = true;
+        else if (!region->portable && !reach->code) reach->code = hipErrorIllegalAddress;
+    }
     region->touched = true;
     return region->bytes + (start - region->start);
 }
 
 static hipError_t copy(void *to, const void *from, size_t len, hipStream_t stream) {
     if (!len) return hipSuccess;
-    bool is_pageable = false;
+    Reach reach = begin_reach(stream);
     lock_regions();
-    to = resolve(to, len, &is_pageable);
-    from = resolve(from, len, &is_pageable);
+    to = resolve(to, len, &reach);
+    from = resolve(from, len, &reach);
     unlock_regions(hipSuccess);
-    return to && from ? queue_copy(stream, to, from, len, is_pageable) : hipErrorInvalidValue;
+    if (reach.code) return reach.code;
+    if (!to || !from) return hipErrorInvalidValue;
+    if (reach.is_of_peer && settings.lossy_peers) return hipSuccess;
+    return queue_copy(stream, to, from, len, reach.is_pageable);
 }
 
 hipError_t hipMemcpyAsync(void *to, const void *from, size_t len, hipMemcpyKind kind,
@@ -159,11 +187,13 @@ hipError_t hipMemcpyAsync(void *to, const void *from, size_t len, hipMemcpyKind 
 
 static hipError_t fill(void *to, int byte, size_t len, hipStream_t stream) {
     if (!len) return hipSuccess;
-    bool is_pageable = false;
+    Reach reach = begin_reach(stream);
     lock_regions();
-    to = resolve(to, len, &is_pageable);
+    to = resolve(to, len, &reach);
     unlock_regions(hipSuccess);
-    return to && !is_pageable ? queue_fill(stream, to, byte, len) : hipErrorInvalidValue;
+    if (reach.code) return reach.code;
+    if (reach.is_pageable || reach.is_of_peer) return hipErrorInvalidValue;
+    return queue_fill(stream, to, byte, len);
 }
 
 hipError_t hipMemsetAsync(void *to, int byte, size_t len, hipStream_t stream) {

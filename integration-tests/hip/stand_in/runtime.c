@@ -37,6 +37,7 @@ static void read_quirks(const char *list) {
         else if (!strcmp(name, "no-crossing")) settings.no_crossing = true;
         else if (!strcmp(name, "no-ipc")) settings.no_ipc = true;
         else if (!strcmp(name, "no-peers")) settings.no_peers = true;
+        else if (!strcmp(name, "lossy-peers")) settings.lossy_peers = true;
         else if (!strcmp(name, "gfx12")) settings.gfx12 = true;
         else if (!strcmp(name, "slow-exit")) settings.slow_exit = true;
         else {

@@ -45,6 +45,7 @@ extern struct Settings {
     bool gfx12;        // The card says that it is of that generation, and not of the ninth.
     bool slow_exit;    // Its teardown takes long enough for another thread to run into it.
     bool no_peers;     // Neither device can reach the other's memory.
+    bool lossy_peers;  // A copy that reaches the other device's memory succeeds and moves nothing.
     bool no_ipc;       // hipIpcGetMemHandle fails.
 } settings;
 
@@ -78,15 +79,16 @@ typedef struct Region {
     char *start;
     size_t len;
     char *bytes; // Where the CPU finds what `start` stands for.
-    int device;
+    int device; // Whose memory it is.
     bool touched;             // Whether work on it was ever queued.
     hipIpcMemHandle_t handle; // Of an import, or an exported allocation.
     int file;                 // Behind an exported allocation, or -1.
     size_t opens;             // Of an import.
     size_t kept[DEVICES];     // What a reservation has unmapped and not given back.
     struct Physical *memory;  // Behind a piece.
-    bool accessible;          // Whether a piece has had hipMemSetAccess.
+    bool accessible[DEVICES]; // Whether hipMemSetAccess has opened a piece to each device.
     struct Region *on_device; // The device's view of host memory.
+    bool portable;            // Whether host memory is pinned for every device.
     bool owned;               // Whether host memory came from hipHostMalloc.
 } Region;
 
@@ -120,11 +122,18 @@ static inline bool holds(const Region *region, const void *start, size_t len) {
 
 // virtual_memory.c
 
-// Whether one copy may touch this part of a reservation. Needs the lock.
-bool is_accessible(const char *start, size_t len);
+// Whether one copy by `device` may touch this part of a reservation. Needs the lock.
+hipError_t check_access(const char *start, size_t len, int device);
+
+// ipc.c
+
+// Aborts the process if another has this exported allocation open.
+void check_is_closed(const Region *region);
 
 // streams.c. The regions must not be locked.
 
+// -1 if the handle is not that of a live stream.
+int device_of(hipStream_t stream);
 hipError_t queue_copy(hipStream_t stream, void *to, const void *from, size_t len, bool wait);
 hipError_t queue_fill(hipStream_t stream, void *to, int byte, size_t len);
 enum { EVERY_DEVICE = -1 };

@@ -217,14 +217,17 @@ static hipError_t destroy_stream(hipStream_t handle) {
 
 hipError_t hipStreamDestroy(hipStream_t handle) { ANSWER_WITH_STREAMS(destroy_stream(handle)); }
 
-int hipGetStreamDeviceId(hipStream_t handle) {
-    hipError_t code;
-    if (is_refused(__func__, &code)) return -1;
+int device_of(hipStream_t handle) {
     pthread_mutex_lock(&lock);
     Stream *stream = find(handle);
     int device = stream ? stream->device : -1;
     pthread_mutex_unlock(&lock);
     return device;
+}
+
+int hipGetStreamDeviceId(hipStream_t handle) {
+    hipError_t code;
+    return is_refused(__func__, &code) ? -1 : device_of(handle);
 }
 
 static hipError_t query_stream(const Stream *stream) {

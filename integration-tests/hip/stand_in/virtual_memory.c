@@ -146,10 +146,16 @@ static hipError_t set_access(char *start, size_t len, const hipMemAccessDesc *ac
     for (char *at = start; at != start + len;) {
         Region *piece = starting_at(&pieces, at, PIECE);
         if (!piece || (at += piece->len) > start + len) return hipErrorInvalidValue;
+        for (size_t each = 0; each < count; each++) {
+            bool is_peer = access[each].location.id != piece->memory->device;
+            if (is_peer && settings.no_peers) return hipErrorInvalidDevice;
+        }
     }
     size_t end = first_after(&pieces, start + len);
     for (size_t index = first_after(&pieces, start); index < end; index++) {
-        pieces.at[index]->accessible = true;
+        for (size_t each = 0; each < count; each++) {
+            pieces.at[index]->accessible[access[each].location.id] = true;
+        }
     }
     return hipSuccess;
 }
@@ -175,11 +181,12 @@ static hipError_t unmap(void *start, size_t len) {
 
 hipError_t hipMemUnmap(void *start, size_t len) { ANSWER_IF_SUPPORTED(unmap(start, len)); }
 
-bool is_accessible(const char *start, size_t len) {
+hipError_t check_access(const char *start, size_t len, int device) {
     for (const char *at = start; at < start + len;) {
         Region *piece = containing(&pieces, at);
-        if (!piece || !piece->accessible || (settings.no_crossing && at != start)) return false;
+        if (!piece || (settings.no_crossing && at != start)) return hipErrorInvalidValue;
+        if (!piece->accessible[device]) return hipErrorIllegalAddress;
         at = piece->start + piece->len;
     }
-    return true;
+    return hipSuccess;
 }
