@@ -14,12 +14,58 @@ import torch.distributed as dist
 from ranks import Ranks, interrupt_soon
 
 import memlane
+from memlane.torch import _distributed
 
 
 @pytest.fixture(scope="module")
 def ranks():
     with Ranks(3) as ranks:
         yield ranks
+
+
+def bound(rank, path, device):
+    dist.init_process_group("memlane", f"file://{path}", world_size=3, rank=rank, device_id=device)
+    try:
+        pair = dist.new_group([0, 1])
+        for group, size in [(dist.group.WORLD, 3), *([(pair, 2)] if rank < 2 else [])]:
+            assert group.bound_device_id == device
+            dist.barrier(group)
+            dist.all_reduce(data := torch.ones(2, device=device), group=group)
+            assert data.tolist() == [size, size]
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_group_and_its_subgroups_are_bound_to_the_device_id(ranks, device, tmp_path):
+    ranks.alone(bound, tmp_path / "store", torch.device(torch.device(device).type, 0))
+
+
+def gpu_for_other_hosts(rank, path):
+    """Only the check that the card exists is left out, since no test machine has a fourth."""
+    native, asked = _distributed.Group, []
+
+    def spy(name, rank, size, store, gpu, timeout):
+        asked.append(gpu)
+        return native(name, rank, size, store, gpu, timeout)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_distributed, "Group", spy)
+        patch.setattr(
+            torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda")
+        )
+        patch.setattr(torch.accelerator, "device_count", lambda: 4)
+        patch.setenv("LOCAL_RANK", "0")
+        device = torch.device("cuda", rank + 1)
+        dist.init_process_group(
+            "memlane", f"file://{path}", world_size=3, rank=rank, device_id=device
+        )
+    dist.destroy_process_group()
+    return asked
+
+
+def test_the_device_id_chooses_the_gpu_that_talks_to_other_hosts(ranks, tmp_path):
+    asked = ranks.alone(gpu_for_other_hosts, tmp_path / "store")
+    assert asked == [["cuda:1"], ["cuda:2"], ["cuda:3"]]
 
 
 def killed(rank, device):

@@ -1,6 +1,7 @@
 """The `memlane` backend of `torch.distributed`: its names for our calls, and a group's life."""
 
 import atexit
+import inspect
 import os
 import secrets
 from collections.abc import Sequence
@@ -46,7 +47,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         super().__init__(rank, size)
         # The first rank's token wins, and keeps this job apart from all others on the host.
         token = store.compare_set("memlane-token", "", secrets.token_hex(16)).decode()
-        self._native = Group(f"torch/{token}", rank, size, store, _own_gpu(), seconds(timeout))
+        self.bound_device_id = bound = _asked_device()
+        gpu = _own_gpu(bound)
+        self._native = Group(f"torch/{token}", rank, size, store, gpu, seconds(timeout))
         self._store, self._name, self._description = store, "", ""
         self._calls = Collectives(self._native, rank, size)
         self._tagged = Tagged(self._native, size)
@@ -295,8 +298,23 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._description = description
 
 
-def _own_gpu() -> str | None:
+def _asked_device() -> torch.device | None:
+    """The `device_id` of the group that is being made.
+
+    PyTorch binds it to a group of its own, which it discards for ours, and 2.11 passes a backend
+    neither the device nor that group. So it is read from the call that is making us.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    device: torch.device | None = frame.f_locals.get("device_id") if frame else None
+    return device
+
+
+def _own_gpu(bound: torch.device | None) -> str | None:
     """The GPU for NCCL, should the ranks be on several hosts. This starts no CUDA context."""
+    if bound is not None and bound.type == "cuda":
+        return str(bound)
     if torch.cuda.is_initialized():
         return f"cuda:{torch.cuda.current_device()}"
     count, local_rank = torch.cuda.device_count(), os.environ.get("LOCAL_RANK", "")
