@@ -8,9 +8,9 @@ use std::fmt;
 pub enum FallbackKind {
     /// The peers' private memory isn't read, so large moves of ordinary slices are staged.
     Staging,
-    /// Channels have no IPC, so large messages between devices go through host memory.
+    /// Channels have no IPC that works, so large messages between devices go through host memory.
     MessagesThroughHost,
-    /// Some rank has no IPC, so collectives on device memory go through shared host memory.
+    /// Some rank has no IPC that works, so collectives on device memory go through shared host memory.
     CollectivesThroughHost,
     /// Reductions of device memory run on the CPU.
     CpuReductions,

@@ -11,18 +11,26 @@ use std::{
     thread,
 };
 
-use device_backend::{Address, Exported, Imported, Registration, drop_later};
+use device_backend::{Address, Exported, Imported, Registration, drop_later, freeing_later};
 use pool_alloc::Ranges;
 
 use super::{
     lock,
     post::{Place, Post},
 };
-use crate::{Device, Result, Stream, error::failed, heap::Mapping, packed_handle::PackedHandle};
+use crate::{
+    Device, DeviceError, Result, Stream,
+    device::probe::{self, Means},
+    error::failed,
+    heap::Mapping,
+    join::device_ipc,
+    packed_handle::PackedHandle,
+};
 
 /// The most that one copy moves. Processes take turns on a GPU, and each turn costs as much as
 /// copying hundreds of megabytes.
 pub(super) const IPC_CHUNK: usize = 64 << 20;
+/// The exported memory has a test pattern after that many bytes.
 const STAGING_LEN: usize = 2 * IPC_CHUNK;
 
 #[derive(Debug)]
@@ -51,24 +59,35 @@ impl<T: Send + Sync + 'static> Drop for Errand<T> {
     }
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Devices(Mutex<Vec<Arc<Copier>>>);
+#[derive(Debug)]
+pub(super) struct Devices {
+    copiers: Mutex<Vec<Arc<Copier>>>,
+    may_use_ipc: bool,
+}
+
+impl Default for Devices {
+    fn default() -> Self {
+        // The join has refused a value that means nothing.
+        Self { copiers: Mutex::default(), may_use_ipc: device_ipc::is_allowed().unwrap_or(false) }
+    }
+}
 
 impl Devices {
     /// An import keeps its exporter's memory alive, so those of ranks that have gone must go too.
     pub(super) fn drop_imports(&self, post: &Post) {
-        for copier in &*lock(&self.0) {
+        for copier in &*lock(&self.copiers) {
             lock(&copier.imports).retain(|&(rank, _), _| !post.member.board.has_gone(rank));
         }
     }
 
     pub(super) fn copier(&self, device: &Device) -> Result<Arc<Copier>> {
-        let mut all = lock(&self.0);
+        let mut all = lock(&self.copiers);
         if let Some(copier) = all.iter().find(|copier| copier.stream.device() == device) {
             return Ok(copier.clone());
         }
         let (staging, imports, pins) = Default::default();
-        let copier = Arc::new(Copier { stream: device.stream()?, staging, imports, pins });
+        let (stream, may_use_ipc) = (device.stream()?, self.may_use_ipc);
+        let copier = Arc::new(Copier { stream, may_use_ipc, staging, imports, pins });
         all.push(copier.clone());
         Ok(copier)
     }
@@ -82,6 +101,7 @@ type Export = (usize, PackedHandle);
 pub(super) struct Copier {
     /// A copy is queued only when it can run, so nothing here waits long.
     pub(super) stream: Stream,
+    may_use_ipc: bool,
     staging: OnceLock<Errand<Staging>>,
     imports: Mutex<HashMap<Export, Arc<Errand<Imported>>>>,
     /// They are kept for the next key that gets the ring, as unpinning waits for every kernel.
@@ -100,10 +120,13 @@ pub(super) struct Staging {
 impl Copier {
     pub(super) fn staging(&self) -> Option<Result<&Staging>> {
         let start = || {
-            let device = self.stream.device().clone();
+            let (stream, may_use_ipc) = (self.stream.clone(), self.may_use_ipc);
             let ranges = Mutex::new(Ranges::new(0..STAGING_LEN as u64));
             Errand::start(move || {
-                let memory = device.alloc_exported(STAGING_LEN)?;
+                device_ipc::require(may_use_ipc)?;
+                let memory = stream.device().alloc_exported(STAGING_LEN + probe::LEN)?;
+                // SAFETY: the range lies in the new memory.
+                unsafe { probe::write(&stream, memory.ptr().add(STAGING_LEN)) }?;
                 let handle = PackedHandle::new(&memory.handle().to_bytes())?;
                 Ok(Staging { memory, handle, ranges })
             })
@@ -113,8 +136,11 @@ impl Copier {
 
     pub(super) fn import(&self, rank: usize, handle: PackedHandle) -> Arc<Errand<Imported>> {
         let start = || {
-            let (device, handle) = (self.stream.device().clone(), handle.clone());
-            Arc::new(Errand::start(move || Ok(device.import(&handle.unpack()?)?)))
+            let (stream, handle) = (self.stream.clone(), handle.clone());
+            let allowed = device_ipc::require(self.may_use_ipc);
+            // A free would wait for every kernel, and the message with it.
+            let import = move || freeing_later(|| import_and_check(&stream, &handle));
+            Arc::new(Errand::start(move || Ok(allowed.and_then(|()| import())?)))
         };
         lock(&self.imports).entry((rank, handle.clone())).or_insert_with(start).clone()
     }
@@ -139,6 +165,22 @@ impl Copier {
         let start = start.inspect_err(|_| _ = pins.remove(&place))?;
         Ok(start.map(|start| Address::Host(ptr::with_exposed_provenance_mut(start + offset))))
     }
+}
+
+/// Imports a sender's staging memory, if a copy, which is how messages are read, finds its pattern.
+fn import_and_check(stream: &Stream, handle: &PackedHandle) -> Result<Imported, DeviceError> {
+    let memory = stream.device().import(&handle.unpack()?)?;
+    let (len, expected) = (memory.len(), STAGING_LEN + probe::LEN);
+    if len != expected {
+        let reason = format!("the sender stages {len} bytes, not {expected}");
+        return Err(DeviceError::Unsupported { ability: "IPC", reason });
+    }
+    let scratch = stream.device().alloc(probe::LEN)?;
+    // SAFETY: both have that length, and the scratch memory is new.
+    unsafe {
+        probe::check(stream, memory.ptr().add(STAGING_LEN), scratch.ptr(), Means::CopyEngine)
+    }?;
+    Ok(memory)
 }
 
 #[derive(Debug)]

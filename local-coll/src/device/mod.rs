@@ -1,5 +1,6 @@
 //! The collectives on device memory, as users call them.
 
+pub(crate) mod probe;
 mod region;
 
 use device_backend::{DeviceBuffer, DeviceBufferMut, Stream};

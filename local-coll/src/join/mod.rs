@@ -4,6 +4,7 @@
 //! memory, and hands its descriptors to each *guest*. From then on they are equals, and the socket
 //! is closed as soon as the last has come, so that the name is free for the next group.
 
+pub(crate) mod device_ipc;
 mod env;
 mod guest;
 mod host;
@@ -56,13 +57,20 @@ pub struct GroupBuilder {
 pub(crate) struct Settings {
     dir: Option<PathBuf>,
     pub(crate) single_copy: bool,
+    pub(crate) device_ipc: bool,
     rendezvous: Option<(Store, Device)>,
     route: Option<Route>,
 }
 
 impl GroupBuilder {
     pub(crate) fn new(name: String, rank: usize, size: usize) -> Self {
-        let settings = Settings { dir: None, single_copy: true, rendezvous: None, route: None };
+        let settings = Settings {
+            dir: None,
+            single_copy: true,
+            device_ipc: true,
+            rendezvous: None,
+            route: None,
+        };
         Self {
             name,
             rank,
@@ -143,6 +151,15 @@ impl GroupBuilder {
         self
     }
 
+    /// Whether collectives may read the peers' device memory. It is on by default, and is used only if
+    /// it is on for every rank and a test pattern crosses between each pair of them.
+    ///
+    /// `MEMLANE_DEVICE_IPC=0` turns it off whatever this says, and for channels too.
+    pub fn device_ipc(mut self, enabled: bool) -> Self {
+        self.settings.device_ipc = enabled;
+        self
+    }
+
     pub(crate) fn for_channel_as(self, rank: usize) -> Self {
         Self { rank, has_collectives: false, ..self }
     }
@@ -180,6 +197,7 @@ impl GroupBuilder {
         let Self { rank, size, .. } = self;
         require!((1..=MAX_RANKS).contains(&size), "a group has 1 to {MAX_RANKS} ranks, not {size}");
         require!(rank < size, "a group of {size} has no rank {rank}: ranks count from 0");
+        self.settings.device_ipc &= device_ipc::is_allowed()?;
         if let Some(dir) = &mut self.settings.dir {
             // A split may come after a change of directory.
             *dir =

@@ -1,6 +1,7 @@
 //! Device memory on either side, on the backend that `MEMLANE_BACKEND` chooses.
 
 use std::{
+    env,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -8,7 +9,7 @@ use std::{
 
 use device_backend::{
     Address, DeviceMemory, driver_lock,
-    testing::{Ability, ApplicationLock, Call, Faults, Gate, pattern, skip},
+    testing::{Ability, ApplicationLock, Call, Faults, Gate, device_of_rank, pattern, skip},
 };
 use local_coll::{Device, Error, FallbackKind, Group, Stream};
 
@@ -24,6 +25,11 @@ const ROUTES: [usize; 3] = [8, 300 * KIB, LARGE];
 fn streams<const N: usize>() -> [Stream; N] {
     let device = Device::auto().unwrap();
     [(); N].map(|()| device.stream().unwrap())
+}
+
+/// Neighbours are on different GPUs, where there are two.
+fn device_of(group: &Group) -> Device {
+    device_of_rank(group.rank()).unwrap()
 }
 
 fn has_ipc() -> bool {
@@ -45,7 +51,8 @@ fn assert_ipc_messages(group: &Group, count: u64) {
 #[test]
 fn host_and_device_memory_pair_in_every_way_around_a_circle_of_ranks() {
     on_groups(&[2, 4], |group| {
-        let (rank, size, sides) = (group.rank(), group.size(), [Host, Side::new(true)]);
+        let (rank, size, sides) =
+            (group.rank(), group.size(), [Host, Side::on(&device_of(&group))]);
         let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
         let (sender, receiver) =
             (group.sender("key", next).unwrap(), group.receiver("key", previous).unwrap());
@@ -70,7 +77,7 @@ fn host_and_device_memory_pair_in_every_way_around_a_circle_of_ranks() {
 #[test]
 fn a_message_larger_than_the_exported_memory_arrives_whole() {
     on_groups(&[2], |group| {
-        let sides = [Host, Side::new(true)];
+        let sides = [Host, Side::on(&device_of(&group))];
         for (seed, pairing) in (0..).zip([[1, 1], [0, 1], [1, 0]]) {
             sides[pairing[group.rank()]].pass(&group, "key", 150 * MIB, seed);
         }
@@ -83,7 +90,8 @@ fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so(
     each_case(
         [[true, false], [false, true], [true, true]],
         |seat, is_hidden| {
-            let (group, (device, faults)) = (seat.join(), Faults::wrap(&Device::auto().unwrap()));
+            let (group, (device, faults)) =
+                (seat.join(), Faults::wrap(&device_of_rank(seat.rank).unwrap()));
             if is_hidden[seat.rank] {
                 faults.hide(Ability::Ipc);
             }
@@ -100,6 +108,47 @@ fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so(
         },
         |job, _| finish(job.start_all(2)),
     );
+}
+
+/// Passes messages that must avoid IPC. The rank `told` has a fallback with those words.
+fn assert_falls_back(variable: &str, values: [&str; 2], told: usize, words: &str) {
+    each_case(
+        [()],
+        |seat, ()| {
+            let group = seat.join();
+            let side = Side::on(&device_of(&group));
+            (0..2).for_each(|seed| side.pass(&group, "key", LARGE, seed));
+            let stats = group.stats();
+            assert_eq!(stats.ipc_messages(), 0);
+            let reason = fallback(&stats, FallbackKind::MessagesThroughHost);
+            assert!(seat.rank != told || reason.unwrap().contains(words));
+        },
+        |job, ()| {
+            finish(
+                [0, 1].map(|rank| job.start_with(rank, 2, |it| _ = it.env(variable, values[rank]))),
+            );
+        },
+    );
+}
+
+#[test]
+fn peer_access_that_drops_data_is_found_out_before_a_message_takes_it() {
+    if env::var_os("MEMLANE_TEST_HIP_KIND").is_none_or(|kind| kind != "stand-in") {
+        return skip("only the stand-in for HIP can drop data");
+    }
+    assert_falls_back("HIP_STAND_IN_QUIRKS", ["lossy-peers"; 2], 1, "wrong test pattern");
+}
+
+#[test]
+fn a_sender_can_turn_ipc_off() {
+    assert_falls_back("MEMLANE_DEVICE_IPC", ["0", "1"], 0, "turned off");
+}
+
+#[test]
+fn a_receiver_can_turn_ipc_off() {
+    if has_ipc() {
+        assert_falls_back("MEMLANE_DEVICE_IPC", ["1", "0"], 1, "turned off");
+    }
 }
 
 #[test]
@@ -230,7 +279,8 @@ fn a_sender_killed_in_an_ipc_message_gives_an_error_and_leaves_the_device_workin
         [0, 1],
         // That rank's copy is held while the sender is killed.
         |seat, &slow| {
-            let (group, (device, faults)) = (seat.join(), Faults::wrap(&Device::auto().unwrap()));
+            let (group, (device, faults)) =
+                (seat.join(), Faults::wrap(&device_of_rank(seat.rank).unwrap()));
             let (stream, (sender, receiver)) = (device.stream().unwrap(), ends(&group, "key"));
             Side::Device(stream.clone()).pass(&group, "key", LARGE, 0);
             assert_eq!(group.stats().ipc_messages(), 1);

@@ -8,6 +8,7 @@ mod locks;
 mod ordering;
 mod rank;
 mod results;
+mod routes;
 
 /// Asserts that a result is an error of that shape.
 macro_rules! assert_fails {

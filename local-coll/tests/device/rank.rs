@@ -1,6 +1,6 @@
 //! One rank's device, stream and group, set up to take a given route.
 
-use device_backend::testing::{Ability, Call, Faults};
+use device_backend::testing::{Ability, Call, Faults, device_of_rank};
 use local_coll::{DType, Device, DeviceMemory, Group, Op, Result, Stream};
 
 use crate::job::{Seat, each_case, finish};
@@ -32,7 +32,7 @@ pub(crate) fn on_ranks(cases: &[(usize, Lack)], play: impl FnOnce(Rank, Lack)) {
 
 impl Rank {
     pub(crate) fn new(seat: &Seat, lack: Lack) -> Self {
-        let (device, faults) = Faults::wrap(&Device::auto().unwrap());
+        let (device, faults) = Faults::wrap(&device_of_rank(seat.rank).unwrap());
         match lack {
             _ if seat.rank + 1 < seat.size => {}
             Lack::Nothing => {}

@@ -5,11 +5,18 @@ use std::{
     sync::Arc,
 };
 
-use device_backend::{Address, Device};
+use device_backend::{Address, Device, DevicePtr, Stream};
 
 use super::super::{Link, link::Tray};
 use crate::{
-    Error, GroupBuffer, Result, device::Writable, heap::Windows, packed_handle::PackedHandle,
+    DeviceError, Error, GroupBuffer, Result,
+    device::{
+        Writable,
+        probe::{self, Means},
+    },
+    heap::Windows,
+    join::device_ipc,
+    packed_handle::PackedHandle,
     span::Source,
 };
 
@@ -45,7 +52,8 @@ impl Blocks {
     /// Blocks in device memory, or else why some rank can't have them. All ranks find the same.
     pub(super) fn exported(link: &mut Link, device: &Device) -> Result<Result<Self, String>> {
         let half_len = if device.is_host() { HALF_ON_HOST } else { HALF_ON_GPU };
-        let own = device.alloc_exported(2 * half_len).and_then(|own| {
+        let allowed = device_ipc::require(link.member.settings.device_ipc);
+        let own = allowed.and_then(|()| device.alloc_exported(2 * half_len)).and_then(|own| {
             PackedHandle::new(&own.handle().to_bytes())?.write(link.outbox(Tray::Slot));
             Ok(own)
         });
@@ -73,6 +81,39 @@ impl Blocks {
         });
         let imported = link.agree(imported, "import its peers' memory")?;
         Ok(imported.map(|()| Self { starts, half_len, _owners: owners }))
+    }
+
+    /// Whether every rank reads the right bytes from each peer's exported block, by all those means.
+    pub(super) fn probe(
+        &self,
+        link: &mut Link,
+        stream: &Stream,
+        means: &[Means],
+    ) -> Result<Result<(), String>> {
+        if link.size() == 1 {
+            return Ok(Ok(()));
+        }
+        let half = |rank, round| -> DevicePtr {
+            self.half(rank, round).readable().device_ptr().expect("the blocks are exported")
+        };
+        // SAFETY: a half is longer than a pattern, and no round has begun.
+        unsafe { probe::write(stream, half(link.rank, 0)) }?;
+        link.step()?;
+        let mut outcome = Ok(());
+        'peers: for peer in link.peers() {
+            for &means in means {
+                link.check_trouble()?;
+                // SAFETY: as above. The peers read only this rank's other half.
+                match unsafe { probe::check(stream, half(peer, 0), half(link.rank, 1), means) } {
+                    Err(error @ DeviceError::Unsupported { .. }) => {
+                        outcome = Err(format!("reading from rank {peer}: {error}"));
+                        break 'peers;
+                    }
+                    checked => checked?,
+                }
+            }
+        }
+        link.agree(outcome, "read a test pattern from its peers' memory")
     }
 
     /// Blocks in group buffers, which every rank registers with its device.

@@ -5,7 +5,9 @@ use std::{fmt, mem, sync::Arc};
 use device_backend::{Device, Stream, drop_later, freeing_later};
 
 use super::{super::Link, blocks::Blocks, work::Work};
-use crate::{DType, DeviceError, Error, Op, Result, call::Call, member::Member};
+use crate::{
+    DType, DeviceError, Error, Op, Result, call::Call, device::probe::Means, member::Member,
+};
 
 pub(in crate::engine) struct DeviceState {
     member: Arc<Member>,
@@ -31,23 +33,21 @@ impl DeviceState {
 
     fn agree_on_routes(link: &mut Link, device: &Device) -> Result<Self> {
         let (member, stream) = (link.member.clone(), device.stream()?);
-        let exported = Blocks::exported(link, device)?;
-        let mut has_kernel = false;
-        match &exported {
+        let (exported, has_kernel) = match try_exported(link, &stream)? {
             Err(reason) => {
                 tracing::warn!(%reason, "collectives on device memory go through the host's");
-                _ = member.counters.no_device_ipc.set(reason.clone());
+                _ = member.counters.no_device_ipc.set(reason);
                 _ = member.counters.no_device_reduce.set("the data is staged on the host".into());
+                (None, false)
             }
-            Ok(blocks) => match try_kernel(link, &stream, blocks)? {
-                Ok(()) => has_kernel = true,
-                Err(reason) => {
-                    tracing::warn!(%reason, "reductions of device memory run on the CPU");
-                    _ = member.counters.no_device_reduce.set(reason);
-                }
-            },
-        }
-        let held = Some(Held { stream, exported: exported.ok(), shared: None });
+            Ok((blocks, Err(reason))) => {
+                tracing::warn!(%reason, "reductions of device memory run on the CPU");
+                _ = member.counters.no_device_reduce.set(reason);
+                (Some(blocks), false)
+            }
+            Ok((blocks, Ok(()))) => (Some(blocks), true),
+        };
+        let held = Some(Held { stream, exported, shared: None });
         Ok(Self { member, device: device.clone(), held, has_kernel })
     }
 
@@ -67,8 +67,24 @@ impl DeviceState {
     }
 }
 
+/// What all ranks have, or else why some rank lacks it.
+type Agreed<T> = Result<T, String>;
+
+/// Exported blocks that every rank has read a pattern from, and whether a kernel can reduce them.
+fn try_exported(link: &mut Link, stream: &Stream) -> Result<Agreed<(Blocks, Agreed<()>)>> {
+    let blocks = match Blocks::exported(link, stream.device())? {
+        Ok(blocks) => blocks,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let kernel = try_kernel(link, stream, &blocks)?;
+    let mut means = vec![Means::CopyEngine];
+    means.extend(stream.device().has_kernels().then_some(Means::CopyKernel));
+    means.extend(kernel.is_ok().then_some(Means::ReduceKernel));
+    Ok(blocks.probe(link, stream, &means)?.map(|()| (blocks, kernel)))
+}
+
 /// Whether every rank has the reduce kernel, which a backend shows only by running it.
-fn try_kernel(link: &mut Link, stream: &Stream, blocks: &Blocks) -> Result<Result<(), String>> {
+fn try_kernel(link: &mut Link, stream: &Stream, blocks: &Blocks) -> Result<Agreed<()>> {
     let (mut work, byte) = (Work::new(stream), blocks.half(link.rank, 0).part(0, 1));
     let outcome = match work.reduce(byte, [byte.readable()].into_iter(), DType::U8, Op::Sum) {
         Err(Error::Device(error @ DeviceError::Unsupported { .. })) => Err(error.to_string()),
