@@ -43,7 +43,7 @@ pub enum Error {
     },
 
     /// The driver or the operating system has too little memory.
-    #[error("out of {kind} memory: asked for {}{}", ByteSize(*asked), with_free(*free))]
+    #[error("out of {kind} memory: asked for {}{}", ByteSize(*asked), with_free(kind, *free))]
     OutOfMemory {
         /// `device`, `host`, or `virtual` for addresses.
         kind: &'static str,
@@ -97,8 +97,9 @@ pub enum Error {
     Panicked,
 }
 
-fn with_free(free: Option<u64>) -> String {
-    free.map(|free| format!(", with {} free", ByteSize(free))).unwrap_or_default()
+fn with_free(kind: &str, free: Option<u64>) -> String {
+    let note = if kind == "host" { " (a container's or cgroup's limit counts too)" } else { "" };
+    free.map(|free| format!(", with {} free{note}", ByteSize(free))).unwrap_or_default()
 }
 
 impl Error {

@@ -105,7 +105,7 @@ pub use fingerprint::fingerprint;
 pub use host_fn::in_host_function;
 pub use ipc::{Exported, Imported, IpcHandle};
 #[doc(hidden)]
-pub use limits::file_size_limit;
+pub use limits::{Commitment, file_size_limit};
 pub use op::Op;
 pub use operation::Operation;
 #[doc(hidden)]

@@ -102,8 +102,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the host has too little, and
-    /// [`Error::Driver`](crate::Error::Driver) if the driver can't pin it.
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the host, or this process's cgroup, has
+    /// too little free, and [`Error::Driver`](crate::Error::Driver) if the driver can't pin it.
     pub fn pinned(&self, len: usize) -> Result<PinnedMemory> {
         let mut mapping = Mapping::new(len.max(1))?;
         mapping.make_resident()?;

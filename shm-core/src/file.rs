@@ -2,15 +2,16 @@
 
 use std::{
     fs::File,
-    io::ErrorKind,
+    io::{self, ErrorKind},
     mem,
+    ops::Range,
     os::{
         fd::{AsRawFd, FromRawFd},
         unix::fs::{OpenOptionsExt, PermissionsExt},
     },
 };
 
-use device_backend::Device;
+use device_backend::{Commitment, MemoryInfo};
 
 use crate::{
     Error, Result,
@@ -18,9 +19,6 @@ use crate::{
     header::Header,
     name::DIR,
 };
-
-/// How much is reserved in one call. A signal undoes the call that it interrupts.
-const STEP: usize = 64 << 20;
 
 pub(crate) fn nameless_file() -> Result<File> {
     let file =
@@ -40,51 +38,48 @@ pub(crate) fn memfd() -> Result<File> {
 }
 
 pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
-    let (needed, mut done) = (header.file_len(), 0);
+    let (needed, limit) = (header.file_len(), device_backend::file_size_limit());
+    let short = |place, free, total, remedy| Error::NoSpace {
+        asked: header.len as u64,
+        place,
+        free,
+        total,
+        remedy,
+    };
+    let no_memory = |MemoryInfo { free, total, .. }| {
+        short("the host's memory", free, total, "ask for less, or raise a container's limit")
+    };
     // Asking anyway would fill the memory for everyone else, or have the kernel kill a process.
-    if let Some(shortage) = shortage(file, header) {
+    if let Some(shortage) = mount(file, header, false) {
         return Err(shortage);
     }
-    while done < needed {
-        let len = STEP.min(needed - done);
-        let [at, by] = [done, len].map(|bytes| (bytes as u64).cast_signed());
-        // SAFETY: the call takes no pointer.
-        match check(unsafe { libc::fallocate(file.as_raw_fd(), 0, at, by) }) {
-            Ok(_) => done += len,
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => {
-                // Another process has taken the room since. The figures are without our own part.
-                let _ = file.set_len(0);
-                let place = if error.kind() == ErrorKind::StorageFull {
-                    mount(file, header, true)
-                } else {
-                    None
-                };
-                return Err(
-                    place.unwrap_or_else(|| failed(format_args!("reserve {needed} bytes"))(error))
-                );
-            }
+    let commitment = Commitment::new(needed);
+    while let Some(step) = commitment.next_step().map_err(no_memory)? {
+        if limit < needed as u64 {
+            return Err(short("the limit on a file's size", limit, limit, "raise `ulimit -f`"));
+        }
+        if let Err(error) = allocate(file, step) {
+            // Another process has taken the room since. The figures are without our own part.
+            let _ = file.set_len(0);
+            let is_full = error.kind() == ErrorKind::StorageFull;
+            let shortage = is_full.then(|| mount(file, header, true)).flatten();
+            return Err(
+                shortage.unwrap_or_else(|| failed(format_args!("reserve {needed} bytes"))(error))
+            );
         }
     }
     Ok(())
 }
 
-/// The first thing that is too small for the segment.
-fn shortage(file: &File, header: &Header) -> Option<Error> {
-    let short = |place, free, total, remedy| {
-        (free < header.file_len() as u64).then_some(Error::NoSpace {
-            asked: header.len as u64,
-            place,
-            free,
-            total,
-            remedy,
-        })
-    };
-    let limit = device_backend::file_size_limit();
-    let memory = Device::host().memory_info().ok().filter(|memory| memory.total > 0);
-    mount(file, header, false)
-        .or_else(|| short("the host's memory", memory?.free, memory?.total, "ask for less"))
-        .or_else(|| short("the limit on a file's size", limit, limit, "raise `ulimit -f`"))
+fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
+    let [at, by] = [bytes.start, bytes.len()].map(|bytes| (bytes as u64).cast_signed());
+    loop {
+        // SAFETY: the call takes no pointer.
+        match check(unsafe { libc::fallocate(file.as_raw_fd(), 0, at, by) }) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            result => return result.map(drop),
+        }
+    }
 }
 
 /// The error for a mount that is too small, or that `was_full` whatever it has now.

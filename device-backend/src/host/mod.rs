@@ -78,7 +78,9 @@ unsafe impl Backend for Host {
     }
 
     fn alloc(&self, len: usize) -> Result<DevicePtr> {
-        Ok(DevicePtr::of_host(Mapping::new(len)?.into_raw()))
+        let mut mapping = Mapping::new(len)?;
+        mapping.commit()?;
+        Ok(DevicePtr::of_host(mapping.into_raw()))
     }
 
     unsafe fn free(&self, ptr: DevicePtr, len: usize) -> Result<()> {

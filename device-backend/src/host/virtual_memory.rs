@@ -7,7 +7,7 @@ use crate::{
     DevicePtr, Error, Result,
     ability::VirtualMemory,
     limits::refused,
-    mapping::{HUGE_PAGE, Mapping},
+    mapping::{HUGE_PAGE, Mapping, commit},
 };
 
 // SAFETY: a reservation is a mapping of its own, and its pieces are ordinary memory.
@@ -42,8 +42,8 @@ unsafe impl VirtualMemory for Host {
             }
             // Only advice: without huge pages everything works, more slowly.
             libc::madvise(start, len, libc::MADV_HUGEPAGE);
+            commit(ptr.as_ptr(), len).inspect_err(|_| _ = self.unmap(ptr, len))
         }
-        Ok(())
     }
 
     unsafe fn unmap(&self, ptr: DevicePtr, len: usize) -> Result<()> {

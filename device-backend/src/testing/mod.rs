@@ -4,6 +4,7 @@
 //! serve that macro and our own tests. They are no part of the API, and any release may change them.
 
 mod application_lock;
+mod cgroup;
 #[doc(hidden)]
 pub mod conformance;
 mod faults;
@@ -17,6 +18,8 @@ use std::{io::Write, process::Command};
 
 #[doc(hidden)]
 pub use application_lock::ApplicationLock;
+#[doc(hidden)]
+pub use cgroup::with_memory_limit;
 pub use faults::{Ability, Call, Faults};
 pub use gate::Gate;
 #[doc(hidden)]

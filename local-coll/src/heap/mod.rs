@@ -19,7 +19,7 @@ use std::{
 };
 
 pub use buffer::GroupBuffer;
-use device_backend::{Birth, Device};
+use device_backend::{Birth, Commitment, MemoryInfo};
 pub(crate) use mapping::Mapping;
 use pool_alloc::{Extent, Ranges};
 use rustix::{
@@ -38,9 +38,6 @@ use mapping::HUGE_PAGE;
 
 /// A rank's share of the file. Offsets cost nothing: only what is allocated takes memory.
 const SHARE: u64 = 1 << 40;
-
-/// How much is reserved in one call. A signal undoes the call that it interrupts.
-const RESERVE_STEP: usize = 64 << 20;
 
 /// Each rank has a second share, for its channels. What it has sent must outlast its death.
 fn shares(size: usize) -> u64 {
@@ -132,17 +129,6 @@ impl Heap {
     /// The address of `len` zeroed bytes, whose pages are reserved.
     fn alloc(&self, len: usize) -> Result<usize> {
         let asked = len as u64;
-        // Asking anyway would have the kernel kill a process.
-        if let Ok(memory) = Device::host().memory_info()
-            && memory.total > 0
-            && memory.free < asked
-        {
-            return Err(Error::OutOfMemory {
-                asked,
-                place: "the host's memory",
-                free: memory.free,
-            });
-        }
         let extent = {
             let mut books = self.books();
             require!(!books.is_closed, "the group has ended");
@@ -159,17 +145,27 @@ impl Heap {
             }
             Err(error) => {
                 self.release(extent);
-                Err(failed(format_args!("reserve {len} bytes for a group buffer"))(error))
+                Err(error)
             }
         }
     }
 
-    fn back(&self, offset: u64, len: usize) -> io::Result<Mapping> {
-        for done in (0..len).step_by(RESERVE_STEP) {
-            let (at, by) = (offset + done as u64, RESERVE_STEP.min(len - done) as u64);
-            retry_on_intr(|| fs::fallocate(&self.file, FallocateFlags::empty(), at, by))?;
+    fn back(&self, offset: u64, len: usize) -> Result<Mapping> {
+        let refused = |error: io::Error| {
+            failed(format_args!("reserve {len} bytes for a group buffer"))(error)
+        };
+        let no_memory = |MemoryInfo { free, .. }| Error::OutOfMemory {
+            asked: len as u64,
+            place: "the host's memory",
+            free,
+        };
+        let commitment = Commitment::new(len);
+        while let Some(step) = commitment.next_step().map_err(no_memory)? {
+            let (at, by) = (offset + step.start as u64, step.len() as u64);
+            retry_on_intr(|| fs::fallocate(&self.file, FallocateFlags::empty(), at, by))
+                .map_err(|errno| refused(errno.into()))?;
         }
-        let mapping = Mapping::file(self.as_fd(), offset, len)?;
+        let mapping = Mapping::file(self.as_fd(), offset, len).map_err(refused)?;
         if len >= HUGE_PAGE
             && let Err(error) = mapping.collapse()
         {

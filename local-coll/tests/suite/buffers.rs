@@ -66,3 +66,15 @@ fn a_buffer_outlives_its_group_and_serves_another_as_ordinary_memory() {
         assert!(buffer.iter().all(|&value| value == 42));
     });
 }
+
+#[test]
+fn a_buffer_past_the_cgroups_limit_is_refused() {
+    if device_backend::testing::with_memory_limit(128 * MIB) {
+        let name = format!("limited-{}", std::process::id());
+        let group = local_coll::Group::builder(name, 0, 1).join().unwrap();
+        let first = group.alloc::<u8>(80 * MIB).unwrap();
+        assert_fails!(group.alloc::<u8>(80 * MIB), Error::OutOfMemory { asked, free, .. } if free < asked);
+        drop(first);
+        group.alloc::<u8>(80 * MIB).unwrap();
+    }
+}

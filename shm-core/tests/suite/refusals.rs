@@ -9,7 +9,7 @@ use std::{
     path::Path,
 };
 
-use device_backend::testing::{in_own_process, skip, with_own_tmpfs};
+use device_backend::testing::{in_own_process, skip, with_memory_limit, with_own_tmpfs};
 use shm_core::{Error, Segment};
 
 use crate::{
@@ -146,4 +146,15 @@ fn another_user_can_neither_attach_nor_plant_a_segment() -> Outcome {
     assert_eq!(Peer::start("stranger").says(), "true");
     assert_eq!(segment.expected_peers(), Some(1));
     Ok(())
+}
+
+#[test]
+fn a_segment_past_the_cgroups_limit_is_refused() {
+    if with_memory_limit(128 << 20) {
+        let create = || Segment::builder(80 << 20).anonymous().create();
+        let first = create().unwrap();
+        assert!(matches!(create(), Err(Error::NoSpace { total, .. }) if total == 128 << 20));
+        drop(first);
+        create().unwrap();
+    }
 }

@@ -1,6 +1,6 @@
 use std::{thread, time::Duration};
 
-use device_backend::testing::{Gate, pattern};
+use device_backend::testing::{Gate, pattern, with_memory_limit};
 use tiered_storage::{
     Error,
     Tier::{Device, File, Host},
@@ -185,4 +185,22 @@ fn a_buffer_just_over_a_power_of_two_costs_its_own_size() -> Outcome {
 fn granted<T>(leases: tiered_storage::Pending<T>) {
     assert!(leases.wait_timeout(Duration::from_secs(60)), "deadlock");
     leases.wait().unwrap();
+}
+
+#[test]
+fn budgets_past_the_cgroups_limit_are_refused_at_the_build() -> Outcome {
+    if !with_memory_limit(256 * MIB) {
+        return Ok(());
+    }
+    let build = |budgets: [usize; 3]| {
+        let [on_device, on_host, ring] = budgets.map(|mib| (mib * MIB) as u64);
+        let builder = tiered_storage::Store::builder(&tiered_storage::Device::host());
+        builder.device_budget(on_device).host_budget(on_host).ring_size(ring).build()
+    };
+    for budgets in [[0, 300, 2], [0, 150, 128], [150, 150, 2], [0, 0, 300]] {
+        let error = build(budgets).unwrap_err();
+        assert!(error.to_string().contains("out of host memory"), "{budgets:?}: {error}");
+    }
+    build([8, 32, 8])?;
+    Ok(())
 }
