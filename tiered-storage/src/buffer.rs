@@ -71,9 +71,9 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// Where the bytes are now, and the move in flight.
+    /// Where the bytes are now, and the move in flight. A forked child has them in no tier.
     pub fn state(&self) -> State {
-        self.shared().lock().state(self.id())
+        self.shared().lock_if_ours().map(|it| it.state(self.id())).unwrap_or_default()
     }
 
     /// Makes `tier` the fastest tier that has the bytes, and releases the memory that they leave.

@@ -47,6 +47,12 @@ impl Shared {
         crate::lock(&self.scheduler)
     }
 
+    /// [`lock`](Self::lock) for a call that can't fail. It is `None` in a forked child, where the
+    /// lock's holder may be missing, and its change half made.
+    pub(crate) fn lock_if_ours(&self) -> Option<MutexGuard<'_, Scheduler>> {
+        (!self.birth.is_inherited()).then(|| self.lock())
+    }
+
     /// Changes the scheduler, lets it run, and carries out its effects once it is unlocked.
     pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
         let mut scheduler = self.lock();

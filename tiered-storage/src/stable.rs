@@ -83,9 +83,9 @@ impl Buffer {
     /// The address that every device lease on a [stable](BufferBuilder::stable) buffer has.
     ///
     /// It may be built into tensors and graphs at any time. Memory is behind it only under a lease,
-    /// so hold one while you queue work that uses it.
+    /// so hold one while you queue work that uses it. A forked child gets `None`.
     pub fn stable_ptr(&self) -> Option<DevicePtr> {
-        self.shared().lock().stable_ptr(self.id())
+        self.shared().lock_if_ours()?.stable_ptr(self.id())
     }
 }
 

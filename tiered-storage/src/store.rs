@@ -133,9 +133,13 @@ impl Store {
         pending
     }
 
-    /// What the store holds and has done.
+    /// What the store holds and has done. In a forked child, which has none of it, every figure is
+    /// zero.
     pub fn stats(&self) -> Stats {
-        let (mut stats, disk) = (self.0.lock().stats(), &self.0.disk);
+        let Some(mut stats) = self.0.lock_if_ours().map(|it| it.stats()) else {
+            return Stats::new();
+        };
+        let disk = &self.0.disk;
         stats.tiers[Tier::File as usize] =
             Usage { used: disk.spilled_bytes(), peak: disk.spilled_peak(), budget: disk.quota() };
         stats.ring_size = disk.ring_bytes() as u64;

@@ -17,10 +17,12 @@ use super::lanes::Fences;
 use super::lock::{Guard, Lock};
 use super::region::Hook;
 use super::stats::Stats;
-use crate::{Extent, Result};
+use crate::{Error, Extent, Result};
 
 /// How often an allocation may find the limit reached while other threads grow and trim.
 const MOST_REFUSALS: usize = 16;
+
+pub(super) const FORKED: &str = "a forked child can't use its parent's pool";
 
 pub(super) struct Arena {
     pub(super) device: Device,
@@ -196,8 +198,14 @@ impl Arena {
         )))
     }
 
+    /// Every handle's drop asks this. A forked child would wait for streams that no thread runs.
+    #[inline]
+    pub(super) fn leak_if_inherited(self: &Arc<Self>) -> bool {
+        self.birth.is_inherited().then(|| std::mem::forget(self.clone())).is_some()
+    }
+
     pub(super) fn drain(&self) {
-        let fences = self.lock().lanes.fence_all();
+        let Some(fences) = self.lock_if_ours().map(|mut it| it.lanes.fence_all()) else { return };
         self.settle(fences, Fence::wait);
     }
 
@@ -211,7 +219,7 @@ impl Arena {
     }
 
     pub(super) fn stats(&self) -> Stats {
-        let books = self.lock();
+        let Some(books) = self.lock_if_ours() else { return Stats::new(0) };
         Stats {
             largest_hole: books.layout.ranges.largest_hole(),
             host_waits: books.stats.host_waits + self.refused_waits.load(Ordering::Relaxed),
@@ -222,6 +230,19 @@ impl Arena {
     #[inline]
     pub(super) fn lock(&self) -> Guard<'_, Books> {
         self.books.lock()
+    }
+
+    /// `None` in a forked child, where the lock's holder may be missing, and its change half made.
+    #[inline]
+    pub(super) fn lock_if_ours(&self) -> Option<Guard<'_, Books>> {
+        (!self.birth.is_inherited()).then(|| self.lock())
+    }
+
+    /// A forked child has neither the pinned memory nor the streams' threads, and its parent would
+    /// hand the same shared memory out again.
+    #[inline]
+    pub(super) fn check_process(&self) -> Result<()> {
+        if self.birth.is_inherited() { Err(Error::Invalid(FORKED.into())) } else { Ok(()) }
     }
 }
 

@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, ptr, slice};
+use std::{fmt, mem, ptr, slice};
 
 use device_backend::{
     Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr, HostBuffer, HostBufferMut,
     PinnedMemory, Stream,
 };
 
-use super::arena::{Arena, lock};
+use super::arena::{Arena, FORKED, lock};
 use super::{Memory, Region};
 use crate::{Extent, Result};
 
@@ -24,6 +24,10 @@ use crate::{Extent, Result};
 /// A `Block<PinnedMemory>` derefs to its bytes. If you queue work of your own on it, it is for you
 /// to keep the CPU and transfers away from the block until that has ended.
 pub struct Block<M = DeviceMemory> {
+    /// The region of a shared block, which a forked child can then reach without the pool's lock.
+    /// It is dropped first, so that a trim which follows the free gives the region back.
+    #[cfg(feature = "shm")]
+    pub(super) shared: Option<Arc<super::shared::Shared>>,
     pub(super) claim: Claim,
     kind: PhantomData<fn() -> M>,
 }
@@ -55,7 +59,7 @@ impl Claim {
 
     /// The address at which kernels see host memory.
     pub(super) fn device_ptr(&self) -> DevicePtr {
-        let books = self.arena.lock();
+        let Some(books) = self.arena.lock_if_ours() else { return DevicePtr::new(self.addr) };
         let region = self.note().and_then(|_| books.part_at(self.addr)).map(|part| &part.region);
         DevicePtr::new(
             region.map_or(self.addr, |it| it.device_ptr().addr() + (self.addr - it.base())),
@@ -71,7 +75,12 @@ impl Claim {
 impl<M: Memory> Block<M> {
     #[inline]
     pub(super) fn new(claim: Claim) -> Self {
-        Self { claim, kind: PhantomData }
+        Self {
+            #[cfg(feature = "shm")]
+            shared: super::shared::Shared::behind::<M>(&claim),
+            claim,
+            kind: PhantomData,
+        }
     }
 
     /// The length that was asked for.
@@ -91,15 +100,16 @@ impl<M: Memory> Block<M> {
 
     /// Names the block in out-of-memory errors and snapshots.
     pub fn set_label(&self, label: &str) {
-        if let Some(note) = self.claim.note() {
-            let label = Some(label.into());
-            self.claim.arena.lock().notes[note].label = label;
+        let label = Some(label.into());
+        if let Some((note, mut books)) = self.claim.note().zip(self.claim.arena.lock_if_ours()) {
+            books.notes[note].label = label;
         }
     }
 
     /// The region that the block lies in, unless it is empty.
     pub fn region(&self) -> Option<Region> {
-        let (books, addr) = (self.claim.note().map(|_| self.claim.arena.lock())?, self.claim.addr);
+        let (books, addr) =
+            (self.claim.note().and_then(|_| self.claim.arena.lock_if_ours())?, self.claim.addr);
         match books.part_at(addr)? {
             part if part.backing.is_some() => Some(part.region.clone()),
             _ => books.regions().into_iter().find(|region| region.range.contains(&addr)),
@@ -119,7 +129,9 @@ impl<M: Memory> Block<M> {
             return 0;
         }
         let (arena, addr) = (self.claim.arena.clone(), self.claim.addr);
-        lock(&arena.raw).insert(addr, self.claim);
+        if !arena.birth.is_inherited() {
+            lock(&arena.raw).insert(addr, self.claim);
+        }
         addr
     }
 
@@ -139,6 +151,9 @@ impl<M: Memory> Block<M> {
     /// This also orders `stream` after the memory's earlier owners: the home stream is ordered
     /// after them, and a block without one was handed out only once they had ended.
     fn wait_for_streams(&self, stream: &Stream) -> device_backend::Result<()> {
+        if self.claim.arena.birth.is_inherited() {
+            return Err(device_backend::Error::Invalid(FORKED.into()));
+        }
         self.claim.arena.check_stream(stream)?;
         let others = lock(&self.claim.others).clone();
         (self.claim.home.iter().chain(&others))
@@ -169,6 +184,9 @@ impl Block<PinnedMemory> {
 impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
+        if self.arena.leak_if_inherited() {
+            return mem::forget((self.home.take(), mem::take(&mut self.others)));
+        }
         if let Some(extent) = self.extent.take() {
             let others = self.others.get_mut().unwrap_or_else(PoisonError::into_inner);
             self.arena.free(extent, &mut self.home, others);

@@ -159,7 +159,8 @@ impl Arena {
     pub(super) fn trim(&self) -> u64 {
         let (mut idle, mut fences) = (Vec::new(), Vec::new());
         {
-            let books = &mut *self.lock();
+            let Some(mut books) = self.lock_if_ours() else { return 0 };
+            let books = &mut *books;
             for range in
                 books.parts.values().filter(|part| part.can_trim).map(|part| &part.region.range)
             {

@@ -5,6 +5,8 @@ mod block;
 mod books;
 mod builder;
 mod fence;
+#[cfg(all(test, feature = "shm"))]
+mod forked;
 mod growth;
 mod lanes;
 mod layout;
@@ -38,6 +40,8 @@ pub use stats::Stats;
 /// Clones are cheap and name the same pool, from any thread. The memory goes back to the driver
 /// when the last clone and the last block are gone. That drop waits for the streams of the dropped
 /// blocks, and on a GPU may wait for every kernel.
+///
+/// A forked child sees its parent's pool as empty. It can't allocate, and its drops change nothing.
 pub struct Pool<M = DeviceMemory> {
     arena: Arc<Arena>,
     kind: PhantomData<fn() -> M>,
@@ -89,12 +93,7 @@ impl<M: Memory> Pool<M> {
     /// Not inlined, so that the block is written once, into the caller's own place for it.
     #[inline(never)]
     fn alloc_for(&self, len: usize, home: Option<&Stream>) -> Result<Block<M>> {
-        // It has none of the pinned memory, and its parent would hand the same shared memory out again.
-        if M::HOST_VISIBLE && self.arena.birth.is_inherited() {
-            return Err(crate::Error::Invalid(
-                "a forked child can't allocate from its parent's pool".into(),
-            ));
-        }
+        self.arena.check_process()?;
         let ordered = home.filter(|_| !M::HOST_VISIBLE);
         if home.is_none_or(|stream| *stream.device() == self.arena.device)
             && let Some(claim) = self.arena.alloc_quickly(len, home, ordered)
@@ -137,6 +136,7 @@ impl<M: Memory> Pool<M> {
         if addr == 0 {
             return self.alloc(0);
         }
+        self.arena.check_process()?;
         let claim = lock(&self.arena.raw).remove(&addr);
         claim.map(Block::new).ok_or_else(|| self.arena.lock().bad_address(addr))
     }
@@ -150,7 +150,7 @@ impl<M: Memory> Pool<M> {
 
     /// The stretches of memory that the blocks lie in now, from the lowest up.
     pub fn regions(&self) -> Vec<Region> {
-        self.arena.lock().regions()
+        self.arena.lock_if_ours().map(|books| books.regions()).unwrap_or_default()
     }
 
     /// The pool's figures now.
@@ -160,14 +160,17 @@ impl<M: Memory> Pool<M> {
 
     /// Sets the peaks in the [`Stats`] to the present figures.
     pub fn reset_peaks(&self) {
-        let stats = &mut self.arena.lock().stats;
+        let Some(mut books) = self.arena.lock_if_ours() else { return };
+        let stats = &mut books.stats;
         (stats.peak, stats.peak_blocks, stats.peak_capacity) =
             (stats.used, stats.blocks, stats.capacity);
     }
 
     /// The regions and blocks now, and their history if the pool is recording.
     pub fn snapshot(&self) -> Snapshot {
-        let books = self.arena.lock();
+        let Some(books) = self.arena.lock_if_ours() else {
+            return Snapshot { regions: vec![], blocks: vec![], history: Recording::default() };
+        };
         let regions = books.regions().into_iter().map(|region| region.range).collect();
         let history =
             books.recording.clone().unwrap_or_else(|| Recording::from_blocks(books.blocks()));
@@ -177,13 +180,13 @@ impl<M: Memory> Pool<M> {
     /// Starts to record each allocation and free, at 32 bytes apiece, in place of any earlier
     /// recording. The blocks that are alive count as allocated now.
     pub fn start_recording(&self) {
-        let mut books = self.arena.lock();
+        let Some(mut books) = self.arena.lock_if_ours() else { return };
         books.recording = Some(Recording::from_blocks(books.blocks()));
     }
 
     /// Ends the recording, if there is one. The blocks that are alive count as freed now.
     pub fn stop_recording(&self) -> Option<Trace> {
-        let recording = self.arena.lock().recording.take();
+        let recording = self.arena.lock_if_ours()?.recording.take();
         recording.map(Recording::into_trace)
     }
 }
@@ -191,6 +194,12 @@ impl<M: Memory> Pool<M> {
 impl<M> Clone for Pool<M> {
     fn clone(&self) -> Self {
         Self { arena: self.arena.clone(), kind: PhantomData }
+    }
+}
+
+impl<M> Drop for Pool<M> {
+    fn drop(&mut self) {
+        self.arena.leak_if_inherited();
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use device_backend::testing::in_own_process;
-use tiered_storage::{BufferId, Error, Policy, Result, Tier};
+use tiered_storage::{BufferId, Error, Policy, Result, State, Tier};
 
 use crate::fixture::{Fixture, MIB, Outcome};
 
@@ -75,7 +75,8 @@ impl Policy for Stalling {
 }
 
 #[test]
-fn a_forked_child_drops_its_handles_though_another_thread_had_the_store_locked() -> Outcome {
+fn a_forked_child_reads_and_drops_its_handles_though_another_thread_had_the_store_locked() -> Outcome
+{
     if !in_own_process(|_| {}) {
         return Ok(());
     }
@@ -85,7 +86,15 @@ fn a_forked_child_drops_its_handles_though_another_thread_had_the_store_locked()
     let held = thread::scope(|scope| {
         scope.spawn(|| [2, 3].map(|seed| it.filled(2 * MIB, seed)));
         MEETING.wait();
-        let (held, status) = in_a_child((it.store.clone(), spilled, leased, guards), drop);
+        let (held, status) = in_a_child((it.store.clone(), spilled, leased, guards), |held| {
+            let (store, spilled, leased, _) = &held;
+            assert_eq!(store.stats().used(Tier::Device), 0);
+            assert_eq!((leased.state(), leased.stable_ptr()), (State::default(), None));
+            assert!(format!("{held:?}").contains("Store"));
+            assert_refused(spilled.swap(leased).wait());
+            assert_refused(store.build_buffer(1).stable().build());
+            assert_refused(store.save(it.dir.path().join("saved")).write().wait());
+        });
         MEETING.wait();
         assert_eq!(status, 0);
         held

@@ -3,12 +3,13 @@
 mod resolver;
 mod table;
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::sync::Arc;
 
 use device_backend::{Device, DevicePtr};
 use shm_core::{Mapped, Segment};
 
+use super::block::Claim;
 use super::memory::{Allocation, Backing, Kind};
 use super::{Block, Memory, Pool, PoolBuilder};
 use crate::{Error, Result};
@@ -35,9 +36,21 @@ impl Kind for SharedMemory {
 }
 
 /// One region of a shared pool.
-struct Shared(Mapped);
+pub(super) struct Shared(Mapped);
 
 impl Shared {
+    /// `None` for an empty block, and at no cost for another kind of memory.
+    #[inline]
+    pub(super) fn behind<M: Memory>(claim: &Claim) -> Option<Arc<Self>> {
+        if TypeId::of::<M>() != TypeId::of::<SharedMemory>() {
+            return None;
+        }
+        claim.note()?;
+        let backing: Arc<dyn Any + Send + Sync> =
+            claim.arena.lock().part_at(claim.addr)?.backing.clone()?;
+        backing.downcast().ok()
+    }
+
     fn over(segment: &Segment, device: &Device) -> Result<Allocation> {
         let mapped = segment.register(device)?;
         let start = Table(segment).format()?;
@@ -76,8 +89,7 @@ impl Pool<SharedMemory> {
     /// Each region is a named segment, a 64th larger than its capacity, which any process of this
     /// user can find from a [`BlockHandle`].
     ///
-    /// A forked child's drops change nothing for its parent. If another thread was inside the pool at
-    /// the fork, its lock stays held in the child, which must then leave inherited blocks alone.
+    /// A forked child can read and write the blocks that it has inherited.
     pub fn shared(device: &Device) -> PoolBuilder<SharedMemory> {
         PoolBuilder::new(device)
     }
@@ -95,7 +107,7 @@ impl PoolBuilder<SharedMemory> {
 impl Block<SharedMemory> {
     /// A plain value by which another process finds these bytes, until the block is dropped.
     pub fn export(&self) -> Result<BlockHandle> {
-        let Some((note, shared)) = self.claim.note().zip(self.shared()) else {
+        let Some((note, shared)) = self.claim.note().zip(self.shared.as_ref()) else {
             return Ok(BlockHandle::EMPTY);
         };
         let (table, offset) = (Table(shared.0.segment()), shared.offset_of(self.claim.addr));
@@ -136,15 +148,7 @@ impl Block<SharedMemory> {
         copy: impl FnOnce(&Segment, usize) -> shm_core::Result<()>,
     ) -> Result<()> {
         table::check_bounds(offset, len, self.len())?;
-        let Some(shared) = self.shared() else { return Ok(()) };
+        let Some(shared) = &self.shared else { return Ok(()) };
         Ok(copy(shared.0.segment(), shared.offset_of(self.claim.addr) + offset)?)
-    }
-
-    /// `None` for an empty block.
-    fn shared(&self) -> Option<Arc<Shared>> {
-        self.claim.note()?;
-        let backing: Arc<dyn Any + Send + Sync> =
-            self.claim.arena.lock().part_at(self.claim.addr)?.backing.clone()?;
-        backing.downcast().ok()
     }
 }

@@ -1,9 +1,11 @@
 //! The peer's side of a shared pool.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
+use std::thread;
 use std::time::Duration;
 
+use device_backend::Birth;
 use shm_core::Segment;
 
 use super::table::{BlockHandle, Table, check_bounds};
@@ -15,22 +17,44 @@ use crate::{Error, Result};
 /// It keeps the segments that it has attached to, so keep one and use it for every handle. One whose
 /// pool has let go of it, or has died, is dropped when the next is attached. One that was
 /// [added](Self::add) stays for as long as the resolver does.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Resolver {
-    /// Each with whether it was added.
-    segments: Mutex<HashMap<u128, (Segment, bool)>>,
+    segments: Mutex<Segments>,
+    birth: Birth,
+}
+
+/// By their ids, each with whether it was added.
+type Segments = HashMap<u128, (Segment, bool)>;
+
+impl Default for Resolver {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl Resolver {
     /// One that knows no segment yet.
     pub fn new() -> Self {
-        Self::default()
+        Self { segments: Mutex::default(), birth: Birth::now() }
+    }
+
+    /// `None` in a forked child if the lock stays held, since its holder is then the parent's
+    /// thread. The child attaches anew for each handle.
+    pub(in crate::pool) fn known(&self) -> Option<MutexGuard<'_, Segments>> {
+        /// Long enough to outwait a thread of the child's own.
+        const TRIES: usize = 1000;
+        if !self.birth.is_inherited() {
+            return Some(lock(&self.segments));
+        }
+        (0..TRIES).find_map(|_| self.segments.try_lock().map_err(|_| thread::yield_now()).ok())
     }
 
     /// Makes known a segment that a pool was laid [over](crate::PoolBuilder::over), which can't be
     /// found by its handles alone.
     pub fn add(&self, segment: Segment) {
-        lock(&self.segments).insert(segment.id(), (segment, true));
+        if let Some(mut known) = self.known() {
+            known.insert(segment.id(), (segment, true));
+        }
     }
 
     /// The block that `handle` names, or [`Error::Stale`] if it has been dropped.
@@ -38,7 +62,7 @@ impl Resolver {
         if handle == BlockHandle::EMPTY {
             return Ok(SharedView { segment: None, handle });
         }
-        let known = lock(&self.segments).get(&handle.segment).map(|known| known.0.clone());
+        let known = self.known().and_then(|known| Some(known.get(&handle.segment)?.0.clone()));
         let view =
             SharedView { segment: Some(known.map_or_else(|| self.attach(&handle), Ok)?), handle };
         view.confirm().map(|()| view)
@@ -47,13 +71,17 @@ impl Resolver {
     fn attach(&self, handle: &BlockHandle) -> Result<Segment> {
         let is_wanted =
             |it: &Segment| Table(it).is_in_use() && it.is_creator_alive().unwrap_or(true);
-        lock(&self.segments).retain(|_, (known, was_added)| *was_added || is_wanted(known));
+        if let Some(mut known) = self.known() {
+            known.retain(|_, (segment, was_added)| *was_added || is_wanted(segment));
+        }
         let segment = match Segment::attach(&format!("{:032x}", handle.segment), Duration::ZERO) {
             Ok(segment) if is_wanted(&segment) => segment,
             Ok(_) | Err(shm_core::Error::NotFound { .. }) => return Err(stale(handle)),
             Err(error) => return Err(error.into()),
         };
-        lock(&self.segments).entry(handle.segment).or_insert_with(|| (segment.clone(), false));
+        if let Some(mut known) = self.known() {
+            known.entry(handle.segment).or_insert_with(|| (segment.clone(), false));
+        }
         Ok(segment)
     }
 }
