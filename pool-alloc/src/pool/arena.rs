@@ -85,6 +85,7 @@ impl Arena {
 
     fn try_alloc(&self, len: u64, stream: Option<&Stream>) -> Option<Extent> {
         let mut books = self.lock();
+        books.take_back_written();
         let extent = books.best_fit(len)?;
         if books.is_contended(&extent, stream) {
             return self.alloc_contended(books, extent, len, stream);

@@ -27,6 +27,8 @@ pub(super) struct Books {
     pub(super) notes: Vec<Note>,
     /// A hole is split only for a request of at most this share of it.
     pub(super) split_share: Option<f64>,
+    /// Dropped blocks that a peer was writing to. They count as blocks until that has ended.
+    pub(super) written: Vec<Extent>,
     pub(super) recording: Option<Recording>,
     /// All but the largest hole.
     pub(super) stats: Stats,
@@ -90,16 +92,46 @@ impl Books {
 
     #[inline(always)]
     pub(super) fn take_back(&mut self, extent: Extent) {
-        self.stats.blocks -= 1;
         if extent.is_empty() {
+            self.stats.blocks -= 1;
             return;
         }
         let note = &mut self.notes[extent.index()];
         note.label = None;
         if std::mem::take(&mut note.export) != 0 {
-            let backing = self.part_at(extent.offset()).and_then(|part| part.backing.as_ref());
-            backing.into_iter().for_each(|backing| backing.revoke(extent.offset()));
+            return self.take_back_exported(extent);
         }
+        self.release(extent);
+    }
+
+    #[inline(never)]
+    fn take_back_exported(&mut self, extent: Extent) {
+        self.take_back_written();
+        if self.backing_at(&extent).is_some_and(|backing| backing.revoke(extent.offset())) {
+            self.written.push(extent);
+        } else {
+            self.release(extent);
+        }
+    }
+
+    /// Frees the dropped blocks whose peers have stopped writing.
+    pub(super) fn take_back_written(&mut self) {
+        for extent in std::mem::take(&mut self.written) {
+            if self.backing_at(&extent).is_some_and(|it| it.is_written(extent.offset())) {
+                self.written.push(extent);
+            } else {
+                self.release(extent);
+            }
+        }
+    }
+
+    fn backing_at(&self, extent: &Extent) -> Option<&dyn Backing> {
+        self.part_at(extent.offset())?.backing.as_deref()
+    }
+
+    #[inline(always)]
+    fn release(&mut self, extent: Extent) {
+        self.stats.blocks -= 1;
         if let Some(recording) = &mut self.recording {
             recording.freed(extent.offset(), extent.len());
         }

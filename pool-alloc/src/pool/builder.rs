@@ -137,8 +137,17 @@ impl<M: Memory> PoolBuilder<M> {
         let growth = Growth { step: round(step.max(1)), source };
 
         let (lanes, parts, notes) = (Lanes::default(), BTreeMap::new(), Vec::new());
-        let books =
-            Books { layout, lanes, parts, changes: 0, notes, split_share, recording: None, stats };
+        let books = Books {
+            layout,
+            lanes,
+            parts,
+            changes: 0,
+            notes,
+            split_share,
+            recording: None,
+            written: Vec::new(),
+            stats,
+        };
         let mut arena = Arena::new(device, books, hook);
         if let Some(allocation) = supplied {
             arena.adopt(allocation?, u64::MAX, false)?;

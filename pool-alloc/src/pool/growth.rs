@@ -161,6 +161,7 @@ impl Arena {
         {
             let Some(mut books) = self.lock_if_ours() else { return 0 };
             let books = &mut *books;
+            books.take_back_written();
             for range in
                 books.parts.values().filter(|part| part.can_trim).map(|part| &part.region.range)
             {

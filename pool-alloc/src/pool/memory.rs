@@ -18,8 +18,16 @@ impl Memory for PinnedMemory {}
 
 /// What keeps an allocation's addresses valid.
 pub(super) trait Backing: Any + Send + Sync {
-    /// The block at this address was exported, and is being freed. The pool is locked.
-    fn revoke(&self, _addr: u64) {}
+    /// The block at this address was exported, and is being freed. The pool is locked. Says
+    /// whether a peer is still writing to it.
+    fn revoke(&self, _addr: u64) -> bool {
+        false
+    }
+
+    /// Whether that write is still under way.
+    fn is_written(&self, _addr: u64) -> bool {
+        false
+    }
 }
 
 impl Backing for DeviceMemory {}

@@ -71,8 +71,12 @@ impl Shared {
 }
 
 impl Backing for Shared {
-    fn revoke(&self, addr: u64) {
-        self.own_table().into_iter().for_each(|table| table.revoke(self.offset_of(addr)));
+    fn revoke(&self, addr: u64) -> bool {
+        self.own_table().is_some_and(|table| table.revoke(self.offset_of(addr)))
+    }
+
+    fn is_written(&self, addr: u64) -> bool {
+        self.own_table().is_some_and(|table| table.is_written(self.offset_of(addr)))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use device_backend::Birth;
 use shm_core::Segment;
 
-use super::table::{BlockHandle, Table, check_bounds};
+use super::table::{BlockHandle, Table, Writing, check_bounds};
 use crate::pool::arena::lock;
 use crate::{Error, Result};
 
@@ -117,14 +117,22 @@ impl SharedView {
 
     /// Copies `from` to the bytes at `offset`, unless the block has been dropped.
     ///
-    /// The owner must keep the block until this has returned. If it doesn't, the result is
-    /// [`Error::Stale`], but some bytes may have reached the memory's next owner.
+    /// If the block is dropped meanwhile, the result is [`Error::Stale`], and its memory gets no new
+    /// owner until the copy has ended.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        let _writing = self.begin_write()?;
         self.access(offset, from.len(), |segment, at| segment.write(at, from))
     }
 
+    /// `None` for an empty block.
+    fn begin_write(&self) -> Result<Option<Writing<'_>>> {
+        let begin = |it| Table(it).begin_write(&self.handle).ok_or_else(|| stale(&self.handle));
+        self.segment.as_ref().map(begin).transpose()
+    }
+
     /// The segment that the block lies in, and its offset there: for atomics, raw access, and
-    /// registering with a device. An empty block has none.
+    /// registering with a device. An empty block has none. The owner must keep the block for as long
+    /// as you write to it that way.
     pub fn place(&self) -> Option<(&Segment, usize)> {
         Some((self.segment.as_ref()?, self.handle.offset))
     }
@@ -145,5 +153,54 @@ impl SharedView {
         self.confirm()?;
         self.place().map_or(Ok(()), |(segment, start)| copy(segment, start + offset))?;
         self.confirm()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use device_backend::{Device, testing::in_own_process};
+
+    use super::*;
+    use crate::Pool;
+
+    #[test]
+    fn a_block_that_is_dropped_under_a_write_has_no_new_owner_until_that_ends() -> Result<()> {
+        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+        let block = pool.alloc(4096)?;
+        let view = Resolver::new().resolve(block.export()?)?;
+        let writing = view.begin_write()?;
+        assert_eq!(block.export()?, view.handle);
+        drop(block);
+        assert!(matches!(pool.alloc(1), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(view.write(0, &[1]), Err(Error::Stale { .. })));
+        drop(writing);
+        assert_eq!(pool.alloc(4096)?.len(), 4096);
+        Ok(())
+    }
+
+    #[test]
+    fn a_writer_that_dies_does_not_keep_the_block() -> Result<()> {
+        if !in_own_process(|_| {}) {
+            return Ok(());
+        }
+        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+        let block = pool.alloc(4096)?;
+        let (handle, mut status) = (block.export()?, -1);
+        // SAFETY: no other thread holds a lock that the child takes.
+        unsafe {
+            match libc::fork() {
+                0 => {
+                    let view = Resolver::new().resolve(handle);
+                    libc::_exit(
+                        view.iter().all(|it| it.begin_write().map(std::mem::forget).is_ok()).into(),
+                    )
+                }
+                child => libc::waitpid(child, &raw mut status, 0),
+            }
+        };
+        drop(block);
+        assert_eq!((libc::WEXITSTATUS(status), pool.stats().used()), (1, 4096));
+        assert_eq!(pool.alloc(4096)?.len(), 4096);
+        Ok(())
     }
 }

@@ -4,22 +4,38 @@
 //! |---|---|
 //! | 0 | The magic number with the version, or zero once the pool has let go of the segment |
 //! | 8 | The last serial number that was given to a handle |
-//! | 64 | A word for each [`GRAIN`] bytes of the segment: the stamp of the exported block that starts there, or zero |
+//! | 64 | A word for each [`GRAIN`] bytes of the segment: the stamp of the exported block that starts there, or zero. Its low 16 bits count the writes under way |
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 use shm_core::Segment;
 
 use crate::{Error, Result};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"mlpool\x00\x01");
+const MAGIC: u64 = u64::from_le_bytes(*b"mlpool\x00\x02");
 /// Starts a handle's bytes. Its last byte is their layout's version.
 const HANDLE_MAGIC: [u8; 8] = *b"mlblock\x01";
 const HANDLE_LEN: usize = 48;
 const SERIAL: usize = 8;
 const STAMPS: usize = 64;
 pub(super) const GRAIN: usize = 512;
+/// The bits of a stamp's word that count writes.
+const WRITES: u64 = 0xffff;
+
+/// This process's writes under way, to any segment.
+static OWN_WRITES: AtomicUsize = AtomicUsize::new(0);
+
+/// Keeps a block's memory from its next owner.
+pub(super) struct Writing<'a>(&'a AtomicU64);
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        // The owner clears the count of a writer that it takes for dead.
+        let _ = self.0.fetch_update(SeqCst, SeqCst, |word| (word & WRITES != 0).then(|| word - 1));
+        OWN_WRITES.fetch_sub(1, SeqCst);
+    }
+}
 
 /// Names an exported block of a shared pool, in any process on the same host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,13 +80,14 @@ impl BlockHandle {
 
     /// Never zero. It covers the length too, so a handle can't reach past its block.
     fn stamp(&self) -> u64 {
-        (self.serial.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ (self.len as u64) << 1) | 1
+        let mix = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        mix(mix(self.serial).rotate_left(32) ^ self.len as u64) & !WRITES | (WRITES + 1)
     }
 }
 
 pub(super) struct Table<'a>(pub(super) &'a Segment);
 
-impl Table<'_> {
+impl<'a> Table<'a> {
     /// How long a segment must be to have `len` bytes behind its table.
     pub(super) fn segment_len(len: usize) -> usize {
         let rest = len.saturating_add(STAMPS + 2 * GRAIN);
@@ -105,14 +122,29 @@ impl Table<'_> {
 
     pub(super) fn publish(&self, offset: usize, len: usize, serial: u64) -> Result<BlockHandle> {
         let handle = BlockHandle { segment: self.0.id(), offset, len, serial };
-        self.stamp_at(offset)?.store(handle.stamp(), SeqCst);
+        self.stamp_at(offset)?.fetch_or(handle.stamp(), SeqCst);
         Ok(handle)
     }
 
-    pub(super) fn revoke(&self, offset: usize) {
-        self.stamp_at(offset).into_iter().for_each(|stamp| stamp.store(0, SeqCst));
+    /// Says whether a write is still under way. None begins after this.
+    pub(super) fn revoke(&self, offset: usize) -> bool {
+        let word = self.stamp_at(offset).map_or(0, |stamp| stamp.fetch_and(WRITES, SeqCst));
         // Whoever sees a byte of the next owner's then sees this too.
         fence(SeqCst);
+        word & WRITES != 0
+    }
+
+    /// Whether a write to a revoked block is still under way. One whose process has died is known
+    /// to be over once the segment has no other holder.
+    pub(super) fn is_written(&self, offset: usize) -> bool {
+        let Ok(word) = self.stamp_at(offset) else { return false };
+        if word.load(SeqCst) != 0
+            && OWN_WRITES.load(SeqCst) == 0
+            && self.0.holders().is_ok_and(|holders| holders <= 1)
+        {
+            word.store(0, SeqCst);
+        }
+        word.load(SeqCst) != 0
     }
 
     /// Whether the block is still alive, after every access that this thread has made so far.
@@ -121,10 +153,21 @@ impl Table<'_> {
         self.is_in_use()
             && handle.offset.is_multiple_of(GRAIN)
             && check_bounds(handle.offset, handle.len, self.0.len()).is_ok()
-            && self.stamp_at(handle.offset).is_ok_and(|stamp| stamp.load(SeqCst) == handle.stamp())
+            && self
+                .stamp_at(handle.offset)
+                .is_ok_and(|stamp| stamp.load(SeqCst) & !WRITES == handle.stamp())
     }
 
-    fn stamp_at(&self, offset: usize) -> Result<&AtomicU64> {
+    /// `None` if the block has been dropped.
+    pub(super) fn begin_write(&self, handle: &BlockHandle) -> Option<Writing<'a>> {
+        let word = self.stamp_at(handle.offset).ok()?;
+        OWN_WRITES.fetch_add(1, SeqCst);
+        let count = |word: u64| word.checked_add(1).filter(|it| it & !WRITES == handle.stamp());
+        let counted = word.fetch_update(SeqCst, SeqCst, count);
+        counted.inspect_err(|_| _ = OWN_WRITES.fetch_sub(1, SeqCst)).ok().map(|_| Writing(word))
+    }
+
+    fn stamp_at(&self, offset: usize) -> Result<&'a AtomicU64> {
         Ok(self.0.atomic_u64(STAMPS + offset / GRAIN * 8)?)
     }
 }
