@@ -8,9 +8,14 @@ use std::{
     sync::{MutexGuard, Once},
 };
 
-use crate::{driver_lock, flights, reclaim};
+use crate::{driver_lock, flights, reclaim, registrations};
 
-type Held = (flights::Paused, reclaim::Paused, MutexGuard<'static, driver_lock::Holder>);
+type Held = (
+    flights::Paused,
+    reclaim::Paused,
+    MutexGuard<'static, driver_lock::Holder>,
+    MutexGuard<'static, registrations::Ranges>,
+);
 
 thread_local! {
     /// Held across a fork, so that the child finds them whole.
@@ -28,7 +33,12 @@ pub(crate) fn watch() {
 
 extern "C" fn before() {
     let _ = FORKING.try_with(|held| {
-        held.replace(Some((flights::pause(), reclaim::pause(), driver_lock::holder())))
+        held.replace(Some((
+            flights::pause(),
+            reclaim::pause(),
+            driver_lock::holder(),
+            registrations::pinned(),
+        )))
     });
 }
 
@@ -37,7 +47,7 @@ extern "C" fn parent() {
 }
 
 extern "C" fn child() {
-    if let Ok(Some((flights, frees, mut holder))) = FORKING.try_with(RefCell::take) {
+    if let Ok(Some((flights, frees, mut holder, _pinned))) = FORKING.try_with(RefCell::take) {
         flights.forget();
         frees.forget();
         holder.forget_other_threads();

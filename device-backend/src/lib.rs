@@ -76,6 +76,7 @@ mod pending;
 mod pinned;
 mod reclaim;
 mod reduce;
+mod registrations;
 mod reservation;
 #[cfg(feature = "rocm")]
 mod rocm;
@@ -114,6 +115,8 @@ pub use pending::{Completer, Pending};
 pub use pinned::{PinnedMemory, Registered, Registration};
 pub use reclaim::{drop_later, freeing_later};
 pub use reduce::Reduction;
+#[doc(hidden)]
+pub use registrations::is_registered;
 pub use reservation::Reservation;
 pub use size::{ByteSize, ParseSizeError};
 pub use spans::SpanCopy;

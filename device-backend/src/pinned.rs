@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     ptr::NonNull,
     slice,
 };
@@ -12,6 +12,7 @@ use crate::{
     driver_lock::{self, Guard},
     flights,
     mapping::Mapping,
+    registrations,
 };
 
 /// A registered range, and the owner that keeps it mapped.
@@ -47,6 +48,7 @@ impl<T: Send + 'static> Pin<T> {
             let _guard = driver_lock::lock();
             // SAFETY: the owner is kept until `undo` has unregistered the range.
             unsafe { device.backend().register(host, len) }
+                .inspect(|_| registrations::add(addresses(host, len)))
         };
         match registered {
             Ok(device_ptr) => Ok(Self { device: device.clone(), host, len, device_ptr, owner }),
@@ -61,12 +63,17 @@ impl<T: Send + 'static> Pin<T> {
         if self.len > 0 {
             // SAFETY: registered in `new`. A transfer would still own the memory.
             unsafe { self.device.backend().unregister(self.host) }?;
+            registrations::remove(addresses(self.host, self.len));
         }
         // The owner's destructor is the user's code.
         drop(guard);
         // SAFETY: the box from `new`, whose range is no longer used.
         Ok(*unsafe { Box::from_raw(self.owner.as_ptr()) })
     }
+}
+
+fn addresses(host: NonNull<u8>, len: usize) -> Range<usize> {
+    host.addr().get()..host.addr().get() + len
 }
 
 /// The caller's host memory, pinned for as long as this value lives. It derefs to the bytes.

@@ -209,6 +209,9 @@ impl Heap {
     }
 
     /// Where those addresses lie in this rank's share, if they are in one of its buffers.
+    ///
+    /// Those that are registered with a device count as ordinary memory, which peers never write,
+    /// since they couldn't be [withdrawn](Self::withdraw).
     pub(crate) fn locate(&self, bytes: &Range<usize>) -> Option<usize> {
         if self.bytes() == 0 {
             return None;
@@ -216,7 +219,8 @@ impl Heap {
         let books = self.books();
         let (start, region) = books.regions.range(..=bytes.start).next_back()?;
         let offset = usize::try_from(region.extent.offset()).ok()? + (bytes.start - start);
-        (bytes.end <= region.mapping.addresses().end).then_some(offset)
+        let is_inside = bytes.end <= region.mapping.addresses().end;
+        (is_inside && !device_backend::is_registered(bytes)).then_some(offset)
     }
 
     /// Takes bytes out of the peers' reach for good. Their values are unspecified afterwards.

@@ -78,3 +78,19 @@ fn a_buffer_past_the_cgroups_limit_is_refused() {
         group.alloc::<u8>(80 * MIB).unwrap();
     }
 }
+
+/// A failed call replaces the pages that peers could reach, and a device would keep the old ones.
+#[test]
+fn peers_reach_no_buffer_while_it_is_registered_with_a_device() {
+    on_groups(&[2], |mut group| {
+        let (device, mut buffer) = (local_coll::Device::auto().unwrap(), group.alloc(MIB).unwrap());
+        buffer.fill(1u8);
+        let mut registered = device.register(buffer).unwrap();
+        group.all_reduce(&mut registered[..], Op::Sum).unwrap();
+        assert_eq!(group.stats().direct_calls(), 0);
+        let mut buffer = registered.into_inner().unwrap();
+        group.all_reduce(&mut buffer[..], Op::Sum).unwrap();
+        assert_eq!(group.stats().direct_calls(), 1);
+        assert!(buffer.iter().all(|&byte| byte == 4));
+    });
+}
