@@ -295,3 +295,18 @@ fn a_split_gives_each_subgroup_the_route_that_its_hosts_need() {
         assert_eq!(ranks, [rank | 1, rank & !1]);
     });
 }
+
+#[test]
+fn a_nan_on_any_rank_survives_a_minimum_and_a_maximum() {
+    on_hosts(&["ab"], |node, mut group| {
+        for op in [Op::Min, Op::Max] {
+            let mut host = [1.0f32; 3];
+            (host[group.rank()], host[2]) = (f32::NAN, group.rank() as f32);
+            let mut data = upload(&node.stream, cast_slice(&host));
+            group.all_reduce(&mut host, op).unwrap();
+            group.on(&node.stream).all_reduce(&mut data, DType::F32, op).unwrap();
+            assert!(host[0].is_nan() && host[1].is_nan() && host[2] == f32::from(op == Op::Max));
+            assert_eq!(download(&node.stream, &data), cast_slice::<_, u8>(&host));
+        }
+    });
+}

@@ -4,7 +4,7 @@ use device_backend::{Address, DevicePtr, Operation};
 
 use super::{super::device::Fold, Network, moves::Round};
 use crate::{
-    DeviceError, Error, Result,
+    DType, DeviceError, Error, Op, Result,
     call::{Call, Fingerprint, Kind},
     device::{Readable, Writable},
     kernels::Stores,
@@ -53,6 +53,13 @@ impl Network {
         let len = if call.kind == Kind::ReduceScatter { output.len() } else { input.len() };
         let job = Job { call, fold, input, output, len };
         self.step(fingerprint)?;
+        // The library's minimum and maximum prefer any number to a NaN, which would hide an overflow.
+        if matches!(fold.op, Op::Min | Op::Max)
+            && matches!(fold.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+        {
+            self.reduce_on_cpu(job)?;
+            return self.step(fingerprint);
+        }
         match self.reduce_in_library(job) {
             // Its first launch has said so, to every rank.
             Err(Error::Device(error @ DeviceError::Unsupported { .. })) => {
