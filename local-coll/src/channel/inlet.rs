@@ -250,7 +250,7 @@ impl End for Inlet {
     fn abandon(&mut self, post: &Post) -> bool {
         (self.copying, self.import) = (None, None);
         let place = self.place.filter(|_| self.received.is_some());
-        place.inspect(|&place| post.ring(place).mark_broken()).is_some()
+        place.inspect(|&place| post.ring(place).mark_broken(true)).is_some()
     }
 
     fn release(&mut self, post: &Post, _: &Name) -> bool {

@@ -266,13 +266,22 @@ impl End for Outlet {
     fn abandon(&mut self, post: &Post) -> bool {
         self.copying = None;
         let Some(place) = self.place.filter(|_| self.sent.is_some()) else { return false };
-        post.ring(place).mark_broken();
+        post.ring(place).mark_broken(false);
         if let Route::Ipc(copier, parts) = std::mem::take(&mut self.route)
             && let Some(Ok(staging)) = copier.staging()
         {
             parts.into_iter().for_each(|(_, part)| _ = lock(&staging.ranges).free(part));
         }
         true
+    }
+
+    fn release_broken(&mut self, post: &Post, name: &Name) -> bool {
+        let is_closed = |&mut place: &mut Place| {
+            let ring = post.ring(place);
+            (ring.is_given_up() || ring.is_broken() && post.member.board.has_gone(name.peer))
+                && post.close(place, &name.bytes, name.peer)
+        };
+        self.place.take_if(is_closed).is_some()
     }
 
     fn release(&mut self, post: &Post, name: &Name) -> bool {

@@ -45,6 +45,11 @@ pub(super) trait End: Default + Send + 'static {
     /// Lets go of the ring, unless that would lose something.
     fn release(&mut self, post: &Post, name: &Name) -> bool;
 
+    /// Lets go of a ring that broke in mid-message, if the peer needs it no more to find that out.
+    fn release_broken(&mut self, _: &Post, _: &Name) -> bool {
+        false
+    }
+
     /// The last handle has gone, and no transfer is under way.
     fn rest(&mut self, _: &Post) {}
 }
@@ -120,9 +125,12 @@ impl<E: End> Port<E> {
         Self { name, state: self.state.clone() }
     }
 
-    /// For a port with no handle left. One that is broken has to stay so.
+    /// For a port with no handle left. One that is broken has to stay so, though its ring can go.
     pub(super) fn release(&self, post: &Post) -> bool {
         let mut state = lock(&self.state);
+        if state.end.release_broken(post, &self.name) {
+            state.broken.get_or_insert(Error::PeerFailed { rank: self.name.peer });
+        }
         state.broken.is_none() && state.end.release(post, &self.name)
     }
 }

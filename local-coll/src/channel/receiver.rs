@@ -8,13 +8,13 @@ use super::{
     memory::{Incoming, Nowhere, OnDevice, Slice},
     port::Endpoint,
 };
-use crate::{DeviceBufferMut, Failed, Pending, Pod, Result, Stream};
+use crate::{DeviceBufferMut, Error, Failed, Pending, Pod, Result, Stream};
 
 /// The receiving end of a channel. Clones share it, and get messages in the order of their calls.
 ///
 /// A receive gives a whole message or an error, after which its memory holds unspecified values. A
 /// message that isn't what it expects, or doesn't fit, is
-/// [`Error::Unexpected`](crate::Error::Unexpected) and stays in the channel. A failure in
+/// [`Error::Unexpected`] and stays in the channel. A failure in
 /// mid-message ends the channel, and any other leaves it as it was. Between hosts,
 /// [less holds](crate::GroupBuilder::rendezvous).
 #[derive(Clone)]
@@ -28,9 +28,9 @@ impl Receiver {
     ///
     /// # Errors
     ///
-    /// [`Error::Unexpected`](crate::Error::Unexpected) if the message isn't what this end expects,
-    /// which leaves it in the channel. [`Error::Timeout`](crate::Error::Timeout) if none comes in
-    /// time, and [`Error::Died`](crate::Error::Died) or [`Error::Left`](crate::Error::Left) if the
+    /// [`Error::Unexpected`] if the message isn't what this end expects,
+    /// which leaves it in the channel. [`Error::Timeout`] if none comes in
+    /// time, and [`Error::Died`] or [`Error::Left`] if the
     /// sender's rank has gone and left none.
     pub fn recv<T: Pod>(&self) -> Result<(TensorSpec, Vec<T>)> {
         self.run(Vec::new(), self.endpoint.timeout)
@@ -50,7 +50,7 @@ impl Receiver {
     /// # Errors
     ///
     /// As for [`recv`](Self::recv). A message that doesn't fit is
-    /// [`Error::Unexpected`](crate::Error::Unexpected) too.
+    /// [`Error::Unexpected`] too.
     pub fn recv_into<T: Pod>(&self, data: &mut [T]) -> Result<TensorSpec> {
         self.run(Slice::new(data), self.endpoint.timeout).map(|(spec, _)| spec)
     }
@@ -104,6 +104,20 @@ impl Receiver {
     /// Waits for the next message, and says what it is. It stays in the channel.
     pub fn peek(&self) -> Result<TensorSpec> {
         self.run(Nowhere(None), self.endpoint.timeout).map(|(spec, _)| spec)
+    }
+
+    /// [`peek`](Self::peek), if a message is waiting. Between hosts nothing is buffered, so it finds
+    /// none.
+    pub fn try_peek(&self) -> Result<Option<TensorSpec>> {
+        self.endpoint.check_process()?;
+        // On the network, a wait that is given up ends the route.
+        if self.endpoint.hub.post()?.is_none() {
+            return Ok(None);
+        }
+        match self.run(Nowhere(None), Duration::ZERO) {
+            Err(Error::Timeout { .. }) => Ok(None),
+            found => found.map(|(spec, _)| Some(spec)),
+        }
     }
 
     /// [`peek`](Self::peek) with no deadline. It sleeps, and fails if the sender dies or leaves.

@@ -2,7 +2,7 @@
 //!
 //! | Offset | Holds | Written by |
 //! |---|---|---|
-//! | 0 | Whether an end has given up in mid-message | Either |
+//! | 0 | Which ends have given up in mid-message | Either |
 //! | 128 | The frames and the bytes that have been taken, and the answer to an offer | The receiver |
 //! | 256 | The IPC handle of an offer, and then the channel's name | The sender |
 //! | 4 KiB | 144 descriptors, each with its frame's number | The sender |
@@ -29,6 +29,7 @@ pub(super) const MAX_KEY: usize = 1024;
 
 const WORD: usize = size_of::<usize>();
 const IS_BROKEN: usize = 0;
+const BY_RECEIVER: usize = 2;
 const TAKEN_FRAMES: usize = 128 / WORD;
 const TAKEN_BYTES: usize = TAKEN_FRAMES + 1;
 const WANTS_IPC: usize = TAKEN_FRAMES + 2;
@@ -115,9 +116,14 @@ impl Ring<'_> {
     }
 
     /// What this end writes from now on, the other doesn't take for a message.
-    pub(super) fn mark_broken(self) {
-        self.0.atomic(IS_BROKEN).store(1, Release);
+    pub(super) fn mark_broken(self, is_receiver: bool) {
+        self.0.atomic(IS_BROKEN).fetch_or(if is_receiver { BY_RECEIVER } else { 1 }, Release);
         fence(SeqCst);
+    }
+
+    /// Whether the receiver has given up, after which it never looks at the ring again.
+    pub(super) fn is_given_up(self) -> bool {
+        self.0.atomic(IS_BROKEN).load(Acquire) & BY_RECEIVER != 0
     }
 
     #[inline]

@@ -112,3 +112,31 @@ fn a_key_over_the_limit_is_refused_until_others_have_been_received() {
         assert_message(recv(LIMIT), 8, LIMIT);
     });
 }
+
+#[test]
+fn keys_that_end_in_mid_message_give_their_rings_back_and_stay_ended() {
+    let shared_kib = || -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    on_groups(&[1], |group| {
+        let (data, before) = (pattern(LARGE, 0), shared_kib());
+        let own = |key: u64| {
+            let key = key.to_string();
+            (group.sender(&key, 0).unwrap(), group.receiver(&key, 0).unwrap())
+        };
+        for (sender, receiver) in (0..600).map(own) {
+            let hasty = sender.with_timeout(std::time::Duration::ZERO);
+            assert_fails!(hasty.send(&bytes(LARGE), &data), Error::Timeout { .. });
+            assert_fails!(receiver.recv::<u8>(), Error::PeerFailed { .. });
+        }
+        assert!(shared_kib() - before < 300 * 512, "most rings are still held");
+        assert_fails!(Host.send(&own(0).0, 8, 0), Error::Ended { .. });
+        assert_fails!(own(0).1.recv::<u8>(), Error::Ended { .. });
+        Host.send(&own(600).0, 8, 1).unwrap();
+        assert_eq!(own(600).1.try_peek().unwrap(), Some(bytes(8)));
+        Host.expect(&own(600).1, 8, 1).unwrap();
+        assert_eq!(own(600).1.try_peek().unwrap(), None);
+    });
+}
