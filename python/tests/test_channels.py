@@ -1,6 +1,8 @@
 import os
 import signal
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -227,3 +229,146 @@ def test_bad_input_is_refused(tmp_path):
     }.items():
         with pytest.raises(memlane.InvalidError, match=words):
             call()
+
+
+def held():
+    """This process's threads, descriptors, mappings and MiB of shared memory."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    mappings = len(Path("/proc/self/maps").read_text().splitlines())
+    shared = int(status["RssShmem"].split()[0]) >> 10
+    return int(status["Threads"]), len(os.listdir("/proc/self/fd")), mappings, shared
+
+
+def ever_new_keys(rank):
+    """Most tokens are dropped, so that their answers are read by no `backward`."""
+    leaf, kept = torch.zeros((), requires_grad=True), []
+    if rank == 0:
+        send(torch.tensor(1), "unread", 1)
+        late = [send(leaf * 1, key, 1) for key in ("late", "mismatched")]
+    else:
+        late = [recv("late", 0)]
+        with pytest.raises(memlane.MismatchError):
+            recv("mismatched", 0, out=torch.ones(2))
+    for number in range(17_000):
+        key = f"request {number}"
+        if rank == 0:
+            token = send(leaf + number, key, 1)
+            if number % 50 == 0:
+                token.backward()
+                kept.append(token)
+        else:
+            found = recv(key, 0)
+            assert found.item() == number
+            if number % 50 == 0:
+                found.backward()
+                kept.append(found)
+    assert held()[3] < 40
+    if rank == 0:
+        send(torch.tensor(2), "unread", 1)
+        sum(late).backward()
+        assert leaf.grad == 340 + 1000 + 10_000
+    else:
+        assert [recv("unread", 0), recv("unread", 0)] == [1, 2]
+        (late[0] * 1000 + recv("mismatched", 0) * 10_000).backward()
+    dist.barrier()
+
+
+def test_more_keys_than_rings_lose_no_message_and_no_gradient(ranks):
+    ranks.run(ever_new_keys)
+
+
+def unwanted_answers(rank):
+    leaf = torch.ones(1, requires_grad=True)
+    for _ in range(400):
+        send(leaf, "x", 1) if rank == 0 else recv("x", 0).sum().backward()
+        dist.barrier()
+    # Leaving waits for each answer, so none may be stuck behind those that nobody has read.
+    if rank == 1:
+        began = time.monotonic()
+        dist.group.WORLD.ends.flush()
+        assert time.monotonic() - began < 10
+    dist.barrier()
+
+
+def test_the_answers_to_dropped_tokens_do_not_pile_up(ranks):
+    ranks.run(unwanted_answers, timeout=20)
+
+
+def ever_new_tags(rank):
+    found = torch.zeros((), dtype=torch.int64)
+    for tag in range(17_000):
+        if rank == 0:
+            dist.isend(torch.tensor(tag), 1, tag=tag).wait()
+        else:
+            dist.irecv(found, None if tag % 100 == 0 else 0, tag=tag).wait()
+            assert found == tag
+        if tag % 100 == 0:
+            dist.barrier()
+    threads, _, _, shared = held()
+    assert threads < 20 and shared < 40
+
+
+def test_more_tags_than_rings(ranks):
+    ranks.run(ever_new_tags)
+
+
+def many_lone_keys(rank, dir):
+    leaf, kept, before = torch.zeros((), requires_grad=True), [], held()
+    # One key stays unanswered and one unread, while all the others come and go.
+    if rank == 0:
+        late = [send(leaf + value, "late", dir=dir) for value in (1, 2)]
+        for value in (3, 4):
+            send(torch.tensor(value), "half read", dir=dir)
+    else:
+        late = [recv("late", dir=dir) for _ in range(2)]
+        assert recv("half read", dir=dir) == 3
+    for number in [*range(200), 0, 1, 0]:
+        if rank == 0:
+            kept.append(send(leaf + number, f"key {number}", dir=dir))
+        else:
+            kept.append(recv(f"key {number}", dir=dir))
+            assert kept[-1] == number
+        kept[-1].backward()
+    threads, descriptors, mappings, _ = (
+        now - then for now, then in zip(held(), before, strict=True)
+    )
+    assert threads < 100 and descriptors < 250 and mappings < 1000, (threads, descriptors, mappings)
+    if rank == 0:
+        sum(late).backward()
+        assert leaf.grad == 203 + 2000
+        send(torch.tensor(5), "half read", dir=dir)
+    else:
+        (sum(late) * 1000).backward()
+        assert [recv("half read", dir=dir) for _ in range(2)] == [4, 5]
+
+
+def test_lone_keys_are_closed_and_met_again_with_nothing_lost(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.alone(many_lone_keys, tmp_path)
+
+
+def at_home(rank, home):
+    with mock.patch.dict(os.environ, HOME=str(home)):
+        if rank == 0:
+            return send(torch.tensor(7), "x", dir="~/meet", timeout=20).item()
+        return recv("x", dir=home / "meet", timeout=20).item()
+
+
+def test_a_tilde_is_the_home_folder(ranks, tmp_path):
+    (tmp_path / "meet").mkdir()
+    assert ranks.alone(at_home, tmp_path) == [0, 7]
+
+
+def no_threads(rank):
+    refusal = RuntimeError("can't start new thread")
+    failing = mock.patch("threading.Thread.start", side_effect=refusal)
+    with failing, pytest.raises(memlane.Error, match="thread"):
+        dist.irecv(torch.ones(1))
+    found, sent = torch.ones(1), dist.isend(torch.tensor([5.0]), 1 - rank)
+    dist.recv(found)
+    assert sent.wait() and found == 5
+    dist.barrier()
+
+
+def test_a_thread_that_cannot_start_is_an_error_of_ours(ranks):
+    ranks.run(no_threads)

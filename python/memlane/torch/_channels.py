@@ -1,7 +1,8 @@
 """Keyed `send` and `recv`, which carry type and shape, and which autograd passes through."""
 
+import functools
 import os
-import threading
+import time
 import weakref
 from typing import Any
 
@@ -10,20 +11,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._errors import InvalidError
+from .._errors import Error, InvalidError
 from .._native import Inlet, Outlet
 from . import _distributed_tensors as tensors
-from ._channels_ends import Ends, Receiving, Sending
+from ._channels_ends import Ends, Receiving, Sending, has_ended
+from ._channels_table import Name, Room
 from ._devices import DeviceLike, resolve
 from ._distributed import ProcessGroup
 
 Dir = str | os.PathLike[str]
 
 _LONE_TIMEOUT = 300.0
+_LONE_ROOM = Room(new=32, regular=96)
 
 # By process, since a forked child makes its own.
 _lone: dict[int, Ends] = {}
-_opening = threading.Lock()
 
 
 def send(
@@ -45,16 +47,23 @@ def send(
     requires a gradient, its `backward()` waits for that and carries on from the tensor.
     """
     tensors.check([tensor], [])
-    ends, name, native = _route(key, dst, group, dir)
-    with _opening:
-        if name not in ends.sending:
-            outlet = Outlet(key, dir) if native is None else native.outlet(*name)
-            ends.sending[name] = Sending(outlet)
-        end = ends.sending[name]
+    ends, name, native, room = _route(key, dst, group, dir)
     limit = _limit(ends, timeout)
     wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    with ends.renewing(name, is_sending=True):
+
+    def make() -> Sending:
+        outlet = Outlet(*_lone_place(name)) if native is None else native.outlet(*name)
+        return Sending(outlet, native is None)
+
+    end = ends.sending.take(name, make, room, limit)
+    try:
         ticket = end.send(tensor, wants_gradient, limit)
+    except Error as error:
+        if native is None and has_ended(error):
+            ends.sending.discard(name, end)
+        raise
+    finally:
+        end.calls.pop()
     if not ticket:
         return torch.zeros((), device="cpu")
     token: Tensor = _Sent.apply(tensor, _Claim(end, ticket, limit))
@@ -85,23 +94,32 @@ def recv(
         place = resolve(torch.get_default_device() if device is None else device)
     else:
         place = tensors.check([], [out])
-    ends, name, native = _route(key, src, group, dir)
-    with _opening:
-        if name not in ends.receiving:
-            inlet = Inlet(key, dir) if native is None else native.inlet(*name)
-            ends.receiving[name] = Receiving(inlet)
-        end = ends.receiving[name]
-    limit, stream = _limit(ends, timeout), tensors.stream_on(place)
-    with ends.renewing(name, is_sending=False), end.turns.take(limit) as left:
-        ticket, dtype, shape = end.inlet.peek(left)
-        if out is None:
-            data = torch.empty(shape, dtype=getattr(torch, str(dtype)), device=place)
-        else:
-            data = tensors.writable(out)
-        # A message that has begun gets the usual time, or a short poll could break the channel.
-        rest = max(limit, ends.timeout)
-        end.inlet.recv(tensors.memory(data), str(data.dtype), data.shape, stream, rest)
-    debt = _Debt(end, ticket, ends.timeout) if ticket else None
+    ends, name, native, room = _route(key, src, group, dir)
+    limit = left = _limit(ends, timeout)
+    began = time.monotonic()
+
+    def make() -> Receiving:
+        inlet = Inlet(*_lone_place(name)) if native is None else native.inlet(*name)
+        return Receiving(inlet, native is None)
+
+    while True:
+        end = ends.receiving.take(name, make, room, limit)
+        try:
+            # A message that has begun gets the usual time, or a short poll could break the channel.
+            message = _next_message(end, out, place, left, max(limit, ends.timeout))
+            if message is not None:
+                data, ticket = message
+                debt = _Debt(end, ticket, ends.timeout) if ticket else None
+                break
+        except Error as error:
+            if native is None and has_ended(error):
+                ends.receiving.discard(name, end)
+            raise
+        finally:
+            end.calls.pop()
+        # The lone sender has closed the key, and opens it again if it has more.
+        ends.receiving.discard(name, end)
+        left = max(0, limit - time.monotonic() + began)
     if out is not None:
         tensors.write(out, data)
         # So that a graph which has saved the old values refuses to use the new ones.
@@ -114,10 +132,38 @@ def recv(
     return received
 
 
+def _next_message(
+    end: Receiving, out: Tensor | None, place: torch.device, patience: float, timeout: float
+) -> tuple[Tensor, int] | None:
+    """Its data and its ticket, or `None` if the sender has closed the channel."""
+    with end.turns.take(patience) as left:
+        if failure := end.failure:
+            end.failure = None
+            raise failure
+        if end.is_over:
+            return None
+        ticket, dtype, shape = end.inlet.peek(left)
+        if dtype is None:
+            end.end()
+            return None
+        if out is None:
+            data = torch.empty(shape, dtype=getattr(torch, dtype), device=place)
+        else:
+            data = tensors.writable(out)
+        stream = tensors.stream_on(place)
+        end.inlet.recv(tensors.memory(data), str(data.dtype), data.shape, stream, timeout)
+    return data, ticket
+
+
+def _lone_place(name: Name) -> tuple[str, str | None]:
+    return name[0], None if name[1] is None else str(name[1])
+
+
 def _route(
     key: str, peer: int | None, group: dist.ProcessGroup | None, dir: Dir | None
-) -> tuple[Ends, tuple[str, object], Any]:
-    """Where the channel's ends are kept, its name there, and the native group unless it is lone."""
+) -> tuple[Ends, Name, Any, Room]:
+    """Where the channel's ends are kept, its name there, the native group unless it is lone, and
+    how many ends may stay open."""
     if not isinstance(key, str):
         raise InvalidError(f"a key is a string, not {type(key).__name__}")
     if peer is None:
@@ -125,7 +171,8 @@ def _route(
             raise InvalidError("a channel within a group needs the peer's rank")
         if os.getpid() not in _lone:
             _lone.setdefault(os.getpid(), Ends(_LONE_TIMEOUT))
-        return _lone[os.getpid()], (key, dir and os.path.abspath(dir)), None
+        place = None if dir is None else os.path.abspath(os.path.expanduser(dir))
+        return _lone[os.getpid()], (key, place), None, _LONE_ROOM
     if dir is not None:
         raise InvalidError("`dir` is for lone processes, which have no ranks")
     found: Any = dist.group.WORLD if group is None else group
@@ -134,7 +181,13 @@ def _route(
     ranks = dist.get_process_group_ranks(found)
     if peer not in ranks:
         raise InvalidError(f"rank {peer} isn't in the group, whose ranks are {ranks}")
-    return found.ends, (key, ranks.index(peer)), found._native
+    return found.ends, (key, ranks.index(peer)), found._native, _room(len(ranks))
+
+
+@functools.cache
+def _room(size: int) -> Room:
+    """An open end at any peer holds one of a sender's 16,384 rings, so all ranks share those."""
+    return Room(new=min(64, 2048 // size), regular=min(1024, 4096 // size))
 
 
 def _limit(ends: Ends, timeout: float | None) -> float:
@@ -156,6 +209,7 @@ class _Debt:
 
     def __init__(self, end: Receiving, ticket: int, timeout: float) -> None:
         self._end, self._ticket, self._timeout = end, ticket, timeout
+        end.debts.add(ticket)
         self._unpaid = weakref.finalize(self, _decline, end, ticket, timeout, os.getpid())
         self._unpaid.atexit = False
 
@@ -199,11 +253,3 @@ class _Received(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
         ctx.debt.pay(gradient)
         return None, None, None
-
-
-def _renew_lock() -> None:
-    global _opening
-    _opening = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

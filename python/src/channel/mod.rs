@@ -4,17 +4,20 @@
 //! tensor, in the shape of an empty message of a type that Python has no tensors of. So a tensor with
 //! no ticket is a plain message, which a Rust peer can send or receive. Python's side lets one thread
 //! at a time use an end.
+//!
+//! A lone sender that closes a key declines the ticket zero, by which its receiver tells that from
+//! the sender's exit.
 
 pub(crate) mod tagged;
 
 use std::{
     path::PathBuf,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use device_backend::DType;
-use local_coll::{Channel, Receiver, Sender, TensorSpec};
+use local_coll::{Channel, Error, Receiver, Sender, TensorSpec};
 use pyo3::prelude::*;
 
 use crate::{
@@ -33,6 +36,9 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 const NO_TICKET: usize = 0;
+
+/// A ticket, with its tensor's type and shape.
+type Next = (usize, Option<&'static str>, Vec<usize>);
 
 /// The ticket is the next tensor's, or else is declined: no tensor will come for it.
 fn note(ticket: usize, is_declined: bool) -> Result<TensorSpec> {
@@ -117,7 +123,7 @@ impl Outlet {
         let (spec, sender) =
             (TensorSpec::new(dtype::by_name(dtype)?, &shape)?, self.within(timeout)?);
         // With no deadline, since a tensor that overtook its ticket would pass for an earlier one's.
-        let patient = sender.clone().with_timeout(std::time::Duration::MAX);
+        let patient = sender.clone().with_timeout(Duration::MAX);
         drop(patient.send_async(&note(ticket, false)?, [0u8; 0]));
         Ok(tagged::send(&sender, &spec, owner, data, stream_of(stream)?))
     }
@@ -125,6 +131,20 @@ impl Outlet {
     /// Says that no tensor will come for that ticket, without blocking.
     fn decline(&self, ticket: usize, timeout: f64) -> Result<Transfer> {
         Ok(Transfer::new(self.within(timeout)?.send_async(&note(ticket, true)?, [0u8; 0])))
+    }
+
+    /// Says that this end is about to be dropped, if the channel has room for that at once.
+    fn sign_off(&self) -> Result<bool> {
+        let sender = self.sender.get()?.clone().with_timeout(Duration::ZERO);
+        match sender.send::<u8>(&note(NO_TICKET, true)?, &[]) {
+            Err(Error::Timeout { .. }) => Ok(false),
+            sent => Ok(sent.map(|()| true)?),
+        }
+    }
+
+    /// Whether dropping this end would give a ticket to the wrong tensor.
+    fn holds_ticket(&self) -> bool {
+        self.is_ticket_astray.load(Relaxed)
     }
 
     fn reverse(&self) -> Result<Inlet> {
@@ -143,6 +163,17 @@ impl Inlet {
     pub(crate) fn over(receiver: Receiver) -> Self {
         Self { receiver: Local::new(receiver), ticket: NO_TICKET.into() }
     }
+
+    /// What the next message, of that spec, says. A tensor's ticket is kept, and says nothing yet.
+    fn read(&self, receiver: &Receiver, spec: &TensorSpec) -> Result<Option<Next>> {
+        let Some((ticket, is_declined)) = read_note(spec) else {
+            let name = dtype::describe(spec.dtype())?.0;
+            return Ok(Some((self.ticket.load(Relaxed), Some(name), spec.shape().into())));
+        };
+        receiver.recv_into::<u8>(&mut [])?;
+        self.ticket.store(if is_declined { NO_TICKET } else { ticket }, Relaxed);
+        Ok(is_declined.then(|| (ticket, None, Vec::new())))
+    }
 }
 
 #[pymethods]
@@ -155,28 +186,33 @@ impl Inlet {
 
     /// The next tensor's ticket, type and shape. It stays. A ticket that was declined has no type,
     /// and is given once.
-    fn peek(
-        &self,
-        py: Python<'_>,
-        timeout: f64,
-    ) -> Result<(usize, Option<&'static str>, Vec<usize>)> {
+    fn peek(&self, py: Python<'_>, timeout: f64) -> Result<Next> {
         let (receiver, timeout, began) = (self.receiver.get()?, seconds(timeout)?, Instant::now());
         blocking(py, None, || {
             let mut receiver = receiver.clone().with_timeout(timeout);
             loop {
-                let spec = receiver.peek()?;
-                let Some((ticket, is_declined)) = read_note(&spec) else {
-                    let name = dtype::describe(spec.dtype())?.0;
-                    return Ok((self.ticket.load(Relaxed), Some(name), spec.shape().into()));
-                };
-                receiver.recv_into::<u8>(&mut [])?;
-                self.ticket.store(if is_declined { NO_TICKET } else { ticket }, Relaxed);
-                if is_declined {
-                    return Ok((ticket, None, Vec::new()));
+                if let Some(next) = self.read(&receiver, &receiver.peek()?)? {
+                    return Ok(next);
                 }
                 receiver = receiver.with_timeout(timeout.saturating_sub(began.elapsed()));
             }
         })
+    }
+
+    /// As `peek`, if that needn't wait.
+    fn poll(&self) -> Result<Option<Next>> {
+        let receiver = self.receiver.get()?;
+        while let Some(spec) = receiver.try_peek()? {
+            if let Some(next) = self.read(receiver, &spec)? {
+                return Ok(Some(next));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether dropping this end would part a tensor from its ticket.
+    fn holds_ticket(&self) -> bool {
+        self.ticket.load(Relaxed) != NO_TICKET
     }
 
     /// Takes the tensor that `peek` has found, if it is of that type and shape.
