@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch._ops import OpOverload, OpOverloadPacket
 
 from ._arguments import tensors
@@ -43,6 +44,8 @@ def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torc
 
     The answer is complete only if the function `is_known`.
     """
+    if func is dist.broadcast and _is_root(kwargs):
+        return []
     found = tensors(kwargs.get("out"))
     for target, switch in _writes_of(func):
         if switch is None or not _is_off(switch.of(args, kwargs)):
@@ -55,6 +58,12 @@ def is_known(func: Any) -> bool:
     if isinstance(func, OpOverload | OpOverloadPacket):
         return str(func).startswith(("aten.", "prims.", "c10d.", "_c10d_functional."))
     return not inspect.isfunction(func) or func.__module__.partition(".")[0] == "torch"
+
+
+def _is_root(options: dict[str, Any]) -> bool:
+    if options.get("src") is not None:
+        return bool(options["src"] == dist.get_rank())
+    return options.get("group_src") == dist.get_rank(options.get("group"))
 
 
 def _is_off(switch: object) -> bool:
@@ -109,10 +118,10 @@ def _undeclared(func: Any, name: str, arguments: dict[str, _Argument]) -> Iterat
         return
     is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
-    if is_in_place or (is_collective and "send" not in name):
+    if gathered := arguments.get("gather_list") or arguments.get("gather_tensor"):
+        yield _Write(gathered)
+    elif is_in_place or (is_collective and "send" not in name):
         yield _Write(first)
-    if "gather_list" in arguments:
-        yield _Write(arguments["gather_list"])
     if "inplace" in arguments:
         yield _Write(first, arguments["inplace"])
     if "max_norm" in arguments and "weight" in arguments:
