@@ -23,6 +23,7 @@ mod policies;
 mod refusals;
 mod sandbox;
 mod save;
+mod second_gpu;
 mod spans;
 mod spill;
 mod stable;
