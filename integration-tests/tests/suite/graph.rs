@@ -56,6 +56,10 @@ fn a_graph_captured_before_a_sleep_to_disk_replays_with_the_same_bits() -> Resul
     // SAFETY: the signatures are those of `cuda.h`, and capturing runs nothing.
     let cuda = unsafe {
         let cuda = Library::new("libcuda.so.1")?;
+        // Our calls leave no context on this thread, and the driver's need one.
+        let mut context = ptr::null_mut();
+        call!(cuda, cuDevicePrimaryCtxRetain(&raw mut context => *mut Handle, 0 => c_int));
+        call!(cuda, cuCtxSetCurrent(context => Handle));
         call!(cuda, cuStreamBeginCapture_v2(raw => Handle, RELAXED => c_int));
         stream.copy_spans_raw(&spans)?;
         call!(cuda, cuStreamEndCapture(raw => Handle, &raw mut graph => *mut Handle));

@@ -65,14 +65,11 @@ pub(super) struct Devices {
     may_use_ipc: bool,
 }
 
-impl Default for Devices {
-    fn default() -> Self {
-        // The join has refused a value that means nothing.
-        Self { copiers: Mutex::default(), may_use_ipc: device_ipc::is_allowed().unwrap_or(false) }
-    }
-}
-
 impl Devices {
+    pub(super) fn new(may_use_ipc: bool) -> Self {
+        Self { copiers: Mutex::default(), may_use_ipc }
+    }
+
     /// An import keeps its exporter's memory alive, so those of ranks that have gone must go too.
     pub(super) fn drop_imports(&self, post: &Post) {
         for copier in &*lock(&self.copiers) {

@@ -110,6 +110,11 @@ impl Channel {
         Self { group: self.group.route(route), ..self }
     }
 
+    /// Whether large messages may cross between the devices. See [`GroupBuilder::device_ipc`].
+    pub fn device_ipc(self, enabled: bool) -> Self {
+        Self { group: self.group.device_ipc(enabled), ..self }
+    }
+
     /// The sending end, with a timeout of five minutes.
     pub fn sender(self) -> Result<Sender> {
         Ok(Sender(self.meet(0)?.outlet(1, false, &self.key, DEFAULT_TIMEOUT)))

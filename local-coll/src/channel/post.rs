@@ -83,7 +83,7 @@ impl Post {
         Self {
             shares: (0..member.board.size()).map(|_| OnceLock::new()).collect(),
             rings: MAX_RINGS.min(room.saturating_sub(TABLE_LEN) / STRIDE),
-            devices: Devices::default(),
+            devices: Devices::new(member.settings.device_ipc),
             is_amd: kernels::is_amd(),
             free: Mutex::default(),
             member,

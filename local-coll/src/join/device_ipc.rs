@@ -7,7 +7,7 @@ use crate::{DeviceError, Error, Result};
 const VARIABLE: &str = "MEMLANE_DEVICE_IPC";
 
 /// Whether the environment allows it.
-pub(crate) fn is_allowed() -> Result<bool> {
+pub(super) fn is_allowed() -> Result<bool> {
     let value = env::var_os(VARIABLE).unwrap_or_default();
     match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
         "" | "1" | "on" | "true" => Ok(true),

@@ -151,10 +151,10 @@ impl GroupBuilder {
         self
     }
 
-    /// Whether collectives may read the peers' device memory. It is on by default, and is used only if
-    /// it is on for every rank and a test pattern crosses between each pair of them.
+    /// Whether collectives and channels may read the peers' device memory. It is on by default, and
+    /// is used only if it is on for all ranks that take part and a test pattern crosses between them.
     ///
-    /// `MEMLANE_DEVICE_IPC=0` turns it off whatever this says, and for channels too.
+    /// `MEMLANE_DEVICE_IPC=0` turns it off whatever this says.
     pub fn device_ipc(mut self, enabled: bool) -> Self {
         self.settings.device_ipc = enabled;
         self

@@ -145,6 +145,15 @@ fn a_sender_can_turn_ipc_off() {
 }
 
 #[test]
+fn a_groups_builder_turns_ipc_off_for_its_channels() {
+    on_seats(&[2], |seat| {
+        let group = seat.builder().device_ipc(false).join().unwrap();
+        Side::on(&device_of(&group)).pass(&group, "key", LARGE, 0);
+        assert_eq!(group.stats().ipc_messages(), 0);
+    });
+}
+
+#[test]
 fn a_receiver_can_turn_ipc_off() {
     if has_ipc() {
         assert_falls_back("MEMLANE_DEVICE_IPC", ["1", "0"], 1, "turned off");
