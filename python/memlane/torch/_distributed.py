@@ -22,6 +22,7 @@ from ._distributed_collectives import Call, Collectives, in_turn
 from ._distributed_reductions import reduction
 from ._distributed_tagged import Tagged
 from ._distributed_work import Done, Queue, Together, Work, seconds
+from ._region_calls import note_call
 
 NAME = "memlane"
 
@@ -205,6 +206,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
         work = Work(device, call.outputs)
         self._queue.submit(work, job)
+        note_call(work, call.held)
         if not is_async:
             work.wait()
         return self._noted(work)

@@ -23,6 +23,8 @@ class Call(NamedTuple):
     device: torch.device
     outputs: list[Tensor]
     run: Callable[[Stream], None]
+    held: Sequence[Tensor] = ()
+    """All that it reads or writes."""
 
 
 def in_turn(calls: Sequence[Call]) -> Call:
@@ -36,7 +38,8 @@ def in_turn(calls: Sequence[Call]) -> Call:
         for call in calls:
             call.run(stream)
 
-    return Call(calls[0].device, [output for call in calls for output in call.outputs], run)
+    outputs = [output for call in calls for output in call.outputs]
+    return Call(calls[0].device, outputs, run, [it for call in calls for it in call.held])
 
 
 def _holding(make: Callable[_P, Call]) -> Callable[_P, Call]:
@@ -46,7 +49,12 @@ def _holding(make: Callable[_P, Call]) -> Callable[_P, Call]:
         return [*map(hold, argument)] if isinstance(argument, list) else tensors.held(argument)
 
     def holding(*arguments: _P.args, **options: _P.kwargs) -> Call:
-        return make(*map(hold, arguments), **options)
+        held = [*map(hold, arguments)]
+        flat = [it for each in held for it in (each if isinstance(each, list) else [each])]
+        call = make(*held, **options)
+        return Call(
+            call.device, call.outputs, call.run, [it for it in flat if isinstance(it, Tensor)]
+        )
 
     return holding
 

@@ -11,6 +11,7 @@ from .._errors import Error, InvalidError, IoError
 from .._native import Group, Transfer
 from . import _distributed_tensors as tensors
 from ._distributed_work import Queue, Watched, Work
+from ._region_calls import note_call
 
 
 class Message(Watched):
@@ -59,6 +60,7 @@ class Tagged:
         stream, tensor = tensors.stream_on(tensors.check([tensor], [])), tensors.held(tensor)
         data, message = tensors.readable(tensor), Message(tensor, None, self._known(peer))
         message.transfer = self._group.send(data, tensors.memory(data), peer, tag, stream)
+        note_call(message, [data])
         return message
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Message:
@@ -78,6 +80,7 @@ class Tagged:
             self._defer(message, tag, start)
         else:
             start()
+        note_call(message, [tensor, data])
         return message
 
     def _defer(self, message: Message, tag: int, start: Callable[[], None]) -> None:

@@ -17,6 +17,7 @@ from .. import _native
 from .._errors import InvalidError, NoRoomError, UnsupportedError
 from . import _region_adopt as adoption
 from ._devices import DeviceLike, resolve
+from ._region_calls import Calls
 from ._region_guard import Guard, Keeper
 from ._region_pools import Pools, forget_workspaces
 from ._region_seal import sleepers
@@ -64,6 +65,7 @@ class Region:
         self._memory = _native.Region(str(self._device), host_budget, spill_dir)
         self._memory.set_frozen(frozen)
         self._keeper = Keeper(self._memory, self._device)
+        self._calls = Calls(self._memory)
         self._entries = _Entries()
         self._pools: Pools | None = None
         self._capture_stream: torch.cuda.Stream | None = None
@@ -173,6 +175,7 @@ class Region:
         disk or from either to nothing.
         """
         if not self.asleep:
+            self._calls.refuse_if_unfinished()
             _synchronize(self._device)
         self._keeper.sleep(to)
 
