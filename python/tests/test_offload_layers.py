@@ -196,3 +196,15 @@ def test_an_attribute_on_the_meta_device_reaches_no_computation(device, tmp_path
             with pytest.raises(memlane.InvalidError, match=f"{name} is held .* meta device"):
                 use()
     assert type(model.table) is torch.Tensor and type(model.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_autocast_keeps_no_weight_and_gives_the_resident_bits(device, mode):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=it % 2 == 1) for it in range(6))).to(device)
+    x = torch.randn(5, 3, 64, device=device).transpose(0, 1)
+    with mode(), torch.autocast(x.device.type):
+        expected = model(x).detach()
+    # There is room for two layers, so leases that outlived their operations would fill it.
+    with offload(model, "34KiB", device=device), mode(), torch.autocast(x.device.type):
+        for _ in range(2):
+            assert model(x).equal(expected)

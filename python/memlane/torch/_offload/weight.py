@@ -221,12 +221,18 @@ def _run(
     else:
         flat, real = _lease(weights, below_autograd, is_known(func))
     args, kwargs = mapped((args, kwargs), lambda tensor: real.get(id(tensor), tensor))
-    if below_autograd:
-        result = func(*args, **kwargs)
-    else:
-        # The other arguments' classes get their turn, as they would beside a resident weight.
-        with torch._C._EnableTorchFunction():
+    try:
+        if below_autograd:
             result = func(*args, **kwargs)
+        else:
+            # The other arguments' classes get their turn, as they would beside a resident weight.
+            with torch._C._EnableTorchFunction():
+                result = func(*args, **kwargs)
+    finally:
+        # Autocast would keep each weight's cast, and through its graph the lease. The cache stays
+        # on during the call, since it decides whether a cast requires a gradient.
+        if torch._C._is_any_autocast_enabled() and any(it.requires_grad for it in real.values()):
+            torch.clear_autocast_cache()
 
     for source, (leased, lent) in flat.items():
         if lent is not leased and not torch.equal(lent.view(torch.uint8), leased.view(torch.uint8)):
