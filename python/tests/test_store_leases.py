@@ -58,6 +58,13 @@ def test_a_write_under_a_read_lease_raises_before_it_happens(buffer, name):
     assert contents(buffer).equal(VALUES)
 
 
+def test_dropout_in_place_is_no_write_outside_training(buffer):
+    with read(buffer) as tensor:
+        assert torch.nn.Dropout(inplace=True).eval()(tensor).cpu().equal(VALUES)
+        with pytest.raises(memlane.InvalidError, match="would write"):
+            torch.nn.RReLU(inplace=True).eval()(tensor)
+
+
 def test_arrays_over_a_read_lease_are_not_writeable_and_copies_are(buffer):
     with read(buffer, host=True) as tensor:
         for array in (tensor.numpy(), np.asarray(tensor), tensor[1].numpy(force=True)):

@@ -35,8 +35,8 @@ class _Argument(NamedTuple):
 
 class _Write(NamedTuple):
     target: _Argument
-    switch: _Argument | None = None
-    """An argument that turns the write off if it is `None` or `False`."""
+    switches: tuple[_Argument, ...] = ()
+    """The arguments that each turn the write off if they are `None` or `False`."""
 
 
 def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -47,8 +47,8 @@ def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torc
     if func is dist.broadcast and _is_root(kwargs):
         return []
     found = tensors(kwargs.get("out"))
-    for target, switch in _writes_of(func):
-        if switch is None or not _is_off(switch.of(args, kwargs)):
+    for target, switches in _writes_of(func):
+        if not any(_is_off(it.of(args, kwargs)) for it in switches):
             found += tensors(target.of(args, kwargs))
     return found
 
@@ -123,9 +123,12 @@ def _undeclared(func: Any, name: str, arguments: dict[str, _Argument]) -> Iterat
     elif is_in_place or (is_collective and "send" not in name):
         yield _Write(first)
     if "inplace" in arguments:
-        yield _Write(first, arguments["inplace"])
+        # Outside training, dropout gives its input back untouched.
+        names = ("inplace", "training") if "dropout" in name else ("inplace",)
+        yield _Write(first, tuple(arguments[it] for it in names if it in arguments))
     if "max_norm" in arguments and "weight" in arguments:
-        yield _Write(arguments["weight"], arguments["max_norm"])
+        yield _Write(arguments["weight"], (arguments["max_norm"],))
     if not any(word in name for word in _KEEP_STATISTICS):
         switch = arguments.get("training") or arguments.get("use_input_stats")
-        yield from (_Write(arguments[it], switch) for it in _STATISTICS if it in arguments)
+        switches = () if switch is None else (switch,)
+        yield from (_Write(arguments[it], switches) for it in _STATISTICS if it in arguments)
