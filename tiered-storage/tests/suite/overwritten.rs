@@ -97,22 +97,24 @@ fn renames_links_and_modes_neither_harm_nor_hide_an_overwrite() {
 }
 
 #[test]
-fn a_write_through_a_mapping_is_noticed() -> Outcome {
+fn a_write_through_a_mapping_is_noticed_whether_or_not_its_writer_has_gone() -> Outcome {
     let it = Fixture::new(MIB, 0);
-    let (path, buffer) = lend(&it, "mapped");
-    thread::sleep(HEAD_START);
-    let file = File::options().read(true).write(true).open(path)?;
-    // SAFETY: the mapping is checked, lies inside the file, and isn't used after its end.
-    unsafe {
-        let (access, fd) = (libc::PROT_WRITE, file.as_raw_fd());
-        let map = libc::mmap(std::ptr::null_mut(), LEN, access, libc::MAP_SHARED, fd, 0);
-        assert_ne!(map, libc::MAP_FAILED);
-        map.cast::<u8>().write_bytes(7, LEN);
-        libc::munmap(map, LEN);
+    for stays_open in [false, true] {
+        let (path, buffer) = lend(&it, &format!("mapped-{stays_open}"));
+        thread::sleep(HEAD_START);
+        let file = File::options().read(true).write(true).open(path)?;
+        // SAFETY: the mapping is checked, lies inside the file, and isn't used after its end.
+        unsafe {
+            let (access, fd) = (libc::PROT_WRITE, file.as_raw_fd());
+            let map = libc::mmap(std::ptr::null_mut(), LEN, access, libc::MAP_SHARED, fd, 0);
+            assert_ne!(map, libc::MAP_FAILED);
+            map.cast::<u8>().write_bytes(7, LEN);
+            libc::munmap(map, LEN);
+        }
+        put_time_back(&file);
+        let _open = stays_open.then_some(file);
+        assert_noticed(&it, &buffer);
     }
-    put_time_back(&file);
-    drop(file);
-    assert_noticed(&it, &buffer);
     Ok(())
 }
 

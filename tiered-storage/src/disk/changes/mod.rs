@@ -5,6 +5,7 @@
 //! writes. Where it can't, a new status time counts as a write.
 
 mod watch;
+mod writers;
 
 use std::{
     fs::{File, Metadata},
@@ -82,9 +83,13 @@ impl Baseline {
             };
             // In this order: a write's event is queued before its writer can put the time back.
             let status = file.metadata()?;
+            // A writer that has gone by now has left its event too.
+            let stamp = |it: &Metadata| (it.ctime(), it.ctime_nsec());
+            let has_writer =
+                self.is_local && stamp(&status) != stamp(&before.status) && writers::has_any(file);
             let counts = self.watch.as_ref().map(Watch::counts).unwrap_or_default();
             let now = Look { status, counts };
-            match self.judge(before, &now) {
+            match self.judge(before, &now, has_writer) {
                 Verdict::Same => {
                     // The other counts are kept for the status time that they may yet explain.
                     before.counts.losses = now.counts.losses;
@@ -106,7 +111,7 @@ impl Baseline {
         }
     }
 
-    fn judge(&self, before: &Look, now: &Look) -> Verdict {
+    fn judge(&self, before: &Look, now: &Look, has_writer: bool) -> Verdict {
         let (old, new) = (&before.status, &now.status);
         let saw = |count: fn(&Counts) -> u64| count(&before.counts) != count(&now.counts);
         let times = |it: &Metadata| [(it.mtime(), it.mtime_nsec()), (it.ctime(), it.ctime_nsec())];
@@ -128,7 +133,7 @@ impl Baseline {
         } else if self.watch.is_err() || saw(|it| it.losses) {
             "its status changed while inotify wasn't watching, so it may have been written to"
                 .into()
-        } else if saw(|it| it.closes) && !has_reason {
+        } else if (has_writer || saw(|it| it.closes)) && !has_reason {
             // This is all that shows of a write through a mapping.
             "it was opened for writing, and its times were set".into()
         } else if self.is_local || saw(|it| it.attributes) || saw(|it| it.renames) {
