@@ -62,15 +62,21 @@ impl Resolver {
         if handle == BlockHandle::EMPTY {
             return Ok(SharedView { segment: None, handle });
         }
-        let known = self.known().and_then(|known| Some(known.get(&handle.segment)?.0.clone()));
+        // A forked child doesn't hold what its parent attached to, so the owner would take its
+        // writes for a dead process's. It attaches for itself.
+        let known = self.known().and_then(|known| {
+            let (segment, was_added) = known.get(&handle.segment)?;
+            (*was_added || !segment.is_inherited()).then(|| segment.clone())
+        });
         let view =
             SharedView { segment: Some(known.map_or_else(|| self.attach(&handle), Ok)?), handle };
         view.confirm().map(|()| view)
     }
 
     fn attach(&self, handle: &BlockHandle) -> Result<Segment> {
-        let is_wanted =
-            |it: &Segment| Table(it).is_in_use() && it.is_creator_alive().unwrap_or(true);
+        let is_wanted = |it: &Segment| {
+            !it.is_inherited() && Table(it).is_in_use() && it.is_creator_alive().unwrap_or(true)
+        };
         if let Some(mut known) = self.known() {
             known.retain(|_, (segment, was_added)| *was_added || is_wanted(segment));
         }
@@ -200,6 +206,41 @@ mod tests {
         };
         drop(block);
         assert_eq!((libc::WEXITSTATUS(status), pool.stats().used()), (1, 4096));
+        assert_eq!(pool.alloc(4096)?.len(), 4096);
+        Ok(())
+    }
+
+    #[test]
+    fn a_forked_writer_keeps_the_block_after_its_parent_has_let_go() -> Result<()> {
+        if !in_own_process(|_| {}) {
+            return Ok(());
+        }
+        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+        let (block, resolver) = (pool.alloc(4096)?, Resolver::new());
+        let (handle, mut status) = (block.export()?, -1);
+        resolver.resolve(handle)?;
+        // SAFETY: no other thread holds a lock that the child takes, and `status` is writable.
+        let child = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                if let Ok(view) = resolver.resolve(handle)
+                    && let Ok(_writing) = view.begin_write()
+                {
+                    libc::raise(libc::SIGSTOP);
+                }
+                libc::_exit(1);
+            }
+            libc::waitpid(child, &raw mut status, libc::WUNTRACED)
+        };
+        assert!(child > 0 && libc::WIFSTOPPED(status));
+        drop((resolver, block));
+        let meanwhile = pool.alloc(1).map(drop);
+        // SAFETY: the child is ours, and `status` is writable.
+        unsafe {
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, &raw mut status, 0);
+        }
+        assert!(matches!(meanwhile, Err(Error::OutOfMemory { .. })));
         assert_eq!(pool.alloc(4096)?.len(), 4096);
         Ok(())
     }
