@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::{
-    Error,
+    Birth, Error,
     sync::{lock, wait_while},
 };
 
@@ -28,6 +28,8 @@ pub struct Completer<T, E: From<Error> = Error>(Option<Arc<Slot<T, E>>>);
 struct Slot<T, E> {
     state: Mutex<State<T, E>>,
     finished: Condvar,
+    /// A forked child has no thread that would end the work, and may find `state` locked.
+    birth: Birth,
 }
 
 struct State<T, E> {
@@ -42,7 +44,11 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// A handle, and the means to resolve it. For libraries that run long work of their own.
     pub fn channel() -> (Self, Completer<T, E>) {
         let state = State { done: false, result: None, waker: None, has_slept: false };
-        let slot = Arc::new(Slot { state: Mutex::new(state), finished: Condvar::new() });
+        let slot = Arc::new(Slot {
+            state: Mutex::new(state),
+            finished: Condvar::new(),
+            birth: Birth::now(),
+        });
         (Self(slot.clone()), Completer(Some(slot)))
     }
 
@@ -55,11 +61,12 @@ impl<T, E: From<Error>> Pending<T, E> {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        lock(&self.0.state).done
+        self.0.birth.is_inherited() || lock(&self.0.state).done
     }
 
     /// Blocks until the work has ended, and returns its result.
     pub fn wait(self) -> Result<T, E> {
+        self.check_process()?;
         let mut state = lock(&self.0.state);
         state.has_slept = true;
         wait_while(&self.0.finished, state, |state| !state.done).take()
@@ -68,10 +75,20 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// Blocks until the work has ended or `timeout` has passed, and says whether it has ended.
     #[must_use]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        if self.0.birth.is_inherited() {
+            return true;
+        }
         let mut state = lock(&self.0.state);
         state.has_slept = true;
         let waited = self.0.finished.wait_timeout_while(state, timeout, |state| !state.done);
         waited.unwrap_or_else(PoisonError::into_inner).0.done
+    }
+
+    fn check_process(&self) -> Result<(), Error> {
+        match self.0.birth.is_inherited() {
+            true => Err(Error::Invalid("a forked child can't wait for its parent's work".into())),
+            false => Ok(()),
+        }
     }
 }
 
@@ -87,6 +104,7 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
     type Output = Result<T, E>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.check_process()?;
         // Cloning and dropping a waker run the executor's code, so neither is under the lock.
         let mut waker = Some(context.waker().clone());
         let mut state = lock(&self.0.state);
@@ -137,7 +155,7 @@ impl<T, E: From<Error>> Drop for Completer<T, E> {
 
 impl<T, E> fmt::Debug for Pending<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let done = lock(&self.0.state).done;
+        let done = self.0.birth.is_inherited() || lock(&self.0.state).done;
         f.debug_struct("Pending").field("done", &done).finish()
     }
 }
@@ -186,6 +204,22 @@ mod tests {
         assert!(!pending.wait_timeout(Duration::from_millis(1)));
         std::thread::spawn(|| drop(completer));
         assert_eq!(pending.wait(), Err(Error::Panicked));
+    }
+
+    #[test]
+    fn a_forked_child_gets_an_error_for_its_parents_work() {
+        let (pending, _completer) = Pending::<u32>::channel();
+        let mut status = 0;
+        // SAFETY: the child only waits, and leaves without running any destructor.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                libc::_exit(i32::from(!matches!(pending.wait(), Err(Error::Invalid(_)))));
+            }
+            assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
+        }
+        assert_eq!(status, 0);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Waits that release the GIL and answer Ctrl-C.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use device_backend::{Pending, Stream};
 use pyo3::prelude::*;
@@ -28,6 +28,26 @@ where
     Ok(pending.wait()?)
 }
 
+/// [`wait`], for all the work that is queued on the GPUs. That may include a receive whose peer
+/// waits for this thread, so it has a deadline, which is as long as a group's.
+pub(crate) fn for_gpus<E>(py: Python<'_>, pending: Pending<(), E>) -> Result<()>
+where
+    E: From<device_backend::Error> + Send,
+    Failure: From<E>,
+{
+    let (start, waited) = (Instant::now(), Duration::from_secs(300));
+    while !py.detach(|| pending.wait_timeout(TICK)) {
+        py.check_signals()?;
+        if start.elapsed() > waited {
+            let message = "a lease's end waited 5 minutes for the work that is queued on the GPUs; \
+                           a receive that is pending there may be waiting for this process";
+            let class = py.import("memlane._errors")?.getattr("DeadlineError")?;
+            return Err(PyErr::from_value(class.call1((message, "Timeout"))?).into());
+        }
+    }
+    wait(py, pending)
+}
+
 /// Waits for the work that is on a stream.
 pub(crate) fn synchronize(py: Python<'_>, stream: &Stream) -> Result<()> {
     let event = stream.record();
@@ -44,10 +64,17 @@ pub(crate) fn run<T: Send + 'static>(
     py: Python<'_>,
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    wait(py, start(call)?)
+}
+
+/// Starts a call on a thread of its own.
+pub(crate) fn start<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<Pending<T, Failure>> {
     let (pending, completer) = Pending::<T, Failure>::channel();
     let thread = std::thread::Builder::new().name("memlane-python".into());
     thread.spawn(|| completer.complete(call())).map_err(no_thread)?;
-    wait(py, pending)
+    Ok(pending)
 }
 
 /// The error that the crates give when the system refuses a thread.

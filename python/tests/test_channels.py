@@ -295,7 +295,7 @@ def test_the_answers_to_dropped_tokens_do_not_pile_up(ranks):
 
 
 def ever_new_tags(rank):
-    found = torch.zeros((), dtype=torch.int64)
+    found, before = torch.zeros((), dtype=torch.int64), held()
     for tag in range(17_000):
         if rank == 0:
             dist.isend(torch.tensor(tag), 1, tag=tag).wait()
@@ -305,7 +305,7 @@ def ever_new_tags(rank):
         if tag % 100 == 0:
             dist.barrier()
     threads, _, _, shared = held()
-    assert threads < 20 and shared < 40
+    assert threads - before[0] < 10 and shared - before[3] < 40, (before, threads, shared)
 
 
 def test_more_tags_than_rings(ranks):

@@ -36,8 +36,8 @@ def bound(rank, path, device):
         dist.destroy_process_group()
 
 
-def test_a_group_and_its_subgroups_are_bound_to_the_device_id(ranks, device, tmp_path):
-    ranks.alone(bound, tmp_path / "store", torch.device(torch.device(device).type, 0))
+def test_a_group_and_its_subgroups_are_bound_to_the_device_id(ranks, gpu, tmp_path):
+    ranks.alone(bound, tmp_path / "store", gpu)
 
 
 def gpu_for_other_hosts(rank, path):

@@ -181,6 +181,11 @@ def test_gradients_are_a_clear_error(device):
         with pytest.raises(memlane.InvalidError, match="is offloaded, so no gradient"):
             ask(model(tokens(device), labels=tokens(device)).loss)
 
+    assigned = torch.zeros(128, device=device)
+    assigned[:] = model.model.norm.weight
+    with pytest.raises(memlane.InvalidError, match="no gradient"):
+        (assigned * torch.ones_like(assigned, requires_grad=True)).sum().backward()
+
     model.requires_grad_(False)
     embedded = torch.randn(1, 3, 128, device=device, requires_grad=True)
     with pytest.raises(memlane.InvalidError, match="pass through it"):

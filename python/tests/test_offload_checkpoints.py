@@ -75,7 +75,7 @@ def test_an_adapter_is_kept_where_it_is_named_and_never_passed_over(device, tmp_
     for name, parameter in model.named_parameters():
         parameter.data.mul_("lora_" in name)
     assert_refused(model, tmp_path, "lacks 12 tensors.*lora_A")
-    with offload(model, "1MiB", checkpoint=tmp_path, keep="*.lora_*"):
+    with offload(model, "1MiB", checkpoint=tmp_path, keep="*.lora_*", device=device):
         assert torch.equal(logits(model, device), expected)
 
     model.save_pretrained(tmp_path)

@@ -136,7 +136,7 @@ class Joined(nn.Module):
 def test_an_operation_on_more_weights_than_fit_runs_and_says_so(device, caplog):
     model, x = Joined().to(device), torch.randn(2, 32, device=device)
     expected = model(x)
-    offload(model, least_budget(model))
+    offload(model, least_budget(model), device=device)
     assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
     assert caplog.text.count("outside the budget") == 1
 

@@ -1,13 +1,12 @@
 """`isend` and `irecv`. They go over channels, so they don't wait for collectives or other tags."""
 
-import errno
 import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._errors import Error, InvalidError, IoError
+from .._errors import Error, InvalidError
 from .._native import Group, Transfer
 from . import _distributed_tensors as tensors
 from ._distributed_work import Queue, Watched, Work
@@ -88,12 +87,7 @@ class Tagged:
             if other != tag and not queue.unfinished:
                 self.queues.pop(other, queue).close()
         message.matching = Work(torch.device("cpu"), [])
-        try:
-            self.queues.setdefault(tag, Queue()).submit(message.matching, start)
-        except Error:
-            raise
-        except RuntimeError as error:
-            raise IoError(f"can't start a thread: {error}", "Io", code=errno.EAGAIN) from error
+        self.queues.setdefault(tag, Queue()).submit(message.matching, start)
 
     def _known(self, peer: int) -> int:
         if not 0 <= peer < self._size:

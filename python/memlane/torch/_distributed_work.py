@@ -1,5 +1,6 @@
 """Calls that don't block: their handles, and the thread that runs them in order."""
 
+import errno
 import math
 import os
 import threading
@@ -14,7 +15,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from .._errors import DeadlineError, InvalidError
+from .._errors import DeadlineError, InvalidError, IoError
+
+
+def _started(target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="memlane-work", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise IoError(f"can't start a thread: {error}", "Io", code=errno.EAGAIN) from error
+    return thread
 
 
 def seconds(timeout: timedelta | None) -> float:
@@ -111,7 +121,7 @@ class Watched(Work):
 
     def get_future(self) -> Future[Any]:
         if self._future is None and not self.is_completed():
-            threading.Thread(target=self.settle, args=(math.inf,), daemon=True).start()
+            _started(lambda: self.settle(math.inf))
         return super().get_future()
 
     def settle(self, limit: float) -> bool:
@@ -187,9 +197,7 @@ class Queue:
             if self._is_closed:
                 raise InvalidError("the process group has been destroyed")
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="memlane-work", daemon=True)
-                thread.start()
-                self._thread = thread
+                self._thread = _started(self._serve)
             self._jobs.append((work, job))
             self.unfinished += 1
             self._submitted += 1

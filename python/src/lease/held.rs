@@ -69,7 +69,8 @@ impl Memory {
         if fence.iter().all(Event::is_done) {
             fence.iter().try_for_each(Event::wait)?;
         } else {
-            wait::run(py, move || Ok(fence.iter().try_for_each(Event::wait)?))?;
+            let passed = wait::start(move || Ok(fence.iter().try_for_each(Event::wait)?))?;
+            wait::for_gpus(py, passed)?;
         }
         py.detach(|| self.sample_if_watched());
         Ok(())

@@ -55,7 +55,7 @@ impl Reaper {
         }
         let (pending, completer) = Pending::channel();
         drop(self.queue.send(Job::Report(completer)));
-        wait::wait(py, pending)
+        wait::for_gpus(py, pending)
     }
 }
 

@@ -208,6 +208,8 @@ def _operate(
         output = output.detach() if is_tracked else output
         return _NoGradient.apply([output], source, *anchors)  # type: ignore[no-any-return]
 
+    # An assignment to elements returns nothing, and has passed the weight on all the same.
+    mapped(changed if result is None else (), tie_to_graph)
     return mapped(result, tie_to_graph)
 
 
