@@ -55,57 +55,46 @@
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 //! | `testing` | Injected failures of file I/O |
 
-mod borrow;
-mod buffer;
-mod builder;
-mod cache;
+mod api;
 mod checkpoint;
-mod disk;
+mod copy;
 mod error;
-mod exchange;
 mod fallback;
+mod file;
 mod home;
-mod keeper;
-mod latch;
-mod lease;
-mod lent;
-mod mover;
-mod order;
-mod place;
-mod plan;
 mod policy;
+mod runtime;
 mod scheduler;
-mod shared;
-mod spans;
-mod stable;
+mod space;
 mod state;
-mod stats;
-mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod tier;
-mod trace;
+mod transfer;
+mod worker;
 
-pub use buffer::{Buffer, BufferId, PinGuard};
-pub use builder::StoreBuilder;
+pub use api::{
+    buffer::{Buffer, BufferId, PinGuard},
+    builder::StoreBuilder,
+    lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet},
+    plan::Plan,
+    spans::Transfer,
+    stable::{BufferBuilder, Sleep},
+    stats::Stats,
+    store::Store,
+};
 pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
 pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
 };
-pub use disk::{DiskReport, probe};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
+pub use file::{DiskReport, probe};
 #[doc(hidden)]
 pub use home::expand_home;
-pub use lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet};
-pub use plan::Plan;
 pub use policy::Policy;
-pub use spans::Transfer;
-pub use stable::{BufferBuilder, Sleep};
 pub use state::{Move, State};
-pub use stats::Stats;
-pub use store::Store;
 pub use tier::Tier;
 
 /// Work that has been submitted to a store. Await it, or `wait()` for it.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::{CheckpointProblem as Problem, header::TensorHeader};
-use crate::{Error, Result, disk};
+use crate::{Error, Result, file};
 
 pub(super) const KEY: &str = "memlane.checksums";
 const VERSION: &str = "v1:";
@@ -79,7 +79,7 @@ pub(super) fn take(
     }
     let mut sums = value.split(':').nth(2).unwrap_or_default().as_bytes().chunks(DIGITS).map(parse);
     let of_tensor = |tensor: &TensorHeader| {
-        disk::pieces(tensor.offset, tensor.len).map(|_| sums.next()?).collect::<Option<_>>()
+        file::pieces(tensor.offset, tensor.len).map(|_| sums.next()?).collect::<Option<_>>()
     };
     match tensors.iter().map(of_tensor).collect() {
         Some(all) if sums.next().is_none() => Ok(Some(all)),

@@ -17,7 +17,7 @@ use safetensors::tensor::TensorInfo;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
 use super::{CheckpointProblem as Problem, checksums, file};
-use crate::{Error, Result, disk::Baseline};
+use crate::{Error, Result, file::Baseline};
 
 /// The format's limit on a header.
 pub(super) const MAX_HEADER: u64 = 100_000_000;

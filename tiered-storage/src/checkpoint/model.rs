@@ -13,7 +13,7 @@ use super::{
     header::{Shard, TensorHeader},
     shards::read_shards,
 };
-use crate::{Buffer, Result, Store, disk::FileCopy, home::expand_home, scheduler::Origin};
+use crate::{Buffer, Result, Store, file::FileCopy, home::expand_home, scheduler::Origin};
 
 impl Store {
     /// Opens a safetensors checkpoint, whose files become the bottom tier of its tensors.
@@ -57,12 +57,12 @@ impl Store {
     }
 
     fn open_shards(&self, path: &Path, variant: Option<&str>) -> Result<Checkpoint> {
-        self.shared().check_process()?;
+        self.runtime().check_process()?;
         let shards = read_shards(&expand_home(path)?, variant)?;
         let (mut all, mut merged) = (Vec::new(), BTreeMap::new());
         for Shard { file, path, baseline, tensors, checksums, metadata } in shards {
             let source =
-                self.shared().disk.source_since(file, &path, baseline, checksums.is_some())?;
+                self.runtime().disk.source_since(file, &path, baseline, checksums.is_some())?;
             let (path, mut checksums) = (Arc::<Path>::from(path), checksums.into_iter().flatten());
             for header in tensors {
                 let sums = checksums.next().unwrap_or_default();

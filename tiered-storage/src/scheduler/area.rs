@@ -64,7 +64,7 @@ pub(crate) struct Area {
     pub(super) changed: bool,
 }
 
-/// A wish for room.
+/// An ask for room.
 #[derive(Clone, Copy)]
 pub(super) struct Need {
     pub(super) waiter: Waiter,

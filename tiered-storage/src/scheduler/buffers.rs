@@ -7,8 +7,8 @@ use device_backend::{DevicePtr, Reservation};
 use super::{Scheduler, area::AreaId, entry::Entry};
 use crate::{
     BufferId, Error, Result, State, Tier,
-    disk::FileCopy,
-    lent::Lent,
+    api::lent::Lent,
+    file::FileCopy,
     state::{Access, Event},
     tier::Tiers,
 };
@@ -51,15 +51,15 @@ impl Scheduler {
     }
 
     /// Gives a new buffer of at most half a page an address, if a shared page has one left.
-    pub(crate) fn seat_in_old_page(&mut self, id: BufferId) -> bool {
+    pub(crate) fn place_in_old_page(&mut self, id: BufferId) -> bool {
         let entry = &mut self.entries[id];
-        entry.seat = self.pages.share(entry.len).map(Box::new);
-        entry.seat.is_some()
+        entry.slot = self.pages.share(entry.len).map(Box::new);
+        entry.slot.is_some()
     }
 
-    pub(crate) fn seat_in_new_page(&mut self, id: BufferId, page: Reservation, shared: bool) {
+    pub(crate) fn place_in_new_page(&mut self, id: BufferId, page: Reservation, runtime: bool) {
         let entry = &mut self.entries[id];
-        entry.seat = Some(Box::new(self.pages.add(page, entry.len, shared)));
+        entry.slot = Some(Box::new(self.pages.add(page, entry.len, runtime)));
     }
 
     pub(crate) fn stable_budget(&self) -> u64 {
@@ -67,7 +67,7 @@ impl Scheduler {
     }
 
     pub(crate) fn stable_ptr(&self, id: BufferId) -> Option<DevicePtr> {
-        self.entries[id].seat.as_ref().map(|seat| seat.ptr)
+        self.entries[id].slot.as_ref().map(|slot| slot.ptr)
     }
 
     /// Gives up a reference. Requests, leases and moves that are under way keep the buffer.

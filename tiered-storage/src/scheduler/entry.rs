@@ -7,12 +7,12 @@ use smallvec::SmallVec;
 use super::{
     ArrivalId, RequestId,
     area::{AreaId, footprint},
-    pages::Seat,
 };
 use crate::{
     BufferId, State, Tier,
-    disk::{FileCopy, Urgency},
-    lent::Lent,
+    api::lent::Lent,
+    file::{FileCopy, Urgency},
+    space::stable::Slot,
     state::Access,
     tier::Tiers,
 };
@@ -26,7 +26,7 @@ pub(super) struct Entry {
     /// Its memory on the device and on the host.
     pub(super) rooms: [Option<Extent>; 2],
     /// A stable buffer's place on the device, in place of a room.
-    pub(super) seat: Option<Box<Seat>>,
+    pub(super) slot: Option<Box<Slot>>,
     /// The caller's memory, for as long as it is this buffer's copy in its tier.
     pub(super) lent: Option<Box<Lent>>,
 
@@ -78,7 +78,7 @@ impl Entry {
     pub(super) fn area(&self, tier: Tier) -> Option<AreaId> {
         match tier {
             _ if self.lent.as_ref().is_some_and(|lent| lent.tier == tier) => None,
-            Tier::Device if self.seat.is_some() => Some(AreaId::Stable),
+            Tier::Device if self.slot.is_some() => Some(AreaId::Stable),
             Tier::Device => Some(AreaId::Device),
             Tier::Host => Some(AreaId::Host),
             Tier::File => None,
@@ -88,8 +88,8 @@ impl Entry {
     /// The room that it takes in `area`, which neighbours may share if that is a page.
     #[inline]
     pub(super) fn footprint(&self, area: AreaId) -> u64 {
-        match &self.seat {
-            Some(seat) if area == AreaId::Stable => seat.page_len,
+        match &self.slot {
+            Some(slot) if area == AreaId::Stable => slot.page_len,
             _ => footprint(self.len as u64),
         }
     }
@@ -140,7 +140,7 @@ impl Entries {
         }
         let id = BufferId(u32::try_from(self.slots.len()).expect("there is a vacancy"));
         if self.slots.len() == self.slots.capacity() {
-            crate::cache::grow(&mut self.slots);
+            crate::scheduler::cpu_hints::grow(&mut self.slots);
         }
         self.slots.push(entry);
         id
@@ -157,7 +157,7 @@ impl Entries {
     #[inline(always)]
     pub(super) fn prefetch(&self, ids: &[BufferId], index: usize) {
         if let Some(entry) = ids.get(index + 16).and_then(|&id| self.get(id)) {
-            crate::cache::prefetch(entry, HOT);
+            crate::scheduler::cpu_hints::prefetch(entry, HOT);
         }
     }
 

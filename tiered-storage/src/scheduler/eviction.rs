@@ -3,8 +3,8 @@
 use super::{
     Scheduler,
     area::{Area, AreaId, Need, Waiter, footprint},
+    batches::Owner,
     entry::{Entry, Eviction},
-    jobs::Owner,
 };
 use crate::{
     BufferId, Error, Tier,
@@ -19,7 +19,7 @@ impl Scheduler {
         if self.areas[area].leaving.contains(&id) || !entry.state.present().has(tier) {
             if urgent {
                 entry.eviction.iter_mut().for_each(|eviction| eviction.urgent = true);
-                entry.urgency.iter().for_each(crate::disk::Urgency::raise);
+                entry.urgency.iter().for_each(crate::file::Urgency::raise);
             }
             return;
         }

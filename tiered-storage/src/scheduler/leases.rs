@@ -5,7 +5,7 @@ use device_backend::Event as StreamEvent;
 use super::{Arrival, RequestId, Scheduler, area::AreaId};
 use crate::{
     BufferId, Tier,
-    place::Place,
+    copy::Place,
     state::{Access, Event},
 };
 

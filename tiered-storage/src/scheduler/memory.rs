@@ -7,9 +7,14 @@ use device_backend::Reservation;
 use super::{
     Effect, Scheduler,
     area::{AreaId, Space},
-    pages::{PageId, Seat},
 };
-use crate::{BufferId, Tier, place::Place, policy::News, tier::Tiers};
+use crate::{
+    BufferId, Tier,
+    copy::Place,
+    policy::News,
+    space::stable::{PageId, Slot},
+    tier::Tiers,
+};
 
 impl Scheduler {
     /// Says whether there was room.
@@ -17,18 +22,18 @@ impl Scheduler {
     pub(super) fn take_room(&mut self, id: BufferId, tier: Tier) -> bool {
         let entry = &mut self.entries[id];
         let Some(area) = entry.area(tier) else { return true };
-        match (&mut self.areas[area].space, &entry.seat) {
+        match (&mut self.areas[area].space, &entry.slot) {
             (Space::Extents(ranges), _) => match ranges.alloc(entry.len as u64) {
                 Ok(extent) => entry.rooms[tier as usize] = Some(extent),
                 Err(_) => return false,
             },
-            (Space::Pages { used, capacity }, Some(seat)) => {
-                let len = if self.pages.residents(seat.page) == 0 { seat.page_len } else { 0 };
+            (Space::Pages { used, capacity }, Some(slot)) => {
+                let len = if self.pages.residents(slot.page) == 0 { slot.page_len } else { 0 };
                 if len > *capacity - *used {
                     return false;
                 }
                 *used += len;
-                self.pages.enter(seat.page);
+                self.pages.enter(slot.page);
             }
             (Space::Pages { .. }, None) => return false,
         }
@@ -58,29 +63,29 @@ impl Scheduler {
         let area = &mut self.areas[area];
         area.leaving.remove(&id);
         area.changed = true;
-        match (&mut area.space, &entry.seat, entry.rooms[tier as usize].take()) {
+        match (&mut area.space, &entry.slot, entry.rooms[tier as usize].take()) {
             (Space::Extents(ranges), _, Some(extent)) => _ = ranges.free(extent),
-            (Space::Pages { used, .. }, Some(seat), _) if self.pages.leave(seat.page) => {
-                *used -= seat.page_len;
+            (Space::Pages { used, .. }, Some(slot), _) if self.pages.leave(slot.page) => {
+                *used -= slot.page_len;
                 self.note_retired();
             }
             _ => {}
         }
     }
 
-    pub(super) fn vacate(&mut self, seat: Seat) {
-        self.pages.vacate(seat);
+    pub(super) fn vacate(&mut self, slot: Slot) {
+        self.pages.vacate(slot);
         self.note_retired();
     }
 
-    /// The first retired page calls the keeper, which then sees to all of them.
+    /// The first retired page calls the worker, which then sees to all of them.
     fn note_retired(&mut self) {
         if self.pages.retired_count() == 1 {
             self.effects.push(Effect::Unmap);
         }
     }
 
-    /// The pages that should be unmapped. Only the keeper may ask.
+    /// The pages that should be unmapped. Only the worker may ask.
     pub(crate) fn take_retired(&mut self) -> Vec<Arc<Reservation>> {
         self.pages.take_retired()
     }
@@ -92,7 +97,7 @@ impl Scheduler {
         match (tier, entry.area(tier)) {
             (Tier::File, _) => entry.file.clone().map(Place::File),
             (_, None) => entry.lent.as_ref().map(|lent| lent.place.clone()),
-            (_, Some(AreaId::Stable)) => entry.seat.as_ref().map(|seat| Place::Device(seat.ptr)),
+            (_, Some(AreaId::Stable)) => entry.slot.as_ref().map(|slot| Place::Device(slot.ptr)),
             _ => Some(self.settings.bases.at(tier, entry.rooms[tier as usize].as_ref()?.offset())),
         }
     }
@@ -101,7 +106,7 @@ impl Scheduler {
     #[inline]
     pub(super) fn counts(&self, id: BufferId, area: AreaId, seen: &mut HashSet<PageId>) -> bool {
         area != AreaId::Stable
-            || self.entries[id].seat.as_ref().is_none_or(|it| seen.insert(it.page))
+            || self.entries[id].slot.as_ref().is_none_or(|it| seen.insert(it.page))
     }
 
     /// Tells the policies of copies that have become or ceased to be theirs to rank.
@@ -113,7 +118,7 @@ impl Scheduler {
             |tier| Tiers::only(tier).when(present.has(tier) && entry.pins[tier as usize] == 0);
         let tiers = ranks(Tier::Device) | ranks(Tier::Host);
         // Even an empty stable buffer keeps its page mapped.
-        let takes_room = entry.len > 0 || entry.seat.is_some();
+        let takes_room = entry.len > 0 || entry.slot.is_some();
         self.set_ranked(id, tiers.when(entry.plans == 0 && takes_room));
     }
 

@@ -3,19 +3,20 @@
 //! Nothing here blocks, or calls a driver, a disk or a waker. Such work is queued as an [`Effect`],
 //! which the caller carries out once it has unlocked.
 //!
-//! A caller's wish is a *request*: one goal for a set of buffers. Requests on a buffer take turns
+//! A caller's ask is a *request*: one goal for a set of buffers. Requests on a buffer take turns
 //! in order of arrival. For each buffer the state machine says whether the goal holds, must be
 //! waited for, or needs a move. A move first stands in its area's line for room, and the head of
 //! that line causes evictions. When no line is waiting, plans and hints prefetch.
 
 mod area;
+mod batches;
 mod buffers;
+mod cpu_hints;
 mod entry;
 mod eviction;
-mod jobs;
 mod leases;
 mod memory;
-mod pages;
+pub(crate) mod order;
 mod parking;
 mod prefetch;
 mod refusals;
@@ -32,25 +33,25 @@ use std::{
 
 use area::AreaId;
 pub(crate) use area::{Area, footprint};
+use batches::{Arrival, ArrivalId};
+pub(crate) use batches::{Batch, Item};
 pub(crate) use buffers::Origin;
 use entry::Entries;
-use jobs::{Arrival, ArrivalId};
-pub(crate) use jobs::{Item, Job};
 pub(crate) use leases::Grant;
-use pages::Pages;
 use parking::Parked;
 pub(crate) use prefetch::PlanId;
 use prefetch::Prefetcher;
-pub(crate) use request::{Reply, Via, Wish};
+pub(crate) use request::{Ask, Reply, Via};
 use request::{Request, RequestId};
 
 use crate::{
     BufferId, Result, State, Tier,
-    disk::DirectSwitch,
-    place::Bases,
+    api::stats::Stats,
+    copy::Bases,
+    file::DirectSwitch,
     policy::News,
+    space::stable::Pages,
     state::{self, Event, Goal, Verdict},
-    stats::Stats,
 };
 
 pub(crate) struct Scheduler {
@@ -64,7 +65,7 @@ pub(crate) struct Scheduler {
     runnable: VecDeque<RequestId>,
     /// Requests that wait for a lease to be dropped, and hold nothing meanwhile.
     parked: BTreeMap<RequestId, Parked>,
-    /// When the keeper will next call [`Self::expire`].
+    /// When the worker will next call [`Self::expire`].
     alarm: Option<Instant>,
     /// Buffers whose state has changed since those who wait on them last looked.
     changed: Vec<BufferId>,
@@ -75,9 +76,9 @@ pub(crate) struct Scheduler {
     arrivals: BTreeMap<ArrivalId, Arrival>,
     uploads: u64,
     /// Moves that have started and are still being gathered into batches.
-    open_jobs: Vec<Job>,
-    /// Has another thread launch a job, without waiting for this one to unlock. It doesn't block.
-    hand_over: Box<dyn Fn(Job) + Send>,
+    open_batches: Vec<Batch>,
+    /// Has another thread launch a batch, without waiting for this one to unlock. It doesn't block.
+    hand_over: Box<dyn Fn(Batch) + Send>,
     effects: Vec<Effect>,
     stats: Stats,
 }
@@ -92,7 +93,7 @@ pub(crate) struct Settings {
 
 /// Work for whoever unlocks the scheduler.
 pub(crate) enum Effect {
-    Launch(Job),
+    Launch(Batch),
     /// Call [`Scheduler::catch_up`], on a thread that nobody waits for.
     CatchUp,
     Reply(Box<dyn Reply>, Result<Grant>),
@@ -111,7 +112,7 @@ impl Scheduler {
     pub(crate) fn new(
         settings: Settings,
         areas: [Area; AreaId::ALL.len()],
-        hand_over: Box<dyn Fn(Job) + Send>,
+        hand_over: Box<dyn Fn(Batch) + Send>,
     ) -> Self {
         Self {
             settings,
@@ -129,7 +130,7 @@ impl Scheduler {
             arrivals: BTreeMap::new(),
             uploads: 0,
             borrowed: 0,
-            open_jobs: Vec::new(),
+            open_batches: Vec::new(),
             effects: Vec::new(),
             stats: Stats::new(),
         }
@@ -149,7 +150,7 @@ impl Scheduler {
         stats
     }
 
-    /// Counts bytes that were copied out of a buffer, or into one, by other means than a job.
+    /// Counts bytes that were copied out of a buffer, or into one, by other means than a batch.
     pub(crate) fn count_moved(&mut self, from: Tier, to: Tier, bytes: usize) {
         self.stats.moved[from as usize][to as usize] += bytes as u64;
     }
@@ -168,7 +169,7 @@ impl Scheduler {
                 break;
             }
         }
-        self.effects.extend(self.open_jobs.drain(..).map(Effect::Launch));
+        self.effects.extend(self.open_batches.drain(..).map(Effect::Launch));
         match self.areas.iter().map(|area| area.journal.backlog()).sum() {
             0 => {}
             1..256 | 100_000.. => self.catch_up(),
@@ -225,8 +226,8 @@ impl Scheduler {
             && entry.queue.is_empty()
             && self.step(id, Event::Want(Goal::Discard)) == Verdict::Ready
         {
-            if let Some(seat) = self.entries.remove(id).seat {
-                self.vacate(*seat);
+            if let Some(slot) = self.entries.remove(id).slot {
+                self.vacate(*slot);
             }
             self.areas.iter_mut().for_each(|area| area.journal.note(News::Forgotten(id)));
         }

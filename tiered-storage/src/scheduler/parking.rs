@@ -24,7 +24,7 @@ impl Scheduler {
         let is_brief =
             matches!(obstacle, Obstacle::Room { area, asked } if self.borrows_block(area, asked));
         // A wake keeps its turn, or it could no longer tell what to undo.
-        if self.requests.get(&id).is_some_and(|request| request.wish.goal == Goal::Load) {
+        if self.requests.get(&id).is_some_and(|request| request.ask.goal == Goal::Load) {
             if !is_brief {
                 self.give_up(id, obstacle, Duration::ZERO);
             }

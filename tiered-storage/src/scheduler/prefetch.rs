@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use super::{
     Effect, Grant, Reply, Scheduler,
     area::AreaId,
-    jobs::Owner,
+    batches::Owner,
     victims::{Purpose, Search},
 };
 use crate::{
     BufferId, Error, Tier,
-    order::Order,
     policy::News,
+    scheduler::order::Order,
     state::{Event, Goal, Verdict},
 };
 

@@ -4,9 +4,10 @@ use std::{cmp::Reverse, collections::HashSet, time::Duration};
 
 use device_backend::ByteSize;
 
-use super::{Request, Scheduler, area::AreaId, pages::PageId};
+use super::{Request, Scheduler, area::AreaId};
 use crate::{
     BufferId, Error, Result, Tier,
+    space::stable::PageId,
     state::{Access, Goal},
 };
 
@@ -37,8 +38,8 @@ impl Scheduler {
 
     /// Refuses what no amount of waiting would make possible.
     pub(super) fn check(&self, request: &Request, totals: &Totals) -> Result<()> {
-        if matches!(request.wish.goal, Goal::Lease(_, Access::Write))
-            && request.members.len() < request.wish.buffers.len()
+        if matches!(request.ask.goal, Goal::Lease(_, Access::Write))
+            && request.members.len() < request.ask.buffers.len()
         {
             return Err(Error::Invalid("a buffer is named twice in one write lease".into()));
         }

@@ -15,15 +15,15 @@ use device_backend::Stream;
 use super::{
     Effect, Grant, Scheduler,
     area::{Area, AreaId, Need, Waiter},
-    jobs::Owner,
+    batches::Owner,
     parking::Obstacle,
     refusals::Totals,
 };
 use crate::{
     BufferId, Error, Result, Tier,
-    exchange::Exchange,
-    shared::Shared,
+    runtime::Runtime,
     state::{Access, Event, Goal, Verdict},
+    transfer::exchange::Exchange,
 };
 
 /// Older requests sort first.
@@ -31,14 +31,14 @@ use crate::{
 pub(crate) struct RequestId(pub(super) u64);
 
 /// What a caller asks for.
-pub(crate) struct Wish {
+pub(crate) struct Ask {
     pub(crate) goal: Goal,
     pub(crate) buffers: Vec<BufferId>,
     pub(crate) via: Option<Via>,
     pub(crate) reply: Box<dyn Reply>,
 }
 
-impl Wish {
+impl Ask {
     /// Whether the caller's own work waits for it, so that it overtakes background moves.
     pub(super) fn is_urgent(&self) -> bool {
         matches!(self.goal, Goal::Lease(..) | Goal::Load) || matches!(self.via, Some(Via::Spans(_)))
@@ -57,14 +57,14 @@ pub(crate) enum Via {
 /// Where a request's outcome goes.
 pub(crate) trait Reply: Send {
     /// Called without the lock. A grant of leases must be turned into something that drops them.
-    fn send(self: Box<Self>, shared: &Arc<Shared>, outcome: Result<Grant>);
+    fn send(self: Box<Self>, runtime: &Arc<Runtime>, outcome: Result<Grant>);
 
     /// Whether nobody will see the outcome.
     fn is_detached(&self) -> bool;
 }
 
 pub(super) struct Request {
-    pub(super) wish: Wish,
+    pub(super) ask: Ask,
     /// What it pursues now: a fill first discards, and a failed wake undoes its loads.
     stage: Stage,
     /// The buffers, each once.
@@ -89,7 +89,7 @@ pub(super) struct Request {
 
 enum Stage {
     Discarding,
-    Wish,
+    Ask,
     Undoing(Box<Error>),
 }
 
@@ -99,7 +99,7 @@ impl Request {
     pub(super) fn goal_for(&self, member: BufferId) -> Option<Goal> {
         match self.stage {
             Stage::Discarding => Some(Goal::Discard),
-            Stage::Wish => Some(self.wish.goal),
+            Stage::Ask => Some(self.ask.goal),
             Stage::Undoing(_) => self.undo.get(&member).copied(),
         }
     }
@@ -116,13 +116,13 @@ impl Request {
 }
 
 impl Scheduler {
-    pub(crate) fn submit(&mut self, wish: Wish) {
+    pub(crate) fn submit(&mut self, ask: Ask) {
         let id = RequestId(self.next_request);
         self.next_request += 1;
         let mut request = Request {
-            members: wish.buffers.clone(),
-            wish,
-            stage: Stage::Wish,
+            members: ask.buffers.clone(),
+            ask,
+            stage: Stage::Ask,
             behind: 0,
             todo: Vec::new(),
             waiting: 0,
@@ -132,8 +132,8 @@ impl Scheduler {
             stalled: None,
             undo: HashMap::new(),
         };
-        let (goal, mut totals) = (request.wish.goal, Totals::default());
-        let has_spans = matches!(request.wish.via, Some(Via::Spans(_)));
+        let (goal, mut totals) = (request.ask.goal, Totals::default());
+        let has_spans = matches!(request.ask.via, Some(Via::Spans(_)));
         // All in one pass, since a large set's entries don't stay in the cache for a second.
         self.enqueue(id, &mut request, |this, member| {
             this.add_up(&mut totals, member, goal);
@@ -159,7 +159,7 @@ impl Scheduler {
     ) {
         let (mut behind, mut index) = (0, 0);
         request.members.retain(|&member| {
-            self.entries.prefetch(&request.wish.buffers, index);
+            self.entries.prefetch(&request.ask.buffers, index);
             index += 1;
             let queue = &mut self.entries[member].queue;
             let is_new = queue.last() != Some(&id);
@@ -174,7 +174,7 @@ impl Scheduler {
         if behind > 0 {
             request.stalled.get_or_insert_with(Instant::now);
         }
-        if let Goal::Fill(_) = request.wish.goal {
+        if let Goal::Fill(_) = request.ask.goal {
             // Others may have written to its buffers while it was out of their queues.
             request.stage = Stage::Discarding;
         }
@@ -252,7 +252,7 @@ impl Scheduler {
         let outcome = self.pursue(id, &mut request, jumps_line);
         let has_discarded = matches!((&outcome, &request.stage), (Ok(true), Stage::Discarding));
         if has_discarded {
-            request.stage = Stage::Wish;
+            request.stage = Stage::Ask;
         } else if let Ok(false) = outcome {
             request.stalled.get_or_insert_with(Instant::now);
         }
@@ -286,7 +286,7 @@ impl Scheduler {
                 return Err(Stop::Parked(Obstacle::Lease(leased)));
             }
         }
-        let owner = Owner::of(id, &request.wish);
+        let owner = Owner::of(id, &request.ask);
         for (index, &member) in todo.iter().enumerate() {
             self.entries.prefetch(&todo, index);
             self.pursue_member(id, request, member, &owner, jumps_line)?;
@@ -325,7 +325,7 @@ impl Scheduler {
             Verdict::Busy | Verdict::Impossible => {
                 let entry = &mut self.entries[member];
                 entry.watched = true;
-                if let Some(urgency) = entry.urgency.as_ref().filter(|_| request.wish.is_urgent()) {
+                if let Some(urgency) = entry.urgency.as_ref().filter(|_| request.ask.is_urgent()) {
                     urgency.raise();
                 }
             }
@@ -386,26 +386,26 @@ impl Scheduler {
             Stage::Undoing(cause) => Err((**cause).clone()),
             _ => outcome.and_then(|()| self.fulfil(id, &mut request)),
         };
-        let is_use = matches!(request.wish.goal, Goal::Lease(..) | Goal::Borrow);
-        if let (Goal::Lease(..), Some(since)) = (request.wish.goal, request.stalled) {
+        let is_use = matches!(request.ask.goal, Goal::Lease(..) | Goal::Borrow);
+        if let (Goal::Lease(..), Some(since)) = (request.ask.goal, request.stalled) {
             self.stats.stalls += 1;
             self.stats.stall_time += since.elapsed();
         }
-        let unmaps = !is_use && request.members.iter().any(|&it| self.entries[it].seat.is_some());
+        let unmaps = !is_use && request.members.iter().any(|&it| self.entries[it].slot.is_some());
         self.dequeue(id, &mut request);
         // Its buffers may have been what a parked request found in the way.
         self.unpark();
         let reply = if unmaps { Effect::ReplyUnmapped } else { Effect::Reply };
-        self.effects.push(reply(request.wish.reply, outcome));
-        self.effects.extend(request.wish.via.map(|it| Effect::Drop(Box::new(it))));
+        self.effects.push(reply(request.ask.reply, outcome));
+        self.effects.extend(request.ask.via.map(|it| Effect::Drop(Box::new(it))));
     }
 
-    /// Does what the wish was for, now that its goal holds.
+    /// Does what the ask was for, now that its goal holds.
     fn fulfil(&mut self, id: RequestId, request: &mut Request) -> Result<Grant> {
-        let wish = &mut request.wish;
-        let buffers = std::mem::take(&mut wish.buffers);
-        match (wish.goal, &buffers[..]) {
-            (Goal::Lease(..), _) if wish.reply.is_detached() => {
+        let ask = &mut request.ask;
+        let buffers = std::mem::take(&mut ask.buffers);
+        match (ask.goal, &buffers[..]) {
+            (Goal::Lease(..), _) if ask.reply.is_detached() => {
                 Err(Error::Invalid("detached".into()))
             }
             (Goal::Lease(tier, access), _) => {

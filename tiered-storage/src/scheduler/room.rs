@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::{
     RequestId, Scheduler,
     area::{AreaId, Need, Waiter, footprint},
-    jobs::Owner,
+    batches::Owner,
     parking::Obstacle,
     victims::{Purpose, Search},
 };
@@ -55,7 +55,7 @@ impl Scheduler {
             return fits;
         };
         let request = &self.requests[&id];
-        let (goal, owner) = (request.goal_for(member), Owner::of(id, &request.wish));
+        let (goal, owner) = (request.goal_for(member), Owner::of(id, &request.ask));
         match goal.map_or(Verdict::Ready, |goal| self.verdict(member, goal)) {
             Verdict::Needs(it) if self.try_start(member, it, &owner) => {
                 self.entries[member].watched = true;
@@ -139,7 +139,7 @@ impl Scheduler {
 
     /// Sends a gather that finds no room on the host to disk, and says whether it was one.
     fn fill_on_disk(&mut self, id: RequestId) -> bool {
-        let goal = self.requests.get_mut(&id).map(|request| &mut request.wish.goal);
+        let goal = self.requests.get_mut(&id).map(|request| &mut request.ask.goal);
         let Some(goal) =
             goal.filter(|it| **it == Goal::Fill(Tier::Host) && self.settings.can_spill)
         else {

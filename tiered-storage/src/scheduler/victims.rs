@@ -9,10 +9,9 @@ use super::{
     RequestId, Scheduler,
     area::{AreaId, Space},
     entry::Entry,
-    pages::Tally,
     windows::Windows,
 };
-use crate::BufferId;
+use crate::{BufferId, space::stable::Tally};
 
 /// How many buffers a search looks at for the sake of a copy that nobody has asked for.
 const CACHE_LOOKS: usize = 64;
@@ -41,7 +40,7 @@ pub(super) enum Purpose {
 }
 
 /// A search in progress.
-struct Hunt<'a> {
+struct Search_<'a> {
     scheduler: &'a Scheduler,
     search: Search,
     needs: &'a [u64],
@@ -66,10 +65,10 @@ impl Scheduler {
             Space::Extents(_) => Marks::Extents(Windows::default()),
             Space::Pages { .. } => Marks::Pages(Tally::new(area.largest_hole())),
         };
-        let mut hunt =
-            Hunt { scheduler: self, search, needs, served: 0, marks, victims: Vec::new() };
-        let _ = hunt.run();
-        let Hunt { served, victims, .. } = hunt;
+        let mut search_ =
+            Search_ { scheduler: self, search, needs, served: 0, marks, victims: Vec::new() };
+        let _ = search_.run();
+        let Search_ { served, victims, .. } = search_;
         for victim in victims {
             self.evict(victim, search.area, search.purpose == Purpose::Demand);
         }
@@ -77,7 +76,7 @@ impl Scheduler {
     }
 }
 
-impl Hunt<'_> {
+impl Search_<'_> {
     fn run(&mut self) -> ControlFlow<()> {
         let (scheduler, purpose) = (self.scheduler, self.search.purpose);
         let area = &scheduler.areas[self.search.area];
@@ -162,11 +161,11 @@ impl Hunt<'_> {
         let (scheduler, area) = (self.scheduler, self.search.area);
         let entry = &scheduler.entries[id];
         let room = entry.rooms[area.tier() as usize].as_ref().filter(|extent| !extent.is_empty());
-        match (&mut self.marks, &scheduler.areas[area].space, room, &entry.seat) {
+        match (&mut self.marks, &scheduler.areas[area].space, room, &entry.slot) {
             (Marks::Extents(windows), Space::Extents(ranges), Some(extent), _) => {
                 windows.mark(id, extent.range(), ranges.reach(extent), cost);
             }
-            (Marks::Pages(tally), _, _, Some(seat)) => tally.mark(id, seat, &scheduler.pages),
+            (Marks::Pages(tally), _, _, Some(slot)) => tally.mark(id, slot, &scheduler.pages),
             _ => {}
         }
     }

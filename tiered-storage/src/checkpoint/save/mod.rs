@@ -18,7 +18,7 @@ use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use self::draft::Draft;
 use super::{checksums, dtypes, header::MAX_HEADER};
-use crate::{Buffer, Error, Pending, Result, Store, disk, home::expand_home};
+use crate::{Buffer, Error, Pending, Result, Store, file, home::expand_home};
 
 const METADATA: &str = "__metadata__";
 
@@ -107,8 +107,8 @@ impl Save {
         self.tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bits().max(8)));
         let (mut header, data_len) = self.header()?;
         let summed = self.summed(header.len() as u64).collect();
-        let shared = self.store.shared().clone();
-        let ids = shared.ids(self.tensors.iter().map(|tensor| &tensor.buffer))?;
+        let runtime = self.store.runtime().clone();
+        let ids = runtime.ids(self.tensors.iter().map(|tensor| &tensor.buffer))?;
 
         let ((pending, completer), (sender, borrowed)) = (Pending::channel(), mpsc::channel());
         let path = path::absolute(expand_home(&self.path)?)
@@ -118,7 +118,7 @@ impl Save {
             let (draft, file) =
                 Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
             let target =
-                store.shared().disk.target(file, &path, header.len() as u64 + data_len, summed)?;
+                store.runtime().disk.target(file, &path, header.len() as u64 + data_len, summed)?;
             let borrowed: Result<_> =
                 borrowed.recv().unwrap_or(Err(device_backend::Error::Panicked.into()));
             writer::write(&mut header, borrowed?, &target)?;
@@ -130,7 +130,7 @@ impl Save {
         thread
             .spawn(|| completer.complete(save()))
             .map_err(|error| Error::io("start a thread for", &self.path, error))?;
-        shared.borrow(ids, None, move |outcome| drop(sender.send(outcome)));
+        runtime.borrow(ids, None, move |outcome| drop(sender.send(outcome)));
         Ok(pending)
     }
 
@@ -139,7 +139,7 @@ impl Save {
         self.tensors.iter().flat_map(move |Entry { buffer, .. }| {
             let start = offset;
             offset += buffer.len() as u64;
-            disk::pieces(start, buffer.len())
+            file::pieces(start, buffer.len())
         })
     }
 
@@ -175,7 +175,7 @@ impl Save {
         // The data starts on a block, so it is cut as if it started the file.
         let count = |(_, info): &(_, TensorInfo)| {
             let (start, end) = info.data_offsets;
-            disk::pieces(start as u64, end - start).len()
+            file::pieces(start as u64, end - start).len()
         };
         let count: usize = infos.iter().map(count).sum();
         check_header_len(count * checksums::DIGITS)?;

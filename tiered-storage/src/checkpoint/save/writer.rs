@@ -9,13 +9,13 @@ use device_backend::Pending as Handle;
 
 use crate::{
     Pending, Result, Tier,
-    borrow::Borrowed,
-    disk::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
-    place::{HostPtr, Place},
-    trace,
+    copy::{HostPtr, Place},
+    file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
+    transfer::borrow::Borrowed,
+    transfer::trace,
 };
 
-/// How much of the file is one job for the mover.
+/// How much of the file is one batch for the mover.
 const SEGMENT: usize = 32 * CHUNK;
 /// How many segments are being loaded or written. They bound the memory that a save takes.
 const IN_FLIGHT: usize = 4;
@@ -125,7 +125,7 @@ impl Writer<'_> {
         let mut segment =
             Segment { offset, parts: memories, io: None, staging, bytes, buffers_done, _spans };
         if !loads.is_empty() {
-            let disk = &self.borrowed.shared().disk;
+            let disk = &self.borrowed.runtime().disk;
             // SAFETY: the ranges lie apart in the staging memory, which the segment keeps until
             // its I/O has ended.
             segment.start(|done| unsafe { disk.load(loads, Urgency::background(), done) });
@@ -139,7 +139,7 @@ impl Writer<'_> {
         for segment in self.segments.iter_mut().take(count).filter(|it| !it.parts.is_empty()) {
             segment.wait()?;
             let (parts, offset) = (mem::take(&mut segment.parts), segment.offset);
-            let disk = &self.borrowed.shared().disk;
+            let disk = &self.borrowed.runtime().disk;
             // SAFETY: the parts lie in the header, the staging memory and borrowed buffers, which
             // all outlast the segment's I/O unchanged.
             segment.start(|done| unsafe { disk.write(parts, self.file, offset, done) });
@@ -156,7 +156,7 @@ impl Writer<'_> {
             segment.wait()?;
             self.spare.push(mem::take(&mut segment.staging));
             self.borrowed.return_first(segment.buffers_done);
-            let mut scheduler = self.borrowed.shared().lock();
+            let mut scheduler = self.borrowed.runtime().lock();
             Tier::ALL.into_iter().for_each(|from| {
                 scheduler.count_moved(from, Tier::File, segment.bytes[from as usize])
             });

@@ -1,0 +1,231 @@
+//! A store's settings.
+
+use std::{
+    fmt,
+    path::PathBuf,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use device_backend::{Birth, Device};
+
+use crate::{
+    Error, Policy, Result, Store, Tier,
+    copy::{Bases, HostPtr},
+    file::{Disk, DiskConfig},
+    policy::{Guarded, ReuseDistance},
+    runtime::Runtime,
+    scheduler::{Area, Scheduler, Settings, footprint},
+    transfer::run::Mover,
+    worker::Worker,
+};
+
+type MakePolicy = Box<dyn Fn(u64) -> Box<dyn Policy> + Send + Sync>;
+
+/// The settings of a [`Store`].
+#[must_use]
+pub struct StoreBuilder {
+    device: Device,
+    device_budget: u64,
+    stable_budget: u64,
+    host_budget: u64,
+    /// By tier.
+    policies: [Option<MakePolicy>; 3],
+    look_ahead: Option<u64>,
+    lease_timeout: Duration,
+    disk: DiskConfig,
+}
+
+impl StoreBuilder {
+    pub(crate) fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone(),
+            device_budget: 0,
+            stable_budget: 0,
+            host_budget: 0,
+            policies: Default::default(),
+            look_ahead: None,
+            lease_timeout: Duration::from_secs(10),
+            disk: DiskConfig::default(),
+        }
+    }
+
+    /// The device memory that the store reserves, and never exceeds. The default is none.
+    ///
+    /// Budgets and buffers are rounded up to 512 bytes.
+    pub fn device_budget(mut self, bytes: u64) -> Self {
+        self.device_budget = bytes;
+        self
+    }
+
+    /// The most device memory that [stable](crate::BufferBuilder::stable) buffers take, besides the
+    /// device budget. The default is none.
+    ///
+    /// It isn't reserved: it is taken from the driver in pages as buffers come to the device, and
+    /// given back as they leave.
+    pub fn stable_budget(mut self, bytes: u64) -> Self {
+        self.stable_budget = bytes;
+        self
+    }
+
+    /// The pinned host memory that the store reserves, and never exceeds. The default is none.
+    pub fn host_budget(mut self, bytes: u64) -> Self {
+        self.host_budget = bytes;
+        self
+    }
+
+    /// Adds a directory where modified buffers go when memory is full. It is made if it is missing.
+    ///
+    /// Data is striped over all of them, so give one for each disk. A spill file has no name, so
+    /// nothing is left there, however the process ends.
+    pub fn spill_dir(self, path: impl Into<PathBuf>) -> Self {
+        self.spill_dir_with_quota(path, u64::MAX)
+    }
+
+    /// [`spill_dir`](Self::spill_dir), taking at most `bytes` of its disk. Each buffer there takes
+    /// whole blocks, usually of 4 KiB.
+    pub fn spill_dir_with_quota(mut self, path: impl Into<PathBuf>, bytes: u64) -> Self {
+        self.disk.spill_dirs.push((path.into(), bytes));
+        self
+    }
+
+    /// How many bytes of a plan's order are loaded ahead of their use, up to half of the device
+    /// and stable budgets. The default is 128 MiB, or a quarter of them if that is less.
+    ///
+    /// More hides longer stalls, and leaves less room for buffers to stay from pass to pass.
+    pub fn look_ahead(mut self, bytes: u64) -> Self {
+        self.look_ahead = Some(bytes);
+        self
+    }
+
+    /// Ranks the victims of the device or the host with a policy of your own.
+    ///
+    /// `make` is called with each of the tier's budgets: the device's stable buffers have a policy
+    /// of their own.
+    pub fn policy<P: Policy>(
+        mut self,
+        tier: Tier,
+        make: impl Fn(u64) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.policies[tier as usize] = Some(Box::new(move |budget| Box::new(make(budget))));
+        self
+    }
+
+    /// How long a request waits for leases that are in its way. The default is 10 s, and zero fails
+    /// at once. Waiting for a disk or a stream doesn't count.
+    pub fn lease_timeout(mut self, timeout: Duration) -> Self {
+        self.lease_timeout = timeout;
+        self
+    }
+
+    /// The pinned memory that file transfers pass through, besides the host budget. The default is
+    /// 128 MiB. It is rounded up to whole MiB, and to at least two. A larger ring keeps more
+    /// reads and writes at the disk.
+    pub fn ring_size(mut self, bytes: u64) -> Self {
+        self.disk.ring_bytes = in_memory(bytes);
+        self
+    }
+
+    /// Whether to use io_uring where it is allowed, which is the default, or always threads.
+    pub fn io_uring(mut self, enabled: bool) -> Self {
+        self.disk.io_uring = enabled;
+        self
+    }
+
+    /// Whether to bypass the page cache where that is possible, which is the default.
+    pub fn direct_io(mut self, enabled: bool) -> Self {
+        self.disk.direct_io = enabled;
+        self
+    }
+
+    /// Whether the device reads and writes files itself, as with GPUDirect Storage. The default is
+    /// no. Where that is refused, the data passes through the ring.
+    ///
+    /// The host never sees such data, so **what is spilled this way has no checksum**, and what is
+    /// loaded leaves no copy on the host. Data that has a checksum is always loaded through the
+    /// ring, and verified.
+    pub fn device_direct(mut self, enabled: bool) -> Self {
+        self.disk.device_direct = enabled;
+        self
+    }
+
+    /// Passes the reads and writes of spill files and checkpoints through `faults`.
+    #[cfg(feature = "testing")]
+    pub fn io_faults(mut self, faults: &crate::testing::IoFaults) -> Self {
+        self.disk.faults = Some(faults.clone());
+        self
+    }
+
+    /// Reserves the budgets and the ring, and tries the spill directories out.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if a budget or the ring can't be allocated, [`Error::Io`] if a spill
+    /// directory can't be used, and [`Error::Invalid`] for a setting that can't.
+    pub fn build(self) -> Result<Store> {
+        if self.policies[Tier::File as usize].is_some() {
+            return Err(Error::Invalid(
+                "nothing is evicted from files, so they take no policy".into(),
+            ));
+        }
+        let device = self.device;
+        let [on_device, on_host] = [self.device_budget, self.host_budget].map(footprint);
+        // The directories first: they are the quickest to fail.
+        let disk = Disk::start(&device, self.disk)?;
+        let memory = (device.alloc(in_memory(on_device))?, device.pinned(in_memory(on_host))?);
+
+        // No device has this much, and sums of budgets then can't overflow.
+        let stable = self.stable_budget.min(1 << 60);
+        let look_ahead = self.look_ahead.unwrap_or(((on_device + stable) / 4).min(128 << 20));
+        let settings = Settings {
+            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.host_ptr()) },
+            can_spill: disk.can_spill(),
+            direct: disk.direct.clone(),
+            look_ahead: look_ahead.min((on_device + stable) / 2),
+            lease_timeout: self.lease_timeout,
+        };
+        let policy = |tier: Tier, budget| -> Box<dyn Policy> {
+            match self.policies[tier as usize].as_ref().filter(|_| budget > 0) {
+                Some(make) => Box::new(Guarded::new(make(budget), budget, &disk.fallbacks)),
+                None => Box::new(ReuseDistance::new(budget)),
+            }
+        };
+        let areas = [
+            Area::of_extents(on_device, policy(Tier::Device, on_device)),
+            Area::of_pages(stable, policy(Tier::Device, stable)),
+            Area::of_extents(on_host, policy(Tier::Host, on_host)),
+        ];
+        let ((worker, inbox), mover) = (Worker::new(), Mover::new(&device)?);
+        let runtime = Arc::new_cyclic(|weak: &Weak<Runtime>| {
+            let weak = weak.clone();
+            // The scheduler runs only under a handle to the store, so the upgrade succeeds.
+            let hand_over = move |batch| {
+                if let Some(runtime) = weak.upgrade() {
+                    runtime.clone().worker.run(move || runtime.launch(batch));
+                }
+            };
+            let scheduler = Mutex::new(Scheduler::new(settings, areas, Box::new(hand_over)));
+            Runtime { device, scheduler, mover, disk, worker, memory, birth: Birth::now() }
+        });
+
+        let weak = Arc::downgrade(&runtime);
+        inbox.start(move || _ = weak.upgrade().map(|runtime| runtime.update(Scheduler::expire)))?;
+        Ok(Store::new(runtime))
+    }
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder")
+            .field("device", &self.device)
+            .field("device_budget", &self.device_budget)
+            .field("stable_budget", &self.stable_budget)
+            .field("host_budget", &self.host_budget)
+            .field("disk", &self.disk)
+            .finish_non_exhaustive()
+    }
+}
+
+fn in_memory(bytes: u64) -> usize {
+    usize::try_from(bytes).unwrap_or(usize::MAX)
+}

@@ -1,0 +1,380 @@
+//! Leases: the only way to a buffer's address.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    slice,
+    sync::Arc,
+};
+
+use device_backend::{
+    Address, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
+    in_host_function,
+};
+
+use crate::{
+    Buffer, BufferId, Pending, Result, Tier,
+    copy::Place,
+    runtime::Runtime,
+    scheduler::Grant,
+    state::{Access, Goal},
+};
+
+/// Leases on a set of buffers, which end together.
+struct Held {
+    runtime: Arc<Runtime>,
+    buffers: Vec<BufferId>,
+    places: Vec<(Place, usize)>,
+    access: Access,
+    /// `None` on the host.
+    stream: Option<Stream>,
+}
+
+impl Held {
+    /// Asks for leases on the device if there is a stream, and on the host otherwise.
+    fn request<'a, T: Send + 'static>(
+        runtime: &Arc<Runtime>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        access: Access,
+        stream: Option<&Stream>,
+        wrap: fn(Self) -> T,
+    ) -> Pending<T> {
+        if let Some(Err(error)) =
+            stream.map(|stream| runtime.check_device(stream.device(), "the stream"))
+        {
+            return Pending::ready(Err(error));
+        }
+        let stream = stream.cloned();
+        let goal = Goal::Lease(if stream.is_some() { Tier::Device } else { Tier::Host }, access);
+        runtime.request(
+            goal,
+            buffers,
+            None,
+            move |runtime, Grant { buffers, places, after, arrivals }| {
+                let held = Self { runtime: runtime.clone(), buffers, places, access, stream };
+                if let Some(stream) = &held.stream {
+                    after.iter().try_for_each(|event| stream.wait_event(event))?;
+                    for outcome in arrivals.iter().filter_map(|arrival| arrival.outcome()) {
+                        stream.wait_event(&outcome?)?;
+                    }
+                }
+                Ok(wrap(held))
+            },
+        )
+    }
+
+    fn device_span(&self, index: usize) -> Option<(DevicePtr, usize)> {
+        match self.places.get(index)? {
+            &(Place::Device(ptr), len) => Some((ptr, len)),
+            _ => None,
+        }
+    }
+
+    /// The one buffer of a single lease.
+    fn only(&self) -> (Address, usize) {
+        let (place, len) = &self.places[0];
+        (place.address().expect("leases are on memory"), *len)
+    }
+
+    fn device_ptr(&self) -> DevicePtr {
+        self.device_span(0).expect("a device lease has one buffer").0
+    }
+
+    fn host_ptr(&self) -> *mut u8 {
+        match self.only().0 {
+            Address::Host(ptr) => ptr,
+            Address::Device(_) => unreachable!("a host lease is on the host"),
+        }
+    }
+
+    fn order_on(&self, other: &Stream) -> device_backend::Result<()> {
+        match &self.stream {
+            Some(stream) if stream.id() != other.id() => other.wait_event(&stream.record()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.runtime.leak_if_inherited() {
+            return std::mem::forget(self.stream.take());
+        }
+        let (buffers, access) = (std::mem::take(&mut self.buffers), self.access);
+        match self.stream.take() {
+            None => self.runtime.update(|it| it.leases_dropped(&buffers, Tier::Host, access, None)),
+            Some(stream) if in_host_function() => {
+                let runtime = self.runtime.clone();
+                self.runtime.worker.run(move || end_on_stream(&runtime, buffers, access, &stream));
+            }
+            Some(stream) => end_on_stream(&self.runtime, buffers, access, &stream),
+        }
+    }
+}
+
+/// Ends device leases behind the work that is queued on their stream.
+pub(crate) fn end_on_stream(
+    runtime: &Arc<Runtime>,
+    buffers: Vec<BufferId>,
+    access: Access,
+    stream: &Stream,
+) {
+    let fence = stream.record();
+    if fence.is_done() {
+        let ok = fence.wait().is_ok();
+        return runtime.update(|scheduler| {
+            scheduler.leases_dropped(&buffers, Tier::Device, access, None);
+            scheduler.leases_passed(&buffers, access, &fence, ok);
+        });
+    }
+    // Only noted for now: the callback must be queued before any waker can block.
+    runtime.lock().leases_dropped(&buffers, Tier::Device, access, Some(&fence));
+    let later = runtime.clone();
+    stream.after(move |_| {
+        let ok = fence.wait().is_ok();
+        later.update(|scheduler| scheduler.leases_passed(&buffers, access, &fence, ok));
+    });
+    runtime.update(|_| {});
+}
+
+impl fmt::Debug for Held {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(&self.buffers).finish()
+    }
+}
+
+macro_rules! device_lease {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        ///
+        /// Work that you queue on the lease's stream sees the bytes. Drop the lease as soon as that
+        /// work is queued: the memory stays until the stream has passed the drop. Work on any other
+        /// stream must be ordered against the lease's by you, and end before the drop does.
+        #[derive(Debug)]
+        pub struct $name(Held);
+
+        impl $name {
+            /// The first byte's address, aligned to at least 256 bytes unless the memory was lent.
+            pub fn ptr(&self) -> DevicePtr {
+                self.0.device_ptr()
+            }
+
+            /// The length in bytes.
+            pub fn len(&self) -> usize {
+                self.0.only().1
+            }
+
+            /// Whether the length is zero.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+        }
+
+        // SAFETY: a leased copy is neither moved nor written by the store or by other leases, and
+        // earlier work on it is ordered before the lease's stream.
+        unsafe impl DeviceBuffer for $name {
+            fn device(&self) -> &Device {
+                &self.0.runtime.device
+            }
+
+            fn ptr(&self) -> DevicePtr {
+                self.ptr()
+            }
+
+            fn len(&self) -> usize {
+                self.len()
+            }
+
+            fn order_on(&self, stream: &Stream) -> device_backend::Result<()> {
+                self.0.order_on(stream)
+            }
+        }
+    };
+}
+
+device_lease! {
+    /// Keeps a buffer on the device, for reading.
+    ReadLease
+}
+
+device_lease! {
+    /// Keeps a buffer on the device, for reading and writing by its holder alone.
+    WriteLease
+}
+
+// SAFETY: a write lease excludes every other lease and every move.
+unsafe impl DeviceBufferMut for WriteLease {}
+
+macro_rules! host_lease {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(Held);
+
+        impl Deref for $name {
+            type Target = [u8];
+
+            fn deref(&self) -> &[u8] {
+                // SAFETY: the lease keeps the memory, and only its own `&mut` can write to it.
+                unsafe { slice::from_raw_parts(self.0.host_ptr(), self.0.only().1) }
+            }
+        }
+
+        // SAFETY: as in `deref`.
+        unsafe impl HostBuffer for $name {
+            fn as_ptr(&self) -> *const u8 {
+                self.0.host_ptr()
+            }
+
+            fn len(&self) -> usize {
+                self.0.only().1
+            }
+        }
+    };
+}
+
+host_lease! {
+    /// Keeps a buffer in pinned host memory, for reading. It derefs to the bytes.
+    HostReadLease
+}
+
+host_lease! {
+    /// Keeps a buffer in pinned host memory, for its holder alone. It derefs to the bytes.
+    HostWriteLease
+}
+
+impl DerefMut for HostWriteLease {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: a write lease excludes every other lease and every move.
+        unsafe { slice::from_raw_parts_mut(self.0.host_ptr(), self.0.only().1) }
+    }
+}
+
+// SAFETY: as in `deref_mut`.
+unsafe impl HostBufferMut for HostWriteLease {}
+
+macro_rules! lease_set {
+    ($(#[$doc:meta])* $name:ident, $access:expr) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(Held);
+
+        impl $name {
+            pub(crate) fn request<'a>(
+                runtime: &Arc<Runtime>,
+                buffers: impl IntoIterator<Item = &'a Buffer>,
+                stream: &Stream,
+            ) -> Pending<Self> {
+                Held::request(runtime, buffers, $access, Some(stream), Self)
+            }
+
+            /// How many buffers were named.
+            pub fn len(&self) -> usize {
+                self.0.places.len()
+            }
+
+            /// Whether none was.
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The address of the buffer that was named at `index`.
+            pub fn ptr(&self, index: usize) -> Option<DevicePtr> {
+                self.0.device_span(index).map(|(ptr, _)| ptr)
+            }
+
+            /// Each buffer's address and length, in the order in which they were named.
+            pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
+                (0..self.len()).filter_map(|index| self.0.device_span(index))
+            }
+        }
+    };
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for reading, as a [`ReadLease`] on each would.
+    LeaseSet, Access::Read
+}
+
+lease_set! {
+    /// Keeps several buffers on the device for its holder alone, as a [`WriteLease`] on each would.
+    WriteLeaseSet, Access::Write
+}
+
+/// # Leases
+///
+/// A lease brings the buffer to its tier if need be, and keeps it there. It resolves once every
+/// disk and checksum step has succeeded; only a device copy may still be pending, and the stream
+/// waits for that. Readers share a buffer. A writer has it alone, and makes its other copies stale.
+/// A buffer with no data can't be read, and is zeroed for a writer.
+///
+/// A lease that other leases are in the way of waits for at most the store's
+/// [`lease_timeout`](crate::StoreBuilder::lease_timeout).
+///
+/// # Errors
+///
+/// | [`Error`](crate::Error) | When |
+/// |---|---|
+/// | `TooLarge` | The buffer can never fit the tier's budget |
+/// | `NoRoom`, `Leased` | Other leases or pins were in the way until the timeout |
+/// | `Empty` | A reader finds no data |
+/// | `ReadOnly` | A writer finds memory that was lent for reading |
+/// | `NoSpillDir`, `DiskFull` | What had to make room had nowhere to go |
+/// | `Io`, `Corrupt`, `FileChanged`, `Device` | A move failed, and its source stands |
+impl Buffer {
+    /// Leases the buffer on the device for reading, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
+    pub fn read(&self, stream: &Stream) -> Result<ReadLease> {
+        self.read_async(stream).wait()
+    }
+
+    /// Leases the buffer on the device for writing, ordered on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
+    pub fn write(&self, stream: &Stream) -> Result<WriteLease> {
+        self.write_async(stream).wait()
+    }
+
+    /// Leases the buffer on the host for reading.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
+    pub fn read_host(&self) -> Result<HostReadLease> {
+        self.read_host_async().wait()
+    }
+
+    /// Leases the buffer on the host for writing.
+    ///
+    /// # Errors
+    ///
+    /// As for [every lease](Self#leases).
+    pub fn write_host(&self) -> Result<HostWriteLease> {
+        self.write_host_async().wait()
+    }
+
+    /// [`read`](Self::read), without blocking.
+    pub fn read_async(&self, stream: &Stream) -> Pending<ReadLease> {
+        Held::request(self.runtime(), [self], Access::Read, Some(stream), ReadLease)
+    }
+
+    /// [`write`](Self::write), without blocking.
+    pub fn write_async(&self, stream: &Stream) -> Pending<WriteLease> {
+        Held::request(self.runtime(), [self], Access::Write, Some(stream), WriteLease)
+    }
+
+    /// [`read_host`](Self::read_host), without blocking.
+    pub fn read_host_async(&self) -> Pending<HostReadLease> {
+        Held::request(self.runtime(), [self], Access::Read, None, HostReadLease)
+    }
+
+    /// [`write_host`](Self::write_host), without blocking.
+    pub fn write_host_async(&self) -> Pending<HostWriteLease> {
+        Held::request(self.runtime(), [self], Access::Write, None, HostWriteLease)
+    }
+}

@@ -1,0 +1,11 @@
+//! The handles that users hold. Each call becomes a request to the scheduler.
+
+pub(crate) mod buffer;
+pub(crate) mod builder;
+pub(crate) mod lease;
+pub(crate) mod lent;
+pub(crate) mod plan;
+pub(crate) mod spans;
+pub(crate) mod stable;
+pub(crate) mod stats;
+pub(crate) mod store;

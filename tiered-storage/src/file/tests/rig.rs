@@ -1,0 +1,202 @@
+//! A disk with blocking calls, memory with canaries, and an engine that a test can meddle with.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex, mpsc},
+    time::Duration,
+};
+
+use device_backend::{Device, DeviceMemory, PinnedMemory};
+use tempfile::TempDir;
+
+use crate::{
+    Result,
+    file::{
+        CHUNK, Disk, DiskConfig, Done, FileCopy, Memory, SourceFile, Urgency,
+        engine::{Completion, Engine, Op},
+        job::JobId,
+    },
+};
+
+const CANARY: u8 = 0xc5;
+
+/// Runs `body` on each engine, with direct and with buffered I/O.
+pub(super) fn each_config(body: impl Fn(DiskConfig)) {
+    for (io_uring, direct_io) in [(true, true), (false, true), (true, false), (false, false)] {
+        println!("io_uring: {io_uring}, direct I/O: {direct_io}");
+        body(DiskConfig { io_uring, direct_io, ..small_ring() });
+    }
+}
+
+/// A ring that every larger test must go round several times.
+pub(super) fn small_ring() -> DiskConfig {
+    DiskConfig { ring_bytes: 3 * CHUNK, ..DiskConfig::default() }
+}
+
+/// A callback, and a wait for its result that turns a hang into a failure.
+pub(super) fn outcome<T: Send + 'static>() -> (Done<T>, impl FnOnce() -> Result<T>) {
+    let (sender, receiver) = mpsc::channel();
+    let done = Box::new(move |result| drop(sender.send(result)));
+    (done, move || receiver.recv_timeout(Duration::from_secs(300)).expect("`done` is called"))
+}
+
+pub(super) struct Rig {
+    pub device: Device,
+    pub disk: Disk,
+    pub dir: TempDir,
+    /// The job of each call that reached the engine.
+    pub calls: Arc<Mutex<Vec<JobId>>>,
+}
+
+impl Rig {
+    pub(super) fn new(config: DiskConfig) -> Self {
+        Self::meddled(Device::auto().unwrap(), config, |_, result| result)
+    }
+
+    /// `meddle` sees the result of each call before the mover does.
+    pub(super) fn meddled(
+        device: Device,
+        config: DiskConfig,
+        meddle: impl FnMut(&Op, io::Result<usize>) -> io::Result<usize> + Send + 'static,
+    ) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let config =
+            DiskConfig { spill_dirs: vec![(dir.path().join("spill/here"), u64::MAX)], ..config };
+        let calls = Arc::default();
+        let disk = Disk::start_with(&device, config, |inner| {
+            Box::new(Meddler { inner, meddle, calls: Arc::clone(&calls) })
+        });
+        Self { device, disk: disk.unwrap(), dir, calls }
+    }
+
+    pub(super) fn load(&self, items: Vec<(FileCopy, Memory)>) -> Result<()> {
+        let (done, wait) = outcome();
+        // SAFETY: the test's arena outlives this blocking call.
+        unsafe { self.disk.load(items, Urgency::demand(), done) };
+        wait()
+    }
+
+    pub(super) fn spill(&self, items: Vec<Memory>) -> Result<Vec<FileCopy>> {
+        let (done, wait) = outcome();
+        // SAFETY: as in `load`.
+        unsafe { self.disk.spill(items, Urgency::demand(), done) };
+        wait()
+    }
+
+    pub(super) fn spill_bytes(&self, bytes: &[u8]) -> Result<FileCopy> {
+        let arena = Arena::holding(&self.device, bytes);
+        Ok(self.spill(vec![arena.on_device(0, bytes.len())])?.remove(0))
+    }
+
+    pub(super) fn load_bytes(&self, copy: &FileCopy) -> Result<Vec<u8>> {
+        let arena = Arena::blank(&self.device, copy.len());
+        self.load(vec![(copy.clone(), arena.on_device(0, copy.len()))])?;
+        Ok(arena.device_bytes())
+    }
+
+    pub(super) fn source(&self, name: &str, bytes: &[u8]) -> (Arc<SourceFile>, PathBuf) {
+        let path = self.dir.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        (self.disk.source(File::open(&path).unwrap(), &path).unwrap(), path)
+    }
+
+    /// The spill file, for buffered I/O behind the mover's back.
+    pub(super) fn spill_file(&self) -> File {
+        use std::os::fd::AsRawFd;
+        let fd = self.disk.spill.files[0].data().file().as_raw_fd();
+        File::options().read(true).write(true).open(format!("/proc/self/fd/{fd}")).unwrap()
+    }
+
+    /// Runs `action` on the mover's thread.
+    pub(super) fn on_mover(&self, action: impl FnOnce() + Send + 'static) {
+        // SAFETY: there is no memory.
+        unsafe { self.disk.load(Vec::new(), Urgency::demand(), Box::new(|_| action())) };
+    }
+
+    /// Stops the mover until the result is dropped.
+    pub(super) fn pause(&self) -> mpsc::Sender<()> {
+        let ((resume, resumed), (done, paused)) = (mpsc::channel(), outcome());
+        self.on_mover(move || {
+            done(Ok(()));
+            let _ = resumed.recv();
+        });
+        paused().unwrap();
+        resume
+    }
+}
+
+/// The same bytes in pinned and in device memory.
+pub(super) struct Arena {
+    pub host: PinnedMemory,
+    device: DeviceMemory,
+}
+
+impl Arena {
+    pub(super) fn holding(device: &Device, bytes: &[u8]) -> Self {
+        let len = bytes.len();
+        let mut this =
+            Self { host: device.pinned(len).unwrap(), device: device.alloc(len).unwrap() };
+        this.host.copy_from_slice(bytes);
+        device.stream().unwrap().write(&mut this.device, bytes).unwrap();
+        this
+    }
+
+    pub(super) fn blank(device: &Device, len: usize) -> Self {
+        Self::holding(device, &blank(len))
+    }
+
+    pub(super) fn on_host(&self, at: usize, len: usize) -> Memory {
+        assert!(at + len <= self.host.len());
+        Memory::Host { ptr: self.host.host_ptr().wrapping_add(at), len }
+    }
+
+    pub(super) fn on_device(&self, at: usize, len: usize) -> Memory {
+        assert!(at + len <= self.device.len());
+        Memory::Device { ptr: self.device.ptr().add(at), len }
+    }
+
+    pub(super) fn on_both(&self, at: usize, len: usize) -> Memory {
+        assert!(at + len <= self.device.len());
+        let (host, device) = (self.host.host_ptr().wrapping_add(at), self.device.ptr().add(at));
+        Memory::Both { host, device, len }
+    }
+
+    pub(super) fn spans(&self, places: &[(usize, usize)]) -> Memory {
+        assert!(places.iter().all(|&(at, len)| at + len <= self.device.len()));
+        Memory::Spans(places.iter().map(|&(at, len)| (self.device.ptr().add(at), len)).collect())
+    }
+
+    pub(super) fn device_bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.device.len()];
+        self.device.device().stream().unwrap().read(&self.device, &mut bytes).unwrap();
+        bytes
+    }
+}
+
+pub(super) fn blank(len: usize) -> Vec<u8> {
+    vec![CANARY; len]
+}
+
+struct Meddler<F> {
+    inner: Box<dyn Engine>,
+    meddle: F,
+    calls: Arc<Mutex<Vec<JobId>>>,
+}
+
+impl<F: FnMut(&Op, io::Result<usize>) -> io::Result<usize> + Send> Engine for Meddler<F> {
+    fn push(&mut self, op: Op) {
+        self.calls.lock().unwrap().push(op.flight.job);
+        self.inner.push(op);
+    }
+
+    fn poll(&mut self, wait: bool, ended: &mut Vec<Completion>) {
+        let mut real = Vec::new();
+        self.inner.poll(wait, &mut real);
+        for (op, result) in real {
+            let result = (self.meddle)(&op, result);
+            ended.push((op, result));
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! What a store's handles, leases and batches share, and the one way to the scheduler.
+
+use std::{
+    mem,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use device_backend::{
+    Birth, Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function,
+};
+
+use crate::{
+    Buffer, BufferId, Error, Pending, Result,
+    file::Disk,
+    scheduler::{Ask, Effect, Grant, Reply, Scheduler, Via},
+    state::Goal,
+    transfer::run::Mover,
+    worker::Worker,
+};
+
+/// Every lease and every batch holds this, so the memory outlives whatever can touch it.
+pub(crate) struct Runtime {
+    pub(crate) device: Device,
+    pub(crate) scheduler: Mutex<Scheduler>,
+    pub(crate) mover: Mover,
+    pub(crate) disk: Disk,
+    pub(crate) worker: Worker,
+    pub(crate) memory: (DeviceMemory, PinnedMemory),
+    pub(crate) birth: Birth,
+}
+
+impl Runtime {
+    pub(crate) fn host_budget(&self) -> u64 {
+        self.host_range().len() as u64
+    }
+
+    /// The addresses of the host tier.
+    pub(crate) fn host_range(&self) -> Range<usize> {
+        let start = self.memory.1.host_ptr().addr();
+        start..start + device_backend::HostBuffer::len(&self.memory.1)
+    }
+
+    /// Doesn't run the scheduler. A change that may give it work goes through
+    /// [`update`](Self::update).
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
+        crate::lock(&self.scheduler)
+    }
+
+    /// [`lock`](Self::lock) for a call that can't fail. It is `None` in a forked child, where the
+    /// lock's holder may be missing, and its change half made.
+    pub(crate) fn lock_if_ours(&self) -> Option<MutexGuard<'_, Scheduler>> {
+        (!self.birth.is_inherited()).then(|| self.lock())
+    }
+
+    /// Changes the scheduler, lets it run, and carries out its effects once it is unlocked.
+    pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
+        let mut scheduler = self.lock();
+        let result = change(&mut scheduler);
+        let effects = scheduler.run();
+        drop(scheduler);
+        if !effects.is_empty() && in_host_function() {
+            let this = self.clone();
+            self.worker.run(move || this.carry_out(effects));
+        } else {
+            self.carry_out(effects);
+        }
+        result
+    }
+
+    /// [`update`](Self::update) for a change that can't fail, which a forked child leaves out.
+    pub(crate) fn update_if_ours(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler)) {
+        if !self.leak_if_inherited() {
+            self.update(change);
+        }
+    }
+
+    /// Every handle's drop asks this. A forked child would wait for threads that it doesn't have, and
+    /// give back space in files that its parent still uses.
+    pub(crate) fn leak_if_inherited(self: &Arc<Self>) -> bool {
+        self.birth.is_inherited().then(|| mem::forget(self.clone())).is_some()
+    }
+
+    /// In a forked child nothing would run a request, or even its deadline.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.birth.is_inherited() {
+            return Err(Error::Invalid("a forked child can't use its parent's store".into()));
+        }
+        Ok(())
+    }
+
+    fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
+        // Jobs first: the links shouldn't idle behind a waker.
+        effects.sort_by_key(|effect| match effect {
+            Effect::Launch(_) | Effect::Alarm(_) => 0,
+            Effect::CatchUp => 2,
+            _ => 1,
+        });
+        for effect in effects {
+            // One user's panicking waker or destructor must not strand the others' leases.
+            device_backend::contain(|| match effect {
+                Effect::Launch(batch) => self.launch(batch),
+                Effect::Alarm(at) => self.worker.alarm(at),
+                Effect::Reply(reply, outcome) => reply.send(self, outcome),
+                Effect::ReplyUnmapped(reply, outcome) => {
+                    let this = self.clone();
+                    self.worker.run(move || {
+                        this.unmap_retired();
+                        reply.send(&this, outcome);
+                    });
+                }
+                Effect::CatchUp => {
+                    let this = self.clone();
+                    self.worker.run(move || this.lock().catch_up());
+                }
+                Effect::Unmap => {
+                    let this = self.clone();
+                    self.worker.run(move || this.unmap_retired());
+                }
+                Effect::Drop(value) => drop(value),
+            });
+        }
+    }
+
+    /// Submits a request. `finish` turns what is granted into the result.
+    pub(crate) fn request<'a, T: Send + 'static>(
+        self: &Arc<Self>,
+        goal: Goal,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        stream: Option<&Stream>,
+        finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let checked =
+            stream.map_or(Ok(()), |stream| self.check_device(stream.device(), "the stream"));
+        let buffers = match checked.and_then(|()| self.ids(buffers)) {
+            Ok(buffers) => buffers,
+            Err(error) => return Pending::ready(Err(error)),
+        };
+        let (pending, reply) = reply_with(finish);
+        let ask = Ask { goal, buffers, via: stream.cloned().map(Via::Stream), reply };
+        self.update(|scheduler| scheduler.submit(ask));
+        pending
+    }
+
+    /// The ids stay good for as long as the buffers are borrowed.
+    pub(crate) fn ids<'a>(
+        self: &Arc<Self>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Result<Vec<BufferId>> {
+        self.check_process()?;
+        let buffers = buffers.into_iter();
+        let mut ids = Vec::with_capacity(buffers.size_hint().0);
+        for buffer in buffers {
+            if !buffer.is_of(self) {
+                return Err(Error::Invalid(format!("{} belongs to another store", buffer.id())));
+            }
+            ids.push(buffer.id());
+        }
+        Ok(ids)
+    }
+
+    pub(crate) fn check_device(&self, device: &Device, what: &str) -> Result<()> {
+        if *device == self.device {
+            return Ok(());
+        }
+        let (theirs, ours) = (device.description(), self.device.description());
+        Err(Error::Invalid(format!("{what} is on {theirs}, but the store is on {ours}")))
+    }
+}
+
+/// A reply for the store's own work, which always has a listener.
+pub(crate) fn reply_to(
+    then: impl FnOnce(&Arc<Runtime>, Result<Grant>) + Send + 'static,
+) -> Box<dyn Reply> {
+    struct Call<F>(F);
+
+    impl<F: FnOnce(&Arc<Runtime>, Result<Grant>) + Send> Reply for Call<F> {
+        fn send(self: Box<Self>, runtime: &Arc<Runtime>, outcome: Result<Grant>) {
+            self.0(runtime, outcome);
+        }
+
+        fn is_detached(&self) -> bool {
+            false
+        }
+    }
+
+    Box::new(Call(then))
+}
+
+/// A handle, and the reply that resolves it through `finish`.
+pub(crate) fn reply_with<T: Send + 'static>(
+    finish: impl FnOnce(&Arc<Runtime>, Grant) -> Result<T> + Send + 'static,
+) -> (Pending<T>, Box<dyn Reply>) {
+    struct Resolver<T, F>(Completer<T, Error>, F);
+
+    impl<T: Send + 'static, F: FnOnce(&Arc<Runtime>, Grant) -> Result<T> + Send + 'static> Reply
+        for Resolver<T, F>
+    {
+        fn send(self: Box<Self>, runtime: &Arc<Runtime>, outcome: Result<Grant>) {
+            let mut arrivals = outcome.iter().flat_map(|grant| &grant.arrivals);
+            if let Some(unqueued) = arrivals.rfind(|it| it.outcome().is_none()).cloned() {
+                let runtime = runtime.clone();
+                return unqueued.when_open(move |_| self.send(&runtime, outcome));
+            }
+            let Self(completer, finish) = *self;
+            completer.complete(outcome.and_then(|grant| finish(runtime, grant)));
+        }
+
+        fn is_detached(&self) -> bool {
+            self.0.is_detached()
+        }
+    }
+
+    let (pending, completer) = Pending::channel();
+    (pending, Box::new(Resolver(completer, finish)))
+}

@@ -1,0 +1,62 @@
+//! The store's own reading of buffers, wherever they are, for a scatter or a save.
+
+use std::sync::Arc;
+
+use crate::{
+    BufferId, Result,
+    copy::Place,
+    runtime::{Runtime, reply_to},
+    scheduler::{Ask, Grant, Via},
+    state::Goal,
+};
+
+/// Keeps each buffer's fastest copy where it is, and unchanged.
+///
+/// Unlike a lease it must end by itself, since others wait for it with no deadline.
+pub(crate) struct Borrowed {
+    runtime: Arc<Runtime>,
+    buffers: Vec<BufferId>,
+    /// Each copy and its length, in the order in which the buffers were named.
+    pub(crate) places: Vec<(Place, usize)>,
+    returned: usize,
+}
+
+impl Runtime {
+    /// Calls `then`, with no lock held, once every buffer can be read.
+    pub(crate) fn borrow(
+        self: &Arc<Self>,
+        buffers: Vec<BufferId>,
+        via: Option<Via>,
+        then: impl FnOnce(Result<Borrowed>) + Send + 'static,
+    ) {
+        let reply = reply_to(|runtime, outcome| {
+            then(outcome.map(|Grant { buffers, places, .. }| Borrowed {
+                runtime: runtime.clone(),
+                buffers,
+                places,
+                returned: 0,
+            }));
+        });
+        self.update(|scheduler| scheduler.submit(Ask { goal: Goal::Borrow, buffers, via, reply }));
+    }
+}
+
+impl Borrowed {
+    pub(crate) fn runtime(&self) -> &Arc<Runtime> {
+        &self.runtime
+    }
+
+    /// Lets go of the first `count` buffers, whose places must not be used again.
+    pub(crate) fn return_first(&mut self, count: usize) {
+        if count > self.returned {
+            self.runtime.update(|it| it.buffers_returned(&self.buffers[self.returned..count]));
+            self.returned = count;
+        }
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        self.runtime.update(|scheduler| scheduler.buffers_returned(&self.buffers[self.returned..]));
+    }
+}

@@ -1,0 +1,7 @@
+//! The table of routes, and what runs them.
+
+pub(crate) mod borrow;
+pub(crate) mod exchange;
+pub(crate) mod once;
+pub(crate) mod run;
+pub(crate) mod trace;
