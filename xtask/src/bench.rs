@@ -25,7 +25,8 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
     let mut launch = Launch::new(&mut arguments)?;
     let python =
         if needs_python(&arguments) { Some(Installed::new(&mut arguments)?) } else { None };
-    let rust = needs_rust(&arguments).then(|| cargo::build_tool(NAME)).transpose()?;
+    let rust =
+        needs_rust(&arguments).then(|| cargo::build_tool("memlane-bench", NAME)).transpose()?;
     if needs_mpi(&arguments) {
         // The benchmark looks for them beside its own folder, in a bundle too.
         let mpis = tool::target_folder(bundle::MPI)?;

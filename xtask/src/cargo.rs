@@ -54,12 +54,11 @@ fn features_but_rocm(metadata: &Value) -> Vec<String> {
     features
 }
 
-/// Builds one binary of `integration-tests` for speed. Drivers load at run time, so it starts on a
+/// Builds one binary of a package in `tools/` for speed. Drivers load at run time, so it starts on a
 /// machine with no GPU too.
-pub(crate) fn build_tool(name: &str) -> Result<PathBuf> {
+pub(crate) fn build_tool(package: &str, name: &str) -> Result<PathBuf> {
     let features = if hip::root().is_some() { "--features=cuda,rocm" } else { "--features=cuda" };
-    let built =
-        executables(&["build", "--release", "-p", "integration-tests", features, "--bin", name])?;
+    let built = executables(&["build", "--release", "-p", package, features, "--bin", name])?;
     let tool = built.into_iter().find(|executable| executable.name == name);
     Ok(tool.ok_or_else(|| format!("cargo built no binary named {name}"))?.path)
 }

@@ -116,14 +116,14 @@ fn run_all(
     arguments: &Arguments,
 ) -> Result {
     let of_kind = |kind| executables.iter().filter(move |executable| executable.kind == kind);
-    let doctor = find_tool(executables, "doctor")?;
+    let doctor = find_tool(executables, "memlane")?;
     let command = |path: &PathBuf| {
         let mut command = Command::new(path);
         command.envs(settings.clone()).env("MEMLANE_BIN_DIR", doctor.with_file_name(""));
         command
     };
 
-    if !command(doctor).status()?.success() {
+    if !command(doctor).arg("doctor").status()?.success() {
         let backend = backend.name();
         return Err(format!("found no {backend} device; `cargo xtask test` needs none").into());
     }
@@ -148,7 +148,7 @@ fn run_all(
         }
     }
     if backend == Backend::Rocm && is_chosen("demo", arguments) {
-        tally.run_example("demo", &mut command(find_tool(executables, "demo")?));
+        tally.run_example("demo", command(doctor).arg("demo"));
     }
     tally.finish()
 }

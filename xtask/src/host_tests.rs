@@ -42,7 +42,7 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
     let cargo_test = ["test", "--workspace", &cargo::portable_features()?];
     let built = cargo::executables(&[&cargo_test[..], &["--no-run", "--tests"]].concat())?;
     let (tests, demo) =
-        (chosen_tests(&built, only.as_deref())?, gpu_tests::find_tool(&built, "demo")?);
+        (chosen_tests(&built, only.as_deref())?, gpu_tests::find_tool(&built, "memlane")?);
     settings.push(("MEMLANE_BIN_DIR", demo.with_file_name("").into()));
 
     let (mut tally, mut left_out) = (Tally::default(), 0);
@@ -85,7 +85,7 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
                 );
             }
             if only.is_none() && gpu_tests::is_chosen("demo", &arguments) {
-                tally.run_example("demo", Command::new(demo).envs(settings));
+                tally.run_example("demo", Command::new(demo).arg("demo").envs(settings));
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::{
 /// The command by which a bundle's script calls its copy of xtask.
 pub(crate) const BUNDLED_DEMO: &str = "demo-bundled";
 
-const DEMO: &str = "demo";
+pub(crate) const CLI: &str = "memlane";
 
 pub(crate) struct Launch {
     backend: Option<Backend>,
@@ -46,15 +46,29 @@ impl Launch {
 }
 
 pub(crate) fn demo(mut arguments: Arguments) -> Result {
-    let (mut launch, demo) = (Launch::new(&mut arguments)?, cargo::build_tool(DEMO)?);
+    let (mut launch, demo) = (Launch::new(&mut arguments)?, cargo::build_tool("memlane-cli", CLI)?);
     match &mut launch.bundle {
-        Some(bundle) => bundle.add(bundle::BIN, DEMO, &demo),
-        None => return tool::exec(&demo, arguments.rest(), launch.settings(Place::Checkout)?),
+        Some(bundle) => bundle.add(bundle::BIN, CLI, &demo),
+        None => {
+            return tool::exec(&demo, &words("demo", &arguments), launch.settings(Place::Checkout)?);
+        }
     }
     launch.write(BUNDLED_DEMO, &arguments)
 }
 
 pub(crate) fn bundled_demo(mut arguments: Arguments) -> Result {
     let settings = Launch::new(&mut arguments)?.settings(Place::Bundle)?;
-    tool::exec(&bundle::root()?.join(bundle::BIN).join(DEMO), arguments.rest(), settings)
+    tool::exec(&bundle::root()?.join(bundle::BIN).join(CLI), &words("demo", &arguments), settings)
+}
+
+pub(crate) fn doctor(arguments: &Arguments) -> Result {
+    tool::exec(
+        &cargo::build_tool("memlane-cli", CLI)?,
+        &words("doctor", arguments),
+        Settings::new(),
+    )
+}
+
+fn words(command: &str, arguments: &Arguments) -> Vec<OsString> {
+    [&[command.into()], arguments.rest()].concat()
 }

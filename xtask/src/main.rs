@@ -23,7 +23,6 @@ mod tool;
 use std::{env, process::ExitCode};
 
 use arguments::Arguments;
-use backend::Settings;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -85,7 +84,7 @@ fn run() -> Result {
         launch::BUNDLED_DEMO => launch::bundled_demo(arguments),
         "bench" => bench::run(arguments),
         bench::BUNDLED_COMMAND => bench::run_bundled(arguments),
-        "doctor" => tool::exec(&cargo::build_tool("doctor")?, arguments.rest(), Settings::new()),
+        "doctor" => launch::doctor(&arguments),
         "help" | "--help" | "-h" => usage(),
         _ if arguments.take_flag("--help") || arguments.take_flag("-h") => usage(),
         "test" => host_tests::run(arguments),

@@ -9,7 +9,7 @@ use crate::{
 
 /// The packages. Each has a folder of its name.
 const PACKAGES: [&str; 2] = ["openmpi", "mpich"];
-const SOURCE: &str = "../integration-tests/src/bin/bench/coll/mpi_rank.c";
+const SOURCE: &str = "../tools/bench/src/coll/mpi_rank.c";
 /// MPICH's second copy of its library, for another ABI.
 const UNUSED: [&str; 2] = ["lib/libmpi_abi.so", "lib/libmpi_abi.so.1"];
 

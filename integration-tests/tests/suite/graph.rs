@@ -32,7 +32,7 @@ fn a_graph_captured_before_a_sleep_to_disk_replays_with_the_same_bits() -> Resul
         skip("graphs need CUDA");
         return Ok(());
     }
-    let dir = tempfile::tempdir_in(integration_tests::scratch::default_dir())?;
+    let dir = tempfile::tempdir_in(memlane_cli::scratch::default_dir())?;
     let store = Store::builder(&device).stable_budget(128 << 20).spill_dir(dir.path()).build()?;
     let (stream, total) = (device.stream()?, LENGTHS.iter().sum());
     let (mut output, expected) = (device.alloc(total)?, pattern(total, 1));

@@ -1,6 +1,5 @@
-//! Tests that span crates, or run the programs as a user does.
+//! Tests that span crates and processes.
 
-mod demo;
 mod graph;
 mod sent_buffer;
 mod soak;

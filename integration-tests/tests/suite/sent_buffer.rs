@@ -3,8 +3,8 @@
 use std::{env, error::Error, process, time::Duration};
 
 use device_backend::testing::{in_own_process, pattern, rerun_current_test};
-use integration_tests::{child::spawn_tied, ram, scratch};
 use local_coll::{Channel, DType, TensorSpec};
+use memlane_cli::{child::spawn_tied, ram, scratch};
 use tiered_storage::{Device, Sleep, Store};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;

@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use integration_tests::child::spawn_tied;
+use memlane_cli::child::spawn_tied;
 
 #[test]
 fn all_crates_together_survive_kills_and_faults() {

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use integration_tests::ram;
+use memlane_cli::ram;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;

@@ -13,7 +13,7 @@ use std::{
 
 use device_backend::ByteSize;
 use fastrand::Rng;
-use integration_tests::{child::spawn_tied, scratch};
+use memlane_cli::{child::spawn_tied, scratch};
 
 use crate::{
     Options, Result, debris,

@@ -1,0 +1,112 @@
+//! What the demo prints.
+
+use std::fmt::{self, Display, Formatter};
+
+use device_backend::{ByteSize, Device};
+use tiered_storage::Checkpoint;
+
+use super::{figures::Figures, shares};
+
+/// In the order of the figures.
+const TIERS: [&str; 3] = ["file", "host", "device"];
+
+/// The outcome of a run whose verification has succeeded.
+pub(crate) struct Report<'a> {
+    pub(crate) device: Device,
+    pub(crate) name: String,
+    pub(crate) model: &'a Checkpoint,
+    pub(crate) ranks: usize,
+    pub(crate) figures: Figures,
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (size, count) = (ByteSize(self.model.total_bytes()), self.model.len());
+        section(f, "Device", [self.device.description()])?;
+        section(f, "Model", [format!("{size} in {count} tensors, from {}", self.name)])?;
+        section(f, "Budgets", [self.budgets()])?;
+        writeln!(f)?;
+        for (number, time) in (1..).zip(&self.figures.passes) {
+            let seconds = time.as_secs_f64();
+            let speed = size.0 as f64 / seconds / 1e9;
+            section(f, &format!("Pass {number}"), [format!("{seconds:.3} s  {speed:6.2} GB/s")])?;
+        }
+        writeln!(f)?;
+        section(f, "Moved", self.routes())?;
+        if self.ranks > 1 {
+            let ipc = self.figures.ipc_messages / 2;
+            let line = format!("{size} by key, each rank to the next; {ipc} tensors through IPC");
+            section(f, "Handed on", [line])?;
+        }
+        section(f, if self.ranks > 1 { "Rank peak" } else { "Peak" }, self.peaks())?;
+        section(f, "Fallbacks", &self.figures.fallbacks)?;
+        section(f, "Verified", [format!("all {count} tensors on the device match the checkpoint")])
+    }
+}
+
+impl Report<'_> {
+    fn budgets(&self) -> String {
+        let ([_, host, device], ranks) = (self.figures.budgets, self.ranks);
+        let share = if shares::most_bytes(self.model, ranks) <= device {
+            "the whole model fits on the device".into()
+        } else {
+            let all = (device + host) as f64 * ranks as f64;
+            format!("together {:.0}% of the model", all / self.model.total_bytes() as f64 * 100.0)
+        };
+        let each = if ranks > 1 { format!(" for each of {ranks} ranks") } else { String::new() };
+        format!("device {}, host {}{each}: {share}", ByteSize(device), ByteSize(host))
+    }
+
+    fn routes(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (source, moved) in TIERS.iter().zip(self.figures.moved) {
+            for (target, bytes) in TIERS.iter().zip(moved).filter(|&(_, bytes)| bytes > 0) {
+                let route = format!("{source} -> {target}");
+                lines.push(format!("{route:<15}{:>11}", ByteSize(bytes)));
+            }
+        }
+        lines
+    }
+
+    fn peaks(&self) -> Vec<String> {
+        let line =
+            |what: &str, bytes, note: String| format!("{what:<15}{:>11}{note}", ByteSize(bytes));
+        let Figures { budgets: [_, host, device], peaks, ring, before, after, .. } = self.figures;
+        let [in_file, on_host, on_device] = peaks;
+        let mut lines = vec![
+            line("device tier", on_device, format!(" of {}", ByteSize(device))),
+            line("host tier", on_host, format!(" of {}", ByteSize(host))),
+        ];
+        if in_file > 0 {
+            lines.push(line("spill file", in_file, String::new()));
+        }
+        let channels = if self.ranks > 1 { ", and the channels" } else { "" };
+        if let Some(rss) = after.peak_rss {
+            // The host backend's device memory is the process's own.
+            let budgeted = ByteSize(host + if self.device.is_host() { device } else { 0 });
+            let note =
+                format!(", for {budgeted} of budget and a {} ring{channels}", ByteSize(ring));
+            lines.push(line("process RSS", rss, note));
+        }
+        if let (Some(before), Some(after)) = (before.gpu, after.gpu) {
+            let (budgeted, earlier) = (ByteSize(device * self.ranks as u64), ByteSize(before));
+            let whose = if self.ranks > 1 { " in all ranks" } else { "" };
+            let note =
+                format!("{whose}, for {budgeted} of budget{channels}; {earlier} was in use before");
+            lines.push(line("GPU, by driver", after.saturating_sub(before), note));
+        }
+        lines
+    }
+}
+
+/// Prints lines beside a label, or `none`.
+fn section(
+    f: &mut Formatter<'_>,
+    label: &str,
+    lines: impl IntoIterator<Item: Display>,
+) -> fmt::Result {
+    let mut lines = lines.into_iter();
+    let first = lines.next().map_or_else(|| "none".into(), |line| line.to_string());
+    writeln!(f, "{label:<10} {first}")?;
+    lines.try_for_each(|line| writeln!(f, "{:<10} {line}", ""))
+}

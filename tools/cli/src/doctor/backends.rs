@@ -1,0 +1,177 @@
+//! Which backends have a device, and whether the chosen one works.
+
+use std::{env, path::Path};
+
+use device_backend::{ByteSize, DType, Device, Error, Op, Reduction};
+
+use super::findings::Findings;
+
+const TRIAL_LEN: usize = 1 << 20;
+
+struct Vendor {
+    backend: &'static str,
+    open: fn(usize) -> Result<Device, Error>,
+    /// It exists while the kernel's driver is loaded.
+    sign: &'static str,
+    remedy: &'static str,
+}
+
+const VENDORS: [Vendor; 2] = [
+    Vendor {
+        backend: "cuda",
+        open: Device::cuda,
+        sign: "/proc/driver/nvidia",
+        remedy: "Check CUDA_VISIBLE_DEVICES and that libcuda.so.1 is on the library path; in \
+                 Docker, pass --gpus all.",
+    },
+    Vendor {
+        backend: "rocm",
+        open: Device::rocm,
+        sign: "/dev/kfd",
+        remedy: "Install HIP's runtime and headers, and join the group `render`; in Docker, pass \
+                 --device /dev/kfd --device /dev/dri.",
+    },
+];
+
+impl Vendor {
+    fn examine(&self, findings: &mut Findings) {
+        let Self { backend, open, sign, remedy } = self;
+        for ordinal in 0.. {
+            match open(ordinal) {
+                Ok(device) => findings.fact(&format!("{backend} {ordinal}"), describe(&device)),
+                Err(Error::NoSuchDevice { .. }) if ordinal > 0 => break,
+                Err(error) => {
+                    findings.fact(backend, &error);
+                    if Path::new(sign).exists() {
+                        findings.problem(format!("{sign} is there, but {error}"), remedy);
+                    }
+                    break;
+                }
+            }
+        }
+    }
+}
+
+pub(crate) fn examine(findings: &mut Findings) {
+    findings.section("Backends");
+    findings.fact("host", describe(&Device::host()));
+    VENDORS.iter().for_each(|vendor| vendor.examine(findings));
+
+    match Device::auto() {
+        Ok(device) => {
+            let forced = env::var_os("MEMLANE_BACKEND").is_some_and(|name| !name.is_empty());
+            let how = if forced { ", by MEMLANE_BACKEND" } else { "" };
+            findings.fact("chosen", format!("{}{how}", device.backend_name()));
+            abilities(findings, &device);
+        }
+        Err(error) => {
+            findings.fact("chosen", "none");
+            findings.fatal(error, "To run without a GPU, set MEMLANE_BACKEND=host.");
+        }
+    }
+}
+
+fn describe(device: &Device) -> String {
+    let memory = device.memory_info().map_or_else(
+        |error| error.to_string(),
+        |memory| format!("{} free of {}", ByteSize(memory.free), ByteSize(memory.total)),
+    );
+    format!("{}; {memory}", device.description())
+}
+
+/// Each is tried for real: a driver can load and still refuse the work.
+fn abilities(findings: &mut Findings, device: &Device) {
+    findings.section(format!("Abilities of {}", device.backend_name()));
+    let trials = [
+        (
+            "device memory",
+            device.alloc(TRIAL_LEN).map(drop).map_err(Into::into),
+            "Stop the other processes that fill the device or hold it exclusively.",
+        ),
+        (
+            "pinned memory",
+            device.pinned(TRIAL_LEN).map(drop).map_err(Into::into),
+            "Free some RAM, or raise the limit on locked memory (ulimit -l).",
+        ),
+        ("asynchronous copies", round_trip(device), "Look for the driver's messages in dmesg."),
+    ];
+    for (name, outcome, remedy) in trials {
+        if let Err(error) = &outcome {
+            findings.fatal(format!("{name}: {error}"), remedy);
+        }
+        findings.ability(name, outcome);
+    }
+    let mapped = device.reserve(1).and_then(|addresses| addresses.map(0..addresses.len()));
+    if let Err(error) = &mapped {
+        findings
+            .problem(format!("buffers can't have stable addresses: {error}"), "Update the driver.");
+    }
+    findings.ability("virtual memory", mapped.map_err(reason));
+    let kernels = device.has_kernels().then_some(()).ok_or("small spans are copied one by one");
+    findings.ability("gather and scatter", kernels);
+    findings
+        .ability("export to processes", device.alloc_exported(TRIAL_LEN).map(drop).map_err(reason));
+    reduce_kernel(findings, device);
+    collective_library(findings, device);
+}
+
+/// The line names the ability already.
+fn reason(error: Error) -> String {
+    match error {
+        Error::Unsupported { reason, .. } => reason,
+        other => other.to_string(),
+    }
+}
+
+fn reduce_kernel(findings: &mut Findings, device: &Device) {
+    if !device.has_kernels() {
+        return findings.ability("reduce kernel", Err("reductions pass through the host"));
+    }
+    let outcome = sum(device);
+    if let Err(error) = &outcome {
+        findings.problem(
+            format!("collectives can't reduce on the device: {error}"),
+            "Update the driver.",
+        );
+    }
+    findings.ability("reduce kernel", outcome);
+}
+
+fn collective_library(findings: &mut Findings, device: &Device) {
+    let outcome = device.communicator_id().map(drop);
+    // No vendor has one for the host backend, so there is nothing to change.
+    if let (Err(error), false) = (&outcome, device.is_host()) {
+        let remedy = match error {
+            Error::Unsupported { reason, .. } => reason,
+            _ => "Run with NCCL_DEBUG=WARN for the cause, and check NCCL_SOCKET_IFNAME.",
+        };
+        findings
+            .problem("device memory can't reach other hosts, which one host doesn't need", remedy);
+    }
+    findings.ability("collective library", outcome.map_err(reason));
+}
+
+fn sum(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
+    let stream = device.stream()?;
+    let (mut memory, result) = (device.alloc(TRIAL_LEN)?, device.alloc(TRIAL_LEN)?);
+    let (mut sent, mut returned) = (vec![0; TRIAL_LEN], vec![0; TRIAL_LEN]);
+    fastrand::fill(&mut sent);
+    stream.write(&mut memory, &sent)?;
+    let (dst, sources) = (result.ptr(), &[memory.ptr(); 2]);
+    let reduction = Reduction::new(dst, sources, TRIAL_LEN, DType::U8, Op::Sum);
+    // SAFETY: both allocations have that many bytes, and outlive the wait.
+    unsafe { stream.reduce_raw(reduction) }?;
+    stream.synchronize()?;
+    stream.read(&result, &mut returned)?;
+    let is_right = sent.iter().zip(returned).all(|(byte, sum)| byte.wrapping_mul(2) == sum);
+    if is_right { Ok(()) } else { Err("a sum came back wrong".into()) }
+}
+
+fn round_trip(device: &Device) -> Result<(), Box<dyn std::error::Error>> {
+    let stream = device.stream()?;
+    let mut sent = device.pinned(TRIAL_LEN)?;
+    fastrand::fill(&mut sent);
+    let (sent, on_device) = stream.upload(sent, device.alloc(TRIAL_LEN)?).wait()?;
+    let (_, returned) = stream.download(on_device, device.pinned(TRIAL_LEN)?).wait()?;
+    if *sent == *returned { Ok(()) } else { Err("the bytes came back changed".into()) }
+}
