@@ -1,4 +1,4 @@
-//! How many bytes to keep at the disk. Pure: the mover brings the clock.
+//! How many bytes to keep at the disk. Pure: the reactor brings the clock.
 //!
 //! No one figure suits every disk. A network volume needs a hundred MiB in flight, while a local one
 //! is a fifth faster with eight, which stay in the CPU's cache and keep a demand load waiting less.

@@ -87,7 +87,7 @@ impl DirectSwitch {
         self.is_on.load(Relaxed)
     }
 
-    /// Opens a file for the device. This takes the driver lock, so the mover mustn't call it.
+    /// Opens a file for the device. This takes the driver lock, so the reactor mustn't call it.
     pub(super) fn offer(&self, file: &DataFile) {
         if self.is_on()
             && let Err(error) = file.open_for(&self.device)

@@ -12,10 +12,10 @@ pub(super) type Checksums = SmallVec<[u32; 4]>;
 
 /// One buffer's bytes on disk. The last drop of a spilled one frees its extent, with no I/O.
 #[derive(Debug, Clone)]
-pub(crate) struct FileCopy(Arc<Place>);
+pub(crate) struct FileCopy(Arc<Backing>);
 
 #[derive(Debug)]
-enum Place {
+enum Backing {
     Lent {
         source: Arc<SourceFile>,
         offset: u64,
@@ -46,11 +46,11 @@ impl FileCopy {
         len: usize,
         checksums: Vec<u32>,
     ) -> Self {
-        Self(Arc::new(Place::Lent { source, offset, len, checksums: checksums.into() }))
+        Self(Arc::new(Backing::Lent { source, offset, len, checksums: checksums.into() }))
     }
 
     pub(super) fn spilled(stripes: Stripes, checksums: Checksums) -> Self {
-        Self(Arc::new(Place::Spilled { stripes, checksums }))
+        Self(Arc::new(Backing::Spilled { stripes, checksums }))
     }
 
     /// The least range around `part` that is cut only between checksums.
@@ -66,9 +66,9 @@ impl FileCopy {
     /// By how much its first chunk falls short of a whole one.
     fn lead(&self) -> usize {
         match &*self.0 {
-            Place::Lent { offset, .. } => sums::lead(*offset),
-            Place::Spilled { .. } => 0,
-            Place::Slice { whole, range } => (whole.lead() + range.start) % CHUNK,
+            Backing::Lent { offset, .. } => sums::lead(*offset),
+            Backing::Spilled { .. } => 0,
+            Backing::Slice { whole, range } => (whole.lead() + range.start) % CHUNK,
         }
     }
 
@@ -80,22 +80,22 @@ impl FileCopy {
             "{range:?} doesn't cut {} bytes between chunks",
             self.len()
         );
-        Self(Arc::new(Place::Slice { whole: self.clone(), range }))
+        Self(Arc::new(Backing::Slice { whole: self.clone(), range }))
     }
 
     pub(super) fn source(&self) -> Option<&Arc<SourceFile>> {
         match &*self.0 {
-            Place::Lent { source, .. } => Some(source),
-            Place::Slice { whole, .. } => whole.source(),
-            Place::Spilled { .. } => None,
+            Backing::Lent { source, .. } => Some(source),
+            Backing::Slice { whole, .. } => whole.source(),
+            Backing::Spilled { .. } => None,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         match &*self.0 {
-            Place::Lent { len, .. } => *len,
-            Place::Spilled { stripes, .. } => stripes.len(),
-            Place::Slice { range, .. } => range.len(),
+            Backing::Lent { len, .. } => *len,
+            Backing::Spilled { stripes, .. } => stripes.len(),
+            Backing::Slice { range, .. } => range.len(),
         }
     }
 
@@ -103,11 +103,11 @@ impl FileCopy {
     pub(super) fn locate(&self, at: usize) -> Option<(&Arc<DataFile>, u64, usize)> {
         let left = self.len().checked_sub(at).filter(|&left| left > 0)?;
         match &*self.0 {
-            Place::Lent { source, offset, .. } => {
+            Backing::Lent { source, offset, .. } => {
                 Some((source.data(), offset.saturating_add(at as u64), left))
             }
-            Place::Spilled { stripes, .. } => stripes.locate(at),
-            Place::Slice { whole, range } => whole
+            Backing::Spilled { stripes, .. } => stripes.locate(at),
+            Backing::Slice { whole, range } => whole
                 .locate(range.start + at)
                 .map(|(file, offset, run)| (file, offset, run.min(left))),
         }
@@ -116,10 +116,10 @@ impl FileCopy {
     /// The checksum of the chunk that starts at byte `at`, if it has one.
     pub(super) fn checksum(&self, at: usize) -> Option<u32> {
         match &*self.0 {
-            Place::Lent { checksums, .. } | Place::Spilled { checksums, .. } => {
+            Backing::Lent { checksums, .. } | Backing::Spilled { checksums, .. } => {
                 checksums.get((self.lead() + at) / CHUNK).copied()
             }
-            Place::Slice { whole, range } => whole.checksum(range.start + at),
+            Backing::Slice { whole, range } => whole.checksum(range.start + at),
         }
     }
 

@@ -15,7 +15,7 @@ use super::{
     engine::{Direction, Op},
     file_copy::{Checksums, FileCopy},
     layout::lay_out,
-    memory::Item,
+    memory::IndexedMemory,
     plan::{self, Chunk, Limits},
     ring::{Ring, Slot},
     spill::{self, Spill, Stripes},
@@ -50,7 +50,7 @@ impl Flight {
 
 pub(super) struct Job {
     kind: Kind,
-    items: Vec<Item>,
+    items: Vec<IndexedMemory>,
     files: Vec<Arc<DataFile>>,
     chunks: Vec<Chunk>,
     begun: usize,
@@ -68,7 +68,7 @@ enum Kind {
 impl Job {
     pub(super) fn load(items: Vec<(FileCopy, Memory)>, done: Done<()>) -> Self {
         let (copies, items): (Vec<_>, Vec<_>) =
-            items.into_iter().map(|(copy, memory)| (copy, Item::new(memory))).unzip();
+            items.into_iter().map(|(copy, memory)| (copy, IndexedMemory::new(memory))).unzip();
         let error = copies.iter().zip(&items).find_map(|(copy, item)| check_item(copy, item).err());
         let (files, chunks) = match error {
             None => lay_out(&items, |item, at| copies[item].locate(at), READS),
@@ -79,8 +79,8 @@ impl Job {
     }
 
     pub(super) fn spill(items: Vec<Memory>, spill: &Arc<Spill>, done: Done<Vec<FileCopy>>) -> Self {
-        let items: Vec<_> = items.into_iter().map(Item::new).collect();
-        let lens: Vec<usize> = items.iter().map(Item::len).collect();
+        let items: Vec<_> = items.into_iter().map(IndexedMemory::new).collect();
+        let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
         let (rooms, error) = match spill.reserve(&lens) {
             Ok(rooms) => (rooms, None),
             Err(error) => (Vec::new(), Some(error)),
@@ -97,8 +97,8 @@ impl Job {
         offset: u64,
         done: Done<()>,
     ) -> Self {
-        let items: Vec<_> = items.into_iter().map(Item::new).collect();
-        let lens: Vec<usize> = items.iter().map(Item::len).collect();
+        let items: Vec<_> = items.into_iter().map(IndexedMemory::new).collect();
+        let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
         let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
         let kind = Kind::Write { tally, done };
         Self { kind, items, files: vec![file], chunks, begun: 0, in_flight: 0, error: None }
@@ -119,7 +119,7 @@ impl Job {
             Kind::Write { .. } => true,
         };
         if needs_host
-            || self.items.iter().any(|item| item.host().is_some())
+            || self.items.iter().any(IndexedMemory::has_host)
             || self.files.iter().any(|file| file.for_device().is_none())
         {
             return None;
@@ -163,8 +163,8 @@ impl Job {
     pub(super) fn begin(&mut self, id: JobId, ring: &mut Ring, warm: bool) -> Option<Flight> {
         let chunk = &self.chunks[self.begun];
         let first = chunk.pieces[0];
-        let (ptr, slot) = match self.items[first.item].host() {
-            Some(host) if chunk.in_place => (host.wrapping_add(first.in_item), None),
+        let (ptr, slot) = match self.items[first.item].host_run(first.in_item, first.len) {
+            Some(host) if chunk.in_place => (host, None),
             _ => ring.take(warm).map(|slot| (slot.ptr(), Some(slot)))?,
         };
         let flight = Flight { job: id, len: chunk.len, chunk: self.begun, ptr, slot };
@@ -208,7 +208,7 @@ impl Job {
         let mut spans = Vec::new();
         for piece in &self.chunks[flight.chunk].pieces {
             let item = &self.items[piece.item];
-            if direction == Direction::Write && item.host().is_some() {
+            if direction == Direction::Write && item.has_host() {
                 continue;
             }
             let mut host = flight.ptr.wrapping_add(piece.in_chunk);
@@ -245,11 +245,13 @@ impl Job {
                 self.error.get_or_insert(error);
                 return;
             }
-            if let (Some(host), Some(_)) = (self.items[piece.item].host(), &flight.slot) {
-                // SAFETY: see the module's comment; a slot overlaps no item.
-                unsafe {
-                    host.add(piece.in_item).copy_from_nonoverlapping(bytes.as_ptr(), piece.len)
-                };
+            if flight.slot.is_some() {
+                let mut done = 0;
+                for (host, len) in self.items[piece.item].on_host(piece.in_item, piece.len) {
+                    // SAFETY: see the module's comment; a slot overlaps no item.
+                    unsafe { host.copy_from_nonoverlapping(bytes[done..][..len].as_ptr(), len) };
+                    done += len;
+                }
             }
         }
     }
@@ -265,8 +267,10 @@ impl Job {
             let bytes = unsafe {
                 let start = flight.ptr.add(piece.in_chunk);
                 if flight.slot.is_some() {
-                    if let Some(host) = self.items[piece.item].host() {
-                        ptr::copy_nonoverlapping(host.add(piece.in_item), start, piece.len);
+                    let mut to = start;
+                    for (host, len) in self.items[piece.item].on_host(piece.in_item, piece.len) {
+                        ptr::copy_nonoverlapping(host, to, len);
+                        to = to.add(len);
                     }
                     start.add(piece.len).write_bytes(0, next - piece.in_chunk - piece.len);
                 }
@@ -308,11 +312,11 @@ fn report<T>(done: Done<T>, result: Result<T>) {
     }
 }
 
-fn total_len(items: &[Item]) -> u64 {
+fn total_len(items: &[IndexedMemory]) -> u64 {
     items.iter().map(|item| item.len() as u64).fold(0, u64::saturating_add)
 }
 
-fn check_item(copy: &FileCopy, memory: &Item) -> Result<()> {
+fn check_item(copy: &FileCopy, memory: &IndexedMemory) -> Result<()> {
     let (from, to) = (copy.len(), memory.len());
     if from != to {
         return Err(Error::Invalid(format!("can't copy {from} bytes into {to} bytes")));

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::{
     data_file::DataFile,
-    memory::Item,
+    memory::IndexedMemory,
     plan::{self, Chunk, Limits, Span},
 };
 
@@ -12,7 +12,7 @@ use super::{
 ///
 /// `locate` gives the file and offset of a byte of an item, and how many bytes follow it there.
 pub(super) fn lay_out<'a>(
-    items: &[Item],
+    items: &[IndexedMemory],
     locate: impl Fn(usize, usize) -> Option<(&'a Arc<DataFile>, u64, usize)>,
     limits: Limits,
 ) -> (Vec<Arc<DataFile>>, Vec<Chunk>) {
@@ -20,20 +20,23 @@ pub(super) fn lay_out<'a>(
     // One span for each stripe, with its item and its start in that.
     let (mut spans, mut owners) =
         (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
-    for (index, item) in items.iter().enumerate() {
+    for index in 0..items.len() {
         let mut at = 0;
         while let Some((data, offset, len)) = locate(index, at) {
             let file = *numbers.entry(Arc::as_ptr(data)).or_insert_with(|| {
                 files.push(Arc::clone(data));
                 files.len() - 1
             });
-            let host = item.host().map(|host| host.addr() + at);
-            spans.push(Span { file, alignment: data.alignment(), offset, len, host });
+            spans.push(Span { file, alignment: data.alignment(), offset, len });
             owners.push((index, at));
             at += len;
         }
     }
-    let mut chunks = plan::plan(&spans, limits);
+    let host = |span: usize, at: usize, len: usize| {
+        let (item, start) = owners[span];
+        items[item].host_run(start + at, len).map(<*mut u8>::addr)
+    };
+    let mut chunks = plan::plan(&spans, host, limits);
     for piece in chunks.iter_mut().flat_map(|chunk| &mut chunk.pieces) {
         let (item, start) = owners[piece.item];
         (piece.item, piece.in_item) = (item, start + piece.in_item);

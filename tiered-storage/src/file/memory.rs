@@ -23,61 +23,102 @@ pub(crate) enum Memory {
     },
     /// Pieces of device memory, laid end to end.
     Spans(Arc<[(DevicePtr, usize)]>),
+    /// Pieces of host memory, laid end to end. A load also fills one range from `device` on.
+    #[cfg_attr(not(test), allow(dead_code))]
+    Pieces {
+        host: Arc<[(*mut u8, usize)]>,
+        device: Option<DevicePtr>,
+    },
 }
 
 // SAFETY: these are only addresses. Whoever passes one to `load` or `spill` vouches for it.
 unsafe impl Send for Memory {}
 
 /// A [`Memory`] in which any byte is quick to find.
-pub(super) struct Item {
+pub(super) struct IndexedMemory {
     memory: Memory,
-    /// Where each of its spans ends, if it has spans.
+    /// Where each of its spans or pieces ends, if it has any.
     ends: Box<[usize]>,
 }
 
-impl Item {
+impl IndexedMemory {
     pub(super) fn new(memory: Memory) -> Self {
-        let spans = if let Memory::Spans(spans) = &memory { &spans[..] } else { &[] };
-        let ends = spans.iter().scan(0, |end: &mut usize, &(_, len)| {
-            *end = end.saturating_add(len);
-            Some(*end)
-        });
-        Self { ends: ends.collect(), memory }
+        let ends = match &memory {
+            Memory::Spans(spans) => ends(spans),
+            Memory::Pieces { host, .. } => ends(host),
+            Memory::Device { .. } | Memory::Host { .. } | Memory::Both { .. } => Box::default(),
+        };
+        Self { memory, ends }
     }
 
     pub(super) fn len(&self) -> usize {
         match self.memory {
             Memory::Device { len, .. } | Memory::Host { len, .. } | Memory::Both { len, .. } => len,
-            Memory::Spans(_) => self.ends.last().copied().unwrap_or(0),
+            Memory::Spans(_) | Memory::Pieces { .. } => self.ends.last().copied().unwrap_or(0),
         }
     }
 
-    pub(super) fn host(&self) -> Option<*mut u8> {
-        match self.memory {
-            Memory::Host { ptr: host, .. } | Memory::Both { host, .. } => Some(host),
-            Memory::Device { .. } | Memory::Spans(_) => None,
-        }
+    pub(super) fn has_host(&self) -> bool {
+        !matches!(self.memory, Memory::Device { .. } | Memory::Spans(_))
     }
 
-    /// The device memory of `len` bytes from byte `at` on, in order. A host item has none.
+    /// The address of `len` bytes from byte `at` on, if they are contiguous in host memory.
+    pub(super) fn host_run(&self, at: usize, len: usize) -> Option<*mut u8> {
+        let mut parts = self.on_host(at, len);
+        let (start, first) = parts.next()?;
+        let follow = |end: *mut u8, (ptr, len)| (ptr == end).then(|| end.wrapping_add(len));
+        parts.try_fold(start.wrapping_add(first), follow).map(|_| start)
+    }
+
+    /// The host memory of `len` bytes from byte `at` on, in order, if there is any.
+    pub(super) fn on_host(&self, at: usize, len: usize) -> impl Iterator<Item = (*mut u8, usize)> {
+        let (whole, pieces) = match &self.memory {
+            Memory::Host { ptr, .. } | Memory::Both { host: ptr, .. } => (Some(*ptr), &[][..]),
+            Memory::Pieces { host, .. } => (None, &host[..]),
+            Memory::Device { .. } | Memory::Spans(_) => (None, &[][..]),
+        };
+        self.cut(whole, pieces, at, len).map(|(ptr, skip, len)| (ptr.wrapping_add(skip), len))
+    }
+
+    /// The device memory of `len` bytes from byte `at` on, in order, if there is any.
     pub(super) fn on_device(
         &self,
         at: usize,
         len: usize,
     ) -> impl Iterator<Item = (DevicePtr, usize)> {
         let (whole, spans) = match &self.memory {
-            Memory::Device { ptr, .. } | Memory::Both { device: ptr, .. } => {
-                (Some((ptr.add(at), len)), &[][..])
-            }
+            Memory::Device { ptr, .. } | Memory::Both { device: ptr, .. } => (Some(*ptr), &[][..]),
+            Memory::Pieces { device, .. } => (*device, &[][..]),
             Memory::Host { .. } => (None, &[][..]),
             Memory::Spans(spans) => (None, &spans[..]),
         };
-        let first = self.ends.partition_point(|&end| end <= at);
-        let cut = move |(&(ptr, span), &end): (&(DevicePtr, usize), &usize)| {
-            let (from, to) = ((end - span).max(at), end.min(at + len));
-            (end - span < at + len).then(|| (ptr.add(from - (end - span)), to - from))
-        };
-        let parts = spans[first..].iter().zip(&self.ends[first..]).map_while(cut);
-        whole.into_iter().chain(parts).filter(|&(_, len)| len > 0)
+        self.cut(whole, spans, at, len).map(|(ptr, skip, len)| (ptr.add(skip), len))
     }
+
+    /// The ranges that hold `len` bytes from byte `at` on, each as its start, the bytes to skip in
+    /// it and the bytes to take. One side of a memory is either `whole` or in `parts`.
+    fn cut<P: Copy>(
+        &self,
+        whole: Option<P>,
+        parts: &[(P, usize)],
+        at: usize,
+        len: usize,
+    ) -> impl Iterator<Item = (P, usize, usize)> {
+        let ends = &self.ends[..parts.len()];
+        let first = ends.partition_point(|&end| end <= at);
+        let cut = move |(&(ptr, part), &end): (&(P, usize), &usize)| {
+            let (from, to) = ((end - part).max(at), end.min(at + len));
+            (end - part < at + len).then(|| (ptr, from - (end - part), to - from))
+        };
+        let parts = parts[first..].iter().zip(&ends[first..]).map_while(cut);
+        whole.map(|ptr| (ptr, at, len)).into_iter().chain(parts).filter(|&(.., len)| len > 0)
+    }
+}
+
+fn ends<P>(parts: &[(P, usize)]) -> Box<[usize]> {
+    let add = |end: &mut usize, &(_, len): &(P, usize)| {
+        *end = end.saturating_add(len);
+        Some(*end)
+    };
+    parts.iter().scan(0, add).collect()
 }

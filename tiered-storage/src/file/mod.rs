@@ -1,6 +1,6 @@
-//! The file tier's mover: it carries bytes between files and host or device memory.
+//! The file tier: it carries bytes between files and host or device memory.
 //!
-//! A call becomes a [`job`], which [`plan`] cuts into chunks. One thread, the [`mover`], keeps an
+//! A call becomes a [`job`], which [`plan`] cuts into chunks. One thread, the [`reactor`], keeps an
 //! [`engine`] full of chunks from as many jobs as that takes, and passes each through a slot of the
 //! pinned [`ring`] unless it can be read or written in place.
 
@@ -10,13 +10,13 @@ mod depth;
 mod direct;
 mod engine;
 mod file_copy;
-mod inbox;
 mod job;
 mod layout;
+mod mailbox;
 mod memory;
-mod mover;
 mod plan;
 mod probe;
+mod reactor;
 mod ring;
 mod source_file;
 mod spill;
@@ -46,8 +46,8 @@ pub(crate) use self::{
 use self::{
     direct::Workers,
     engine::Engine,
-    inbox::{Bell, Inbox},
-    mover::{Message, Mover},
+    mailbox::{Bell, Mailbox},
+    reactor::{Message, Reactor},
     ring::Ring,
     spill::Spill,
 };
@@ -63,9 +63,9 @@ const MAX_DEPTH: usize = 255;
 const UPLOADING: usize = 24;
 
 /// How many chunks share one fence on a stream.
-const BATCH: usize = 4;
+const PER_FENCE: usize = 4;
 
-/// Hears how a job ended. It runs on the mover's thread, so it must not wait for another job.
+/// Hears how a job ended. It runs on the reactor's thread, so it must not wait for another job.
 type Done<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
 /// How to set up the file tier.
@@ -96,12 +96,12 @@ impl Default for DiskConfig {
     }
 }
 
-/// The handle to the mover.
+/// The handle to the reactor.
 ///
-/// Dropping it never waits. The mover's thread owns the ring and the streams: it finishes every
+/// Dropping it never waits. The reactor's thread owns the ring and the streams: it finishes every
 /// job, then frees them and ends.
 pub(crate) struct Disk {
-    inbox: Arc<Inbox<Message>>,
+    mailbox: Arc<Mailbox<Message>>,
     spill: Arc<Spill>,
     pub(crate) direct: Arc<DirectSwitch>,
     pub(crate) fallbacks: Arc<Fallbacks>,
@@ -134,15 +134,19 @@ impl Disk {
         let failed = |error| Error::io("start", "the file tier", error);
         let bell = Bell::new().map_err(failed)?;
         let engine = wrap(engine::start(io_uring, &bell, &fallbacks).map_err(failed)?);
-        let inbox = Arc::new(Inbox::new(bell));
+        let mailbox = Arc::new(Mailbox::new(bell));
         let ring = Ring::new(device, ring_bytes)?;
         let ring_bytes = ring.bytes();
-        let reports = Arc::clone(&inbox);
+        let reports = Arc::clone(&mailbox);
         let report = move |id, urgency, ok| reports.post(Message::Direct(id, urgency, ok));
         let workers = Workers::start(&direct, report).map_err(failed)?;
-        let mover = Mover::new(device, engine, ring, spill.clone(), workers, Arc::clone(&inbox))?;
-        thread::Builder::new().name("memlane-disk".into()).spawn(|| mover.run()).map_err(failed)?;
-        Ok(Self { inbox, spill, direct, fallbacks, ring_bytes, direct_io })
+        let reactor =
+            Reactor::new(device, engine, ring, spill.clone(), workers, Arc::clone(&mailbox))?;
+        thread::Builder::new()
+            .name("memlane-disk".into())
+            .spawn(|| reactor.run())
+            .map_err(failed)?;
+        Ok(Self { mailbox, spill, direct, fallbacks, ring_bytes, direct_io })
     }
 
     pub(crate) fn can_spill(&self) -> bool {
@@ -199,7 +203,7 @@ impl Disk {
         TargetFile::new(file, path, len, summed, self.direct_io, &self.fallbacks)
     }
 
-    /// Fills each memory from its copy, then calls `done` on the mover's thread.
+    /// Fills each memory from its copy, then calls `done` on the reactor's thread.
     ///
     /// After a failure the memory holds unspecified bytes.
     ///
@@ -213,10 +217,10 @@ impl Disk {
         urgency: Urgency,
         done: Done<()>,
     ) {
-        self.inbox.post(Message::Load(items, urgency, done));
+        self.mailbox.post(Message::Load(items, urgency, done));
     }
 
-    /// Writes each memory to disk, then calls `done` on the mover's thread with one copy for each.
+    /// Writes each memory to disk, then calls `done` on the reactor's thread with one copy for each.
     ///
     /// # Safety
     ///
@@ -227,7 +231,7 @@ impl Disk {
         urgency: Urgency,
         done: Done<Vec<FileCopy>>,
     ) {
-        self.inbox.post(Message::Spill(items, urgency, done));
+        self.mailbox.post(Message::Spill(items, urgency, done));
     }
 
     /// Writes the memories end to end from `offset`, a multiple of [`CHUNK`], and zeros from their
@@ -243,13 +247,13 @@ impl Disk {
         offset: u64,
         done: Done<()>,
     ) {
-        self.inbox.post(Message::Write(items, file.clone(), offset, done));
+        self.mailbox.post(Message::Write(items, file.clone(), offset, done));
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        self.inbox.post(Message::Close);
+        self.mailbox.post(Message::Close);
     }
 }
 

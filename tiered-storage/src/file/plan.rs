@@ -19,8 +19,6 @@ pub(super) struct Span {
     pub alignment: Alignment,
     pub offset: u64,
     pub len: usize,
-    /// The item's address in host memory, if it has one.
-    pub host: Option<usize>,
 }
 
 /// The sizes that shape a plan.
@@ -69,13 +67,20 @@ impl Chunk {
 /// nowhere else, whatever its neighbours and its memory. Checksums rely on that: a spilled item is
 /// read in the pieces that it was written in. Any other span is cut likewise from the start of its
 /// first block, which is where a saved tensor's checksums fall.
-pub(super) fn plan(spans: &[Span], limits: Limits) -> Vec<Chunk> {
+///
+/// `host` takes a span's index, a byte of the span and a length. It gives the address of those
+/// bytes if they are contiguous in host memory.
+pub(super) fn plan(
+    spans: &[Span],
+    host: impl Fn(usize, usize, usize) -> Option<usize>,
+    limits: Limits,
+) -> Vec<Chunk> {
     let mut order: Vec<usize> = (0..spans.len()).collect();
     order.sort_by_key(|&item| (spans[item].file, spans[item].offset));
 
     let mut chunks: Vec<Chunk> = Vec::new();
     for item in order {
-        let Span { file, alignment, offset, len: total, host } = spans[item];
+        let Span { file, alignment, offset, len: total } = spans[item];
         let mut in_item = 0;
         while in_item < total {
             let position = offset + in_item as u64;
@@ -84,7 +89,7 @@ pub(super) fn plan(spans: &[Span], limits: Limits) -> Vec<Chunk> {
             let padded = (lead + len).next_multiple_of(alignment.block);
             let in_place = padded == len
                 && len >= limits.in_place
-                && host.is_some_and(|host| (host + in_item).is_multiple_of(alignment.memory));
+                && host(item, in_item, len).is_some_and(|it| it.is_multiple_of(alignment.memory));
             let piece = Piece { item, in_item, in_chunk: lead, len };
             let chunk = Chunk {
                 file,
@@ -166,11 +171,23 @@ mod tests {
     const ALIGNMENT: Alignment = Alignment { block: 16, memory: 8 };
     const LIMITS: Limits = Limits { chunk: 128, in_place: 32, gap: 16 };
 
-    fn span(offset: u64, len: usize, host: Option<usize>) -> Span {
-        Span { file: 0, alignment: ALIGNMENT, offset, len, host }
+    /// A span, and its address in host memory.
+    type Placed = (Span, Option<usize>);
+
+    fn span(offset: u64, len: usize, host: Option<usize>) -> Placed {
+        (Span { file: 0, alignment: ALIGNMENT, offset, len }, host)
     }
 
-    fn shape(spans: &[Span], limits: Limits) -> Vec<(u64, usize, bool)> {
+    fn in_file(file: usize, (span, host): Placed) -> Placed {
+        (Span { file, ..span }, host)
+    }
+
+    fn plan(placed: &[Placed], limits: Limits) -> Vec<Chunk> {
+        let spans: Vec<_> = placed.iter().map(|&(span, _)| span).collect();
+        super::plan(&spans, |span, at, _| Some(placed[span].1? + at), limits)
+    }
+
+    fn shape(spans: &[Placed], limits: Limits) -> Vec<(u64, usize, bool)> {
         plan(spans, limits).iter().map(|chunk| (chunk.offset, chunk.len, chunk.in_place)).collect()
     }
 
@@ -199,7 +216,7 @@ mod tests {
 
     #[test]
     fn files_take_turns() {
-        let spans = [span(0, 300, None), Span { file: 1, ..span(0, 200, None) }];
+        let spans = [span(0, 300, None), in_file(1, span(0, 200, None))];
         let chunks = interleave(plan(&spans, LIMITS), 2);
         let order: Vec<_> = chunks.iter().map(|chunk| (chunk.file, chunk.offset)).collect();
         assert_eq!(order, [(0, 0), (1, 0), (0, 128), (1, 128), (0, 256)]);
@@ -226,12 +243,12 @@ mod tests {
     fn random_plans_cover_each_byte_once_within_the_rules() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..3000 {
-            let spans: Vec<Span> = (0..rng.usize(..8))
+            let spans: Vec<Placed> = (0..rng.usize(..8))
                 .map(|_| {
                     let offset = rng.u64(..60) * rng.choice([1, 16]).unwrap();
                     let len = rng.usize(..40) * rng.choice([1, 7, 16]).unwrap();
                     let host = rng.bool().then(|| rng.usize(..9) * 4);
-                    Span { file: rng.usize(..2), ..span(offset, len, host) }
+                    in_file(rng.usize(..2), span(offset, len, host))
                 })
                 .collect();
             let mut covered = vec![0; spans.len()];
@@ -240,7 +257,7 @@ mod tests {
                 assert_eq!(chunk.needed().next_multiple_of(16), chunk.len);
                 assert!(chunk.pieces.is_sorted_by_key(|piece| piece.in_chunk));
                 for piece in &chunk.pieces {
-                    let span = spans[piece.item];
+                    let (span, host) = spans[piece.item];
                     assert_eq!((span.file, piece.in_item), (chunk.file, covered[piece.item]));
                     assert_eq!(
                         chunk.offset + piece.in_chunk as u64,
@@ -252,11 +269,11 @@ mod tests {
                     }
                     if chunk.in_place {
                         assert_eq!((chunk.pieces.len(), piece.len), (1, chunk.len));
-                        assert_eq!((span.host.unwrap() + piece.in_item) % 8, 0);
+                        assert_eq!((host.unwrap() + piece.in_item) % 8, 0);
                     }
                 }
             }
-            assert_eq!(covered, spans.iter().map(|span| span.len).collect::<Vec<_>>());
+            assert_eq!(covered, spans.iter().map(|(span, _)| span.len).collect::<Vec<_>>());
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, path::Path, sync::Arc};
 
 use device_backend::ByteSize;
 
-use super::{engine::Uring, inbox::Bell, spill::SpillFile, syscalls};
+use super::{engine::Uring, mailbox::Bell, spill::SpillFile, syscalls};
 use crate::{
     Result,
     fallback::{Fallback, FallbackKind, Fallbacks},

@@ -8,7 +8,7 @@ use super::CHUNK;
 use crate::Result;
 
 /// [`CHUNK`] bytes, aligned to a page, for the use of whoever holds this. It keeps the whole ring
-/// mapped, so I/O or a copy that owns one is safe whatever becomes of the mover.
+/// mapped, so I/O or a copy that owns one is safe whatever becomes of the reactor.
 #[derive(Debug)]
 pub(super) struct Slot {
     ptr: *mut u8,

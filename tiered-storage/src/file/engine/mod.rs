@@ -15,7 +15,7 @@ pub(super) use self::{
     op::{Direction, Op, Step},
     uring::Uring,
 };
-use super::inbox::Bell;
+use super::mailbox::Bell;
 use crate::fallback::{FallbackKind, Fallbacks};
 
 /// An operation that the kernel has let go of, and what one call on it returned.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Completion, Direction, Engine, Op};
-use crate::{file::inbox::Bell, lock};
+use crate::{file::mailbox::Bell, lock};
 
 /// The depth that the disk sees.
 const WORKERS: usize = 16;

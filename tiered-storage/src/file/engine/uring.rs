@@ -5,7 +5,7 @@ use std::{collections::VecDeque, io, sync::atomic::AtomicU64, thread, time::Dura
 use io_uring::{IoUring, Probe, opcode, squeue::Entry, types::Fd};
 
 use super::{Completion, Direction, Engine, Op};
-use crate::file::{MAX_DEPTH, inbox::Bell};
+use crate::file::{MAX_DEPTH, mailbox::Bell};
 
 /// The tag of the read on the bell. An operation's tag is its index in `ops`.
 const BELL: usize = usize::MAX;

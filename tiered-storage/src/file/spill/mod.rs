@@ -59,7 +59,7 @@ impl Spill {
         }))
     }
 
-    /// Takes room for each length, or for none. Only the mover calls this.
+    /// Takes room for each length, or for none. Only the reactor calls this.
     pub(super) fn reserve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<Stripes>> {
         let asked = lens.iter().map(|&len| len as u64).fold(0, u64::saturating_add);
         if self.files.is_empty() && asked > 0 {

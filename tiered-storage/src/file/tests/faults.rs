@@ -270,7 +270,7 @@ fn io_uring_refused_after_the_start_is_an_error_and_no_hang() {
     }
     let copy = rig.spill_bytes(&pattern(4 * CHUNK, 8)).unwrap();
     let (sender, filtered) = std::sync::mpsc::channel();
-    rig.on_mover(move || sender.send(refuse(libc::SYS_io_uring_enter)).unwrap());
+    rig.on_reactor(move || sender.send(refuse(libc::SYS_io_uring_enter)).unwrap());
     if !filtered.recv().unwrap() {
         return skip("seccomp filters are refused");
     }

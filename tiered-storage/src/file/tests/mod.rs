@@ -1,4 +1,4 @@
-//! The mover against real files and the real kernel.
+//! The reactor against real files and the real kernel.
 
 mod faults;
 mod rig;

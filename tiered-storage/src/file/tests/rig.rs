@@ -55,7 +55,7 @@ impl Rig {
         Self::meddled(Device::auto().unwrap(), config, |_, result| result)
     }
 
-    /// `meddle` sees the result of each call before the mover does.
+    /// `meddle` sees the result of each call before the reactor does.
     pub(super) fn meddled(
         device: Device,
         config: DiskConfig,
@@ -102,23 +102,23 @@ impl Rig {
         (self.disk.source(File::open(&path).unwrap(), &path).unwrap(), path)
     }
 
-    /// The spill file, for buffered I/O behind the mover's back.
+    /// The spill file, for buffered I/O behind the reactor's back.
     pub(super) fn spill_file(&self) -> File {
         use std::os::fd::AsRawFd;
         let fd = self.disk.spill.files[0].data().file().as_raw_fd();
         File::options().read(true).write(true).open(format!("/proc/self/fd/{fd}")).unwrap()
     }
 
-    /// Runs `action` on the mover's thread.
-    pub(super) fn on_mover(&self, action: impl FnOnce() + Send + 'static) {
+    /// Runs `action` on the reactor's thread.
+    pub(super) fn on_reactor(&self, action: impl FnOnce() + Send + 'static) {
         // SAFETY: there is no memory.
         unsafe { self.disk.load(Vec::new(), Urgency::demand(), Box::new(|_| action())) };
     }
 
-    /// Stops the mover until the result is dropped.
+    /// Stops the reactor until the result is dropped.
     pub(super) fn pause(&self) -> mpsc::Sender<()> {
         let ((resume, resumed), (done, paused)) = (mpsc::channel(), outcome());
-        self.on_mover(move || {
+        self.on_reactor(move || {
             done(Ok(()));
             let _ = resumed.recv();
         });
@@ -166,6 +166,13 @@ impl Arena {
     pub(super) fn spans(&self, places: &[(usize, usize)]) -> Memory {
         assert!(places.iter().all(|&(at, len)| at + len <= self.device.len()));
         Memory::Spans(places.iter().map(|&(at, len)| (self.device.ptr().add(at), len)).collect())
+    }
+
+    /// With `device`, a load also fills the device memory from that byte on.
+    pub(super) fn pieces(&self, places: &[(usize, usize)], device: Option<usize>) -> Memory {
+        assert!(places.iter().all(|&(at, len)| at + len <= self.host.len()));
+        let host = places.iter().map(|&(at, len)| (self.host.host_ptr().wrapping_add(at), len));
+        Memory::Pieces { host: host.collect(), device: device.map(|at| self.device.ptr().add(at)) }
     }
 
     pub(super) fn device_bytes(&self) -> Vec<u8> {

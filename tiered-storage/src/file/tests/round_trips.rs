@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     io::Read,
     os::unix::fs::{FileExt, MetadataExt},
+    sync::mpsc,
 };
 
 use device_backend::{Device, testing::pattern};
@@ -110,6 +111,63 @@ fn spans_are_gathered_and_scattered_across_chunks() {
         }
         assert!(to.device_bytes() == expected);
     });
+}
+
+#[test]
+fn host_pieces_are_spilled_loaded_and_written_end_to_end() {
+    each_config(|config| {
+        let rig = Rig::new(config);
+        for skew in [0, 3] {
+            let (places, size) = places(skew);
+            // The first piece holds whole chunks, and the others cut chunks anywhere.
+            let backwards: Vec<_> = places.into_iter().rev().collect();
+            let bytes = pattern(size, 9);
+            let parts: Vec<_> = backwards.iter().map(|&(at, len)| &bytes[at..at + len]).collect();
+            let (from, whole) = (Arena::holding(&rig.device, &bytes), parts.concat());
+            let copy = rig.spill(vec![from.pieces(&backwards, None)]).unwrap().remove(0);
+            assert!(copy.checksum(0).is_some() && rig.load_bytes(&copy).unwrap() == whole);
+
+            let mut on_host = blank(size);
+            for (&(at, len), part) in backwards.iter().zip(parts) {
+                on_host[at..at + len].copy_from_slice(part);
+            }
+            for device in [None, Some(1)] {
+                let (to, mut on_device) = (Arena::blank(&rig.device, size), blank(size));
+                rig.load(vec![(copy.clone(), to.pieces(&backwards, device))]).unwrap();
+                if let Some(at) = device {
+                    on_device[at..at + whole.len()].copy_from_slice(&whole);
+                }
+                assert!(*to.host == on_host && to.device_bytes() == on_device);
+            }
+
+            let (path, len) = (rig.dir.path().join("target"), whole.len() as u64);
+            let file = File::create(&path).unwrap();
+            let target = rig.disk.target(file, &path, len, Vec::new()).unwrap();
+            let (done, wait) = outcome();
+            // SAFETY: the arena outlives the wait.
+            unsafe { rig.disk.write(vec![from.pieces(&backwards, None)], &target, 0, done) };
+            wait().unwrap();
+            assert!(fs::read(&path).unwrap()[..whole.len()] == whole);
+        }
+    });
+}
+
+#[test]
+fn chunks_within_one_aligned_piece_are_read_in_place() {
+    let (sender, addresses) = mpsc::channel();
+    let rig = Rig::meddled(Device::auto().unwrap(), small_ring(), move |op, result| {
+        sender.send(op.flight.ptr().addr()).unwrap();
+        result
+    });
+    let copy = FileCopy::lent(rig.source("a", &pattern(4 * CHUNK, 1)).0, 0, 4 * CHUNK);
+    let (arena, half) = (Arena::blank(&rig.device, 6 * CHUNK), CHUNK / 2);
+    // The second chunk straddles a gap, and the last one two pieces that touch.
+    let places = [(4 * CHUNK, 3 * half), (0, 2 * CHUNK), (2 * CHUNK, half)];
+    rig.load(vec![(copy, arena.pieces(&places, None))]).unwrap();
+    let offsets = addresses.try_iter().map(|it| it.wrapping_sub(arena.host.host_ptr().addr()));
+    let mut in_place: Vec<_> = offsets.filter(|&at| at < 6 * CHUNK).collect();
+    in_place.sort_unstable();
+    assert_eq!(in_place, [half, 3 * half, 4 * CHUNK]);
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn dropped_disk_lets_go_of_its_spill_file() {
 #[test]
 fn panic_in_a_callback_leaves_the_mover_working() {
     let rig = Rig::new(small_ring());
-    rig.on_mover(|| panic!("on purpose"));
+    rig.on_reactor(|| panic!("on purpose"));
     assert_eq!(rig.load_bytes(&rig.spill_bytes(&[1, 2]).unwrap()).unwrap(), [1, 2]);
 }
 

@@ -1,4 +1,4 @@
-//! How other threads reach the mover, with a system call only when it sleeps.
+//! How other threads reach the reactor, with a system call only when it sleeps.
 
 use std::{
     fs::File,
@@ -41,7 +41,7 @@ impl Bell {
 }
 
 /// A queue with many senders and one receiver.
-pub(super) struct Inbox<T> {
+pub(super) struct Mailbox<T> {
     state: Mutex<State<T>>,
     bell: Bell,
 }
@@ -51,7 +51,7 @@ struct State<T> {
     asleep: bool,
 }
 
-impl<T> Inbox<T> {
+impl<T> Mailbox<T> {
     pub(super) fn new(bell: Bell) -> Self {
         Self { state: Mutex::new(State { messages: Vec::new(), asleep: false }), bell }
     }

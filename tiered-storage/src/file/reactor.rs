@@ -15,12 +15,12 @@ use std::{
 use device_backend::{Device, Stream};
 
 use super::{
-    BATCH, CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, TargetFile, UPLOADING,
+    CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, PER_FENCE, TargetFile, UPLOADING,
     depth::Depth,
     direct::Workers,
     engine::{Completion, Direction, Engine, Step},
-    inbox::Inbox,
     job::{Flight, Job, JobId},
+    mailbox::Mailbox,
     ring::Ring,
     spill::Spill,
     urgency::{Urgency, UrgencyQueue},
@@ -40,32 +40,32 @@ pub(super) enum Message {
 }
 
 /// A stream, and the chunks that have copies on it but no fence behind them yet.
-struct Lane {
+struct CopyStream {
     stream: Stream,
     unfenced: Vec<Flight>,
 }
 
-impl Lane {
-    fn add(&mut self, flight: Flight, inbox: &Arc<Inbox<Message>>) {
+impl CopyStream {
+    fn add(&mut self, flight: Flight, mailbox: &Arc<Mailbox<Message>>) {
         self.unfenced.push(flight);
-        if self.unfenced.len() >= BATCH {
-            self.fence(inbox);
+        if self.unfenced.len() >= PER_FENCE {
+            self.fence(mailbox);
         }
     }
 
-    fn fence(&mut self, inbox: &Arc<Inbox<Message>>) {
+    fn fence(&mut self, mailbox: &Arc<Mailbox<Message>>) {
         if !self.unfenced.is_empty() {
-            let (flights, inbox) = (mem::take(&mut self.unfenced), Arc::clone(inbox));
-            self.stream.after(move |result| inbox.post(Message::Copied(flights, result)));
+            let (flights, mailbox) = (mem::take(&mut self.unfenced), Arc::clone(mailbox));
+            self.stream.after(move |result| mailbox.post(Message::Copied(flights, result)));
         }
     }
 }
 
-pub(super) struct Mover {
+pub(super) struct Reactor {
     engine: Box<dyn Engine>,
-    inbox: Arc<Inbox<Message>>,
-    up: Lane,
-    down: Lane,
+    mailbox: Arc<Mailbox<Message>>,
+    up: CopyStream,
+    down: CopyStream,
     ring: Ring,
     spill: Arc<Spill>,
     direct: Workers,
@@ -84,22 +84,22 @@ pub(super) struct Mover {
     closed: bool,
 }
 
-impl Mover {
+impl Reactor {
     pub(super) fn new(
         device: &Device,
         engine: Box<dyn Engine>,
         ring: Ring,
         spill: Arc<Spill>,
         direct: Workers,
-        inbox: Arc<Inbox<Message>>,
+        mailbox: Arc<Mailbox<Message>>,
     ) -> Result<Self> {
         let most = (ring.bytes() / CHUNK).saturating_sub(UPLOADING).clamp(DEPTH, MAX_DEPTH);
-        let lane = || device.stream().map(|stream| Lane { stream, unfenced: Vec::new() });
+        let stream = || device.stream().map(|stream| CopyStream { stream, unfenced: Vec::new() });
         Ok(Self {
             engine,
-            inbox,
-            up: lane()?,
-            down: lane()?,
+            mailbox,
+            up: stream()?,
+            down: stream()?,
             most,
             depths: [Depth::new(most), Depth::new(most)],
             disk_bytes: 0,
@@ -118,7 +118,7 @@ impl Mover {
     pub(super) fn run(mut self) {
         let (mut messages, mut ended) = (Vec::new(), Vec::new());
         loop {
-            self.inbox.take(&mut messages);
+            self.mailbox.take(&mut messages);
             for message in messages.drain(..) {
                 self.receive(message);
             }
@@ -126,7 +126,7 @@ impl Mover {
             if self.closed && self.jobs.is_empty() {
                 return;
             }
-            let wait = self.ready.is_empty() && self.inbox.may_sleep();
+            let wait = self.ready.is_empty() && self.mailbox.may_sleep();
             self.engine.poll(wait, &mut ended);
             // Refilling the disk's queue comes before checksums, which then run while it works.
             if ended.is_empty() {
@@ -202,12 +202,12 @@ impl Mover {
             if job.direction() == Direction::Read {
                 self.engine.push(job.op(flight));
             } else if job.queue_copies(&flight, &self.down.stream) {
-                self.down.add(flight, &self.inbox);
+                self.down.add(flight, &self.mailbox);
             } else {
                 self.ready.push_back(flight);
             }
         }
-        self.down.fence(&self.inbox);
+        self.down.fence(&self.mailbox);
     }
 
     /// Only large chunks that all go one way say what a depth is worth.
@@ -251,10 +251,10 @@ impl Mover {
             Direction::Read => {
                 job.unpack(&flight);
                 if !job.has_failed() && job.queue_copies(&flight, &self.up.stream) {
-                    self.up.add(flight, &self.inbox);
+                    self.up.add(flight, &self.mailbox);
                 } else {
                     self.end(flight);
-                    self.up.fence(&self.inbox);
+                    self.up.fence(&self.mailbox);
                 }
             }
             Direction::Write if job.has_failed() => {
@@ -267,7 +267,7 @@ impl Mover {
             }
         }
         if self.ready.is_empty() || direction == Direction::Write {
-            self.up.fence(&self.inbox);
+            self.up.fence(&self.mailbox);
         }
     }
 
@@ -283,7 +283,7 @@ impl Mover {
     }
 }
 
-impl Drop for Mover {
+impl Drop for Reactor {
     /// Jobs are left only after a panic. Their callbacks may own memory that is still under I/O,
     /// and the ring may be under a copy, so both are leaked.
     fn drop(&mut self) {
