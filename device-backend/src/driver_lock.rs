@@ -24,7 +24,7 @@ use std::{
     sync::{Condvar, Mutex, MutexGuard, OnceLock},
 };
 
-use crate::{Error, Result, fork, sync};
+use crate::{Error, Result, process::fork, sync};
 
 /// A re-entrant lock of the application's own.
 ///

@@ -31,6 +31,8 @@
 //! - **Drivers load at run time.** A binary built with `cuda` or `rocm` starts on any Linux machine.
 //! - **The host is a real backend.** Its streams run on threads of their own, so code that is
 //!   wrongly ordered goes wrong without a GPU too.
+//! - **The crates above share two things here.** [`process`] deals with forks, panics and limits, and
+//!   a [`Fallback`] names a slower path that any of them had to take.
 //!
 //! # Features
 //!
@@ -44,84 +46,63 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("memlane supports 64-bit Linux only");
 
-mod ability;
-pub mod backend;
-mod birth;
-mod buffer;
-mod communicator;
-mod completions;
-#[cfg(feature = "cuda")]
-mod cuda;
+mod backends;
+mod collective;
+mod contract;
 mod device;
-mod device_memory;
-mod direct_file;
 pub mod driver_lock;
 mod dtype;
 mod error;
-mod event;
-mod fingerprint;
-mod flights;
-mod fork;
-mod host;
-mod host_fn;
-mod ipc;
-mod limits;
-mod mapping;
-#[cfg(any(feature = "cuda", feature = "rocm"))]
-mod nccl;
-mod op;
-mod operation;
-mod panics;
-mod pending;
-mod pinned;
-mod reclaim;
-mod reduce;
-mod registrations;
-mod reservation;
-#[cfg(feature = "rocm")]
-mod rocm;
-mod select;
+mod fallback;
+mod kernels;
+mod memory;
+pub mod process;
 mod size;
-mod spans;
 mod stream;
 mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod transfer;
-#[cfg(any(feature = "cuda", feature = "rocm"))]
-mod vendor;
+
+/// The layer that a vendor implements. Applications need it only to add a backend.
+///
+/// Implement [`Backend`](backend::Backend), wrap it with [`Device::from_backend`], and run the suite
+/// in `testing::conformance` on the result.
+pub mod backend {
+    pub use crate::contract::{ability::*, backend::*};
+}
 
 pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
-#[doc(hidden)]
-pub use birth::Birth;
-pub use buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut};
-pub use communicator::{Communicator, CommunicatorId};
+pub use collective::{
+    communicator::{Communicator, CommunicatorId},
+    operation::Operation,
+};
 pub use device::Device;
-pub use device_memory::DeviceMemory;
-pub use direct_file::DirectFile;
 pub use dtype::DType;
 pub use error::{Error, Failed, Result};
-pub use event::Event;
-pub use fingerprint::fingerprint;
-pub use host_fn::in_host_function;
-pub use ipc::{Exported, Imported, IpcHandle};
-#[doc(hidden)]
-pub use limits::{Commitment, file_size_limit};
-pub use op::Op;
-pub use operation::Operation;
-#[doc(hidden)]
-pub use panics::contain;
-pub use pending::{Completer, Pending};
-pub use pinned::{PinnedMemory, Registered, Registration};
-pub use reclaim::{drop_later, freeing_later};
-pub use reduce::Reduction;
-#[doc(hidden)]
-pub use registrations::is_registered;
-pub use reservation::Reservation;
+pub use fallback::{Fallback, FallbackKind, Fallbacks};
+pub use kernels::{fingerprint::fingerprint, op::Op, reduce::Reduction, spans::SpanCopy};
+pub use memory::{
+    buffer::{DeviceBuffer, DeviceBufferMut, HostBuffer, HostBufferMut},
+    device_memory::DeviceMemory,
+    ipc::{Exported, Imported, IpcHandle},
+    pinned::{PinnedMemory, Registered, Registration},
+    reclaim::{drop_later, freeing_later},
+    reservation::Reservation,
+};
 pub use size::{ByteSize, ParseSizeError};
-pub use spans::SpanCopy;
-pub use stream::{Stream, StreamId};
-pub use transfer::Transfer;
+pub use stream::{
+    Stream, StreamId,
+    direct_file::DirectFile,
+    event::Event,
+    host_fn::in_host_function,
+    pending::{Completer, Pending},
+    transfer::Transfer,
+};
+
+// BEGIN old paths: delete this block once `tiered-storage` takes these from `process`.
+#[doc(hidden)]
+pub use process::{Birth, contain, file_size_limit};
+// END old paths
 
 #[cfg(test)]
 #[global_allocator]

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, Result, reclaim};
+use crate::{Error, Result, memory::reclaim};
 
 /// Ignores poison: no critical section in this crate leaves its data half-changed.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

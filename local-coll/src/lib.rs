@@ -56,7 +56,6 @@ mod device;
 mod element;
 mod engine;
 mod error;
-mod fallback;
 mod group;
 mod heap;
 mod interrupt;
@@ -78,11 +77,10 @@ pub use channel::{Channel, Receiver, Sender, TensorSpec};
 pub use device::OnStream;
 pub use device_backend::{
     self, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
-    Error as DeviceError, RawStream, Stream,
+    Error as DeviceError, Fallback, FallbackKind, RawStream, Stream,
 };
 pub use element::{Element, Op};
 pub use error::{Error, Result};
-pub use fallback::{Fallback, FallbackKind};
 pub use group::{Group, Within};
 pub use half::{bf16, f16};
 pub use heap::GroupBuffer;

@@ -106,7 +106,7 @@ impl Member {
             device_calls: self.counters.device_calls.get(),
             buffer_bytes: self.heap.bytes(),
             instruction_set: kernels::instruction_set(),
-            fallbacks: self.counters.fallbacks(),
+            fallbacks: self.counters.fallbacks.list(),
         }
     }
 }

@@ -66,8 +66,8 @@ impl Group {
         let ((pending, completer), timeouts) = (Pending::channel(), (self.timeout, self.within));
         let job: Job = Box::new(move |group| {
             (group.timeout, group.within) = timeouts;
-            let result =
-                device_backend::contain(|| calls(group, &mut buffers)).unwrap_or_else(|| {
+            let result = device_backend::process::contain(|| calls(group, &mut buffers))
+                .unwrap_or_else(|| {
                     let _: Result<()> = group.call(|_| Err(DeviceError::Panicked.into()));
                     Err(DeviceError::Panicked.into())
                 });

@@ -1,11 +1,10 @@
 //! What a rank has done, and by which route.
 
-use std::sync::{
-    OnceLock,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::{Fallback, FallbackKind, Route};
+use device_backend::Fallbacks;
+
+use crate::{Fallback, Route};
 
 /// One rank's figures since it joined.
 #[derive(Debug, Clone)]
@@ -74,24 +73,9 @@ pub(crate) struct Counters {
     pub(crate) calls: Counter,
     pub(crate) direct_calls: Counter,
     pub(crate) single_copy_calls: Counter,
-    pub(crate) no_single_copy: OnceLock<String>,
     pub(crate) device_calls: Counter,
-    pub(crate) no_device_ipc: OnceLock<String>,
-    pub(crate) no_device_reduce: OnceLock<String>,
     pub(crate) ipc_messages: AtomicU64,
-    pub(crate) no_ipc_messages: OnceLock<String>,
-}
-
-impl Counters {
-    pub(crate) fn fallbacks(&self) -> Vec<Fallback> {
-        let all = [
-            (FallbackKind::Staging, &self.no_single_copy),
-            (FallbackKind::MessagesThroughHost, &self.no_ipc_messages),
-            (FallbackKind::CollectivesThroughHost, &self.no_device_ipc),
-            (FallbackKind::CpuReductions, &self.no_device_reduce),
-        ];
-        all.into_iter().filter_map(|(kind, why)| Some(Fallback::new(kind, why.get()?))).collect()
-    }
+    pub(crate) fallbacks: Fallbacks,
 }
 
 /// A count that one thread at a time adds to, so that it needs no locked instruction.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Mutex};
 
-use device_backend::{Device, Error, RawStream, Stream};
+use device_backend::{Device, Error, RawStream, Stream, process::Birth};
 use pyo3::{
     prelude::*,
     types::{PyBool, PyString},
@@ -10,7 +10,7 @@ use pyo3::{
 
 use crate::{
     error::{Result, invalid},
-    lock, process,
+    lock,
 };
 
 /// A device, and where Python's libraries see it.
@@ -70,7 +70,8 @@ impl Place {
         }
         // DLPack calls the default stream 1.
         let handle = if handle == 1 { 0 } else { handle };
-        let (key, mut adopted) = ((process::generation(), self.ordinal, handle), lock(&ADOPTED));
+        let key = (Birth::now().generation(), self.ordinal, handle);
+        let mut adopted = lock(&ADOPTED);
         if let Some(stream) = adopted.get(&key) {
             return Ok(stream.clone());
         }

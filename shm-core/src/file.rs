@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use device_backend::{Commitment, MemoryInfo};
+use device_backend::{MemoryInfo, process::Commitment};
 
 use crate::{
     Error, Result,
@@ -38,7 +38,7 @@ pub(crate) fn memfd() -> Result<File> {
 }
 
 pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
-    let (needed, limit) = (header.file_len(), device_backend::file_size_limit());
+    let (needed, limit) = (header.file_len(), device_backend::process::file_size_limit());
     let short = |place, free, total, remedy| Error::NoSpace {
         asked: header.len as u64,
         place,
@@ -99,4 +99,9 @@ fn mount(file: &File, header: &Header, was_full: bool) -> Option<Error> {
         total,
         remedy,
     })
+}
+
+/// A path to an open file, with or without a name.
+pub(crate) fn link_of(file: &File) -> String {
+    format!("/proc/thread-self/fd/{}", file.as_raw_fd())
 }

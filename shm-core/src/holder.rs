@@ -15,7 +15,9 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use crate::{error::check, fork::Unshared};
+use device_backend::process::Unshared;
+
+use crate::{error::check, file::link_of};
 
 /// From the first byte to the last. A length of zero means "to the end", in both directions.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +43,9 @@ pub(crate) struct Locks(Unshared);
 
 impl Locks {
     pub(crate) fn new(file: &File) -> io::Result<Self> {
-        Unshared::reopen(file).map(Self)
+        // Opened anew, it shares no lock with any other descriptor or mapping.
+        let reopen = || Ok(File::options().read(true).write(true).open(link_of(file))?.into());
+        Unshared::open(reopen).map(Self)
     }
 
     /// Whether this is a forked child, where the locks are the parent's.

@@ -40,8 +40,6 @@ mod attach;
 mod builder;
 mod error;
 mod file;
-#[doc(hidden)]
-pub mod fork;
 mod header;
 mod holder;
 mod mapped;

@@ -12,7 +12,7 @@ use std::{
 use crate::{
     Error, Result,
     error::{check, failed},
-    fork::link_of,
+    file::link_of,
     header::Header,
     holder::{self, Life, Locks},
 };

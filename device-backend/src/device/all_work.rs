@@ -1,6 +1,6 @@
 //! Marking all of a device's work, whoever queued it.
 
-use crate::{Device, Error, Event, Result, backend::AllWork, host::Host};
+use crate::{Device, Error, Event, Result, backend::AllWork, backends::host::Host};
 
 /// `STREAM_CAPTURE_UNSUPPORTED` and `STREAM_CAPTURE_IMPLICIT`, on CUDA and on HIP.
 const CAPTURE_CODES: [i32; 2] = [900, 906];

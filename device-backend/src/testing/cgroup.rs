@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{in_own_process, is_own_process, skip};
-use crate::limits::Cgroup;
+use crate::process::limits::Cgroup;
 
 /// A control group below this process's own, whose limits therefore go on holding.
 struct Child(PathBuf);

@@ -19,7 +19,7 @@ use super::{
     post::{Place, Post},
 };
 use crate::{
-    Device, DeviceError, Result, Stream,
+    Device, DeviceError, FallbackKind, Result, Stream,
     device::probe::{self, Means},
     error::failed,
     heap::Mapping,
@@ -202,7 +202,5 @@ impl Pin {
 /// Says once that large messages go through host memory.
 #[cold]
 pub(super) fn note_no_ipc(post: &Post, error: &crate::Error) {
-    if post.member.counters.no_ipc_messages.set(error.to_string()).is_ok() {
-        tracing::warn!(%error, "channels have no IPC, and take device memory through the host");
-    }
+    post.member.counters.fallbacks.note(FallbackKind::MessagesThroughHost, error.to_string());
 }

@@ -199,7 +199,7 @@ fn serve(inbox: &mpsc::Receiver<Task>) {
         for (Task { work, hub, .. }, result) in ended.drain(..) {
             drop(hub);
             // A waker or a destructor is the caller's code.
-            device_backend::contain(|| work.finish(result));
+            device_backend::process::contain(|| work.finish(result));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use device_backend::Birth;
+use device_backend::process::Birth;
 
 use super::{
     driver::Driver,

@@ -191,7 +191,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     #[inline]
     pub(super) fn poll(&mut self) -> Result<Progress> {
         // It runs the caller's `as_ref` or `as_mut`, and perhaps a backend of theirs.
-        let advanced = device_backend::contain(|| self.advance());
+        let advanced = device_backend::process::contain(|| self.advance());
         advanced
             .unwrap_or_else(|| Err(DeviceError::Panicked.into()))
             .map_err(|error| self.fail(error))
@@ -265,7 +265,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     pub(super) fn fail(&mut self, error: Error) -> Error {
         let Some(ticket) = self.ticket.take() else { return error };
         // The rest happens even if the holder of a caller's slice panics again.
-        device_backend::contain(|| self.transfer.settle());
+        device_backend::process::contain(|| self.transfer.settle());
         let Endpoint { hub, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
         let has_turn = state.line.front() == Some(&ticket);

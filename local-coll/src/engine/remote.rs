@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::link::{Link, Tray};
-use crate::{member::Member, span::Target};
+use crate::{FallbackKind, member::Member, span::Target};
 
 /// What a rank reports, besides zero for success and the numbers of `errno`.
 const TURNED_OFF: usize = 1 << 16;
@@ -115,10 +115,11 @@ impl Remote {
                 format!("process_vm_readv failed for rank {rank}: {error}")
             }
         };
-        if !matches!(failure, TURNED_OFF | PEER_GONE) {
-            tracing::warn!(%reason, "a group makes no single-copy reads, and stages instead");
+        let fallbacks = &link.member.counters.fallbacks;
+        match failure {
+            TURNED_OFF | PEER_GONE => fallbacks.note_quietly(FallbackKind::Staging, reason),
+            _ => fallbacks.note(FallbackKind::Staging, reason),
         }
-        let _ = link.member.counters.no_single_copy.set(reason);
     }
 }
 

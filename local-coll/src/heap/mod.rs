@@ -19,7 +19,10 @@ use std::{
 };
 
 pub use buffer::GroupBuffer;
-use device_backend::{Birth, Commitment, MemoryInfo};
+use device_backend::{
+    MemoryInfo,
+    process::{Birth, Commitment},
+};
 pub(crate) use mapping::Mapping;
 use pool_alloc::{Extent, Ranges};
 use rustix::{
@@ -73,7 +76,7 @@ struct Region {
 impl Heap {
     pub(crate) fn create(rank: usize, size: usize) -> Result<Self> {
         // A longer file would raise SIGXFSZ.
-        let limit = device_backend::file_size_limit();
+        let limit = device_backend::process::file_size_limit();
         let share = SHARE.min(limit / shares(size)) / HUGE_PAGE as u64 * HUGE_PAGE as u64;
         let make = || {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -220,7 +223,7 @@ impl Heap {
         let (start, region) = books.regions.range(..=bytes.start).next_back()?;
         let offset = usize::try_from(region.extent.offset()).ok()? + (bytes.start - start);
         let is_inside = bytes.end <= region.mapping.addresses().end;
-        (is_inside && !device_backend::is_registered(bytes)).then_some(offset)
+        (is_inside && !device_backend::process::is_registered(bytes)).then_some(offset)
     }
 
     /// Takes bytes out of the peers' reach for good. Their values are unspecified afterwards.

@@ -6,13 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use device_backend::process::Unshared;
 use rustix::{
     fs::{self, AtFlags, FileType, FlockOperation, Mode, OFlags},
     io::Errno,
     net::{self, SocketAddrUnix, SocketType},
     process::geteuid,
 };
-use shm_core::fork::Unshared;
 
 use super::socket::Socket;
 use crate::{Error, MAX_RANKS, Result, error::failed, names::digest};

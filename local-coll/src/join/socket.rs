@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use device_backend::process::Unshared;
 use rustix::{
     event::{self, PollFd, PollFlags, Timespec},
     io::Errno,
@@ -15,7 +16,6 @@ use rustix::{
         SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
     },
 };
-use shm_core::fork::Unshared;
 
 use super::message::{self, Message};
 

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use device_backend::{Birth, Communicator, CommunicatorId, freeing_later};
+use device_backend::{Communicator, CommunicatorId, freeing_later, process::Birth};
 
 use super::{
     Store, note,

@@ -64,7 +64,7 @@ impl Store {
     ) -> Result<T> {
         let (answer, completer) = Pending::<_, Error>::channel();
         let task = Box::pin(async move { completer.complete(Ok(call.await)) });
-        device_backend::contain(|| self.rendezvous.spawn(task));
+        device_backend::process::contain(|| self.rendezvous.spawn(task));
         while !answer.wait_timeout(TICK) {
             go_on()?;
         }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use device_backend::{Birth, Device, DeviceMemory, DevicePtr, Stream};
+use device_backend::{Device, DeviceMemory, DevicePtr, Stream, process::Birth};
 
 use super::block::Claim;
 use super::books::{Books, Part};

@@ -6,7 +6,8 @@ use device_backend::{Device, Stream, drop_later, freeing_later};
 
 use super::{super::Link, blocks::Blocks, work::Work};
 use crate::{
-    DType, DeviceError, Error, Op, Result, call::Call, device::probe::Means, member::Member,
+    DType, DeviceError, Error, FallbackKind, Op, Result, call::Call, device::probe::Means,
+    member::Member,
 };
 
 pub(in crate::engine) struct DeviceState {
@@ -33,16 +34,18 @@ impl DeviceState {
 
     fn agree_on_routes(link: &mut Link, device: &Device) -> Result<Self> {
         let (member, stream) = (link.member.clone(), device.stream()?);
+        let fallbacks = &member.counters.fallbacks;
         let (exported, has_kernel) = match try_exported(link, &stream)? {
             Err(reason) => {
-                tracing::warn!(%reason, "collectives on device memory go through the host's");
-                _ = member.counters.no_device_ipc.set(reason);
-                _ = member.counters.no_device_reduce.set("the data is staged on the host".into());
+                fallbacks.note(FallbackKind::CollectivesThroughHost, reason);
+                fallbacks.note_quietly(
+                    FallbackKind::CpuReductions,
+                    "the data is staged on the host".into(),
+                );
                 (None, false)
             }
             Ok((blocks, Err(reason))) => {
-                tracing::warn!(%reason, "reductions of device memory run on the CPU");
-                _ = member.counters.no_device_reduce.set(reason);
+                fallbacks.note(FallbackKind::CpuReductions, reason);
                 (Some(blocks), false)
             }
             Ok((blocks, Ok(()))) => (Some(blocks), true),

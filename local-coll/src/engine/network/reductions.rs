@@ -4,7 +4,7 @@ use device_backend::{Address, DevicePtr, Operation};
 
 use super::{super::device::Fold, Network, moves::Round};
 use crate::{
-    DType, DeviceError, Error, Op, Result,
+    DType, DeviceError, Error, FallbackKind, Op, Result,
     call::{Call, Fingerprint, Kind},
     device::{Readable, Writable},
     kernels::Stores,
@@ -63,9 +63,7 @@ impl Network {
         match self.reduce_in_library(job) {
             // Its first launch has said so, to every rank.
             Err(Error::Device(error @ DeviceError::Unsupported { .. })) => {
-                if counters.no_device_reduce.set(error.to_string()).is_ok() {
-                    tracing::warn!(%error, "some reductions between hosts run on the CPU");
-                }
+                counters.fallbacks.note(FallbackKind::CpuReductions, error.to_string());
                 self.reduce_on_cpu(job)
             }
             reduced => reduced,

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
-use device_backend::Birth;
+use device_backend::process::Birth;
 use shm_core::Segment;
 
 use super::table::{BlockHandle, Table, Writing, check_bounds};

@@ -1,0 +1,157 @@
+//! The record of each slower path that a store or a rank had to take.
+
+use std::{fmt, iter, sync::OnceLock};
+
+/// Which fast path was not available. A store reports the kinds up to [`Unwatched`](Self::Unwatched),
+/// and a group those from [`Staging`](Self::Staging) on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FallbackKind {
+    /// io_uring was refused, so threads do the I/O.
+    Threads,
+    /// Direct I/O was refused, so data passes through the page cache.
+    BufferedIo,
+    /// The file system can't reserve space, so a full disk shows only when a write fails.
+    NoPreallocation,
+    /// The file system lacks `O_TMPFILE`, so the spill file had a name for a moment.
+    NamedSpillFile,
+    /// The spill directory is in RAM, so spilling frees no memory.
+    SpillInRam,
+    /// The device can't read or write a file itself, so the data passes through the ring.
+    Ring,
+    /// The device has no kernel for small copies, so each is queued on its own.
+    CopyLoop,
+    /// The caller's eviction policy panicked, so the default one ranks in its place.
+    DefaultPolicy,
+    /// inotify was refused, so a rename or a `chmod` of an open checkpoint counts as a write to it.
+    Unwatched,
+    /// The peers' private memory isn't read, so large moves of ordinary slices are staged.
+    Staging,
+    /// Channels have no IPC that works, so large messages between devices go through host memory.
+    MessagesThroughHost,
+    /// Some rank has no IPC that works, so collectives on device memory go through shared host memory.
+    CollectivesThroughHost,
+    /// Reductions of device memory run on the CPU.
+    CpuReductions,
+}
+
+/// A slower path that is in use, and why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fallback {
+    kind: FallbackKind,
+    reason: String,
+}
+
+impl Fallback {
+    /// Which fast path was not available.
+    pub fn kind(&self) -> FallbackKind {
+        self.kind
+    }
+
+    /// Why it wasn't, the first time.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+}
+
+impl fmt::Display for Fallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = match self.kind {
+            FallbackKind::Threads => "using threads instead of io_uring",
+            FallbackKind::BufferedIo => "using buffered instead of direct I/O",
+            FallbackKind::NoPreallocation => "spilling without reserving disk space",
+            FallbackKind::NamedSpillFile => "spilling to a file that briefly had a name",
+            FallbackKind::SpillInRam => "spilling frees no memory",
+            FallbackKind::Ring => "moving between file and device through the host",
+            FallbackKind::CopyLoop => "copying small buffers one by one",
+            FallbackKind::DefaultPolicy => "evicting by the default policy",
+            FallbackKind::Unwatched => "taking any change of a file's status for a write",
+            FallbackKind::Staging => "staging instead of reading the peers' memory",
+            FallbackKind::MessagesThroughHost => "channels go through the host",
+            FallbackKind::CollectivesThroughHost => "collectives go through the host",
+            FallbackKind::CpuReductions => "reducing device memory on the CPU",
+        };
+        write!(f, "{what}: {}", self.reason)
+    }
+}
+
+/// The fallbacks that a store or a rank has taken, one of each kind: a model's many shards all fail alike.
+///
+/// Reading takes no lock, so a forked child can list them.
+#[derive(Debug, Default)]
+pub struct Fallbacks {
+    first: OnceLock<Box<Noted>>,
+    is_quiet: bool,
+}
+
+#[derive(Debug)]
+struct Noted {
+    fallback: Fallback,
+    next: OnceLock<Box<Noted>>,
+}
+
+impl Fallbacks {
+    /// A record that doesn't log, for a probe whose caller reports the findings.
+    pub fn quiet() -> Self {
+        Self { is_quiet: true, ..Self::default() }
+    }
+
+    /// Records a fallback and logs a warning, unless one of its kind is recorded already.
+    pub fn note(&self, kind: FallbackKind, reason: String) {
+        if let Some(fallback) = self.add(kind, &reason).filter(|_| !self.is_quiet) {
+            tracing::warn!("{fallback}");
+        }
+    }
+
+    /// Records a fallback with no warning, as for one that the user asked for.
+    pub fn note_quietly(&self, kind: FallbackKind, reason: String) {
+        self.add(kind, &reason);
+    }
+
+    /// Those taken so far, oldest first.
+    pub fn list(&self) -> Vec<Fallback> {
+        let noted = iter::successors(self.first.get(), |noted| noted.next.get());
+        noted.map(|noted| noted.fallback.clone()).collect()
+    }
+
+    /// Gives the fallback if it is the first of its kind.
+    fn add(&self, kind: FallbackKind, reason: &str) -> Option<&Fallback> {
+        let (mut link, mut is_new) = (&self.first, false);
+        loop {
+            let noted = link.get_or_init(|| {
+                is_new = true;
+                let fallback = Fallback { kind, reason: reason.into() };
+                Box::new(Noted { fallback, next: OnceLock::new() })
+            });
+            if noted.fallback.kind == kind {
+                return is_new.then_some(&noted.fallback);
+            }
+            link = &noted.next;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::{FallbackKind::*, *};
+
+    #[test]
+    fn each_kind_is_kept_once_with_its_first_reason() {
+        let fallbacks = Fallbacks::default();
+        fallbacks.note(Staging, "first".into());
+        let add_all = || {
+            let kinds = [Staging, Threads, Threads, Ring].into_iter();
+            kinds.filter_map(|kind| fallbacks.add(kind, "later")).count()
+        };
+        let added = thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(add_all)).map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(added.iter().sum::<usize>(), 2, "each kind warns once");
+        let listed = fallbacks.list();
+        let listed = Vec::from_iter(listed.iter().map(|it| (it.kind(), it.reason())));
+        assert_eq!(listed, [(Staging, "first"), (Threads, "later"), (Ring, "later")]);
+    }
+}

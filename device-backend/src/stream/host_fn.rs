@@ -1,0 +1,84 @@
+//! Host functions on a stream, and what their panics do to the work behind them.
+
+use std::{
+    cell::Cell,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
+
+use crate::{Error, Result, Stream, memory::reclaim};
+
+thread_local! {
+    static RUNNING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is inside a [`Stream::call`], where the driver may not be called. A
+/// destructor that needs the driver checks this, and leaves its work to another thread.
+pub fn in_host_function() -> bool {
+    RUNNING.get()
+}
+
+/// Which of a stream's host functions have failed. They are numbered from 0 as they are queued.
+pub(crate) struct Poison {
+    queued: AtomicU64,
+    ended: AtomicU64,
+    first_failed: AtomicU64,
+}
+
+impl Poison {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { queued: 0.into(), ended: 0.into(), first_failed: u64::MAX.into() })
+    }
+
+    pub(crate) fn queued(&self) -> u64 {
+        self.queued.load(SeqCst)
+    }
+
+    /// Fails if one of the first `count` has.
+    pub(crate) fn check(&self, count: u64) -> Result<()> {
+        if self.first_failed.load(SeqCst) < count { Err(Error::Panicked) } else { Ok(()) }
+    }
+
+    /// Makes `stream`, which has just been told to wait for the first `count`, share their fate.
+    pub(crate) fn pass_on(self: &Arc<Self>, count: u64, stream: &Stream) -> Result<()> {
+        // In this order, equal counts mean that there was a moment with none outstanding.
+        if self.ended.load(SeqCst) == self.queued() {
+            return self.check(count);
+        }
+        let this = self.clone();
+        stream.queue_host_fn(move || this.check(count).is_ok())
+    }
+}
+
+impl Stream {
+    /// Queues a host function, which later work on the stream waits for. On the host backend this
+    /// is how a kernel is launched.
+    ///
+    /// The function must not call the driver or wait for other queued work, though it may drop
+    /// memory and leases. If it panics, every wait for work behind it, on any stream, fails with
+    /// [`Error::Panicked`].
+    pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.queue_host_fn(|| crate::process::contain(function).is_some())
+    }
+
+    /// `succeeds` must not unwind.
+    fn queue_host_fn(&self, succeeds: impl FnOnce() -> bool + Send + 'static) -> Result<()> {
+        let poison = self.poison().clone();
+        let number = poison.queued.fetch_add(1, SeqCst);
+        let function = Box::new(move || {
+            RUNNING.set(true);
+            reclaim::freeing_later(|| {
+                if !succeeds() {
+                    poison.first_failed.fetch_min(number, SeqCst);
+                }
+            });
+            RUNNING.set(false);
+            poison.ended.fetch_add(1, SeqCst);
+        });
+        // SAFETY: the stream is alive.
+        let queued = unsafe { self.device().backend().call(self.raw(), function) };
+        queued.inspect_err(|_| _ = self.poison().ended.fetch_add(1, SeqCst))
+    }
+}
