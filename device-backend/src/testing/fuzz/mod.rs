@@ -1,16 +1,15 @@
-//! Feeds a parser mutations of valid inputs. This is for memlane's own tests, and may change.
+//! Feeds a parser mutations of valid inputs, through mutatis. This is for memlane's own tests, and may change.
 //!
-//! A run fails, and shows the input, if the check panics, hangs or allocates much. By default it tries
+//! A run fails, and shows the shrunk input, if the check panics, hangs or allocates much. By default it tries
 //! the same few thousand inputs each time. With `MEMLANE_FUZZ_SECONDS` it tries new ones for that long.
 
 mod allocator;
-mod mutator;
+mod pieces;
 
 use std::{
     env,
     hash::{BuildHasher, RandomState},
     io::{self, Write},
-    panic::{AssertUnwindSafe, catch_unwind},
     process,
     sync::{
         Mutex,
@@ -20,25 +19,28 @@ use std::{
     time::{Duration, Instant},
 };
 
+use mutatis::check::{Check, CheckError};
+
 use crate::sync::lock;
 pub use allocator::Allocator;
-use mutator::Mutator;
+use pieces::{Format, Piece};
 
-const QUICK_RUN: u64 = 3000;
+/// Each round starts from a sample again, since an input that has changed much is only ever refused.
+const QUICK_ROUNDS: usize = 1000;
+const MUTATIONS_IN_A_ROUND: usize = 3;
+const SHRINKING_STEPS: usize = 200;
 const LARGEST_ALLOCATION: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How many accepted mutants are kept to be mutated further.
-const KEPT: usize = 64;
 
 /// Mutates bytes and aligned numbers. `check` says whether the parser accepted the input.
 pub fn bytes(samples: &[impl AsRef<[u8]>], check: impl FnMut(&[u8]) -> bool) {
-    run(samples.iter().map(|it| it.as_ref().into()).collect(), Mutator::change_bytes, check);
+    run(&Vec::from_iter(samples.iter().map(AsRef::as_ref)), Format::Binary, check);
 }
 
 /// Mutates words, numbers and punctuation. `check` says whether the parser accepted the input.
 pub fn text(samples: &[impl AsRef<str>], mut check: impl FnMut(&str) -> bool) {
-    let samples = samples.iter().map(|it| it.as_ref().into()).collect();
-    run(samples, Mutator::change_text, |input| check(&String::from_utf8_lossy(input)));
+    let samples = Vec::from_iter(samples.iter().map(|it| it.as_ref().as_bytes()));
+    run(&samples, Format::Text, |input| check(&String::from_utf8_lossy(input)));
 }
 
 /// Cuts an input, or pads it with zeros, for a parser of a fixed length.
@@ -46,46 +48,44 @@ pub fn fitted<const N: usize>(input: &[u8]) -> [u8; N] {
     std::array::from_fn(|at| input.get(at).copied().unwrap_or(0))
 }
 
-fn run(
-    mut corpus: Vec<Vec<u8>>,
-    change: fn(&mut Mutator, &mut Vec<u8>, &[u8]),
-    mut check: impl FnMut(&[u8]) -> bool,
-) {
+fn run(samples: &[&[u8]], format: Format, mut check: impl FnMut(&[u8]) -> bool) {
     assert!(allocator::is_installed(), "make `fuzz::Allocator` the global allocator");
     let seconds = env::var("MEMLANE_FUZZ_SECONDS").ok();
     let seconds = seconds.map(|it| it.parse::<u64>().expect("MEMLANE_FUZZ_SECONDS is a number"));
-    let mut mutator = Mutator::new(seconds.map_or(0, |it| RandomState::new().hash_one(it)));
-    let (samples, started, current) = (corpus.len(), Instant::now(), &Mutex::default());
-    let (mut tried, mut accepted) = (0, 0);
+    let (seed, started) = (seconds.map_or(0, |it| RandomState::new().hash_one(it)), Instant::now());
+    let goes_on = |&round: &usize| {
+        seconds.map_or(round < QUICK_ROUNDS, |seconds| started.elapsed().as_secs() < seconds)
+    };
+    let (current, mut tried, mut accepted) = (&Mutex::default(), 0u64, 0u64);
     thread::scope(|scope| {
         let (_running, ended) = mpsc::channel();
         scope.spawn(move || watch(current, &ended));
-        let mut accepts = |input: &[u8]| {
-            *lock(current) = Some((Instant::now(), input.to_vec()));
-            let (verdict, largest) =
-                allocator::largest_in(|| catch_unwind(AssertUnwindSafe(|| check(input))));
-            let input = input.escape_ascii();
-            let verdict = verdict.unwrap_or_else(|_| panic!("the input was b\"{input}\""));
-            assert!(largest <= LARGEST_ALLOCATION, "b\"{input}\" allocated {largest} bytes");
-            verdict
+        let mut property = |pieces: &Vec<Piece>| {
+            let input = pieces.concat();
+            *lock(current) = Some((Instant::now(), input.clone()));
+            let (is_accepted, largest) = allocator::largest_in(|| check(&input));
+            if largest > LARGEST_ALLOCATION {
+                return Err(format!("allocated {largest} bytes"));
+            }
+            if samples.contains(&&input[..]) {
+                return is_accepted.then_some(()).ok_or("a sample was refused".into());
+            }
+            (tried, accepted) = (tried + 1, accepted + u64::from(is_accepted));
+            Ok(())
         };
-        assert!(corpus.iter().all(|sample| accepts(sample)), "a sample was refused");
-        while seconds.map_or(tried < QUICK_RUN, |it| started.elapsed().as_secs() < it) {
-            // Mutants drift, so half of the picks go back to the samples.
-            let among = *mutator.pick(&[samples, corpus.len()]);
-            let mut input = mutator.pick(&corpus[..among]).clone();
-            for _ in 0..*mutator.pick(&[1, 1, 2, 2, 3, 6]) {
-                let donor = mutator.pick(&corpus[..samples]);
-                change(&mut mutator, &mut input, donor);
+        for round in (0..).take_while(goes_on) {
+            let split = |sample: &&[u8]| format.split(sample, round / samples.len());
+            let known = Vec::from_iter(samples.iter().flat_map(split));
+            let start = split(&samples[round % samples.len()]);
+            let outcome = Check::new()
+                .seed(seed.wrapping_add(round as u64))
+                .iters(MUTATIONS_IN_A_ROUND)
+                .max_shrink_iters(SHRINKING_STEPS)
+                .run_with(pieces::mutator(format, &known), [start], &mut property);
+            if let Err(CheckError::Failed(failure)) = &outcome {
+                panic!("b\"{}\": {}", failure.value.concat().escape_ascii(), failure.message);
             }
-            tried += 1;
-            if accepts(&input) {
-                accepted += 1;
-                if corpus.len() == samples + KEPT {
-                    corpus.swap_remove(samples + mutator.below(KEPT));
-                }
-                corpus.push(input);
-            }
+            outcome.expect("an input can be mutated");
         }
     });
     println!("{tried} inputs, of which {accepted} were accepted");
@@ -99,5 +99,40 @@ fn watch(current: &Mutex<Option<(Instant, Vec<u8>)>>, ended: &mpsc::Receiver<()>
             let _ = writeln!(io::stderr(), "a parser hangs on b\"{}\"", input.escape_ascii());
             process::abort();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use super::*;
+
+    /// A length of four bytes, and that many more.
+    const RECORD: &[u8] = b"\x05\0\0\0hello";
+
+    #[test]
+    #[should_panic = "allocated"]
+    fn a_parser_that_trusts_a_length_is_caught() {
+        bytes(&[RECORD], |input| {
+            let len = u32::from_le_bytes(fitted(input)) as usize;
+            black_box(Vec::<u8>::with_capacity(len.min(8 << 20)));
+            input.len() == len + 4
+        });
+    }
+
+    #[test]
+    #[should_panic = "b\"\": <panicked>"]
+    fn a_parser_that_reads_past_the_end_is_caught_and_its_input_shrunk() {
+        bytes(&[RECORD], |input| input[..4] == RECORD[..4]);
+    }
+
+    #[test]
+    #[should_panic = "<panicked>"]
+    fn a_parser_that_overflows_at_one_number_is_caught() {
+        text(&["first=3, last=9"], |input| {
+            let last = input.rsplit_once("last=").and_then(|(_, it)| it.parse::<u64>().ok());
+            last.map(|last| last.strict_add(1)).is_some()
+        });
     }
 }
