@@ -169,7 +169,7 @@ impl Store {
     ) -> Result<Bound<'py, PyDict>> {
         let (store, buffers) = (self.0.get()?.store.clone(), PyDict::new(py));
         let open = move || match variant {
-            Some(variant) => Ok(store.open_checkpoint_variant(path, &variant)?),
+            Some(variant) => Ok(store.open_checkpoint_with(path).variant(variant).open()?),
             None => Ok(store.open_checkpoint(path)?),
         };
         for tensor in wait::run(py, open)?.tensors() {

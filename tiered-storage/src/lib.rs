@@ -83,7 +83,7 @@ pub use api::{
     stats::Stats,
     store::Store,
 };
-pub use checkpoint::{Checkpoint, CheckpointProblem, Save, Tensor};
+pub use checkpoint::{Checkpoint, CheckpointProblem, OpenCheckpoint, Save, Tensor};
 pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,

@@ -1,5 +1,7 @@
 //! Buffers that keep their device address, and putting sets of buffers to sleep.
 
+use std::{ops::Range, path::Path};
+
 use device_backend::DevicePtr;
 
 use crate::{Buffer, Error, Pending, Result, Store, Tier, scheduler::Origin, state::Goal};
@@ -20,7 +22,7 @@ pub struct BufferBuilder<'a> {
 pub enum Sleep {
     /// To the host, whose budget the set must fit.
     Host,
-    /// To disk.
+    /// To disk. A checkpoint's tensor that hasn't been modified is there already.
     File,
     /// Nowhere: the buffer wakes filled with zeros.
     Discard,
@@ -48,34 +50,11 @@ impl BufferBuilder<'_> {
     pub fn build(self) -> Result<Buffer> {
         let buffer = self.store.add_buffer(self.len, self.name.as_deref(), Origin::Nothing)?;
         if self.stable {
-            self.slot(&buffer)?;
+            let named = |name| format!("{name:?}");
+            self.store
+                .make_stable(&buffer, || self.name.map_or("a stable buffer".into(), named))?;
         }
         Ok(buffer)
-    }
-
-    fn slot(&self, buffer: &Buffer) -> Result<()> {
-        let (runtime, id, len) = (self.store.runtime(), buffer.id(), self.len);
-        // With no page size, `reserve` gives the error.
-        let page = runtime.device.page_size().unwrap_or(1);
-        let (is_small, budget) = (len <= page / 2, runtime.lock().stable_budget());
-        if is_small && runtime.lock().place_in_old_page(id) {
-            return Ok(());
-        }
-        let asked = (len as u64).max(1).next_multiple_of(page as u64);
-        if asked > budget {
-            let what =
-                self.name.as_ref().map_or("a stable buffer".into(), |name| format!("{name:?}"));
-            return Err(Error::TooLarge {
-                what,
-                tier: Tier::Device,
-                asked,
-                budget,
-                setting: "stable_budget",
-            });
-        }
-        let addresses = runtime.device.reserve(len.max(1))?;
-        runtime.lock().place_in_new_page(id, addresses, is_small);
-        Ok(())
     }
 }
 
@@ -94,6 +73,40 @@ impl Store {
     /// Starts the settings of a buffer that has a name or a stable address.
     pub fn build_buffer(&self, len: usize) -> BufferBuilder<'_> {
         BufferBuilder { store: self, len, name: None, stable: false }
+    }
+
+    /// [`lend_file`](Self::lend_file), where each buffer has a [stable](BufferBuilder::stable)
+    /// address. Until a buffer is modified, evicting it or putting it to sleep writes no file.
+    pub fn lend_file_stable(
+        &self,
+        path: impl AsRef<Path>,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+    ) -> Result<Vec<Buffer>> {
+        let (path, ranges) = (path.as_ref(), Vec::from_iter(ranges));
+        let buffers = self.lend_file(path, ranges.iter().cloned())?;
+        for (buffer, range) in buffers.iter().zip(ranges) {
+            self.make_stable(buffer, || format!("the range {range:?} of {}", path.display()))?;
+        }
+        Ok(buffers)
+    }
+
+    /// Gives an address to a buffer that no request has named yet. `what` names it in an error.
+    pub(crate) fn make_stable(&self, buffer: &Buffer, what: impl FnOnce() -> String) -> Result<()> {
+        let (runtime, id, len) = (self.runtime(), buffer.id(), buffer.len());
+        // With no page size, `reserve` gives the error.
+        let page = runtime.device.page_size().unwrap_or(1);
+        let (is_small, budget) = (len <= page / 2, runtime.lock().stable_budget());
+        if is_small && runtime.lock().place_in_old_page(id) {
+            return Ok(());
+        }
+        let asked = (len as u64).max(1).next_multiple_of(page as u64);
+        if asked > budget {
+            let (what, tier, setting) = (what(), Tier::Device, "stable_budget");
+            return Err(Error::TooLarge { what, tier, asked, budget, setting });
+        }
+        let addresses = runtime.device.reserve(len.max(1))?;
+        runtime.lock().place_in_new_page(id, addresses, is_small);
+        Ok(())
     }
 
     /// Takes a set of buffers off the device, once no lease is in the way.

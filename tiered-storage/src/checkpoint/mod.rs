@@ -11,6 +11,7 @@ mod header;
 mod index;
 mod model;
 mod names;
+mod open;
 mod problem;
 mod save;
 mod shards;
@@ -19,5 +20,6 @@ mod tests;
 
 pub(crate) use file::open as open_regular;
 pub use model::{Checkpoint, Tensor};
+pub use open::OpenCheckpoint;
 pub use problem::CheckpointProblem;
 pub use save::Save;

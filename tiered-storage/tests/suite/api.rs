@@ -21,6 +21,7 @@ fn public_types_can_be_shared_and_printed() {
     shareable::<WriteLeaseSet>();
     shareable::<Plan>();
     shareable::<Checkpoint>();
+    shareable::<OpenCheckpoint<'_>>();
     shareable::<Tensor>();
     shareable::<Save>();
     shareable::<Stats>();

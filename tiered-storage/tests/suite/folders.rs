@@ -20,7 +20,7 @@ fn folder_of(entries: &[&str]) -> Folder {
 }
 
 fn variant(folder: &Folder, variant: &str) -> Result<Vec<String>, Error> {
-    let model = folder.store.open_checkpoint_variant(folder.path(""), variant)?;
+    let model = folder.store.open_checkpoint_with(folder.path("")).variant(variant).open()?;
     Ok(model.tensors().iter().map(|tensor| tensor.name().to_owned()).collect())
 }
 
@@ -90,7 +90,7 @@ fn absent_variant_lists_what_there_is_and_is_never_a_path() {
         };
         assert_eq!(choices, paths(["model.fp16.safetensors", MODEL]));
     }
-    let of_a_file = folder.store.open_checkpoint_variant(folder.path(MODEL), "fp16");
+    let of_a_file = folder.store.open_checkpoint_with(folder.path(MODEL)).variant("fp16").open();
     assert!(matches!(of_a_file, Err(Error::Invalid(_))));
 }
 

@@ -1,6 +1,9 @@
 //! Stable addresses, sleep and wake.
 
+use std::{fs, path::PathBuf};
+
 use device_backend::testing::{Ability, Call, Faults, Gate, pattern};
+use safetensors::{Dtype, tensor::TensorView};
 use tiered_storage::{
     Buffer, Device, Error, Sleep, Store, Tier,
     device_backend::Error::{OutOfMemory, Unsupported},
@@ -184,4 +187,85 @@ fn an_empty_stable_buffer_gives_its_page_up() -> Outcome {
     it.store.wake([&empty]).wait()?;
     whole.write(&it.stream)?;
     Ok(())
+}
+
+const TENSORS: [usize; 7] = [PAGE + 3, 0, 1, 700_001, 2 * PAGE, 9, PAGE - 1];
+
+/// A checkpoint whose tensors hold the patterns that `assert_intact` expects, in that order.
+fn checkpoint(it: &Fixture) -> PathBuf {
+    let data: Vec<_> = (0..).zip(TENSORS).map(|(seed, len)| pattern(len, seed)).collect();
+    let view = |(index, bytes): (usize, _)| {
+        (format!("t{index}"), TensorView::new(Dtype::U8, vec![TENSORS[index]], bytes).unwrap())
+    };
+    let views = data.iter().map(Vec::as_slice).enumerate().map(view);
+    let path = it.dir.path().join("model.safetensors");
+    fs::write(&path, safetensors::serialize(views, None).unwrap()).unwrap();
+    path
+}
+
+fn stable_tensors(it: &Fixture) -> Vec<Buffer> {
+    let model = it.store.open_checkpoint_with(checkpoint(it)).stable().open().unwrap();
+    (0..TENSORS.len()).map(|index| model[&format!("t{index}")].buffer().clone()).collect()
+}
+
+fn stable_ranges(it: &Fixture) -> Vec<Buffer> {
+    let (mut bytes, mut ranges) = (vec![0; 5], Vec::new());
+    for (seed, len) in (0..).zip(TENSORS) {
+        ranges.push(bytes.len() as u64..(bytes.len() + len) as u64);
+        bytes.extend(pattern(len, seed));
+    }
+    let path = it.dir.path().join("ranges");
+    fs::write(&path, bytes).unwrap();
+    it.store.lend_file_stable(path, ranges).unwrap()
+}
+
+#[test]
+fn stable_buffers_of_a_file_are_evicted_sleep_and_wake_with_nothing_written() -> Outcome {
+    for open in [stable_tensors, stable_ranges] {
+        // With no host memory and no spill directory, a copy would have nowhere to go.
+        let it = Fixture::build(0, 0, |it, _| it.stable_budget(3 * PAGE as u64));
+        let buffers = open(&it);
+        let addresses: Vec<_> = buffers.iter().map(|it| it.stable_ptr().unwrap()).collect();
+        assert_eq!(it.faults.device_bytes(), 0, "opening maps nothing");
+        for _ in 0..2 {
+            assert_intact(&it, &buffers);
+            it.store.sleep(&buffers, Sleep::File).wait()?;
+            assert_eq!((it.faults.device_bytes(), it.used()), (0, [0; 3]));
+            it.store.wake(&buffers[..4]).wait()?;
+            assert_eq!(it.faults.device_bytes(), 3 * PAGE);
+            assert!(buffers[..4].iter().all(|buffer| buffer.state().is_in(Tier::Device)));
+        }
+        assert_intact(&it, &buffers);
+        assert!(buffers.iter().map(|it| it.stable_ptr().unwrap()).eq(addresses));
+        assert_eq!((it.written(), it.store.stats().peak(Tier::File)), (0, 0));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_modified_stable_tensor_spills_and_leaves_its_file_alone() -> Outcome {
+    let it = with_pages(8);
+    let (buffers, path) = (stable_tensors(&it), it.dir.path().join("model.safetensors"));
+    let (address, file) = (buffers[3].stable_ptr(), fs::read(&path)?);
+    it.store.wake(&buffers).wait()?;
+    it.fill(&buffers[3], 77);
+    it.store.sleep(&buffers, Sleep::File).wait()?;
+    assert_eq!((it.written(), it.faults.device_bytes()), (TENSORS[3], 0));
+    it.store.wake(&buffers).wait()?;
+    it.assert_holds(&buffers[3], 77);
+    assert_intact(&it, &buffers[..3]);
+    assert!(buffers[3].stable_ptr() == address && fs::read(&path)? == file);
+    Ok(())
+}
+
+#[test]
+fn a_tensor_that_exceeds_the_stable_budget_is_named_when_its_file_is_opened() {
+    let it = with_pages(1);
+    let path = checkpoint(&it);
+    let of_a_tensor = it.store.open_checkpoint_with(&path).stable().open().unwrap_err();
+    let of_a_range = it.store.lend_file_stable(&path, [0..1, 1..PAGE as u64 + 2]).unwrap_err();
+    for (error, name) in [(of_a_tensor, "\"t0\""), (of_a_range, "1..2097154 of")] {
+        assert!(matches!(error, Error::TooLarge { setting: "stable_budget", .. }), "{error}");
+        assert!(error.to_string().contains(name), "{error}");
+    }
 }

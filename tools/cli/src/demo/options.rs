@@ -70,7 +70,7 @@ impl Options {
     /// Opens the variant that was asked for.
     pub(crate) fn open(&self, store: &Store, path: &Path) -> Result<Checkpoint> {
         Ok(match &self.variant {
-            Some(variant) => store.open_checkpoint_variant(path, variant)?,
+            Some(variant) => store.open_checkpoint_with(path).variant(variant).open()?,
             None => store.open_checkpoint(path)?,
         })
     }
