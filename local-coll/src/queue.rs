@@ -14,18 +14,18 @@ use crate::{
 };
 
 /// Runs a submission. What it returns resolves the handle, once the engine is free again.
-type Job = Box<dyn FnOnce(&mut Group) -> Box<dyn FnOnce()> + Send>;
+type Submission = Box<dyn FnOnce(&mut Group) -> Box<dyn FnOnce()> + Send>;
 
 #[derive(Default)]
 struct Queue {
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    jobs: VecDeque<Job>,
-    /// Here between jobs, until a blocking call takes it back.
+struct QueueState {
+    submissions: VecDeque<Submission>,
+    /// Here between submissions, until a blocking call takes it back.
     engine: Option<Box<Engine>>,
     is_closed: bool,
     /// The thread has gone, with the engine.
@@ -64,7 +64,7 @@ impl Group {
             Err(error) => return Pending::ready(Err(Failed::new(error, buffers))),
         };
         let ((pending, completer), timeouts) = (Pending::channel(), (self.timeout, self.within));
-        let job: Job = Box::new(move |group| {
+        let submission: Submission = Box::new(move |group| {
             (group.timeout, group.within) = timeouts;
             let result = device_backend::process::contain(|| calls(group, &mut buffers))
                 .unwrap_or_else(|| {
@@ -79,7 +79,7 @@ impl Group {
         let mut state = queue.lock();
         if !state.is_lost {
             state.engine = self.engine.take().or(state.engine.take());
-            state.jobs.push_back(job);
+            state.submissions.push_back(submission);
             queue.changed.notify_all();
         }
         drop(state);
@@ -115,7 +115,8 @@ impl Group {
     fn take_engine_back(&mut self) -> Result<()> {
         self.member.check_process()?;
         if let Some(Worker { queue, .. }) = &self.worker {
-            let is_free = |state: &State| state.jobs.is_empty() && state.engine.is_some();
+            let is_free =
+                |state: &QueueState| state.submissions.is_empty() && state.engine.is_some();
             self.engine = queue.wait_until(|state| is_free(state) || state.is_lost).engine.take();
         }
         // A submission may have put another group in this one's place.
@@ -127,11 +128,11 @@ impl Group {
 }
 
 impl Queue {
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, QueueState> {
         lock(&self.state)
     }
 
-    fn wait_until(&self, is_ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+    fn wait_until(&self, is_ready: impl Fn(&QueueState) -> bool) -> MutexGuard<'_, QueueState> {
         let waited = self.changed.wait_while(self.lock(), |state| !is_ready(state));
         waited.unwrap_or_else(PoisonError::into_inner)
     }
@@ -143,13 +144,14 @@ struct Served(Arc<Queue>);
 impl Served {
     fn serve(self) -> Option<()> {
         loop {
-            let mut state = self.0.wait_until(|state| state.is_closed || !state.jobs.is_empty());
-            let (job, engine) = (state.jobs.pop_front()?, state.engine.take()?);
+            let mut state =
+                self.0.wait_until(|state| state.is_closed || !state.submissions.is_empty());
+            let (submission, engine) = (state.submissions.pop_front()?, state.engine.take()?);
             drop(state);
 
             let mut group = Group::new(engine, Default::default());
-            let resolve = job(&mut group);
-            // The job may have submitted calls of its own.
+            let resolve = submission(&mut group);
+            // The submission may have submitted calls of its own.
             group.engine().ok()?;
             self.0.lock().engine = group.engine.take();
             self.0.changed.notify_all();
@@ -161,8 +163,10 @@ impl Served {
 impl Drop for Served {
     /// Also after a panic in a waker or in a buffer's destructor, so that nobody waits in vain.
     fn drop(&mut self) {
-        let rest =
-            std::mem::replace(&mut *self.0.lock(), State { is_lost: true, ..State::default() });
+        let rest = std::mem::replace(
+            &mut *self.0.lock(),
+            QueueState { is_lost: true, ..QueueState::default() },
+        );
         self.0.changed.notify_all();
         drop(rest);
     }
@@ -177,7 +181,7 @@ impl Drop for Worker {
         let mut state = self.queue.lock();
         state.is_closed = true;
         // With nothing left to run, the rank has left by the time that the drop returns.
-        let idle_engine = if state.jobs.is_empty() { state.engine.take() } else { None };
+        let idle_engine = if state.submissions.is_empty() { state.engine.take() } else { None };
         drop(state);
         self.queue.changed.notify_all();
         drop(idle_engine);

@@ -36,15 +36,16 @@ impl Group {
         self.call(|engine| {
             let member = engine.member().clone();
             let ((own_rank, size), call) = (member.place(), Call::plain(Kind::Split));
-            let mut wishes = vec![[color, key]; size];
+            let mut choices = vec![[color, key]; size];
             engine.on_host(
                 call,
-                Slices::in_place(&mut wishes),
+                Slices::in_place(&mut choices),
                 Counts::default(),
                 Engine::all_gather,
             )?;
-            let mut ranks: Vec<_> = (0..wishes.len()).filter(|&r| wishes[r][0] == color).collect();
-            ranks.sort_by_key(|&rank| wishes[rank][1]);
+            let mut ranks: Vec<_> =
+                (0..choices.len()).filter(|&r| choices[r][0] == color).collect();
+            ranks.sort_by_key(|&rank| choices[rank][1]);
             let rank = ranks.iter().take_while(|&&rank| rank != own_rank).count();
 
             let name = format!("{:x}/{}/{color}", member.id(), member.counters.calls.get());

@@ -130,7 +130,7 @@ impl Model {
         assert!(self.peers().all(|peer| self.payloads[self.line_of(step, peer)].get() == step));
     }
 
-    /// What the kernel and the next keeper do between them, or a drop alone.
+    /// What the kernel and the next liveness thread do between them, or a drop alone.
     fn end(&self, life: u32) -> Result<(), Stop> {
         self.lives[self.rank()].store(life, Release);
         self.ring();

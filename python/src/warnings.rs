@@ -21,7 +21,7 @@ static KEPT: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// This library has its own copy of `tracing`, so that touches no other extension's.
 pub(crate) fn install() {
-    let _ = tracing::subscriber::set_global_default(Keeper);
+    let _ = tracing::subscriber::set_global_default(Collector);
 }
 
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
@@ -34,9 +34,9 @@ pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-struct Keeper;
+struct Collector;
 
-impl Subscriber for Keeper {
+impl Subscriber for Collector {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= Level::WARN
     }

@@ -4,13 +4,13 @@
 //! |---|---|
 //! | 0 | The magic number with the version, and the group's size |
 //! | 128 | The bell and the verdict |
-//! | 256 | A [`Seat`] for each rank |
+//! | 256 | A [`RankRecord`] for each rank |
 //! | next | Two [`Line`]s for each rank |
 //! | next page | Two staging slots for each rank, for what all its peers read |
-//! | next | Two lanes for each pair of ranks, for what only the other reads |
+//! | next | Two mailboxes for each pair of ranks, for what only the other reads |
 
 mod futex;
-mod keeper;
+mod liveness;
 mod patience;
 mod protocol;
 
@@ -30,7 +30,7 @@ use std::{
 };
 
 pub(crate) use futex::Doorbell;
-pub(crate) use keeper::Keeper;
+pub(crate) use liveness::Liveness;
 pub(crate) use patience::Patience;
 pub(crate) use protocol::{Bell, Cause, Pace, Pause, Peers, Protocol, Stop, WAITER};
 use shm_core::Segment;
@@ -43,11 +43,11 @@ const MAGIC: u64 = u64::from_le_bytes(*b"mlcoll\x01\0");
 /// The bytes that travel with a flag.
 pub(crate) const PAYLOAD: usize = 112;
 
-/// The bytes that a rank can stage in one step, in a slot or over all its lanes. What a step
+/// The bytes that a rank can stage in one step, in a slot or over all its mailboxes. What a step
 /// reads and writes should fit in a core's second-level cache.
 pub(crate) const SLOT: usize = 256 << 10;
 
-/// A reduction reads the same offset of many slots or lanes. With a power of two between them,
+/// A reduction reads the same offset of many slots or mailboxes. With a power of two between them,
 /// they would all fall into one set of the cache.
 const STAGGER: usize = 3 * LINE_PAIR;
 
@@ -67,11 +67,11 @@ struct Header {
     aborter: AtomicUsize,
 }
 
-const SEATS: usize = 2 * LINE_PAIR;
+const RECORDS: usize = 2 * LINE_PAIR;
 
 /// What a rank says about itself.
 #[repr(C)]
-pub(crate) struct Seat {
+pub(crate) struct RankRecord {
     life: AtomicU32,
     /// What its channels sleep on.
     doorbell: AtomicU32,
@@ -112,21 +112,21 @@ unsafe impl Sync for Board {}
 struct Layout {
     lines: usize,
     slots: usize,
-    /// Lanes make a square, whose diagonal is unused.
-    lanes: usize,
-    lane_len: usize,
+    /// Mailboxes make a square, whose diagonal is unused.
+    mailboxes: usize,
+    mailbox_len: usize,
     row_len: usize,
     len: usize,
 }
 
 impl Layout {
     fn new(size: usize) -> Self {
-        let lines = (SEATS + size * size_of::<Seat>()).next_multiple_of(LINE_PAIR);
+        let lines = (RECORDS + size * size_of::<RankRecord>()).next_multiple_of(LINE_PAIR);
         let slots = (lines + 2 * size * size_of::<Line>()).next_multiple_of(PAGE);
-        let lanes = slots + 2 * size * (SLOT + STAGGER);
-        let lane_len = SLOT / size / LINE_PAIR * LINE_PAIR;
-        let row_len = (size * (lane_len + STAGGER)).next_multiple_of(PAGE) + STAGGER;
-        Self { lines, slots, lanes, lane_len, row_len, len: lanes + size * row_len }
+        let mailboxes = slots + 2 * size * (SLOT + STAGGER);
+        let mailbox_len = SLOT / size / LINE_PAIR * LINE_PAIR;
+        let row_len = (size * (mailbox_len + STAGGER)).next_multiple_of(PAGE) + STAGGER;
+        Self { lines, slots, mailboxes, mailbox_len, row_len, len: mailboxes + size * row_len }
     }
 }
 
@@ -181,10 +181,10 @@ impl Board {
     }
 
     #[inline]
-    pub(crate) fn seat(&self, rank: usize) -> &Seat {
+    pub(crate) fn record(&self, rank: usize) -> &RankRecord {
         assert!(rank < self.size);
         // SAFETY: as for the header.
-        unsafe { &*self.start.add(SEATS).cast::<Seat>().add(rank) }
+        unsafe { &*self.start.add(RECORDS).cast::<RankRecord>().add(rank) }
     }
 
     #[inline]
@@ -214,15 +214,15 @@ impl Board {
     }
 
     #[inline]
-    pub(crate) fn lane_len(&self) -> usize {
-        self.layout.lane_len
+    pub(crate) fn mailbox_len(&self) -> usize {
+        self.layout.mailbox_len
     }
 
-    /// One of the two lanes between two ranks. With the ranks the other way round, the other.
+    /// One of the two mailboxes between two ranks. With the ranks the other way round, the other.
     #[inline]
-    pub(crate) fn lane(&self, one: usize, other: usize) -> Target<'_> {
-        let Layout { lanes, lane_len, row_len, .. } = self.layout;
-        self.whole().part(lanes + one * row_len + other * (lane_len + STAGGER), lane_len)
+    pub(crate) fn mailbox(&self, one: usize, other: usize) -> Target<'_> {
+        let Layout { mailboxes, mailbox_len, row_len, .. } = self.layout;
+        self.whole().part(mailboxes + one * row_len + other * (mailbox_len + STAGGER), mailbox_len)
     }
 
     #[inline]
@@ -233,7 +233,7 @@ impl Board {
 
     #[inline]
     pub(crate) fn doorbell(&self, rank: usize) -> Doorbell<'_> {
-        Doorbell(&self.seat(rank).doorbell)
+        Doorbell(&self.record(rank).doorbell)
     }
 
     /// Wakes whoever sleeps, in a collective or on a channel.
@@ -295,7 +295,7 @@ impl Protocol for Board {
 
     #[inline]
     fn life(&self, rank: usize) -> &AtomicU32 {
-        &self.seat(rank).life
+        &self.record(rank).life
     }
 
     #[inline]

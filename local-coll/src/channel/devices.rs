@@ -1,7 +1,7 @@
 //! What channels need of a device: a stream to copy on, pinned rings, and memory to export.
 //!
 //! Making any of the last two takes the driver lock, which another thread may hold for as long as a
-//! kernel runs. So each is an *errand* on a thread of its own, and meanwhile other keys move and
+//! kernel runs. So each is made on a thread of its own, and meanwhile other keys move and
 //! deadlines hold.
 
 use std::{
@@ -16,7 +16,7 @@ use pool_alloc::Ranges;
 
 use super::{
     lock,
-    post::{Place, Post},
+    post::{Post, RingId},
 };
 use crate::{
     Device, DeviceError, FallbackKind, Result, Stream,
@@ -34,13 +34,13 @@ pub(super) const IPC_CHUNK: usize = 64 << 20;
 const STAGING_LEN: usize = 2 * IPC_CHUNK;
 
 #[derive(Debug)]
-pub(super) struct Errand<T: Send + Sync + 'static>(Arc<OnceLock<Result<T>>>);
+pub(super) struct Background<T: Send + Sync + 'static>(Arc<OnceLock<Result<T>>>);
 
-impl<T: Send + Sync + 'static> Errand<T> {
+impl<T: Send + Sync + 'static> Background<T> {
     fn start(work: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
         let result = Arc::<OnceLock<_>>::default();
         let shared = result.clone();
-        let thread = thread::Builder::new().name("memlane-errand".into());
+        let thread = thread::Builder::new().name("memlane-set-up".into());
         if let Err(error) = thread.spawn(move || _ = shared.set(work())) {
             let _ = result.set(Err(failed("start a thread")(error)));
         }
@@ -53,7 +53,7 @@ impl<T: Send + Sync + 'static> Errand<T> {
     }
 }
 
-impl<T: Send + Sync + 'static> Drop for Errand<T> {
+impl<T: Send + Sync + 'static> Drop for Background<T> {
     fn drop(&mut self) {
         drop_later(std::mem::take(&mut self.0));
     }
@@ -99,45 +99,45 @@ pub(super) struct Copier {
     /// A copy is queued only when it can run, so nothing here waits long.
     pub(super) stream: Stream,
     may_use_ipc: bool,
-    staging: OnceLock<Errand<Staging>>,
-    imports: Mutex<HashMap<Export, Arc<Errand<Imported>>>>,
+    staging: OnceLock<Background<IpcStaging>>,
+    imports: Mutex<HashMap<Export, Arc<Background<Imported>>>>,
     /// They are kept for the next key that gets the ring, as unpinning waits for every kernel.
-    pins: Mutex<HashMap<Place, Errand<Pin>>>,
+    pins: Mutex<HashMap<RingId, Background<Pin>>>,
 }
 
 /// All keys share it. Only a message whose receiver is waiting gets a part, and one that
 /// gets none goes on through its ring, so no key can hold up another.
 #[derive(Debug)]
-pub(super) struct Staging {
+pub(super) struct IpcStaging {
     pub(super) memory: Exported,
     pub(super) handle: PackedHandle,
     pub(super) ranges: Mutex<Ranges>,
 }
 
 impl Copier {
-    pub(super) fn staging(&self) -> Option<Result<&Staging>> {
+    pub(super) fn staging(&self) -> Option<Result<&IpcStaging>> {
         let start = || {
             let (stream, may_use_ipc) = (self.stream.clone(), self.may_use_ipc);
             let ranges = Mutex::new(Ranges::new(0..STAGING_LEN as u64));
-            Errand::start(move || {
+            Background::start(move || {
                 device_ipc::require(may_use_ipc)?;
                 let memory = stream.device().alloc_exported(STAGING_LEN + probe::LEN)?;
                 // SAFETY: the range lies in the new memory.
                 unsafe { probe::write(&stream, memory.ptr().add(STAGING_LEN)) }?;
                 let handle = PackedHandle::new(&memory.handle().to_bytes())?;
-                Ok(Staging { memory, handle, ranges })
+                Ok(IpcStaging { memory, handle, ranges })
             })
         };
         self.staging.get_or_init(start).result()
     }
 
-    pub(super) fn import(&self, rank: usize, handle: PackedHandle) -> Arc<Errand<Imported>> {
+    pub(super) fn import(&self, rank: usize, handle: PackedHandle) -> Arc<Background<Imported>> {
         let start = || {
             let (stream, handle) = (self.stream.clone(), handle.clone());
             let allowed = device_ipc::require(self.may_use_ipc);
             // A free would wait for every kernel, and the message with it.
             let import = move || freeing_later(|| import_and_check(&stream, &handle));
-            Arc::new(Errand::start(move || Ok(allowed.and_then(|()| import())?)))
+            Arc::new(Background::start(move || Ok(allowed.and_then(|()| import())?)))
         };
         lock(&self.imports).entry((rank, handle.clone())).or_insert_with(start).clone()
     }
@@ -146,20 +146,20 @@ impl Copier {
     pub(super) fn pinned(
         &self,
         post: &Post,
-        place: Place,
+        ring_id: RingId,
         offset: usize,
     ) -> Result<Option<Address>> {
         let mut pins = lock(&self.pins);
-        let errand = match pins.entry(place) {
+        let pinning = match pins.entry(ring_id) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => {
-                let (mapping, device) = (post.map_again(place)?, self.stream.device().clone());
-                room.insert(Errand::start(move || Pin::new(&device, mapping)))
+                let (mapping, device) = (post.map_again(ring_id)?, self.stream.device().clone());
+                room.insert(Background::start(move || Pin::new(&device, mapping)))
             }
         };
-        let start = errand.result().transpose().map(|pin| pin.map(|pin| pin.start));
+        let start = pinning.result().transpose().map(|pin| pin.map(|pin| pin.start));
         // The next transfer tries again.
-        let start = start.inspect_err(|_| _ = pins.remove(&place))?;
+        let start = start.inspect_err(|_| _ = pins.remove(&ring_id))?;
         Ok(start.map(|start| Address::Host(ptr::with_exposed_provenance_mut(start + offset))))
     }
 }

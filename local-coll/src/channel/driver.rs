@@ -122,7 +122,7 @@ impl<E: End> Endpoint<E> {
     }
 }
 
-trait Work: Send {
+trait AsyncTransfer: Send {
     fn poll(&mut self) -> Result<Progress>;
     fn time_out(&mut self, waited: Duration) -> crate::Error;
     fn finish(self: Box<Self>, result: Result<()>);
@@ -133,7 +133,7 @@ struct Submitted<T: Transfer, F> {
     finish: F,
 }
 
-impl<T: Transfer + Send, F: FnOnce(T, Result<()>) + Send> Work for Submitted<T, F> {
+impl<T: Transfer + Send, F: FnOnce(T, Result<()>) + Send> AsyncTransfer for Submitted<T, F> {
     fn poll(&mut self) -> Result<Progress> {
         if self.turn.transfer.is_pointless() {
             return Err(self.turn.time_out(Duration::ZERO));
@@ -153,7 +153,7 @@ impl<T: Transfer + Send, F: FnOnce(T, Result<()>) + Send> Work for Submitted<T, 
 }
 
 struct Task {
-    work: Box<dyn Work>,
+    work: Box<dyn AsyncTransfer>,
     hub: Arc<Hub>,
     timeout: Duration,
     submitted: Instant,

@@ -9,9 +9,9 @@ use std::{
 use device_backend::process::Birth;
 
 use super::{
+    connection::Uplink,
     driver::Driver,
     inlet::Inlet,
-    lane::Uplink,
     lock,
     outlet::Outlet,
     port::{End, Endpoint, Name, Port},
@@ -19,21 +19,21 @@ use super::{
 };
 use crate::{
     DeviceError, Error, Group, Result,
-    board::{Bell, Doorbell, Keeper, WAITER},
+    board::{Bell, Doorbell, Liveness, WAITER},
     member::Member,
 };
 
 /// A member's way to its hub.
 #[derive(Debug, Default)]
 pub(crate) struct Channels {
-    keeper: OnceLock<Weak<Keeper>>,
+    liveness: OnceLock<Weak<Liveness>>,
     /// For this host and for the network. The first holds the member, until [`close`](Self::close).
     hubs: Mutex<[Option<Arc<Hub>>; 2]>,
 }
 
 impl Channels {
-    pub(crate) fn seat(&self, keeper: &Arc<Keeper>) {
-        let _ = self.keeper.set(Arc::downgrade(keeper));
+    pub(crate) fn set_liveness(&self, liveness: &Arc<Liveness>) {
+        let _ = self.liveness.set(Arc::downgrade(liveness));
     }
 
     /// From now on only its endpoints keep a hub.
@@ -45,8 +45,8 @@ impl Channels {
 
 /// Keeps the rank in its group for as long as it lives.
 fn post_of(member: &Arc<Member>) -> Result<Post> {
-    let keeper = member.channels.keeper.get().and_then(Weak::upgrade);
-    Ok(Post::new(member.clone(), keeper.ok_or(DeviceError::Panicked)?))
+    let liveness = member.channels.liveness.get().and_then(Weak::upgrade);
+    Ok(Post::new(member.clone(), liveness.ok_or(DeviceError::Panicked)?))
 }
 
 /// The peer's rank in this host's own group, if it is in that.
@@ -61,7 +61,7 @@ pub(super) struct Hub {
     pub(super) driver: Driver,
     /// A lone channel has none until its two processes have met.
     post: OnceLock<Result<Post>>,
-    /// In its place, on the network. It is dropped before the ports, whose errands that ends.
+    /// In its place, on the network. It is dropped before the ports, whose jobs that ends.
     uplink: OnceLock<Uplink>,
     /// The doorbell, where there is no post.
     bell: Arc<AtomicU32>,

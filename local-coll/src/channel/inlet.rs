@@ -12,11 +12,11 @@ use device_backend::{Address, Imported};
 
 use super::{
     TensorSpec,
-    devices::{Errand, note_no_ipc},
-    lane::Uplink,
+    connection::Uplink,
+    devices::{Background, note_no_ipc},
     memory::{Bytes, Incoming, OnDevice},
     port::{End, Name, Progress, Transfer},
-    post::{Place, Post},
+    post::{Post, RingId},
     relay::Relay,
     ring::{Cursor, Frame, Ring, nonsense},
 };
@@ -24,7 +24,7 @@ use crate::{Error, Result, engine::tuning, error::require};
 
 #[derive(Debug, Default)]
 pub(super) struct Inlet {
-    place: Option<Place>,
+    ring_id: Option<RingId>,
     /// For [`Post::attach`].
     seen: usize,
     taken: Cursor,
@@ -33,7 +33,7 @@ pub(super) struct Inlet {
     /// Taken once the device has copied that many bytes of it.
     copying: Option<(Frame, usize)>,
     /// The sender's memory, if this message comes through it.
-    import: Option<Arc<Errand<Imported>>>,
+    import: Option<Arc<Background<Imported>>>,
     /// In place of all that, on the network.
     relay: Relay,
 }
@@ -82,12 +82,13 @@ impl<M: Incoming> Transfer for Receiving<M> {
 
     #[inline]
     fn advance(&mut self, post: &Post, name: &Name, inlet: &mut Inlet) -> Result<Progress> {
-        if inlet.place.is_none() {
-            inlet.place = post.attach(name.peer, &name.bytes, &mut inlet.seen)?;
-            inlet.taken = inlet.place.map(|place| post.ring(place).taken()).unwrap_or_default();
+        if inlet.ring_id.is_none() {
+            inlet.ring_id = post.attach(name.peer, &name.bytes, &mut inlet.seen)?;
+            inlet.taken =
+                inlet.ring_id.map(|ring_id| post.ring(ring_id).taken()).unwrap_or_default();
         }
-        let Some(place) = inlet.place else { return Ok(Progress::Stuck) };
-        let ring = post.ring(place);
+        let Some(ring_id) = inlet.ring_id else { return Ok(Progress::Stuck) };
+        let ring = post.ring(ring_id);
         // In this order: all that was posted before the sender gave up can still be taken.
         let is_broken = ring.is_broken();
         let Some((frame, first)) = ring.frame(inlet.taken)? else {
@@ -106,7 +107,7 @@ impl<M: Incoming> Transfer for Receiving<M> {
             return Ok(Progress::Done);
         };
 
-        let context = Context { post, place, ring, peer: name.peer, total: spec.bytes() };
+        let context = InletContext { post, ring_id, ring, peer: name.peer, total: spec.bytes() };
         let done = inlet.received.unwrap_or(0);
         let (start, len) = match frame {
             Frame::Inline => match inlet.taken.next_inline(spec.shape().len()) {
@@ -159,9 +160,9 @@ impl<M: Incoming> Transfer for Receiving<M> {
     }
 }
 
-struct Context<'a> {
+struct InletContext<'a> {
     post: &'a Post,
-    place: Place,
+    ring_id: RingId,
     ring: Ring<'a>,
     peer: usize,
     total: usize,
@@ -170,7 +171,7 @@ struct Context<'a> {
 impl Inlet {
     /// Gives the frame's room back to the sender.
     #[inline]
-    fn take(&mut self, context: &Context<'_>, frame: Frame, len: usize) -> Progress {
+    fn take(&mut self, context: &InletContext<'_>, frame: Frame, len: usize) -> Progress {
         self.taken = self.taken.after(frame);
         context.ring.set_taken(self.taken);
         context.post.notify(context.peer);
@@ -187,13 +188,13 @@ impl Inlet {
     /// `start` is an offset in the ring, or for [`Frame::Ipc`] in the sender's memory.
     fn receive_on_device(
         &mut self,
-        context: &Context<'_>,
+        context: &InletContext<'_>,
         data: &mut OnDevice,
         frame: Frame,
         start: usize,
         len: usize,
     ) -> Result<Progress> {
-        let Context { post, place, ring, peer, .. } = *context;
+        let InletContext { post, ring_id, ring, peer, .. } = *context;
         if !data.is_idle()? {
             return Ok(Progress::Polling);
         }
@@ -229,7 +230,7 @@ impl Inlet {
                 Address::Device(memory.filter(is_inside).ok_or_else(nonsense)?.ptr().add(start))
             }
             _ if len == 0 => return Ok(self.take(context, frame, 0)),
-            _ => match data.copier(post)?.pinned(post, place, start)? {
+            _ => match data.copier(post)?.pinned(post, ring_id, start)? {
                 Some(pinned) => pinned,
                 None => return Ok(Progress::Polling),
             },
@@ -249,8 +250,8 @@ impl End for Inlet {
 
     fn abandon(&mut self, post: &Post) -> bool {
         (self.copying, self.import) = (None, None);
-        let place = self.place.filter(|_| self.received.is_some());
-        place.inspect(|&place| post.ring(place).mark_broken(true)).is_some()
+        let ring_id = self.ring_id.filter(|_| self.received.is_some());
+        ring_id.inspect(|&ring_id| post.ring(ring_id).mark_broken(true)).is_some()
     }
 
     fn release(&mut self, post: &Post, _: &Name) -> bool {
@@ -260,8 +261,8 @@ impl End for Inlet {
 
     /// Lets the sender take the ring back. The next transfer looks for it again.
     fn rest(&mut self, post: &Post) {
-        if let Some(place) = self.place.take() {
-            post.detach(place);
+        if let Some(ring_id) = self.ring_id.take() {
+            post.detach(ring_id);
             self.seen = 0;
         }
     }

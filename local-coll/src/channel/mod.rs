@@ -3,13 +3,13 @@
 //! Each channel has a ring of its own (`ring.rs`), which its sender makes and its receiver finds
 //! (`post.rs`). The two ends (`outlet.rs`, `inlet.rs`) never block, so `driver.rs` can run any
 //! number of transfers on one thread, and no key waits for another. Between hosts, all keys to one
-//! peer share a lane (`lane.rs`, `relay.rs`) in place of their rings.
+//! peer share a connection (`connection.rs`, `relay.rs`) in place of their rings.
 
+mod connection;
 mod devices;
 mod driver;
 mod hub;
 mod inlet;
-mod lane;
 mod memory;
 mod outlet;
 mod port;

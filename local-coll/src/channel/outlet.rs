@@ -11,12 +11,12 @@ use pool_alloc::Extent;
 
 use super::{
     TensorSpec,
+    connection::Uplink,
     devices::{Copier, IPC_CHUNK, note_no_ipc},
-    lane::Uplink,
     lock,
     memory::{Bytes, OnDevice, Outgoing},
     port::{End, Name, Progress, Transfer},
-    post::{Place, Post},
+    post::{Post, RingId},
     relay::Relay,
     ring::{Cursor, DATA_LEN, FRAMES, Frame, Ring},
 };
@@ -32,7 +32,7 @@ const DEVICE_FRAME_LEN: usize = DATA_LEN / 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Outlet {
-    place: Option<Place>,
+    ring_id: Option<RingId>,
     posted: Cursor,
     /// As far as this end has looked.
     taken: Cursor,
@@ -40,13 +40,13 @@ pub(super) struct Outlet {
     sent: Option<usize>,
     /// Posted once the device has copied its data.
     copying: Option<Frame>,
-    route: Route,
+    transport: Transport,
     /// In place of all that, on the network.
     relay: Relay,
 }
 
 #[derive(Debug, Default)]
-enum Route {
+enum Transport {
     #[default]
     Ring,
     Offered,
@@ -64,14 +64,14 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
 
     #[inline]
     fn advance(&mut self, post: &Post, name: &Name, outlet: &mut Outlet) -> Result<Progress> {
-        let place = match outlet.place {
-            Some(place) => place,
-            None => *outlet.place.insert(post.open(&name.bytes)?),
+        let ring_id = match outlet.ring_id {
+            Some(ring_id) => ring_id,
+            None => *outlet.ring_id.insert(post.open(&name.bytes)?),
         };
-        let context = Context {
+        let context = OutletContext {
             post,
-            place,
-            ring: post.ring(place),
+            ring_id,
+            ring: post.ring(ring_id),
             peer: name.peer,
             spec: self.spec.borrow(),
         };
@@ -99,9 +99,9 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
     }
 }
 
-struct Context<'a> {
+struct OutletContext<'a> {
     post: &'a Post,
-    place: Place,
+    ring_id: RingId,
     ring: Ring<'a>,
     peer: usize,
     spec: &'a TensorSpec,
@@ -123,7 +123,7 @@ impl Outlet {
 
     /// Posts a frame that has `len` bytes of the message, and says whether that was the last of them.
     #[inline]
-    fn post(&mut self, context: &Context<'_>, frame: Frame, len: usize) -> bool {
+    fn post(&mut self, context: &OutletContext<'_>, frame: Frame, len: usize) -> bool {
         context.ring.post(self.posted, frame, self.sent.is_none().then_some(context.spec));
         self.posted = self.posted.after(frame);
         context.post.notify(context.peer);
@@ -131,19 +131,23 @@ impl Outlet {
     }
 
     #[inline]
-    fn conclude(&mut self, context: &Context<'_>, is_done: bool) -> Progress {
+    fn conclude(&mut self, context: &OutletContext<'_>, is_done: bool) -> Progress {
         if !is_done {
             return Progress::Moved;
         }
         self.sent = None;
-        if let Route::Ipc(..) = std::mem::take(&mut self.route) {
+        if let Transport::Ipc(..) = std::mem::take(&mut self.transport) {
             context.post.member.counters.ipc_messages.fetch_add(1, Relaxed);
         }
         Progress::Done
     }
 
     #[inline]
-    fn send_from_host(&mut self, context: &Context<'_>, data: Source<'_>) -> Result<Progress> {
+    fn send_from_host(
+        &mut self,
+        context: &OutletContext<'_>,
+        data: Source<'_>,
+    ) -> Result<Progress> {
         let (total, sent) = (context.spec.bytes(), self.sent.unwrap_or(0));
         require!(data.len() == total, "a buffer changed its length while it was sent");
         let (frame, start, len, stores) = match self.posted.next_inline(context.spec.shape().len())
@@ -165,12 +169,16 @@ impl Outlet {
         Ok(self.conclude(context, is_done))
     }
 
-    fn send_from_device(&mut self, context: &Context<'_>, data: &mut OnDevice) -> Result<Progress> {
+    fn send_from_device(
+        &mut self,
+        context: &OutletContext<'_>,
+        data: &mut OnDevice,
+    ) -> Result<Progress> {
         if !data.is_idle()? {
             return Ok(Progress::Polling);
         }
-        let Context { post, place, ring, spec, .. } = *context;
-        match (self.copying.take(), &self.route) {
+        let OutletContext { post, ring_id, ring, spec, .. } = *context;
+        match (self.copying.take(), &self.transport) {
             (Some(frame @ Frame::Data(len)), _) => {
                 let is_done = self.post(context, frame, len);
                 return Ok(self.conclude(context, is_done));
@@ -179,20 +187,20 @@ impl Outlet {
                 self.post(context, frame, len);
                 return Ok(Progress::Moved);
             }
-            (_, Route::Ipc(..)) => {
+            (_, Transport::Ipc(..)) => {
                 if let Some(progress) = self.send_through_ipc(context, data)? {
                     return Ok(progress);
                 }
             }
-            (_, Route::Offered) if ring.taken().frames != self.posted.frames => {
+            (_, Transport::Offered) if ring.taken().frames != self.posted.frames => {
                 return Ok(Progress::Stuck);
             }
-            (_, Route::Offered) => {
-                let ipc = Route::Ipc(data.copier(post)?, VecDeque::new());
-                self.route = if ring.wants_ipc() { ipc } else { Route::Ring };
+            (_, Transport::Offered) => {
+                let ipc = Transport::Ipc(data.copier(post)?, VecDeque::new());
+                self.transport = if ring.wants_ipc() { ipc } else { Transport::Ring };
                 return Ok(Progress::Moved);
             }
-            (_, Route::Ring) => {}
+            (_, Transport::Ring) => {}
         }
         if spec.bytes() == 0 {
             return self.send_from_host(context, Source::EMPTY);
@@ -206,7 +214,7 @@ impl Outlet {
                 Some(Ok(staging)) => {
                     ring.set_handle(&staging.handle);
                     self.post(context, Frame::Offer, 0);
-                    self.route = Route::Offered;
+                    self.transport = Transport::Offered;
                     return Ok(Progress::Moved);
                 }
             }
@@ -217,7 +225,7 @@ impl Outlet {
         if !self.has_room(ring, Frame::Data(len)) {
             return Ok(Progress::Stuck);
         }
-        let Some(pinned) = data.copier(post)?.pinned(post, place, start)? else {
+        let Some(pinned) = data.copier(post)?.pinned(post, ring_id, start)? else {
             return Ok(Progress::Polling);
         };
         // SAFETY: the ring has that room, and stays pinned while `data` holds the copier.
@@ -230,13 +238,15 @@ impl Outlet {
     /// process. `None` while other keys have all of that memory: the next frame takes the ring.
     fn send_through_ipc(
         &mut self,
-        context: &Context<'_>,
+        context: &OutletContext<'_>,
         data: &mut OnDevice,
     ) -> Result<Option<Progress>> {
         let (sent, posted) = (self.sent.unwrap_or(0), self.posted.frames);
         let (len, taken) =
             (IPC_CHUNK.min(context.spec.bytes() - sent), context.ring.taken().frames);
-        let Route::Ipc(copier, parts) = &mut self.route else { return Ok(Some(Progress::Moved)) };
+        let Transport::Ipc(copier, parts) = &mut self.transport else {
+            return Ok(Some(Progress::Moved));
+        };
         let Some(staging) = copier.staging().transpose()? else { return Ok(None) };
         while let Some((_, part)) = parts.pop_front_if(|(frame, _)| *frame < taken) {
             lock(&staging.ranges).free(part);
@@ -265,9 +275,9 @@ impl End for Outlet {
 
     fn abandon(&mut self, post: &Post) -> bool {
         self.copying = None;
-        let Some(place) = self.place.filter(|_| self.sent.is_some()) else { return false };
-        post.ring(place).mark_broken(false);
-        if let Route::Ipc(copier, parts) = std::mem::take(&mut self.route)
+        let Some(ring_id) = self.ring_id.filter(|_| self.sent.is_some()) else { return false };
+        post.ring(ring_id).mark_broken(false);
+        if let Transport::Ipc(copier, parts) = std::mem::take(&mut self.transport)
             && let Some(Ok(staging)) = copier.staging()
         {
             parts.into_iter().for_each(|(_, part)| _ = lock(&staging.ranges).free(part));
@@ -276,19 +286,19 @@ impl End for Outlet {
     }
 
     fn release_broken(&mut self, post: &Post, name: &Name) -> bool {
-        let is_closed = |&mut place: &mut Place| {
-            let ring = post.ring(place);
+        let is_closed = |&mut ring_id: &mut RingId| {
+            let ring = post.ring(ring_id);
             (ring.is_given_up() || ring.is_broken() && post.member.board.has_gone(name.peer))
-                && post.close(place, &name.bytes, name.peer)
+                && post.close(ring_id, &name.bytes, name.peer)
         };
-        self.place.take_if(is_closed).is_some()
+        self.ring_id.take_if(is_closed).is_some()
     }
 
     fn release(&mut self, post: &Post, name: &Name) -> bool {
-        self.place.is_none_or(|place| {
+        self.ring_id.is_none_or(|ring_id| {
             let is_over =
-                post.ring(place).taken() == self.posted || post.member.board.has_gone(name.peer);
-            is_over && post.close(place, &name.bytes, name.peer)
+                post.ring(ring_id).taken() == self.posted || post.member.board.has_gone(name.peer);
+            is_over && post.close(ring_id, &name.bytes, name.peer)
         })
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{hub::Hub, lane::Uplink, lock, post::Post, relay::Relay};
+use super::{connection::Uplink, hub::Hub, lock, post::Post, relay::Relay};
 use crate::{DeviceError, Error, Result, board::byte};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -91,11 +91,11 @@ impl Name {
 pub(super) struct Port<E> {
     pub(super) name: Name,
     /// On the network, that of all the ports to one peer.
-    state: Arc<Mutex<State<E>>>,
+    state: Arc<Mutex<EndpointState<E>>>,
 }
 
 #[derive(Debug, Default)]
-struct State<E> {
+struct EndpointState<E> {
     end: E,
     /// The transfers' tickets. The first has its turn.
     line: VecDeque<u64>,
@@ -104,7 +104,7 @@ struct State<E> {
     broken: Option<Error>,
 }
 
-impl<E> State<E> {
+impl<E> EndpointState<E> {
     #[inline]
     fn end_turn(&mut self, hub: &Hub, ticket: &mut Option<u64>) {
         *ticket = None;

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    board::{Bell, Keeper, Protocol, WAITER},
+    board::{Bell, Liveness, Protocol, WAITER},
     heap::Mapping,
     kernels,
     member::Member,
@@ -30,12 +30,12 @@ use crate::{
 
 const MAX_RINGS: usize = 16 << 10;
 
-/// The table's first words count the rings that were opened, and the places ever used.
+/// The table's first words count the rings that were opened, and the entries ever used.
 const OPENED: usize = 0;
-const PLACES: usize = 1;
-const FIRST_PLACE: usize = 16;
+const ENTRIES: usize = 1;
+const FIRST_ENTRY: usize = 16;
 const TABLE_LEN: usize =
-    ((FIRST_PLACE + MAX_RINGS) * size_of::<usize>()).next_multiple_of(STRIDE_UNIT);
+    ((FIRST_ENTRY + MAX_RINGS) * size_of::<usize>()).next_multiple_of(STRIDE_UNIT);
 
 /// No page is larger.
 const STRIDE_UNIT: usize = 64 << 10;
@@ -45,12 +45,12 @@ const IN_USE: usize = 1;
 
 /// Names a ring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Place {
+pub(super) struct RingId {
     sender: usize,
     number: usize,
 }
 
-impl Place {
+impl RingId {
     fn bytes(self) -> Range<usize> {
         let start = TABLE_LEN + self.number * STRIDE;
         start..start + STRIDE
@@ -66,9 +66,9 @@ pub(super) struct Post {
     /// Each rank's share, once it has been needed.
     shares: Vec<OnceLock<Mapping>>,
     rings: usize,
-    /// The places that were taken back, and the first that was never used.
+    /// The entries that were taken back, and the first that was never used.
     free: Mutex<(Vec<usize>, usize)>,
-    _keeper: Arc<Keeper>,
+    _liveness: Arc<Liveness>,
 }
 
 /// FNV-1a, made nonzero and unmarked.
@@ -78,7 +78,7 @@ fn hash(name: &[u8]) -> usize {
 }
 
 impl Post {
-    pub(super) fn new(member: Arc<Member>, _keeper: Arc<Keeper>) -> Self {
+    pub(super) fn new(member: Arc<Member>, _liveness: Arc<Liveness>) -> Self {
         let room = usize::try_from(member.heap.post_len()).unwrap_or(usize::MAX);
         Self {
             shares: (0..member.board.size()).map(|_| OnceLock::new()).collect(),
@@ -87,7 +87,7 @@ impl Post {
             is_amd: kernels::is_amd(),
             free: Mutex::default(),
             member,
-            _keeper,
+            _liveness,
         }
     }
 
@@ -102,28 +102,28 @@ impl Post {
         Ok(self.shares[rank].get_or_init(|| share))
     }
 
-    /// A place is only made once its share is mapped.
+    /// An id is only made once its share is mapped.
     #[inline]
-    fn mapped(&self, place: Place) -> &Mapping {
-        self.shares[place.sender].get().expect("its share is mapped")
+    fn mapped(&self, ring_id: RingId) -> &Mapping {
+        self.shares[ring_id.sender].get().expect("its share is mapped")
     }
 
     #[inline]
-    pub(super) fn ring(&self, place: Place) -> Ring<'_> {
-        Ring(self.mapped(place).span().part(place.bytes().start, ring::LEN))
+    pub(super) fn ring(&self, ring_id: RingId) -> Ring<'_> {
+        Ring(self.mapped(ring_id).span().part(ring_id.bytes().start, ring::LEN))
     }
 
     /// The ring at another address, which can be registered with a device.
-    pub(super) fn map_again(&self, place: Place) -> Result<Mapping> {
-        self.member.heap.map_post(place.sender, place.bytes())
+    pub(super) fn map_again(&self, ring_id: RingId) -> Result<Mapping> {
+        self.member.heap.map_post(ring_id.sender, ring_id.bytes())
     }
 
-    fn word(&self, place: Place) -> &AtomicUsize {
-        self.mapped(place).span().atomic(FIRST_PLACE + place.number)
+    fn word(&self, ring_id: RingId) -> &AtomicUsize {
+        self.mapped(ring_id).span().atomic(FIRST_ENTRY + ring_id.number)
     }
 
     /// Makes a ring to send on.
-    pub(super) fn open(&self, name: &[u8]) -> Result<Place> {
+    pub(super) fn open(&self, name: &[u8]) -> Result<RingId> {
         let (sender, limit) = (self.member.rank, self.rings);
         let (table, mut free) = (self.share(sender)?.span(), lock(&self.free));
         let number = free.0.pop().unwrap_or(free.1);
@@ -133,12 +133,12 @@ impl Post {
             )));
         }
         free.1 = free.1.max(number + 1);
-        let place = Place { sender, number };
-        self.ring(place).set_name(name);
-        self.word(place).store(hash(name), Release);
-        table.atomic(PLACES).store(free.1, Release);
+        let ring_id = RingId { sender, number };
+        self.ring(ring_id).set_name(name);
+        self.word(ring_id).store(hash(name), Release);
+        table.atomic(ENTRIES).store(free.1, Release);
         table.atomic(OPENED).fetch_add(1, Release);
-        Ok(place)
+        Ok(ring_id)
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -149,14 +149,14 @@ impl Post {
     /// Takes back a ring of this rank's, unless a receiver that is still there uses it.
     ///
     /// Its pages stay, since either end may have pinned them.
-    pub(super) fn close(&self, place: Place, name: &[u8], receiver: usize) -> bool {
+    pub(super) fn close(&self, ring_id: RingId, name: &[u8], receiver: usize) -> bool {
         if self.member.board.has_gone(receiver) {
-            self.word(place).store(0, Release);
-        } else if self.word(place).compare_exchange(hash(name), 0, AcqRel, Acquire).is_err() {
+            self.word(ring_id).store(0, Release);
+        } else if self.word(ring_id).compare_exchange(hash(name), 0, AcqRel, Acquire).is_err() {
             return false;
         }
-        self.ring(place).clear();
-        lock(&self.free).0.push(place.number);
+        self.ring(ring_id).clear();
+        lock(&self.free).0.push(ring_id.number);
         true
     }
 
@@ -166,23 +166,23 @@ impl Post {
         sender: usize,
         name: &[u8],
         seen: &mut usize,
-    ) -> Result<Option<Place>> {
+    ) -> Result<Option<RingId>> {
         let table = self.share(sender)?.span();
         let opened = table.atomic(OPENED).load(Acquire);
         if std::mem::replace(seen, opened) == opened {
             return Ok(None);
         }
-        let (hash, places) = (hash(name), table.atomic(PLACES).load(Acquire).min(self.rings));
-        Ok((0..places).map(|number| Place { sender, number }).find(|&place| {
-            let word = self.word(place);
+        let (hash, entries) = (hash(name), table.atomic(ENTRIES).load(Acquire).min(self.rings));
+        Ok((0..entries).map(|number| RingId { sender, number }).find(|&ring_id| {
+            let word = self.word(ring_id);
             word.load(Acquire) == hash
-                && self.ring(place).has_name(name)
+                && self.ring(ring_id).has_name(name)
                 && word.compare_exchange(hash, hash | IN_USE, AcqRel, Acquire).is_ok()
         }))
     }
 
-    pub(super) fn detach(&self, place: Place) {
-        self.word(place).fetch_and(!IN_USE, Release);
+    pub(super) fn detach(&self, ring_id: RingId) {
+        self.word(ring_id).fetch_and(!IN_USE, Release);
     }
 
     /// Wakes that rank's channels, if they sleep.

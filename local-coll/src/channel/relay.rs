@@ -1,4 +1,4 @@
-//! A message's way over a [`Lane`]: a header, the data in chunks, and a handshake.
+//! A message's way over a [`Connection`]: a header, the data in chunks, and a handshake.
 //!
 //! The library has no tags, so the header names the key. Nothing here blocks.
 
@@ -8,7 +8,7 @@ use device_backend::{DevicePtr, Operation};
 
 use super::{
     TensorSpec,
-    lane::{Lane, LaneEnd, Uplink},
+    connection::{Connection, ConnectionEnd, Uplink},
     memory::{Bytes, OnDevice},
     port::{Name, Progress},
     ring::MAX_KEY,
@@ -32,21 +32,21 @@ const WORDS: usize = 4;
 const NAME_AT: usize = (WORDS + MAX_DIMS) * size_of::<u64>();
 const HEADER_LEN: usize = (NAME_AT + 1 + MAX_KEY).next_multiple_of(size_of::<u64>());
 
-/// The transfer's own deadline ends the fabric, and with it the errand.
+/// The transfer's own deadline ends the fabric, and with it the job.
 fn unhurried() -> Deadline {
     Deadline::after(Duration::MAX)
 }
 
-/// One end of a lane, and how far the message at the front of its line has come.
+/// One end of a connection, and how far the message at the front of its line has come.
 #[derive(Debug, Default)]
 pub(super) struct Relay {
-    lane: Option<Lane>,
+    connection: Option<Connection>,
     stage: Stage,
     /// The next message's name and spec, once the receiver has its header.
     next: Option<(Box<[u8]>, TensorSpec)>,
 }
 
-/// What holds once the lane's errand has ended.
+/// What holds once the connection's job has ended.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
 enum Stage {
     #[default]
@@ -58,7 +58,7 @@ enum Stage {
         bytes: usize,
         staged: usize,
     },
-    /// The same, and the errand works on the caller's device memory.
+    /// The same, and the job works on the caller's device memory.
     Lent {
         bytes: usize,
     },
@@ -75,7 +75,7 @@ impl Relay {
         if self.stage == Stage::Between && !is_ready(&mut data, &uplink.fabric)? {
             return Ok(Progress::Polling);
         }
-        let Some(lane) = free_lane(&mut self.lane, uplink, name, true)? else {
+        let Some(connection) = idle_connection(&mut self.connection, uplink, name, true)? else {
             return Ok(Progress::Queued);
         };
         let total = spec.bytes();
@@ -83,7 +83,7 @@ impl Relay {
             Stage::Between | Stage::Heard => {
                 let (name, spec, staging) =
                     (name.on_wire().to_vec(), spec.clone(), staging_for(&data, total));
-                lane.start(move |end| {
+                connection.start(move |end| {
                     end.wire.reserve(staging)?;
                     let mark = end.fabric.mark(!end.handshakes);
                     write_header(&mut end.wire.host()[..HEADER_LEN], mark, &name, &spec);
@@ -92,18 +92,19 @@ impl Relay {
                 Stage::Moved { bytes: 0, staged: 0 }
             }
             Stage::Moved { bytes, .. } | Stage::Lent { bytes } if bytes == total => {
-                shake(lane, name)
+                shake(connection, name)
             }
             Stage::Moved { bytes, .. } | Stage::Lent { bytes } => match data {
-                Bytes::Device(data) => lend(lane, data, bytes..total, |src, len, peer| {
+                Bytes::Device(data) => lend(connection, data, bytes..total, |src, len, peer| {
                     Operation::Send { src, len, peer }
                 }),
                 Bytes::Host(data) => {
                     require!(data.len() == total, "a buffer changed its length while it was sent");
                     let chunk = data.part(bytes, CHUNK);
-                    lane.with(|end| Target::new(end.wire.host()).fill(chunk, Stores::Cached))?;
+                    connection
+                        .with(|end| Target::new(end.wire.host()).fill(chunk, Stores::Cached))?;
                     let len = chunk.len();
-                    lane.start(move |end| end.send_staged(len));
+                    connection.start(move |end| end.send_staged(len));
                     Stage::Moved { bytes: bytes + len, staged: 0 }
                 }
             },
@@ -115,15 +116,16 @@ impl Relay {
     /// The next message, once its header has come.
     pub(super) fn look(&mut self, uplink: &Uplink, name: &Name) -> Result<Option<&TensorSpec>> {
         while self.next.is_none() {
-            let Some(lane) = free_lane(&mut self.lane, uplink, name, false)? else {
+            let Some(connection) = idle_connection(&mut self.connection, uplink, name, false)?
+            else {
                 return Ok(None);
             };
             if self.stage == Stage::Between {
-                lane.start(|end| end.receive_staged(HEADER_LEN));
+                connection.start(|end| end.receive_staged(HEADER_LEN));
                 self.stage = Stage::Heard;
                 continue;
             }
-            self.next = Some(lane.with(|end| {
+            self.next = Some(connection.with(|end| {
                 let header =
                     read_header(&end.wire.host()[..HEADER_LEN], end.fabric.mark(!end.handshakes));
                 header.ok_or_else(|| end.fabric.garbled(name.peer))
@@ -149,7 +151,7 @@ impl Relay {
         if self.stage == Stage::Heard && !is_ready(&mut data, &uplink.fabric)? {
             return Ok(Progress::Polling);
         }
-        let Some(lane) = free_lane(&mut self.lane, uplink, name, false)? else {
+        let Some(connection) = idle_connection(&mut self.connection, uplink, name, false)? else {
             return Ok(Progress::Queued);
         };
         let bytes = match (self.stage, &data) {
@@ -160,20 +162,21 @@ impl Relay {
             (Stage::Moved { bytes, staged }, Bytes::Host(data)) => {
                 require!(data.len() >= total, "a buffer shrank while it was received into");
                 let chunk = data.part(bytes - staged, staged);
-                lane.with(|end| chunk.fill(Source::new(end.wire.host()), Stores::Cached))?;
+                connection.with(|end| chunk.fill(Source::new(end.wire.host()), Stores::Cached))?;
                 bytes
             }
             (Stage::Moved { bytes, .. } | Stage::Lent { bytes }, _) => bytes,
             (Stage::Between | Stage::Heard, _) => 0,
         };
         self.stage = match data {
-            _ if bytes == total => shake(lane, name),
-            Bytes::Device(data) => {
-                lend(lane, data, bytes..total, |dst, len, peer| Operation::Recv { dst, len, peer })
-            }
+            _ if bytes == total => shake(connection, name),
+            Bytes::Device(data) => lend(connection, data, bytes..total, |dst, len, peer| {
+                Operation::Recv { dst, len, peer }
+            }),
             Bytes::Host(_) => {
                 let len = CHUNK.min(total - bytes);
-                lane.start(move |end| end.wire.reserve(len).and_then(|()| end.receive_staged(len)));
+                connection
+                    .start(move |end| end.wire.reserve(len).and_then(|()| end.receive_staged(len)));
                 Stage::Moved { bytes: bytes + len, staged: len }
             }
         };
@@ -195,28 +198,28 @@ impl Relay {
 
     /// The wait for a header goes on, with no call behind it.
     pub(super) fn abandon(&self) {
-        self.lane.iter().for_each(Lane::abandon);
+        self.connection.iter().for_each(Connection::abandon);
     }
 
     /// Waits until the caller's memory is its own again. The fabric has failed.
     pub(super) fn settle(&mut self) {
-        if let (Stage::Lent { .. }, Some(lane)) = (self.stage, &mut self.lane) {
-            let _ = lane.settle();
+        if let (Stage::Lent { .. }, Some(connection)) = (self.stage, &mut self.connection) {
+            let _ = connection.settle();
         }
     }
 }
 
-fn free_lane<'a>(
-    lane: &'a mut Option<Lane>,
+fn idle_connection<'a>(
+    connection: &'a mut Option<Connection>,
     uplink: &Uplink,
     name: &Name,
     is_sender: bool,
-) -> Result<Option<&'a mut Lane>> {
-    let lane = match lane {
-        Some(lane) => lane,
-        none => none.insert(Lane::open(uplink, name, is_sender)?),
+) -> Result<Option<&'a mut Connection>> {
+    let connection = match connection {
+        Some(connection) => connection,
+        none => none.insert(Connection::open(uplink, name, is_sender)?),
     };
-    Ok(lane.is_free()?.then_some(lane))
+    Ok(connection.is_free()?.then_some(connection))
 }
 
 /// Whether the caller's earlier work on it has ended.
@@ -237,32 +240,32 @@ fn staging_for(data: &Bytes<'_, false>, total: usize) -> usize {
     if matches!(data, Bytes::Host(_)) { total.min(CHUNK) } else { 0 }
 }
 
-fn shake(lane: &mut Lane, name: &Name) -> Stage {
+fn shake(connection: &mut Connection, name: &Name) -> Stage {
     let peer = name.peer;
-    lane.start(move |end| end.shake_hands(peer, unhurried()));
+    connection.start(move |end| end.shake_hands(peer, unhurried()));
     Stage::Shaken
 }
 
 /// Starts to move a range of the caller's device memory, or as much of it as one launch takes.
 fn lend(
-    lane: &mut Lane,
+    connection: &mut Connection,
     data: &OnDevice,
     range: Range<usize>,
     operation: fn(DevicePtr, usize, usize) -> Operation,
 ) -> Stage {
     let (start, bytes) = (data.at(&range), range.end.min(range.start + CHUNKS_A_LAUNCH * CHUNK));
     let len = bytes - range.start;
-    lane.start(move |end| {
+    connection.start(move |end| {
         let chunk = |at| operation(start.add(at), CHUNK.min(len - at), end.rank_there);
         let chunks: Vec<_> = (0..len).step_by(CHUNK).map(chunk).collect();
-        // SAFETY: the transfer holds the memory until the errand has ended or been settled. The
+        // SAFETY: the transfer holds the memory until the job has ended or been settled. The
         // header has told both ends the length.
         unsafe { end.wire.run(&chunks, unhurried()) }
     });
     Stage::Lent { bytes }
 }
 
-impl LaneEnd {
+impl ConnectionEnd {
     fn send_staged(&mut self, len: usize) -> Result<()> {
         let (src, peer) = (self.wire.upload(0..len)?, self.rank_there);
         // SAFETY: it is staging, and the other end is at the same point of the message.

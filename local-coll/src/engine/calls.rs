@@ -94,10 +94,10 @@ impl Engine {
         let (data, is_root) = (slices.output, self.link.rank == call.root);
         self.begin(call, data.len())?;
         let output = data.only_if(!is_root);
-        // Two ranks that take turns can write to the lanes that they have just read, if it all fits.
+        // Two ranks that take turns can write to the mailboxes that they have just read, if it all fits.
         let has_turned = mem::replace(&mut self.last_root, call.root) != call.root;
         let is_reply =
-            has_turned && self.link.size() == 2 && data.len() <= 2 * self.link.board.lane_len();
+            has_turned && self.link.size() == 2 && data.len() <= 2 * self.link.board.mailbox_len();
         self.carry(&Move {
             pattern: if is_reply { Pattern::Reply } else { Pattern::Broadcast },
             longest: data.len(),

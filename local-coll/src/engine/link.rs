@@ -13,7 +13,7 @@ use std::{
 
 use crate::{
     Error, Result,
-    board::{Board, Cause, Keeper, Pace, Patience, Peers, Protocol, Stop, byte},
+    board::{Board, Cause, Liveness, Pace, Patience, Peers, Protocol, Stop, byte},
     call::{Call, Fingerprint, Kind},
     kernels,
     member::Member,
@@ -39,16 +39,16 @@ pub(super) struct Link {
     /// The last that this rank has posted.
     step: u32,
     pub(super) call: Fingerprint,
-    /// Whether each pair of ranks holds its lanes the other way round than at first.
-    are_lanes_traded: bool,
-    keeper: Arc<Keeper>,
+    /// Whether each pair of ranks holds its mailboxes the other way round than at first.
+    are_mailboxes_traded: bool,
+    liveness: Arc<Liveness>,
 }
 
 impl Link {
     pub(super) fn new(member: Member) -> Result<Self> {
         let (board, rank) = (member.board.clone(), member.rank);
-        let (keeper, patience) = (Arc::new(Keeper::start(&board)?), Patience::default());
-        member.channels.seat(&keeper);
+        let (liveness, patience) = (Arc::new(Liveness::start(&board)?), Patience::default());
+        member.channels.set_liveness(&liveness);
         let call = Call::plain(Kind::Join).fingerprint(0);
         Ok(Self {
             member: Arc::new(member),
@@ -58,8 +58,8 @@ impl Link {
             is_amd: kernels::is_amd(),
             step: 0,
             call,
-            are_lanes_traded: false,
-            keeper,
+            are_mailboxes_traded: false,
+            liveness,
         })
     }
 
@@ -99,22 +99,22 @@ impl Link {
         }
     }
 
-    /// The lane that this rank holds, of the two between it and a peer.
+    /// The mailbox that this rank holds, of the two between it and a peer.
     #[inline]
-    pub(super) fn lane(&self, peer: usize) -> Target<'_> {
-        match self.are_lanes_traded {
-            false => self.board.lane(self.rank, peer),
-            true => self.board.lane(peer, self.rank),
+    pub(super) fn mailbox(&self, peer: usize) -> Target<'_> {
+        match self.are_mailboxes_traded {
+            false => self.board.mailbox(self.rank, peer),
+            true => self.board.mailbox(peer, self.rank),
         }
     }
 
-    /// Takes each peer's lane and gives it this rank's. All ranks do so after the same step.
+    /// Takes each peer's mailbox and gives it this rank's. All ranks do so after the same step.
     ///
     /// A rank then writes to the cache lines that it has just read, and so has already. Were they
     /// always the same rank's to write, each would cross between the cores twice.
     #[inline]
-    pub(super) fn trade_lanes(&mut self) {
-        self.are_lanes_traded = !self.are_lanes_traded;
+    pub(super) fn trade_mailboxes(&mut self) {
+        self.are_mailboxes_traded = !self.are_mailboxes_traded;
     }
 
     /// Posts the next step, waits until all have, and checks that they are in the same call.
@@ -229,7 +229,7 @@ impl Link {
                 Cause::Late(rank, by) if known(rank) && known(by) => {
                     let missing = Some(self.missing()).filter(|all| all.contains(&rank.into()));
                     let waited =
-                        Duration::from_micros(self.board.seat(by.into()).waited_us.load(Relaxed));
+                        Duration::from_micros(self.board.record(by.into()).waited_us.load(Relaxed));
                     Error::Timeout { missing: missing.unwrap_or_else(|| vec![rank.into()]), waited }
                 }
                 Cause::OtherSize(rank, last) => Error::SizeMismatch {
@@ -246,7 +246,7 @@ impl Link {
     /// Ends this rank's part in collectives. Its channels may keep it in the group.
     pub(super) fn leave(&self) {
         self.member.channels.close();
-        if Arc::strong_count(&self.keeper) > 1 {
+        if Arc::strong_count(&self.liveness) > 1 {
             self.board.publish(self.step.wrapping_add(1), Cause::Left(byte(self.rank)));
         }
     }
@@ -271,7 +271,7 @@ impl Link {
                     step = step.wrapping_sub(1);
                 }
                 let waited = u64::try_from(waited.as_micros()).unwrap_or(u64::MAX);
-                self.board.seat(self.rank).waited_us.store(waited, Relaxed);
+                self.board.record(self.rank).waited_us.store(waited, Relaxed);
                 let late = missing.first().map(|&rank| Cause::Late(byte(rank), byte(self.rank)));
                 late.unwrap_or(Cause::Failed(byte(self.rank)))
             }

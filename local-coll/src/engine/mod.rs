@@ -57,7 +57,7 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Takes the rank's seat.
+    /// Enters the rank on the board.
     pub(crate) fn new(member: Member) -> Result<Self> {
         let size = member.board.size();
         Ok(Self {

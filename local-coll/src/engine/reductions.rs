@@ -97,7 +97,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Each rank folds one part. The result goes back in the lanes that brought the inputs.
+    /// Each rank folds one part. The result goes back in the mailboxes that brought the inputs.
     fn combine_by_parts(&mut self, work: Reduction<'_>) -> Result<()> {
         let (rank, size) = (self.link.rank, self.link.size());
         let part_len = work.part_len(size);

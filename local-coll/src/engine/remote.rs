@@ -26,7 +26,7 @@ pub(super) struct Remote {
     failure: usize,
     pids: Vec<u32>,
     namespace: u64,
-    /// A peer that finds this where the seat says knows that the process id is this rank's.
+    /// A peer that finds this where the rank's record says knows that the process id is this rank's.
     _token: Box<[u128; 1]>,
 }
 
@@ -34,23 +34,24 @@ impl Remote {
     pub(super) fn new(member: &Member) -> Self {
         let token = Box::new([token(member, member.rank)]);
         let namespace = rustix::fs::stat("/proc/self/ns/pid").map_or(0, |status| status.st_ino);
-        let seat = member.board.seat(member.rank);
-        seat.pid.store(std::process::id(), Relaxed);
-        seat.namespace.store(namespace, Relaxed);
-        seat.token.store(token.as_ptr().expose_provenance(), Relaxed);
+        let record = member.board.record(member.rank);
+        record.pid.store(std::process::id(), Relaxed);
+        record.namespace.store(namespace, Relaxed);
+        record.token.store(token.as_ptr().expose_provenance(), Relaxed);
         let failure = if member.settings.single_copy { 0 } else { TURNED_OFF };
         Self { is_on: true, failure, pids: Vec::new(), namespace, _token: token }
     }
 
     /// Tries a read from every peer, and reports.
     pub(super) fn probe(&mut self, link: &Link) {
-        self.pids = (0..link.size()).map(|rank| link.board.seat(rank).pid.load(Relaxed)).collect();
+        self.pids =
+            (0..link.size()).map(|rank| link.board.record(rank).pid.load(Relaxed)).collect();
         for rank in link.peers() {
-            let (seat, mut found) = (link.board.seat(rank), [0u128]);
-            if self.failure == 0 && seat.namespace.load(Relaxed) != self.namespace {
+            let (record, mut found) = (link.board.record(rank), [0u128]);
+            if self.failure == 0 && record.namespace.load(Relaxed) != self.namespace {
                 self.failure = OTHER_NAMESPACE;
             }
-            self.read(link, rank, seat.token.load(Relaxed), Target::new(&mut found));
+            self.read(link, rank, record.token.load(Relaxed), Target::new(&mut found));
             if self.failure == 0 && found != [token(&link.member, rank)] {
                 self.failure = OTHER_NAMESPACE;
             }

@@ -18,18 +18,18 @@ const ONE_WAY_ROUNDS: usize = 8;
 const LEAST_ROUND: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Route {
+enum Area {
     /// One piece, which all peers read.
     Common(Tray),
     /// A piece for each rank, side by side in the flag line.
     Packed,
-    Lanes,
+    Mailboxes,
 }
 
 /// Each *round* carries the next `width` bytes of every piece.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Staging {
-    route: Route,
+    area: Area,
     width: usize,
     pub(super) rounds: usize,
     stores: Stores,
@@ -41,13 +41,13 @@ impl Staging {
     #[inline(always)]
     pub(super) fn common(link: &Link, longest: usize, is_mutual: bool) -> Self {
         if longest <= PAYLOAD {
-            Self::in_line(Route::Common(Tray::Line), longest)
+            Self::in_line(Area::Common(Tray::Line), longest)
         } else if link.size() == 2 && (is_mutual || longest < tuning::LEAST_STREAMED) {
-            Self::in_rounds(link, Route::Lanes, longest, link.board.lane_len(), is_mutual)
+            Self::in_rounds(link, Area::Mailboxes, longest, link.board.mailbox_len(), is_mutual)
         } else {
             let short = (longest / ONE_WAY_ROUNDS).next_multiple_of(CACHE_LINE).max(LEAST_ROUND);
             let width = if is_mutual { SLOT } else { short.min(SLOT) };
-            Self::in_rounds(link, Route::Common(Tray::Slot), longest, width, false)
+            Self::in_rounds(link, Area::Common(Tray::Slot), longest, width, false)
         }
     }
 
@@ -55,30 +55,24 @@ impl Staging {
     #[inline(always)]
     pub(super) fn personal(link: &Link, longest: usize, is_mutual: bool) -> Self {
         if longest.saturating_mul(link.size()) <= PAYLOAD {
-            Self::in_line(Route::Packed, longest)
+            Self::in_line(Area::Packed, longest)
         } else {
-            Self::in_rounds(link, Route::Lanes, longest, link.board.lane_len(), is_mutual)
+            Self::in_rounds(link, Area::Mailboxes, longest, link.board.mailbox_len(), is_mutual)
         }
     }
 
     #[inline(always)]
-    fn in_line(route: Route, width: usize) -> Self {
-        Self { route, width, rounds: 1, stores: Stores::Cached }
+    fn in_line(area: Area, width: usize) -> Self {
+        Self { area, width, rounds: 1, stores: Stores::Cached }
     }
 
     /// Lines that `are_traded` are in this core's cache when it writes them. Others are in a peer's.
     #[inline(always)]
-    fn in_rounds(
-        link: &Link,
-        route: Route,
-        longest: usize,
-        width: usize,
-        are_traded: bool,
-    ) -> Self {
+    fn in_rounds(link: &Link, area: Area, longest: usize, width: usize, are_traded: bool) -> Self {
         let stores =
             if are_traded { Stores::Cached } else { tuning::overwriting(longest, link.is_amd) };
         let rounds = if longest <= width { 1 } else { longest.div_ceil(width) };
-        Self { route, width, rounds, stores }
+        Self { area, width, rounds, stores }
     }
 
     /// What a round carries of a piece.
@@ -111,28 +105,28 @@ impl Staging {
     /// Follows each step that has carried a round.
     #[inline(always)]
     pub(super) fn receive(self, link: &mut Link) {
-        if self.route == Route::Lanes {
-            link.trade_lanes();
+        if self.area == Area::Mailboxes {
+            link.trade_mailboxes();
         }
     }
 
     /// What a peer will get in the next round. It may be the same bytes as its inbox.
     #[inline(always)]
     pub(super) fn outbox(self, link: &Link, peer: usize) -> Target<'_> {
-        match self.route {
-            Route::Common(tray) => link.outbox(tray),
-            Route::Packed => link.outbox(Tray::Line).nth(peer, self.width),
-            Route::Lanes => link.lane(peer),
+        match self.area {
+            Area::Common(tray) => link.outbox(tray),
+            Area::Packed => link.outbox(Tray::Line).nth(peer, self.width),
+            Area::Mailboxes => link.mailbox(peer),
         }
     }
 
     /// What has come from a peer in the last round.
     #[inline(always)]
     pub(super) fn inbox(self, link: &Link, peer: usize) -> Source<'_> {
-        match self.route {
-            Route::Common(tray) => link.inbox(tray, peer),
-            Route::Packed => link.inbox(Tray::Line, peer).nth(link.rank, self.width),
-            Route::Lanes => link.lane(peer).source(),
+        match self.area {
+            Area::Common(tray) => link.inbox(tray, peer),
+            Area::Packed => link.inbox(Tray::Line, peer).nth(link.rank, self.width),
+            Area::Mailboxes => link.mailbox(peer).source(),
         }
     }
 }

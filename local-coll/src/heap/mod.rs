@@ -62,13 +62,13 @@ struct Books {
     /// Offsets within this rank's share.
     ranges: Ranges,
     /// By their first address.
-    regions: BTreeMap<usize, Region>,
+    regions: BTreeMap<usize, Allocation>,
     /// A late peer may still write to the file, so nothing more is handed out.
     is_closed: bool,
 }
 
 #[derive(Debug)]
-struct Region {
+struct Allocation {
     mapping: Mapping,
     extent: Extent,
 }
@@ -142,7 +142,7 @@ impl Heap {
         match self.back(self.start_of(self.rank) + extent.offset(), len) {
             Ok(mapping) => {
                 let start = mapping.addresses().start;
-                self.books().regions.insert(start, Region { mapping, extent });
+                self.books().regions.insert(start, Allocation { mapping, extent });
                 self.bytes.fetch_add(asked, Relaxed);
                 Ok(start)
             }
@@ -186,7 +186,9 @@ impl Heap {
         if self.birth.is_inherited() {
             return;
         }
-        let Some(Region { mapping, extent }) = self.books().regions.remove(&start) else { return };
+        let Some(Allocation { mapping, extent }) = self.books().regions.remove(&start) else {
+            return;
+        };
         self.bytes.fetch_sub(mapping.addresses().len() as u64, Relaxed);
         drop(mapping);
         self.release(extent);

@@ -15,17 +15,17 @@ use crate::{
     member::Member,
 };
 
-/// Asks the host for the group's memory, and takes the rank's seat. Returns the host's rank too,
+/// Asks the host for the group's memory, and enters the rank on the board. Returns the host's rank too,
 /// or `None` if the host hung up.
 pub(super) fn ask(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
-    let (rank, size) = (joining.wish.rank, joining.wish.size);
+    let (rank, size) = (joining.builder.rank, joining.builder.size);
     let say = |word| socket.say(Message { word, rank, size }, &[]);
     say(Word::Hello).map_err(failed("greet the rank that came first"))?;
     follow_answer(joining, socket).inspect_err(|_| _ = say(Word::Goodbye))
 }
 
 fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
-    let (rank, size) = (joining.wish.rank, joining.wish.size);
+    let (rank, size) = (joining.builder.rank, joining.builder.size);
     let other_version = || Error::Corrupt {
         reason: "the group's ranks run different versions of local-coll".into(),
     };
@@ -36,14 +36,14 @@ fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engin
             Heard::Closed => return Ok(None),
             Heard::Nonsense => return Err(other_version()),
             Heard::Nothing => joining.check_time(|| {
-                (0..MAX_RANKS).filter(|&rank| Sign::is_up(&joining.place.badge(rank))).collect()
+                (0..MAX_RANKS).filter(|&rank| Sign::is_up(&joining.address.badge(rank))).collect()
             })?,
         }
     };
     match (answer.word, <[_; 2]>::try_from(fds)) {
         (Word::Welcome, Ok([board, heap])) if answer.size == size => {
             let (board, heap) = (Board::open(board, rank, size)?, Heap::open(heap, rank, size)?);
-            let member = Member::new(board, heap, joining.wish.settings.clone());
+            let member = Member::new(board, heap, joining.builder.settings.clone());
             Ok(Some((Engine::new(member)?, answer.rank)))
         }
         (Word::RankTaken, _) => Err(joining.rank_taken()),

@@ -8,8 +8,8 @@ use std::{
 
 use super::{
     Joining, Sign, TICK,
+    address::Listener,
     message::{Message, Word},
-    place::Listener,
     socket::{self, Heard, Socket},
 };
 use crate::{
@@ -23,17 +23,17 @@ const LINGER: Duration = Duration::from_secs(1);
 struct Host<'a> {
     joining: &'a Joining<'a>,
     listener: Listener<'a>,
-    /// Each with its rank, once it has been welcomed. It hangs up when it has taken its seat.
+    /// Each with its rank, once it has been welcomed. It hangs up once it is on the board.
     guests: Vec<(Socket, Option<usize>)>,
     is_claimed: [bool; MAX_RANKS],
 }
 
-/// Makes the group's memory, and hands it out until every rank has taken its seat.
+/// Makes the group's memory, and hands it out until every rank is on the board.
 pub(super) fn receive<'a>(joining: &'a Joining<'a>, listener: Listener<'a>) -> Result<Engine> {
-    let (rank, size) = (joining.wish.rank, joining.wish.size);
-    let _badge = Sign::put_up(&joining.place.badge(rank));
+    let (rank, size) = (joining.builder.rank, joining.builder.size);
+    let _badge = Sign::put_up(&joining.address.badge(rank));
     let (board, heap) = (Board::create(rank, size)?, Heap::create(rank, size)?);
-    let engine = Engine::new(Member::new(board, heap, joining.wish.settings.clone()))?;
+    let engine = Engine::new(Member::new(board, heap, joining.builder.settings.clone()))?;
     let mut host = Host { joining, listener, guests: Vec::new(), is_claimed: [false; _] };
     host.is_claimed[rank] = true;
 
@@ -47,12 +47,12 @@ pub(super) fn receive<'a>(joining: &'a Joining<'a>, listener: Listener<'a>) -> R
 
 impl Host<'_> {
     fn own(&self, word: Word) -> Message {
-        Message { word, rank: self.joining.wish.rank, size: self.joining.wish.size }
+        Message { word, rank: self.joining.builder.rank, size: self.joining.builder.size }
     }
 
     fn fill_seats(&mut self, engine: &Engine) -> Result<()> {
         let board = &engine.member().board;
-        while !(0..self.joining.wish.size).all(|rank| board.has_come(rank)) {
+        while !(0..self.joining.builder.size).all(|rank| board.has_come(rank)) {
             engine.check_peers()?;
             // The real group may have been forming when this rank came a second time.
             self.joining.refuse_a_whole_group()?;
@@ -90,7 +90,7 @@ impl Host<'_> {
             (Heard::Message(Message { word: Word::Hello, rank, size }, _), None) => {
                 // A survivor that joins anew must get no answer from the meeting that it has left.
                 engine.check_peers()?;
-                let (own_rank, own_size) = (self.joining.wish.rank, self.joining.wish.size);
+                let (own_rank, own_size) = (self.joining.builder.rank, self.joining.builder.size);
                 if size != own_size {
                     say(Word::OtherSize, &[])?;
                     self.is_claimed[rank] = true;

@@ -4,13 +4,13 @@
 //! memory, and hands its descriptors to each *guest*. From then on they are equals, and the socket
 //! is closed as soon as the last has come, so that the name is free for the next group.
 
+mod address;
 pub(crate) mod device_ipc;
 mod env;
 mod guest;
 mod host;
 mod hosts;
 mod message;
-mod place;
 mod sign;
 mod socket;
 
@@ -29,7 +29,7 @@ use crate::{
     error::{failed, require},
     network::Store,
 };
-use place::{Place, Role};
+use address::{GroupAddress, Role};
 
 /// How often a joining rank looks for what nobody wakes it for.
 const TICK: Duration = Duration::from_millis(10);
@@ -219,16 +219,16 @@ impl GroupBuilder {
     }
 
     fn join_host(self, is_called_off: &dyn Fn() -> bool) -> Result<Group> {
-        let place = Place::new(&self.name, self.settings.dir.as_deref())?;
-        let joining = Joining { wish: &self, place, started: Instant::now(), is_called_off };
+        let address = GroupAddress::new(&self.name, self.settings.dir.as_deref())?;
+        let joining = Joining { builder: &self, address, started: Instant::now(), is_called_off };
         joining.run().map(|engine| Group::new(Box::new(engine), self.timeout))
     }
 }
 
 /// One rank on its way in.
 struct Joining<'a> {
-    wish: &'a GroupBuilder,
-    place: Place,
+    builder: &'a GroupBuilder,
+    address: GroupAddress,
     started: Instant,
     is_called_off: &'a dyn Fn() -> bool,
 }
@@ -240,9 +240,9 @@ impl Joining<'_> {
         self.refuse_a_whole_group()?;
         let mut refusals = 0;
         let (mut engine, host) = loop {
-            match self.place.enter()? {
+            match self.address.enter()? {
                 Some(Role::Host(listener)) => {
-                    break (host::receive(self, listener)?, self.wish.rank);
+                    break (host::receive(self, listener)?, self.builder.rank);
                 }
                 // A host that hangs up was at the end of an earlier meeting.
                 Some(Role::Guest(socket)) => match guest::ask(self, &socket) {
@@ -261,16 +261,16 @@ impl Joining<'_> {
             self.check_time(Vec::new)?;
         };
         let board = engine.member().board.clone();
-        let sign = || Sign::put_up(&self.place.seat(self.wish.size, self.wish.rank));
+        let sign = || Sign::put_up(&self.address.rank_sign(self.builder.size, self.builder.rank));
         let pause = || match self.check_time(Vec::new) {
             Ok(()) => Pause::Sleep(TICK),
             Err(Error::Timeout { .. }) => Pause::GiveUp,
             Err(_) => {
-                board.publish(0, Cause::Left(byte(self.wish.rank)));
+                board.publish(0, Cause::Left(byte(self.builder.rank)));
                 Pause::Over
             }
         };
-        let formed = engine.form(self.wish.join_timeout, pause, sign);
+        let formed = engine.form(self.builder.join_timeout, pause, sign);
         formed.map_err(|error| guest::blame(&engine, host, error))?;
         Ok(engine)
     }
@@ -279,8 +279,8 @@ impl Joining<'_> {
     fn refuse_a_whole_group(&self) -> Result<()> {
         /// A killed process keeps its sign until its memory is freed, at some 8 GB a second.
         const GRACE: Duration = Duration::from_secs(2);
-        let (size, started) = (self.wish.size, Instant::now());
-        while (0..size).all(|rank| Sign::is_up(&self.place.seat(size, rank))) {
+        let (size, started) = (self.builder.size, Instant::now());
+        while (0..size).all(|rank| Sign::is_up(&self.address.rank_sign(size, rank))) {
             if started.elapsed() >= GRACE || self.check_time(Vec::new).is_err() {
                 return Err(self.rank_taken());
             }
@@ -291,15 +291,15 @@ impl Joining<'_> {
 
     fn check_time(&self, missing: impl FnOnce() -> Vec<usize>) -> Result<()> {
         if (self.is_called_off)() {
-            Err(Error::Left { rank: self.wish.rank })
-        } else if self.started.elapsed() >= self.wish.join_timeout {
-            Err(Error::Timeout { missing: missing(), waited: self.wish.join_timeout })
+            Err(Error::Left { rank: self.builder.rank })
+        } else if self.started.elapsed() >= self.builder.join_timeout {
+            Err(Error::Timeout { missing: missing(), waited: self.builder.join_timeout })
         } else {
             Ok(())
         }
     }
 
     fn rank_taken(&self) -> Error {
-        Error::RankTaken { name: self.wish.name.clone(), rank: self.wish.rank }
+        Error::RankTaken { name: self.builder.name.clone(), rank: self.builder.rank }
     }
 }

@@ -39,7 +39,7 @@ pub(crate) struct Fabric {
     failure: OnceLock<Failure>,
     ended: Once,
     is_closed: AtomicBool,
-    lines: Mutex<Vec<Weak<Line>>>,
+    comms: Mutex<Vec<Weak<Comm>>>,
     /// One for each wait that is under way.
     watches: Mutex<usize>,
     sentry: OnceLock<Thread>,
@@ -53,7 +53,7 @@ struct Failure {
 
 /// A communicator, and the ranks at its other ends.
 #[derive(Debug)]
-pub(super) struct Line {
+pub(super) struct Comm {
     pub(super) communicator: Communicator,
     pub(super) peers: Vec<usize>,
     /// Only then do its errors matter: a peer that has nothing more to say may leave.
@@ -73,11 +73,11 @@ impl Fabric {
         (rank, size): (usize, usize),
         neighbours: Vec<usize>,
     ) -> Result<Arc<Self>> {
-        let (failure, is_closed, lines, watches, sentry) = Default::default();
+        let (failure, is_closed, comms, watches, sentry) = Default::default();
         let (birth, ended) = (Birth::now(), Once::new());
         #[rustfmt::skip]
         let fabric = Arc::new(Self {
-            rank, size, token, device, neighbours, store, birth, failure, ended, is_closed, lines,
+            rank, size, token, device, neighbours, store, birth, failure, ended, is_closed, comms,
             watches, sentry,
         });
         let (watched, sentry) = (Arc::downgrade(&fabric), thread::Builder::new());
@@ -113,8 +113,8 @@ impl Fabric {
     /// Ends the waits that are left over when the rank leaves. That is no failure.
     pub(crate) fn close(&self) {
         self.is_closed.store(true, SeqCst);
-        let lines = self.lines();
-        lines.iter().filter(|it| it.is_busy.load(SeqCst)).for_each(|it| it.communicator.abort());
+        let comms = self.comms();
+        comms.iter().filter(|it| it.is_busy.load(SeqCst)).for_each(|it| it.communicator.abort());
     }
 
     /// Tells the peers, aborts every wire, and returns the first failure.
@@ -136,13 +136,13 @@ impl Fabric {
     }
 
     /// [`fail`](Self::fail), for an error of the library's. A peer's note may explain it.
-    pub(super) fn lose(&self, line: &Line, source: DeviceError) -> Error {
+    pub(super) fn lose(&self, comm: &Comm, source: DeviceError) -> Error {
         if let Err(known) = self.check() {
             return self.fail(known);
         }
         self.heed_note()
             .err()
-            .unwrap_or_else(|| self.fail(Error::Unreachable { ranks: line.peers.clone(), source }))
+            .unwrap_or_else(|| self.fail(Error::Unreachable { ranks: comm.peers.clone(), source }))
     }
 
     /// [`fail`](Self::fail), for bytes from `rank` that it can't have meant to send.
@@ -165,18 +165,18 @@ impl Fabric {
             if *is_news {
                 let _ = self.set(note::KEY, &note::write(self.rank, error), &briefly());
             }
-            self.lines().iter().for_each(|line| line.communicator.abort());
+            self.comms().iter().for_each(|comm| comm.communicator.abort());
         });
         error.clone()
     }
 
     /// From now on a failure aborts it. One that came before shows in [`check`](Self::check).
-    pub(super) fn adopt(&self, line: &Arc<Line>) {
-        lock(&self.lines).push(Arc::downgrade(line));
+    pub(super) fn adopt(&self, comm: &Arc<Comm>) {
+        lock(&self.comms).push(Arc::downgrade(comm));
     }
 
-    fn lines(&self) -> Vec<Arc<Line>> {
-        lock(&self.lines).iter().filter_map(Weak::upgrade).collect()
+    fn comms(&self) -> Vec<Arc<Comm>> {
+        lock(&self.comms).iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Shows `record` to the peers for as long as `wait` takes.
@@ -240,14 +240,14 @@ fn stand_guard(fabric: &Weak<Fabric>) {
             continue;
         }
         let matters =
-            |line: &&Arc<Line>| line.is_busy.load(SeqCst) && !line.is_abandoned.load(SeqCst);
-        for line in fabric.lines().iter().filter(matters) {
-            match line.communicator.check() {
+            |comm: &&Arc<Comm>| comm.is_busy.load(SeqCst) && !comm.is_abandoned.load(SeqCst);
+        for comm in fabric.comms().iter().filter(matters) {
+            match comm.communicator.check() {
                 // The call that timed out says so itself, unless the abort keeps it waiting.
                 Err(DeviceError::Timeout { waited, .. }) => {
-                    fabric.fail(Error::Timeout { missing: line.peers.clone(), waited });
+                    fabric.fail(Error::Timeout { missing: comm.peers.clone(), waited });
                 }
-                Err(error) => _ = fabric.lose(line, error),
+                Err(error) => _ = fabric.lose(comm, error),
                 Ok(()) => {}
             }
         }

@@ -13,7 +13,7 @@ use std::{
 
 use device_backend::{Address, CommunicatorId, DevicePtr, Operation, PinnedMemory, drop_later};
 
-use super::{Deadline, Fabric, fabric::Line};
+use super::{Deadline, Fabric, fabric::Comm};
 use crate::{DeviceError, DeviceMemory, Error, Result, Stream};
 
 const TICK: Duration = Duration::from_millis(20);
@@ -29,12 +29,12 @@ const CLOSE_FOR: Duration = Duration::from_secs(5);
 pub(crate) struct Wire {
     fabric: Arc<Fabric>,
     /// `None` only while it is dropped.
-    held: Option<Held>,
+    held: Option<WireResources>,
 }
 
 #[derive(Debug)]
-struct Held {
-    line: Arc<Line>,
+struct WireResources {
+    comm: Arc<Comm>,
     stream: Stream,
     /// Twins: bytes move between the same offsets of the two.
     host: PinnedMemory,
@@ -57,19 +57,19 @@ impl Wire {
         let rank = ranks.iter().take_while(|&&rank| rank != fabric.rank).count();
         let communicator = device.communicator(id, rank, ranks.len(), deadline.left())?;
         let peers = ranks.iter().copied().filter(|&rank| rank != fabric.rank).collect();
-        let line = Arc::new(Line { communicator, peers, is_busy: false.into(), is_abandoned });
-        fabric.adopt(&line);
+        let comm = Arc::new(Comm { communicator, peers, is_busy: false.into(), is_abandoned });
+        fabric.adopt(&comm);
         Ok(Self {
             fabric: fabric.clone(),
-            held: Some(Held { line, stream, host, device: staging }),
+            held: Some(WireResources { comm, stream, host, device: staging }),
         })
     }
 
-    fn held(&self) -> &Held {
+    fn held(&self) -> &WireResources {
         self.held.as_ref().expect("it isn't dropped")
     }
 
-    fn held_mut(&mut self) -> &mut Held {
+    fn held_mut(&mut self) -> &mut WireResources {
         self.held.as_mut().expect("it isn't dropped")
     }
 
@@ -92,7 +92,7 @@ impl Wire {
 
     /// The address of that range of the device's side.
     pub(crate) fn staged(&self, range: &Range<usize>) -> DevicePtr {
-        let Held { device, host, .. } = self.held();
+        let WireResources { device, host, .. } = self.held();
         assert!(range.start <= range.end && range.end <= device.len().min(host.len()));
         device.ptr().add(range.start)
     }
@@ -107,7 +107,7 @@ impl Wire {
     /// Fetches a range from the device's side.
     pub(crate) fn download(&mut self, range: Range<usize>) -> Result<&[u8]> {
         let (from, to) = (self.staged(&range), self.host()[range.clone()].as_mut_ptr());
-        let Held { stream, host, .. } = self.held();
+        let WireResources { stream, host, .. } = self.held();
         // SAFETY: as in `upload`.
         unsafe { stream.copy_raw(Address::Host(to), Address::Device(from), range.len()) }?;
         stream.synchronize()?;
@@ -139,30 +139,30 @@ impl Wire {
     ///
     /// As for [`launch_raw`](device_backend::Communicator::launch_raw), until this returns.
     pub(crate) unsafe fn run(&self, operations: &[Operation], deadline: Deadline) -> Result<()> {
-        let (Held { line, stream, .. }, fabric) = (self.held(), &self.fabric);
-        let (_watch, late) = (fabric.watch(), || deadline.missed(line.peers.clone()));
+        let (WireResources { comm, stream, .. }, fabric) = (self.held(), &self.fabric);
+        let (_watch, late) = (fabric.watch(), || deadline.missed(comm.peers.clone()));
         let explain = |error| match error {
             DeviceError::Unsupported { .. } => Error::Device(error),
             DeviceError::Timeout { .. } => fabric.fail(late()),
-            _ => fabric.lose(line, error),
+            _ => fabric.lose(comm, error),
         };
-        line.is_busy.store(true, SeqCst);
+        comm.is_busy.store(true, SeqCst);
         let go_on = || {
-            let reason = fabric.check().and_then(|()| deadline.check(|| line.peers.clone()));
+            let reason = fabric.check().and_then(|()| deadline.check(|| comm.peers.clone()));
             // This one may be younger than the failure.
-            reason.map_err(|error| fabric.fail(error)).inspect_err(|_| line.communicator.abort())
+            reason.map_err(|error| fabric.fail(error)).inspect_err(|_| comm.communicator.abort())
         };
         let ran = go_on().and_then(|()| {
             // SAFETY: the caller's promise.
             let launched =
-                unsafe { line.communicator.launch_raw(stream, operations, deadline.left()) };
+                unsafe { comm.communicator.launch_raw(stream, operations, deadline.left()) };
             let work = launched.map_err(explain)?;
             while !work.wait_timeout(deadline.left().min(TICK)) {
                 go_on()?;
             }
             work.wait().map_err(explain)
         });
-        line.is_busy.store(false, SeqCst);
+        comm.is_busy.store(false, SeqCst);
         ran.inspect_err(|_| _ = self.drain())
     }
 }

@@ -15,7 +15,7 @@ use local_coll::{Device, Error, FallbackKind, Group, Stream};
 
 use crate::{
     BRIEF, KIB, LARGE, MIB, RING, assert_fails,
-    job::{LONG, each_case, fallback, finish, on_groups, on_seats, say, stay_until_dismissed},
+    job::{LONG, each_case, fallback, finish, on_each_rank, on_groups, say, stay_until_dismissed},
     side::{Side, Side::Host, assert_message, bytes, download, ends, upload},
 };
 
@@ -89,10 +89,10 @@ fn a_message_larger_than_the_exported_memory_arrives_whole() {
 fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so() {
     each_case(
         [[true, false], [false, true], [true, true]],
-        |seat, is_hidden| {
+        |me, is_hidden| {
             let (group, (device, faults)) =
-                (seat.join(), Faults::wrap(&device_of_rank(seat.rank).unwrap()));
-            if is_hidden[seat.rank] {
+                (me.join(), Faults::wrap(&device_of_rank(me.rank).unwrap()));
+            if is_hidden[me.rank] {
                 faults.hide(Ability::Ipc);
             }
             let side = Side::on(&device);
@@ -102,7 +102,7 @@ fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so(
             let stats = group.stats();
             assert_eq!(stats.ipc_messages(), 0);
             // A receiver finds out only if it is made an offer.
-            if is_hidden.iter().position(|&hidden| hidden) == Some(seat.rank) && has_ipc() {
+            if is_hidden.iter().position(|&hidden| hidden) == Some(me.rank) && has_ipc() {
                 assert!(fallback(&stats, FallbackKind::MessagesThroughHost).is_some());
             }
         },
@@ -114,14 +114,14 @@ fn without_ipc_on_either_side_messages_go_through_the_host_and_the_stats_say_so(
 fn assert_falls_back(variable: &str, values: [&str; 2], told: usize, words: &str) {
     each_case(
         [()],
-        |seat, ()| {
-            let group = seat.join();
+        |me, ()| {
+            let group = me.join();
             let side = Side::on(&device_of(&group));
             (0..2).for_each(|seed| side.pass(&group, "key", LARGE, seed));
             let stats = group.stats();
             assert_eq!(stats.ipc_messages(), 0);
             let reason = fallback(&stats, FallbackKind::MessagesThroughHost);
-            assert!(seat.rank != told || reason.unwrap().contains(words));
+            assert!(me.rank != told || reason.unwrap().contains(words));
         },
         |job, ()| {
             finish(
@@ -146,8 +146,8 @@ fn a_sender_can_turn_ipc_off() {
 
 #[test]
 fn a_groups_builder_turns_ipc_off_for_its_channels() {
-    on_seats(&[2], |seat| {
-        let group = seat.builder().device_ipc(false).join().unwrap();
+    on_each_rank(&[2], |me| {
+        let group = me.builder().device_ipc(false).join().unwrap();
         Side::on(&device_of(&group)).pass(&group, "key", LARGE, 0);
         assert_eq!(group.stats().ipc_messages(), 0);
     });
@@ -287,25 +287,25 @@ fn a_sender_killed_in_an_ipc_message_gives_an_error_and_leaves_the_device_workin
     each_case(
         [0, 1],
         // That rank's copy is held while the sender is killed.
-        |seat, &slow| {
+        |me, &slow| {
             let (group, (device, faults)) =
-                (seat.join(), Faults::wrap(&device_of_rank(seat.rank).unwrap()));
+                (me.join(), Faults::wrap(&device_of_rank(me.rank).unwrap()));
             let (stream, (sender, receiver)) = (device.stream().unwrap(), ends(&group, "key"));
             Side::Device(stream.clone()).pass(&group, "key", LARGE, 0);
             assert_eq!(group.stats().ipc_messages(), 1);
-            let memory = upload(&stream, &pattern(LARGE, 1 + seat.rank as u64));
+            let memory = upload(&stream, &pattern(LARGE, 1 + me.rank as u64));
             let (copies, started) = (faults.calls(Call::Copy), Instant::now());
             let announce_copy = || {
-                while seat.rank == slow && faults.calls(Call::Copy) == copies {
+                while me.rank == slow && faults.calls(Call::Copy) == copies {
                     assert!(started.elapsed() < LONG, "no copy was started");
                     thread::sleep(Duration::from_millis(1));
                 }
                 say("copying");
             };
-            if seat.rank == slow {
+            if me.rank == slow {
                 faults.delay_copies([LONG, Duration::from_secs(1)][slow]);
             }
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 let _send = sender.send_device_async(&bytes(LARGE), memory, &stream);
                 announce_copy();
                 stay_until_dismissed();
@@ -337,17 +337,17 @@ fn a_sender_killed_in_an_ipc_message_gives_an_error_and_leaves_the_device_workin
 fn allocating_and_freeing_beside_a_pending_receive_does_not_deadlock() {
     each_case(
         [false, true],
-        |seat, &has_own_lock| {
+        |me, &has_own_lock| {
             if has_own_lock {
                 driver_lock::install(ApplicationLock::default()).unwrap();
             }
-            let (group, device) = (seat.join(), Device::auto().unwrap());
+            let (group, device) = (me.join(), Device::auto().unwrap());
             let (side, stop) = (Side::on(&device), AtomicBool::new(false));
             let churn = || drop(device.alloc(MIB).and_then(|_| device.pinned(4 * KIB)).unwrap());
             for len in ROUTES {
                 let (key, (sender, receiver)) = (len.to_string(), ends(&group, "go"));
                 stop.store(false, Relaxed);
-                if seat.rank == 0 {
+                if me.rank == 0 {
                     Host.expect(&receiver, 0, 0).unwrap();
                     side.pass(&group, &key, len, 0);
                     continue;
@@ -376,8 +376,8 @@ fn allocating_and_freeing_beside_a_pending_receive_does_not_deadlock() {
 
 #[test]
 fn a_held_driver_lock_holds_up_no_host_key_and_no_deadline() {
-    on_seats(&[2], |seat| {
-        let (group, [stream]) = (seat.join(), streams());
+    on_each_rank(&[2], |me| {
+        let (group, [stream]) = (me.join(), streams());
         let [(sender, receiver), host] = ["device", "host"].map(|key| ends(&group, key));
         let memory = upload(&stream, &pattern(LARGE, 0));
         let guard = driver_lock::lock();

@@ -15,10 +15,10 @@ use crate::{
 fn every_kind_of_wait_hears_of_a_death() {
     each_case(
         [()],
-        |seat, ()| {
-            let group = seat.join();
+        |me, ()| {
+            let group = me.join();
             Host.pass(&group, "used", 8, 0);
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 say("ready");
                 stay_until_dismissed();
             }
@@ -49,10 +49,10 @@ fn every_kind_of_wait_hears_of_a_death() {
 fn a_sender_killed_in_mid_message_gives_an_error_after_its_whole_messages() {
     each_case(
         [(false, false), (false, true), (true, false), (true, true)],
-        |seat, &(from_device, to_device)| {
-            let (group, side) = (seat.join(), Side::new([from_device, to_device][seat.rank]));
+        |me, &(from_device, to_device)| {
+            let (group, side) = (me.join(), Side::new([from_device, to_device][me.rank]));
             let (whole, torn) = (ends(&group, "whole"), ends(&group, "torn"));
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 side.send(&whole.0, KIB, 0).unwrap();
                 panic!("the send ended: {:?}", side.send(&torn.0, LARGE, 1));
             }
@@ -102,10 +102,10 @@ fn a_sender_that_times_out_in_mid_message_ends_that_channel_only() {
 fn a_receiver_that_times_out_or_is_killed_in_mid_message_fails_the_send() {
     each_case(
         [false, true],
-        |seat, &is_killed| {
-            let mut group = seat.join();
+        |me, &is_killed| {
+            let mut group = me.join();
             let (sender, receiver) = ends(&group, "key");
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 let sent = Host.send(&sender, LARGE, 0);
                 if is_killed {
                     return assert_fails!(sent, Error::Died { rank: 1, .. });

@@ -16,9 +16,9 @@ fn a_sender_that_ends_right_after_its_send_loses_nothing() {
     const LENS: [usize; 4] = [8, 0, 300 * KIB, KIB];
     each_case(
         [(false, false), (false, true), (true, false), (true, true)],
-        |seat, &(is_device, leaves)| {
-            let (group, side) = (seat.join(), Side::new(is_device));
-            if seat.rank == 0 {
+        |me, &(is_device, leaves)| {
+            let (group, side) = (me.join(), Side::new(is_device));
+            if me.rank == 0 {
                 let [small, large] = ["small", "large"].map(|key| group.sender(key, 1).unwrap());
                 (0..).zip(LENS).for_each(|(seed, len)| side.send(&small, len, seed).unwrap());
                 side.send(&large, LARGE, 0).unwrap();
@@ -26,7 +26,7 @@ fn a_sender_that_ends_right_after_its_send_loses_nothing() {
                     say("done");
                     process::exit(0);
                 }
-            } else if seat.rank == 1 {
+            } else if me.rank == 1 {
                 side.expect(&group.receiver("large", 0).unwrap(), LARGE, 0).unwrap();
                 ask("received");
                 let small = group.receiver("small", 0).unwrap();
@@ -60,8 +60,8 @@ fn channels_go_on_when_the_collectives_cannot() {
     use Upset::*;
     each_case(
         [ThirdLeaves, ThirdDies, Mismatch, GroupDropped],
-        |seat, &upset| {
-            let (mut group, rank) = (seat.join(), seat.rank);
+        |me, &upset| {
+            let (mut group, rank) = (me.join(), me.rank);
             let pair = (rank < 2).then(|| {
                 let (sender, receiver) = ends(&group, "key");
                 (receiver.recv_async(), sender, receiver)

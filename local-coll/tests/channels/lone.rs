@@ -15,27 +15,27 @@ use crate::{
 fn either_end_may_come_first_time_out_and_make_futures_before_its_peer_exists() {
     each_case(
         [(0, false), (1, false), (0, true), (1, true)],
-        |seat, &(first, has_dir)| {
+        |me, &(first, has_dir)| {
             let dir = has_dir.then(|| ask("where?"));
-            let channel = dir.iter().fold(Channel::new(&seat.name), Channel::dir);
+            let channel = dir.iter().fold(Channel::new(&me.name), Channel::dir);
             // The first end uses the channel in both directions while it is alone.
-            let (sender, receiver) = if seat.rank == 0 {
+            let (sender, receiver) = if me.rank == 0 {
                 let sender = channel.sender().unwrap().with_timeout(LONG);
                 (sender.clone(), sender.reverse())
             } else {
                 let receiver = channel.receiver().unwrap().with_timeout(LONG);
                 (receiver.reverse(), receiver)
             };
-            if seat.rank == first {
+            if me.rank == first {
                 assert_fails!(receiver.clone().with_timeout(BRIEF).peek(),
                     Error::Timeout { missing, .. } if *missing == [1 - first]);
                 let hasty = sender.clone().with_timeout(BRIEF);
                 assert_fails!(Host.send(&hasty, 8, 9), Error::Timeout { .. });
             }
-            let send = sender.send_async(&bytes(LARGE), pattern(LARGE, seat.rank as u64));
+            let send = sender.send_async(&bytes(LARGE), pattern(LARGE, me.rank as u64));
             let receive = receiver.recv_async();
             say("waiting");
-            assert_message(receive.wait().unwrap(), LARGE, 1 - seat.rank as u64);
+            assert_message(receive.wait().unwrap(), LARGE, 1 - me.rank as u64);
             send.wait().unwrap();
         },
         |job, &(first, has_dir)| {
@@ -66,14 +66,14 @@ fn is_empty(dir: &Path) -> bool {
 fn a_second_sender_is_refused_and_the_first_is_unharmed() {
     each_case(
         [()],
-        |seat, ()| {
-            let channel = Channel::new(&seat.name);
-            if seat.rank == 1 {
+        |me, ()| {
+            let channel = Channel::new(&me.name);
+            if me.rank == 1 {
                 let receiver = channel.receiver().unwrap().with_timeout(LONG);
                 return Host.expect(&receiver, LARGE, 0).unwrap();
             }
             let sent = Host.send(&channel.sender().unwrap().with_timeout(LONG), LARGE, 0);
-            match seat.rank {
+            match me.rank {
                 0 => sent.unwrap(),
                 _ => assert_fails!(sent, Error::RankTaken { rank: 0, .. }),
             }
@@ -90,13 +90,13 @@ fn a_second_sender_is_refused_and_the_first_is_unharmed() {
 fn a_lone_sender_that_exits_at_once_loses_nothing_and_its_key_can_be_used_again() {
     each_case(
         [()],
-        |seat, ()| {
-            if seat.rank == 0 {
-                let sender = Channel::new(&seat.name).sender().unwrap().with_timeout(LONG);
+        |me, ()| {
+            if me.rank == 0 {
+                let sender = Channel::new(&me.name).sender().unwrap().with_timeout(LONG);
                 return Host.send(&sender, 8, 0).unwrap();
             }
             for _ in 0..10 {
-                let receiver = Channel::new(&seat.name).receiver().unwrap().with_timeout(LONG);
+                let receiver = Channel::new(&me.name).receiver().unwrap().with_timeout(LONG);
                 ask("listening");
                 Host.expect(&receiver, 8, 0).unwrap();
                 assert_fails!(
@@ -121,12 +121,12 @@ fn a_lone_sender_that_exits_at_once_loses_nothing_and_its_key_can_be_used_again(
 fn an_end_that_is_dropped_before_its_peer_comes_can_be_made_again_at_once() {
     each_case(
         [()],
-        |seat, ()| {
-            if seat.rank == 0 {
-                let sender = Channel::new(&seat.name).sender().unwrap().with_timeout(LONG);
+        |me, ()| {
+            if me.rank == 0 {
+                let sender = Channel::new(&me.name).sender().unwrap().with_timeout(LONG);
                 return Host.send(&sender, 8, 0).unwrap();
             }
-            let receiver = || Channel::new(&seat.name).receiver().unwrap();
+            let receiver = || Channel::new(&me.name).receiver().unwrap();
             for _ in 0..3 {
                 assert_fails!(receiver().with_timeout(BRIEF).peek(), Error::Timeout { .. });
             }

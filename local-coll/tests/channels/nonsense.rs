@@ -61,8 +61,8 @@ fn scribble(ring: usize, rng: &mut Rng) {
 fn nonsense_in_a_ring_gives_errors_or_data_and_no_crash_or_hang() {
     all_cases_at_once(
         [(false, 4), (false, 120), (true, 40)],
-        |seat, &(is_device, burst)| {
-            let (mut group, side) = (seat.join(), Side::new(is_device));
+        |me, &(is_device, burst)| {
+            let (mut group, side) = (me.join(), Side::new(is_device));
             let mut errors = 0;
             for seed in 0..24 {
                 eprintln!("seed {seed}");
@@ -75,7 +75,7 @@ fn nonsense_in_a_ring_gives_errors_or_data_and_no_crash_or_hang() {
                 let (sender, receiver) =
                     (sender.with_timeout(timeout), receiver.with_timeout(timeout));
                 let result = LENS.into_iter().cycle().take(100).try_for_each(|len| {
-                    if seat.rank == 0 {
+                    if me.rank == 0 {
                         return side.send(&sender, len, seed);
                     }
                     // So that there is a posted frame to hit.

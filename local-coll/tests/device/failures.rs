@@ -7,22 +7,22 @@ use local_coll::{DType, Device, Error, Group, Op};
 
 use crate::{
     assert_fails,
-    job::{Seat, assert_works, each_case, finish, hear_all, on_seats, say, unique_name},
+    job::{OwnRank, assert_works, each_case, finish, hear_all, on_each_rank, say, unique_name},
     rank::{Lack, Rank, on_ranks},
 };
 
 /// Gives the rank a new group.
-fn rejoin(it: &mut Rank, seat: &Seat, number: usize) {
-    it.group = Group::builder(format!("{}-{number}", seat.name), seat.rank, 2).join().unwrap();
+fn rejoin(it: &mut Rank, me: &OwnRank, number: usize) {
+    it.group = Group::builder(format!("{}-{number}", me.name), me.rank, 2).join().unwrap();
 }
 
 #[test]
 fn a_mismatch_shows_both_calls_and_changes_nothing() {
-    on_seats(&[2], |seat| {
-        let (mut it, rank) = (Rank::new(seat, Lack::Nothing), seat.rank);
+    on_each_rank(&[2], |me| {
+        let (mut it, rank) = (Rank::new(me, Lack::Nothing), me.rank);
         let mut data = it.upload(&[1; 8]);
         for case in 0..8 {
-            rejoin(&mut it, seat, case);
+            rejoin(&mut it, me, case);
             if case >= 4 {
                 it.warm_up();
             }
@@ -88,13 +88,13 @@ fn a_wrong_argument_is_named() {
 
 #[test]
 fn a_device_that_fails_ends_the_call_on_every_rank() {
-    on_seats(&[2], |seat| {
-        let mut it = Rank::new(seat, Lack::Nothing);
+    on_each_rank(&[2], |me| {
+        let mut it = Rank::new(me, Lack::Nothing);
         // The copy into staging, and then the reduction.
         for nth in 0..2 {
-            rejoin(&mut it, seat, nth);
+            rejoin(&mut it, me, nth);
             let mut data = it.warm_up();
-            if seat.rank == 1 {
+            if me.rank == 1 {
                 it.faults.fail_nth(Call::Copy, nth as u64);
                 assert_fails!(it.sum(&mut data), Error::Device(_));
             } else {
@@ -108,8 +108,8 @@ fn a_device_that_fails_ends_the_call_on_every_rank() {
 fn a_killed_peer_is_an_error_and_never_a_wrong_result() {
     each_case(
         [Lack::Nothing, Lack::Ipc],
-        |seat, &lack| {
-            let mut it = Rank::new(seat, lack);
+        |me, &lack| {
+            let mut it = Rank::new(me, lack);
             let ones = vec![1; 3 << 20];
             let (input, mut output) = (it.upload(&ones), it.upload(&ones));
             for round in 0.. {
@@ -124,7 +124,7 @@ fn a_killed_peer_is_an_error_and_never_a_wrong_result() {
                     Err(error) => panic!("{error}"),
                 }
             }
-            it.group = seat.builder_as(seat.rank / 2, 2).join().unwrap();
+            it.group = me.builder_as(me.rank / 2, 2).join().unwrap();
             it.warm_up();
             assert_works(&mut it.group);
         },
@@ -142,11 +142,11 @@ fn a_killed_peer_is_an_error_and_never_a_wrong_result() {
 fn a_death_is_heard_while_a_kernel_or_a_read_is_slow() {
     each_case(
         [true, false],
-        |seat, &is_kernel_slow| {
-            let mut it = Rank::new(seat, Lack::Nothing);
+        |me, &is_kernel_slow| {
+            let mut it = Rank::new(me, Lack::Nothing);
             let mut data = it.warm_up();
-            let _gate = (seat.rank == 1 && is_kernel_slow).then(|| Gate::hold(&it.stream).unwrap());
-            if seat.rank == 1 {
+            let _gate = (me.rank == 1 && is_kernel_slow).then(|| Gate::hold(&it.stream).unwrap());
+            if me.rank == 1 {
                 // The root has done its part long before this rank reads it.
                 it.faults.delay_copies(Duration::from_millis(1000));
             }

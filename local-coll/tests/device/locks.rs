@@ -22,11 +22,11 @@ fn churn(device: &Device) {
 fn a_thread_allocates_and_frees_while_calls_are_pending() {
     each_case(
         [(false, Lack::Nothing), (true, Lack::Nothing), (true, Lack::Ipc)],
-        |seat, &(is_installed, lack)| {
+        |me, &(is_installed, lack)| {
             if is_installed {
                 driver_lock::install(ApplicationLock::default()).unwrap();
             }
-            let mut it = Rank::new(seat, lack);
+            let mut it = Rank::new(me, lack);
             static IS_OVER: AtomicBool = AtomicBool::new(false);
             let device = it.device.clone();
             let other = thread::spawn(move || {
@@ -37,7 +37,7 @@ fn a_thread_allocates_and_frees_while_calls_are_pending() {
             });
             for round in 0..10 {
                 let (data, stream) = (it.upload(&[1; 4096]), it.stream.clone());
-                if round % 2 == seat.rank {
+                if round % 2 == me.rank {
                     stream.call(|| thread::sleep(Duration::from_millis(10))).unwrap();
                 }
                 // After the first call, none needs the lock, so its holder may wait for one.

@@ -3,7 +3,7 @@
 use device_backend::testing::{Ability, Call, Faults, device_of_rank};
 use local_coll::{DType, Device, DeviceMemory, Group, Op, Result, Stream};
 
-use crate::job::{Seat, each_case, finish};
+use crate::job::{OwnRank, each_case, finish};
 
 /// What the last rank lacks. The others must follow it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,22 +25,22 @@ pub(crate) struct Rank {
 pub(crate) fn on_ranks(cases: &[(usize, Lack)], play: impl FnOnce(Rank, Lack)) {
     each_case(
         cases,
-        |seat, &&(_, lack)| play(Rank::new(seat, lack), lack),
+        |me, &&(_, lack)| play(Rank::new(me, lack), lack),
         |job, &&(size, _)| finish(job.start_all(size)),
     );
 }
 
 impl Rank {
-    pub(crate) fn new(seat: &Seat, lack: Lack) -> Self {
-        let (device, faults) = Faults::wrap(&device_of_rank(seat.rank).unwrap());
+    pub(crate) fn new(me: &OwnRank, lack: Lack) -> Self {
+        let (device, faults) = Faults::wrap(&device_of_rank(me.rank).unwrap());
         match lack {
-            _ if seat.rank + 1 < seat.size => {}
+            _ if me.rank + 1 < me.size => {}
             Lack::Nothing => {}
             Lack::Ipc => faults.hide(Ability::Ipc),
             Lack::Import => faults.fail_nth(Call::Import, 0),
             Lack::Kernels => faults.hide(Ability::Kernels),
         }
-        Self { group: seat.join(), stream: device.stream().unwrap(), device, faults }
+        Self { group: me.join(), stream: device.stream().unwrap(), device, faults }
     }
 
     pub(crate) fn upload(&self, bytes: &[u8]) -> DeviceMemory {

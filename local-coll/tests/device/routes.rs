@@ -9,7 +9,7 @@ use device_backend::testing::{device_of_rank, in_own_process, pattern, skip};
 use local_coll::{DType, Error, FallbackKind, Group};
 
 use crate::{
-    job::{LONG, Seat, ask, each_case, fallback, finish, hear_all, say, unique_name},
+    job::{LONG, OwnRank, ask, each_case, fallback, finish, hear_all, say, unique_name},
     rank::{Lack, Rank},
 };
 
@@ -35,9 +35,9 @@ fn reason_for_the_host(mut it: Rank) -> String {
 fn assert_all_fall_back(variable: &str, value: &str, words: &str) {
     each_case(
         [()],
-        |seat, ()| {
-            let reason = reason_for_the_host(Rank::new(seat, Lack::Nothing));
-            assert!(reason.contains(if seat.rank == 1 { words } else { "rank 1" }), "{reason}");
+        |me, ()| {
+            let reason = reason_for_the_host(Rank::new(me, Lack::Nothing));
+            assert!(reason.contains(if me.rank == 1 { words } else { "rank 1" }), "{reason}");
         },
         |job, ()| {
             let setting = |rank| (rank == 1).then_some((variable, value));
@@ -67,11 +67,11 @@ fn one_ranks_environment_turns_ipc_off_for_all() {
 
 #[test]
 fn one_ranks_builder_turns_ipc_off_for_all() {
-    let play = |seat: &Seat, (): &()| {
-        let mut it = Rank::new(seat, Lack::Nothing);
-        let builder = Group::builder(format!("{}-off", seat.name), seat.rank, 2);
-        it.group = builder.device_ipc(seat.rank == 0).join().unwrap();
-        assert!(reason_for_the_host(it).contains(["rank 1", "turned off"][seat.rank]));
+    let play = |me: &OwnRank, (): &()| {
+        let mut it = Rank::new(me, Lack::Nothing);
+        let builder = Group::builder(format!("{}-off", me.name), me.rank, 2);
+        it.group = builder.device_ipc(me.rank == 0).join().unwrap();
+        assert!(reason_for_the_host(it).contains(["rank 1", "turned off"][me.rank]));
     };
     each_case([()], play, |job, ()| finish(job.start_all(2)));
 }
@@ -92,11 +92,11 @@ fn a_rank_that_leaves_or_aborts_frees_its_block_after_its_peer_has_let_go() {
     }
     each_case(
         [false, true],
-        |seat, &aborts| {
-            let (mut it, device) = (Rank::new(seat, Lack::Nothing), device_of_rank(0).unwrap());
+        |me, &aborts| {
+            let (mut it, device) = (Rank::new(me, Lack::Nothing), device_of_rank(0).unwrap());
             let before = device.memory_info().unwrap();
             drop(it.warm_up());
-            if seat.rank == 1 {
+            if me.rank == 1 {
                 ask("holding");
                 drop(it);
                 return drop(ask("closed"));

@@ -153,11 +153,11 @@ fn a_send_waits_for_a_slow_kernel_and_for_its_receive() {
 fn a_sender_that_exits_right_after_its_send_loses_nothing() {
     each_cluster(
         few_on_gpu(1, [(1, LARGE), (0, LARGE), (1, 8), (0, 8), (0, 0)]),
-        |seat, &(side, len)| {
-            let node = Node::new(seat);
+        |me, &(side, len)| {
+            let node = Node::new(me);
             let group = node.join();
             node.sides()[side].pass(&group, "key", len, 0);
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 say("done");
                 process::exit(0);
             }
@@ -186,10 +186,10 @@ fn a_dropped_idle_harms_nothing_and_endpoints_outlive_their_group() {
 fn threads_that_share_an_endpoint_get_whole_messages() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let group = Node::stand_in(seat, Quirk::Notices).join();
+        |me, ()| {
+            let group = Node::stand_in(me, Quirk::Notices).join();
             let (sender, receiver) = ends(&group, "key");
-            let pass = |len: usize| match seat.rank {
+            let pass = |len: usize| match me.rank {
                 0 => Host.send(&sender, len, len as u64).unwrap(),
                 _ => {
                     let (spec, data) = receiver.recv().unwrap();
@@ -211,12 +211,12 @@ fn threads_that_share_an_endpoint_get_whole_messages() {
 fn a_lone_channel_meets_through_the_store_and_takes_the_route_that_it_needs() {
     each_cluster(
         few_on_gpu(1, [("ab", None), ("aa", Some(Route::Network)), ("aa", None)]),
-        |seat, &(hosts, route)| {
-            let node = Node::new(seat);
-            let channel = Channel::new(&seat.name).rendezvous(store(), &node.device);
+        |me, &(hosts, route)| {
+            let node = Node::new(me);
+            let channel = Channel::new(&me.name).rendezvous(store(), &node.device);
             let channel = route.into_iter().fold(channel, Channel::route);
             let [_, device] = node.sides();
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 let sender = channel.sender().unwrap().with_timeout(LONG);
                 device.send(&sender, LARGE, 0).unwrap();
                 // Only shared memory buffers it.
@@ -242,9 +242,9 @@ fn a_lone_channel_meets_through_the_store_and_takes_the_route_that_it_needs() {
 fn a_dropped_idle_harms_no_other_channel_when_its_peer_leaves() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let group = Node::stand_in(seat, Quirk::Notices).join();
-            if seat.rank == 0 {
+        |me, ()| {
+            let group = Node::stand_in(me, Quirk::Notices).join();
+            if me.rank == 0 {
                 let [leaves, stays] = [1, 2].map(|from| group.receiver("key", from).unwrap());
                 Host.expect(&leaves, 8, 0).unwrap();
                 assert!(!leaves.idle_async().wait_timeout(BRIEF));
@@ -257,7 +257,7 @@ fn a_dropped_idle_harms_no_other_channel_when_its_peer_leaves() {
                 let gone = leaves.with_timeout(SOON).peek();
                 return assert_fails!(gone, Error::Unreachable { ranks, .. } if ranks == &[1]);
             }
-            if seat.rank == 1 {
+            if me.rank == 1 {
                 Host.send(&group.sender("key", 0).unwrap(), 8, 0).unwrap();
                 ask("sent");
             } else {

@@ -15,7 +15,7 @@ use local_coll::{Device, DeviceError, Group, GroupBuilder, SharedDir, Stream};
 use tempfile::TempDir;
 
 use crate::{
-    job::{Job, Rank, Seat, all_cases_at_once, finish},
+    job::{Job, OwnRank, Rank, all_cases_at_once, finish},
     side::{Side, ends},
     stand_in::{Quirk, StandIn},
 };
@@ -86,7 +86,7 @@ impl Cluster {
 /// [`all_cases_at_once`], with a store for each.
 pub(crate) fn each_cluster<C: Debug + Sync>(
     cases: impl IntoIterator<Item = C>,
-    play: impl FnOnce(&Seat, &C),
+    play: impl FnOnce(&OwnRank, &C),
     direct: impl Fn(Cluster, &C) + Sync,
 ) {
     all_cases_at_once(cases, play, |job, case| direct(Cluster::new(job), case));
@@ -96,8 +96,8 @@ pub(crate) fn each_cluster<C: Debug + Sync>(
 pub(crate) fn on_hosts(layouts: &[&str], play: impl FnOnce(&Node, Group)) {
     each_cluster(
         few_on_gpu(1, layouts),
-        |seat, _| {
-            let node = Node::new(seat);
+        |me, _| {
+            let node = Node::new(me);
             play(&node, node.join());
         },
         |cluster, hosts| finish(cluster.start_all(hosts)),
@@ -111,7 +111,7 @@ pub(crate) fn store() -> SharedDir {
 
 /// One rank's device, which has a collective library.
 pub(crate) struct Node<'a> {
-    pub(crate) seat: &'a Seat,
+    pub(crate) me: &'a OwnRank,
     pub(crate) device: Device,
     pub(crate) stream: Stream,
     pub(crate) faults: Faults,
@@ -119,32 +119,32 @@ pub(crate) struct Node<'a> {
 
 impl<'a> Node<'a> {
     /// On the GPU and its library if there is one, and otherwise on the stand-in.
-    pub(crate) fn new(seat: &'a Seat) -> Self {
+    pub(crate) fn new(me: &'a OwnRank) -> Self {
         let device = Device::auto().unwrap();
         match device.communicator_id() {
-            Ok(_) => return Self::on(seat, Faults::wrap(&device)),
+            Ok(_) => return Self::on(me, Faults::wrap(&device)),
             Err(_) if device.is_host() => {}
             Err(error @ DeviceError::Unsupported { .. }) => skip(error),
             Err(error) => panic!("{error}"),
         }
-        Self::stand_in(seat, Quirk::Notices)
+        Self::stand_in(me, Quirk::Notices)
     }
 
-    pub(crate) fn stand_in(seat: &'a Seat, quirk: Quirk) -> Self {
-        Self::on(seat, Faults::wrap_with_collectives(&Device::host(), StandIn::new(quirk)))
+    pub(crate) fn stand_in(me: &'a OwnRank, quirk: Quirk) -> Self {
+        Self::on(me, Faults::wrap_with_collectives(&Device::host(), StandIn::new(quirk)))
     }
 
     /// On the stand-in if it is to have a quirk.
-    pub(crate) fn with(seat: &'a Seat, quirk: Option<Quirk>) -> Self {
-        quirk.map_or_else(|| Self::new(seat), |quirk| Self::stand_in(seat, quirk))
+    pub(crate) fn with(me: &'a OwnRank, quirk: Option<Quirk>) -> Self {
+        quirk.map_or_else(|| Self::new(me), |quirk| Self::stand_in(me, quirk))
     }
 
-    fn on(seat: &'a Seat, (device, faults): (Device, Faults)) -> Self {
-        Self { seat, stream: device.stream().unwrap(), device, faults }
+    fn on(me: &'a OwnRank, (device, faults): (Device, Faults)) -> Self {
+        Self { me, stream: device.stream().unwrap(), device, faults }
     }
 
     pub(crate) fn builder(&self) -> GroupBuilder {
-        self.seat.builder().rendezvous(store(), &self.device)
+        self.me.builder().rendezvous(store(), &self.device)
     }
 
     pub(crate) fn join(&self) -> Group {

@@ -15,8 +15,8 @@ use crate::{
 };
 
 fn oracle(node: &Node) -> Group {
-    let name = format!("{}-oracle", node.seat.name);
-    Group::builder(name, node.seat.rank, node.seat.size).timeout(LONG).join().unwrap()
+    let name = format!("{}-oracle", node.me.name);
+    Group::builder(name, node.me.rank, node.me.size).timeout(LONG).join().unwrap()
 }
 
 /// Makes one call in shared memory, and then over the network on host and on device memory.
@@ -135,8 +135,8 @@ fn data_beyond_the_staging_goes_in_rounds() {
 fn a_group_of_one_may_take_the_network() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let node = Node::stand_in(seat, Quirk::Notices);
+        |me, ()| {
+            let node = Node::stand_in(me, Quirk::Notices);
             let group = node.builder().route(Route::Network).join().unwrap();
             let mut it = Comparison::new(&node, group);
             [true, false].into_iter().for_each(|is_in_place| it.every_call(5, is_in_place));
@@ -189,13 +189,13 @@ fn what_the_library_cannot_reduce_the_cpu_does_and_the_stats_say_so() {
 fn different_calls_are_a_mismatch_on_every_rank_and_change_nothing() {
     each_cluster(
         few_on_gpu(2, 0..8),
-        |seat, &case| {
-            let node = Node::new(seat);
-            let (mut group, stream, size) = (node.join(), &node.stream, seat.size);
+        |me, &case| {
+            let node = Node::new(me);
+            let (mut group, stream, size) = (node.join(), &node.stream, me.size);
             group.set_timeout(SOON);
             // Only the last rank differs.
-            let odd = usize::from(seat.rank + 1 == size);
-            let before = pattern(24 * size, seat.rank as u64);
+            let odd = usize::from(me.rank + 1 == size);
+            let before = pattern(24 * size, me.rank as u64);
             let (mut host, mut data) = (before.clone(), upload(stream, &before));
             let mut counts = vec![24; size];
             (counts[0], counts[1]) = (24 + odd, 24 - odd);

@@ -28,7 +28,7 @@ fn cause<T, E: Into<Error>>(result: Result<T, E>) -> Result<()> {
 
 /// Joins again under the same name, and uses that group.
 fn start_over(node: &Node, rank: usize, size: usize) {
-    let builder = node.seat.builder_as(rank, size).rendezvous(store(), &node.device);
+    let builder = node.me.builder_as(rank, size).rendezvous(store(), &node.device);
     assert_works(&mut builder.route(Route::Network).join().unwrap());
 }
 
@@ -47,10 +47,10 @@ fn a_deadline_or_an_abort_ends_all_that_is_pending_on_every_rank() {
         [Abort, LateCollective, LateSender, LateReceiver].map(|it| (it, Some(Quirk::Silent)));
     each_cluster(
         [(Abort, None), (LateCollective, None)].into_iter().chain(quirks),
-        |seat, &(ending, quirk)| {
-            let node = Node::with(seat, quirk);
-            let (mut group, rank) = (node.join(), seat.rank);
-            let others = Vec::from_iter((0..seat.size).filter(|&other| other != rank));
+        |me, &(ending, quirk)| {
+            let node = Node::with(me, quirk);
+            let (mut group, rank) = (node.join(), me.rank);
+            let others = Vec::from_iter((0..me.size).filter(|&other| other != rank));
             let sender = |group: &Group, to| group.sender("key", to).unwrap();
             let receivers =
                 Vec::from_iter(others.iter().map(|&from| group.receiver("key", from).unwrap()));
@@ -62,7 +62,7 @@ fn a_deadline_or_an_abort_ends_all_that_is_pending_on_every_rank() {
             hellos.into_iter().for_each(|hello| drop(hello.wait().unwrap()));
             let (to_next, last) = (sender(&group, others[0]), receivers.last().unwrap());
             let idle = last.idle_async();
-            let unheard = (rank == 1 && seat.size == 3)
+            let unheard = (rank == 1 && me.size == 3)
                 .then(|| sender(&group, 0).send_async(&bytes(LARGE), pattern(LARGE, 0)));
             assert_works(&mut group);
             ask("ready");
@@ -99,7 +99,7 @@ fn a_deadline_or_an_abort_ends_all_that_is_pending_on_every_rank() {
                 }
             }
             drop((group, to_next, receivers));
-            start_over(&node, rank, seat.size);
+            start_over(&node, rank, me.size);
         },
         |cluster, (_, quirk)| {
             let mut ranks = cluster.start_all(if quirk.is_some() { "abc" } else { "ab" });
@@ -114,11 +114,11 @@ fn a_deadline_or_an_abort_ends_all_that_is_pending_on_every_rank() {
 fn a_deadline_ends_a_channel_that_is_still_connecting() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let node = Node::stand_in(seat, Quirk::Silent);
+        |me, ()| {
+            let node = Node::stand_in(me, Quirk::Silent);
             let mut group = node.join();
             let (sender, receiver) = ends(&group, "key");
-            if seat.rank == 1 {
+            if me.rank == 1 {
                 // It asks for a connection, and then can't join it.
                 let guard = driver_lock::lock();
                 let send = sender.send_async(&bytes(8), pattern(8, 0));
@@ -190,8 +190,8 @@ fn a_killed_peer_is_an_error_and_the_survivors_start_over() {
             ((Message, true), "ab", silent),
             ((Sum, true), "abc", silent),
         ],
-        |seat, &(what, _, quirk)| {
-            let (node, victim) = (Node::with(seat, quirk), seat.size - 1);
+        |me, &(what, _, quirk)| {
+            let (node, victim) = (Node::with(me, quirk), me.size - 1);
             let mut group = node.join();
             work(&node, &mut group, what, 0).unwrap();
             // The vendor's library may or may not notice.
@@ -210,7 +210,7 @@ fn a_killed_peer_is_an_error_and_the_survivors_start_over() {
             }
             assert_fails!(group.barrier(), _);
             drop(group);
-            start_over(&node, seat.rank, victim);
+            start_over(&node, me.rank, victim);
         },
         |cluster, (_, hosts, _)| {
             let mut ranks = cluster.start_all(hosts);
@@ -228,10 +228,10 @@ fn the_garbage_of_an_aborted_sender_is_never_a_result() {
         [Work::Message, Work::Broadcast, Work::Sum]
             .into_iter()
             .flat_map(|it| [(it, false), (it, true)]),
-        |seat, &what| {
-            let node = Node::stand_in(seat, Quirk::Garbles { is_sender: seat.rank == 1 });
+        |me, &what| {
+            let node = Node::stand_in(me, Quirk::Garbles { is_sender: me.rank == 1 });
             let mut group = node.join();
-            if seat.rank == 1 {
+            if me.rank == 1 {
                 let handle = group.abort_handle();
                 thread::spawn(move || {
                     eventually(|| HAS_STALLED.load(SeqCst));
@@ -256,10 +256,10 @@ enum Fault {
 fn a_ranks_own_failure_reaches_its_peer() {
     each_cluster(
         [Fault::Argument, Fault::ForeignStream, Fault::Copy],
-        |seat, &fault| {
-            let node = Node::stand_in(seat, Quirk::Silent);
+        |me, &fault| {
+            let node = Node::stand_in(me, Quirk::Silent);
             let (mut group, mut data) = (node.join(), [1u8; 4096]);
-            if seat.rank == 0 {
+            if me.rank == 0 {
                 let result = soon(|| group.broadcast(&mut data, 0));
                 return assert_fails!(result, Error::PeerFailed { rank: 1, .. });
             }
@@ -287,18 +287,18 @@ fn a_ranks_own_failure_reaches_its_peer() {
 fn the_deadline_covers_a_kernel_that_does_not_end() {
     each_cluster(
         [true, false],
-        |seat, &is_message| {
-            let node = Node::stand_in(seat, Quirk::Silent);
+        |me, &is_message| {
+            let node = Node::stand_in(me, Quirk::Silent);
             let (mut group, stream) = (node.join(), &node.stream);
             let mut data = upload(stream, &[1; 8]);
             connect(&group);
             group.barrier().unwrap();
-            let gate = (seat.rank == 1).then(|| Gate::hold(stream).unwrap());
+            let gate = (me.rank == 1).then(|| Gate::hold(stream).unwrap());
             if gate.is_some() {
                 group.set_timeout(2 * BRIEF);
             }
             let (sender, receiver) = ends(&group, "key");
-            let result = soon(|| match (is_message, seat.rank) {
+            let result = soon(|| match (is_message, me.rank) {
                 (true, 0) => receiver.recv_device(&mut data, stream).map(drop),
                 (true, _) => sender.send_device(&bytes(8), &data, stream),
                 (false, _) => group.on(stream).all_reduce(&mut data, DType::U8, Op::Sum),
@@ -317,8 +317,8 @@ fn the_deadline_covers_a_kernel_that_does_not_end() {
 fn a_forked_child_is_refused_and_harms_nothing() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let group = Node::stand_in(seat, Quirk::Notices).join();
+        |me, ()| {
+            let group = Node::stand_in(me, Quirk::Notices).join();
             let (sender, receiver) = ends(&group, "key");
             let send = sender.send_async(&bytes(LARGE), pattern(LARGE, 0));
             receiver.peek().unwrap();

@@ -18,11 +18,11 @@ use crate::{
 fn a_thread_allocates_frees_and_trims_beside_a_pending_call_and_the_frees_follow() {
     each_cluster(
         [false, true],
-        |seat, &is_installed| {
+        |me, &is_installed| {
             if is_installed {
                 driver_lock::install(ApplicationLock::default()).unwrap();
             }
-            let node = Node::new(seat);
+            let node = Node::new(me);
             let (mut group, [_, side]) = (node.join(), node.sides());
             let (stream, (sender, receiver)) = (node.stream.clone(), ends(&group, "key"));
             let mut data = upload(&stream, &vec![0; LARGE]);
@@ -30,7 +30,7 @@ fn a_thread_allocates_frees_and_trims_beside_a_pending_call_and_the_frees_follow
                 group.on(&stream).all_reduce(data, DType::U8, Op::Max)
             };
             sum(&mut group, &mut data).unwrap();
-            match seat.rank {
+            match me.rank {
                 0 => data = receiver.recv_device_async(data, &node.stream).wait().unwrap().1,
                 _ => {
                     side.send(&sender, LARGE, 0).unwrap();

@@ -71,11 +71,11 @@ impl Rendezvous for Store {
 fn a_store_may_need_tokio_and_joining_blocks_no_worker() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let node = Node::stand_in(seat, Quirk::Notices);
+        |me, ()| {
+            let node = Node::stand_in(me, Quirk::Notices);
             let runtime = Builder::new_current_thread().enable_time().build().unwrap();
             let store = Store(store(), Habit::Sleeps(Some(runtime.handle().clone())));
-            let joining = seat.builder().rendezvous(store, &node.device).join_async();
+            let joining = me.builder().rendezvous(store, &node.device).join_async();
             runtime.block_on(async {
                 let mut group = joining.await.unwrap();
                 let work = move || {
@@ -93,8 +93,8 @@ fn a_store_may_need_tokio_and_joining_blocks_no_worker() {
 fn a_store_that_fails_is_mute_or_lacks_its_runtime_is_an_error() {
     each_cluster(
         [Habit::Fails, Habit::NeverAnswers, Habit::Sleeps(None)],
-        |seat, habit| {
-            let builder = seat.builder().rendezvous(Store(store(), habit.clone()), &Device::host());
+        |me, habit| {
+            let builder = me.builder().rendezvous(Store(store(), habit.clone()), &Device::host());
             let says = |error: &Error, words| error.to_string().contains(words);
             soon(|| match habit {
                 Habit::Fails => {
@@ -117,12 +117,12 @@ fn any_name_stays_inside_the_directory_and_a_clean_job_leaves_no_file() {
         [("ab", "../../up/./x"), ("aa", ".."), ("aab", "/"), ("ab", "")]
             .into_iter()
             .chain([("ab", &*long)]),
-        |seat, &(_, name)| {
-            let node = Node::stand_in(seat, Quirk::Notices);
-            let builder = Group::builder(name, seat.rank, seat.size).timeout(LONG);
+        |me, &(_, name)| {
+            let node = Node::stand_in(me, Quirk::Notices);
+            let builder = Group::builder(name, me.rank, me.size).timeout(LONG);
             let mut group = builder.rendezvous(store(), &node.device).join().unwrap();
-            let next = (seat.rank + 1) % seat.size;
-            let previous = (seat.rank + seat.size - 1) % seat.size;
+            let next = (me.rank + 1) % me.size;
+            let previous = (me.rank + me.size - 1) % me.size;
             let send = group.sender(name, next).unwrap().send_async(&bytes(8), pattern(8, 0));
             Host.expect(&group.receiver(name, previous).unwrap(), 8, 0).unwrap();
             send.wait().unwrap();
@@ -155,33 +155,33 @@ fn what_an_earlier_job_left_confuses_no_later_one() {
     let pasts = pasts.into_iter().chain([(Killed, "aa"), (Garbage, "ab")]);
     each_cluster(
         pasts.flat_map(|(past, hosts)| [0, 1].map(|first| (past, hosts, first))),
-        |seat, &(past, ..)| {
-            let node = Node::stand_in(seat, Quirk::Notices);
+        |me, &(past, ..)| {
+            let node = Node::stand_in(me, Quirk::Notices);
             let Some(dir) = env::var_os(EARLIER_STORE) else {
                 say("joining");
                 let mut group = node.builder().join_timeout(SOON).join().unwrap();
                 connect(&group);
                 // A waiting rank reads the notes in the store.
-                if seat.rank == 0 && past == Aborted {
+                if me.rank == 0 && past == Aborted {
                     thread::sleep(SHORT);
                 }
                 return assert_works(&mut group);
             };
             // The later job finds all that this one ever wrote, as if it had been killed at any moment.
             let store = Store(SharedDir::new(dir), Habit::Archives);
-            let joining = seat.builder().rendezvous(store, &node.device).join_async();
+            let joining = me.builder().rendezvous(store, &node.device).join_async();
             if past == KilledJoining {
                 assert!(!joining.wait_timeout(2 * BRIEF));
                 say("stopped");
                 stay_until_dismissed();
             }
             let mut group = joining.wait().unwrap();
-            if seat.rank < 2 {
+            if me.rank < 2 {
                 connect(&group);
             }
             group.barrier().unwrap();
             if past == Aborted {
-                if seat.rank == 0 {
+                if me.rank == 0 {
                     thread::sleep(BRIEF);
                     group.abort_handle().abort();
                 }
@@ -217,8 +217,8 @@ fn what_an_earlier_job_left_confuses_no_later_one() {
 fn ranks_that_disagree_on_the_size_are_told_both() {
     each_cluster(
         [["ab", "abc"], ["abc", "ab"]],
-        |seat, _| {
-            let joined = soon(|| Node::stand_in(seat, Quirk::Notices).builder().join());
+        |me, _| {
+            let joined = soon(|| Node::stand_in(me, Quirk::Notices).builder().join());
             assert_fails!(joined, Error::SizeMismatch { size, other_size, .. } if size + other_size == 5);
         },
         |cluster, hosts| finish([0, 1].map(|rank| cluster.start(rank, hosts[rank]))),
@@ -229,8 +229,8 @@ fn ranks_that_disagree_on_the_size_are_told_both() {
 fn a_rank_that_never_comes_is_named_on_every_rank() {
     each_cluster(
         0..3,
-        |seat, &absent| {
-            let builder = Node::stand_in(seat, Quirk::Notices).builder();
+        |me, &absent| {
+            let builder = Node::stand_in(me, Quirk::Notices).builder();
             ask("ready");
             let joined = soon(|| builder.join_timeout(SHORT).join());
             assert_fails!(joined, Error::Timeout { missing, .. } if missing == &[absent]);
@@ -249,12 +249,12 @@ fn a_rank_that_never_comes_is_named_on_every_rank() {
 fn a_rank_without_the_library_fails_the_join_at_once() {
     each_cluster(
         [0, 2],
-        |seat, &lacking| {
-            if seat.rank == lacking {
-                let joined = seat.builder().rendezvous(store(), &Device::host()).join();
+        |me, &lacking| {
+            if me.rank == lacking {
+                let joined = me.builder().rendezvous(store(), &Device::host()).join();
                 return assert_fails!(joined, Error::Device(DeviceError::Unsupported { .. }));
             }
-            let joined = soon(|| Node::stand_in(seat, Quirk::Notices).builder().join());
+            let joined = soon(|| Node::stand_in(me, Quirk::Notices).builder().join());
             assert_fails!(joined, Error::PeerFailed { rank, .. } if *rank == lacking);
         },
         |cluster, _| finish(cluster.start_all("abc")),
@@ -265,8 +265,8 @@ fn a_rank_without_the_library_fails_the_join_at_once() {
 fn a_join_that_is_refused_can_be_tried_again_at_once() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let builder = Node::stand_in(seat, Quirk::Notices).builder().join_timeout(SOON);
+        |me, ()| {
+            let builder = Node::stand_in(me, Quirk::Notices).builder().join_timeout(SOON);
             for _ in 0..20 {
                 assert_fails!(builder.clone().route(Route::SharedMemory).join(), Error::Invalid(_));
             }
@@ -280,16 +280,16 @@ fn a_join_that_is_refused_can_be_tried_again_at_once() {
 fn a_join_that_is_dropped_can_be_made_again_at_once() {
     each_cluster(
         [0, 1],
-        |seat, &fickle| {
-            let builder = Node::stand_in(seat, Quirk::Notices).builder().join_timeout(SOON);
-            if seat.rank == fickle {
+        |me, &fickle| {
+            let builder = Node::stand_in(me, Quirk::Notices).builder().join_timeout(SOON);
+            if me.rank == fickle {
                 for _ in 0..3 {
                     assert!(!builder.clone().join_async().wait_timeout(2 * BRIEF));
                 }
             }
             let joining = builder.join_async();
             // The last rank comes only once the dropped joins have cleared up.
-            assert!(seat.rank == 2 || !joining.wait_timeout(BRIEF));
+            assert!(me.rank == 2 || !joining.wait_timeout(BRIEF));
             say("joining");
             assert_works(&mut joining.wait().unwrap());
         },

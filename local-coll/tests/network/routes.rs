@@ -37,9 +37,9 @@ fn assert_route(group: &Group, from: usize, to: usize, route: Route) {
 fn ranks_of_one_host_never_touch_the_library() {
     each_cluster(
         [(true, None), (false, None), (true, Some(Route::SharedMemory))],
-        |seat, &(_, route)| {
+        |me, &(_, route)| {
             // This device has no library.
-            let builder = seat.builder().rendezvous(store(), &Device::host());
+            let builder = me.builder().rendezvous(store(), &Device::host());
             let mut group = route.into_iter().fold(builder, GroupBuilder::route).join().unwrap();
             assert_eq!(group.stats().route(), Route::SharedMemory);
             assert_route(&group, 0, 1, Route::SharedMemory);
@@ -78,8 +78,8 @@ fn channels_within_a_host_take_shared_memory_and_name_ranks_as_the_group_does() 
 fn a_forced_network_carries_all_but_a_ranks_channel_to_itself() {
     each_cluster(
         [()],
-        |seat, ()| {
-            let node = Node::stand_in(seat, Quirk::Notices);
+        |me, ()| {
+            let node = Node::stand_in(me, Quirk::Notices);
             let mut group = node.builder().route(Route::Network).join().unwrap();
             assert_eq!(group.stats().route(), Route::Network);
             assert_route(&group, 0, 1, Route::Network);
@@ -100,10 +100,10 @@ fn shared_memory_cannot_be_forced_on_several_hosts_and_ranks_must_agree() {
             ("aa", [Some(Network), Some(SharedMemory)]),
             ("aa", [None, Some(Network)]),
         ],
-        |seat, (_, routes)| {
-            let builder = Node::stand_in(seat, Quirk::Notices).builder();
+        |me, (_, routes)| {
+            let builder = Node::stand_in(me, Quirk::Notices).builder();
             let joined =
-                soon(|| routes[seat.rank].into_iter().fold(builder, GroupBuilder::route).join());
+                soon(|| routes[me.rank].into_iter().fold(builder, GroupBuilder::route).join());
             match routes[0] == routes[1] {
                 true => assert_fails!(joined, Error::Invalid(_)),
                 false => assert_fails!(joined, Error::Mismatch { .. }),
@@ -125,13 +125,13 @@ fn the_network_cannot_be_forced_without_a_rendezvous() {
 fn a_launchers_job_on_several_hosts_needs_a_rendezvous() {
     each_cluster(
         [()],
-        |seat, ()| {
+        |me, ()| {
             let builder = GroupBuilder::from_env().unwrap().timeout(LONG).join_timeout(LONG);
             let refused = builder.clone().join();
             assert_fails!(refused, Error::Invalid(message) if message.contains("rendezvous"));
-            let node = Node::stand_in(seat, Quirk::Notices);
+            let node = Node::stand_in(me, Quirk::Notices);
             let mut group = builder.rendezvous(store(), &node.device).join().unwrap();
-            assert_eq!((group.rank(), group.stats().route()), (seat.rank, Route::Network));
+            assert_eq!((group.rank(), group.stats().route()), (me.rank, Route::Network));
             assert_works(&mut group);
         },
         |cluster, ()| {

@@ -156,18 +156,18 @@ impl End {
         let mut plan = Plan::default();
         operations.iter().for_each(|&operation| plan.add(operation, self.rank, self.size));
         let Plan { frames, targets, reductions, scratch } = plan;
-        let lanes = frames.into_iter().map(|(way, frames)| match &self.wires[&way] {
+        let queues = frames.into_iter().map(|(way, frames)| match &self.wires[&way] {
             Wire::Open(socket) => (way, socket.clone(), frames),
             _ => unreachable!("a launch is held until its wires are open"),
         });
-        let lanes = Vec::from_iter(lanes);
+        let queues = Vec::from_iter(queues);
 
         // SAFETY: the caller keeps the stream alive, and it is the host's under its wrapper.
         let stream = unsafe { Device::host().adopt_stream(stream, ()) }?;
         let (progress, turn) = (self.progress.clone(), self.progress.queued.fetch_add(1, SeqCst));
         stream.call(move || {
             doze_while(|| progress.ended.load(SeqCst) < turn && !progress.is_aborted.load(SeqCst));
-            exchange(lanes, quirk, &progress);
+            exchange(queues, quirk, &progress);
         })?;
         for (dst, sources, count, dtype, op) in reductions {
             // SAFETY: the caller vouches for `dst`, and the last function below owns the sources.
@@ -255,10 +255,10 @@ impl Plan {
 }
 
 /// Moves all the wires' frames together, until they have ended or the communicator is aborted.
-fn exchange(mut lanes: Vec<(Way, Arc<UnixStream>, VecDeque<Frame>)>, quirk: Quirk, on: &Progress) {
-    while !on.is_aborted.load(SeqCst) && lanes.iter().any(|(.., frames)| !frames.is_empty()) {
+fn exchange(mut queues: Vec<(Way, Arc<UnixStream>, VecDeque<Frame>)>, quirk: Quirk, on: &Progress) {
+    while !on.is_aborted.load(SeqCst) && queues.iter().any(|(.., frames)| !frames.is_empty()) {
         let mut waits = Vec::new();
-        for (way, socket, frames) in &mut lanes {
+        for (way, socket, frames) in &mut queues {
             while let Some(frame) = frames.front_mut() {
                 match frame.advance(socket, *way, quirk) {
                     Ok(()) => drop(frames.pop_front_if(|frame| frame.done == HEADER + frame.len)),
@@ -281,7 +281,7 @@ fn exchange(mut lanes: Vec<(Way, Arc<UnixStream>, VecDeque<Frame>)>, quirk: Quir
                 }
             }
         }
-        if lanes.iter().any(|(.., frames)| !frames.is_empty()) {
+        if queues.iter().any(|(.., frames)| !frames.is_empty()) {
             // SAFETY: the pointer and the count are one vector's.
             unsafe { libc::poll(waits.as_mut_ptr(), waits.len() as _, 10) };
         }

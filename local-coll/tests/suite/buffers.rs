@@ -4,7 +4,7 @@ use local_coll::{Error, Op};
 
 use crate::{
     KIB, MIB, assert_fails,
-    job::{assert_works, on_groups, on_seats},
+    job::{assert_works, on_each_rank, on_groups},
 };
 
 #[test]
@@ -56,10 +56,10 @@ fn a_huge_buffer_is_refused_and_harms_nothing() {
 
 #[test]
 fn a_buffer_outlives_its_group_and_serves_another_as_ordinary_memory() {
-    on_seats(&[2], |seat| {
-        let mut buffer = seat.join().alloc::<u32>(MIB / 4).unwrap();
+    on_each_rank(&[2], |me| {
+        let mut buffer = me.join().alloc::<u32>(MIB / 4).unwrap();
         buffer.fill(21);
-        let mut group = seat.join();
+        let mut group = me.join();
         group.all_reduce(&mut buffer, Op::Sum).unwrap();
         assert_eq!(group.stats().direct_calls(), 0);
         drop(group);

@@ -8,7 +8,7 @@ use crate::{
     KIB, assert_fails,
     checker::{Call, Checker, FORMS, MEMORIES, collectives},
     job::{
-        LONG, ask, assert_works, each_case, finish, fork, hear_all, on_groups, on_seats, say,
+        LONG, ask, assert_works, each_case, finish, fork, hear_all, on_each_rank, on_groups, say,
         tell_all,
     },
 };
@@ -19,10 +19,10 @@ const MOMENT: Duration = Duration::from_millis(50);
 fn within_sets_the_timeout_of_its_calls_only() {
     each_case(
         [()],
-        |seat, ()| {
-            let mut group = seat.join();
+        |me, ()| {
+            let mut group = me.join();
             group.set_timeout(Duration::ZERO);
-            thread::sleep(MOMENT * u32::from(seat.rank == 1));
+            thread::sleep(MOMENT * u32::from(me.rank == 1));
             group.within(Duration::MAX).barrier().unwrap();
             assert_eq!(group.timeout(), Duration::ZERO);
             group.set_timeout(LONG);
@@ -67,9 +67,9 @@ fn idling_outlasts_the_timeout_and_ends_when_the_leader_calls() {
 fn an_idle_rank_hears_of_any_death() {
     each_case(
         [0, 2],
-        |seat, &victim| {
-            let mut group = seat.join();
-            if seat.rank == 0 {
+        |me, &victim| {
+            let mut group = me.join();
+            if me.rank == 0 {
                 ask("leading");
             } else {
                 say("idling");
@@ -93,18 +93,18 @@ fn an_idle_rank_hears_of_any_death() {
 fn an_abort_ends_calls_and_idling_on_every_rank() {
     each_case(
         [0, 1, 2],
-        |seat, &aborting| {
-            let mut group = seat.join();
+        |me, &aborting| {
+            let mut group = me.join();
             let handle = group.abort_handle();
             ask("joined");
-            if seat.rank == aborting {
+            if me.rank == aborting {
                 let handle = handle.clone();
                 thread::spawn(move || {
                     thread::sleep(MOMENT);
                     handle.abort();
                 });
             }
-            let result = match seat.rank {
+            let result = match me.rank {
                 0 => group.barrier(),
                 1 => group.idle(2),
                 _ => group.idle(1),
@@ -112,7 +112,7 @@ fn an_abort_ends_calls_and_idling_on_every_rank() {
             assert_fails!(result, Error::Aborted { rank, .. } if *rank == aborting);
             assert_fails!(group.barrier(), Error::Ended { .. });
             drop(group);
-            let mut next = seat.join();
+            let mut next = me.join();
             handle.abort();
             assert_works(&mut next);
         },
@@ -135,12 +135,12 @@ fn an_abort_fails_the_next_call_even_in_a_group_of_one() {
 
 #[test]
 fn a_call_that_one_rank_never_enters_names_it_and_changes_nothing() {
-    on_seats(&[3], |seat| {
+    on_each_rank(&[3], |me| {
         let calls = collectives().flat_map(|it| [3, 1000, 64 * KIB].map(|count| (it, count)));
         for (turn, (collective, count)) in calls.enumerate() {
             for &memory in &MEMORIES[..2] {
-                let (mut group, leaving) = (seat.join(), turn / 3 % 3);
-                if seat.rank == leaving {
+                let (mut group, leaving) = (me.join(), turn / 3 % 3);
+                if me.rank == leaving {
                     group.idle((leaving + 1) % 3).unwrap();
                     thread::sleep(Duration::from_millis(2));
                     continue;
@@ -157,10 +157,10 @@ fn a_call_that_one_rank_never_enters_names_it_and_changes_nothing() {
 fn a_call_that_meets_the_remains_of_another_changes_nothing() {
     each_case(
         [2, 3],
-        |seat, _| {
-            let mut group = seat.join();
+        |me, _| {
+            let mut group = me.join();
             ask("joined");
-            if seat.rank > 0 {
+            if me.rank > 0 {
                 assert_fails!(group.within(MOMENT).barrier(), Error::Timeout { .. });
                 ask("gave up");
                 return;

@@ -16,8 +16,8 @@ use crate::{
     MIB, assert_fails,
     checker::{Storage, storage},
     job::{
-        Job, Rank, SHORT, Seat, all_cases_at_once, ask, at_once, each_case, fallback, finish, fork,
-        hear_all, say, stay_until_dismissed, tell_all,
+        Job, OwnRank, Rank, SHORT, all_cases_at_once, ask, at_once, each_case, fallback, finish,
+        fork, hear_all, say, stay_until_dismissed, tell_all,
     },
 };
 
@@ -72,8 +72,8 @@ struct Load {
 }
 
 impl Load {
-    fn warmed_up(seat: &Seat, route: Route) -> Self {
-        let group = seat.builder().single_copy(route == Route::SingleCopy).join().unwrap();
+    fn warmed_up(me: &OwnRank, route: Route) -> Self {
+        let group = me.builder().single_copy(route == Route::SingleCopy).join().unwrap();
         let len = if route == Route::InLine { SIZE } else { SIZE * MIB / size_of::<usize>() };
         let mut whole = storage(&group, len + 2 * MARGIN, route == Route::Direct);
         whole.fill(NEIGHBOUR);
@@ -168,11 +168,11 @@ fn signal_at_first_write(data: &mut [usize], signal: c_int) {
     protect(&TRAP.get_or_init(|| (pages, signal)).0, libc::PROT_READ);
 }
 
-fn survive_a_death(seat: &Seat, mut load: Load, case: Case) {
+fn survive_a_death(me: &OwnRank, mut load: Load, case: Case) {
     let error = load.run_into_failure(case, SIGKILL);
     assert!(matches!(error, Error::Died { rank, .. } if rank == case.victim), "{error}");
     // The ended group is still held.
-    seat.go_on_without(case.victim);
+    me.go_on_without(case.victim);
 }
 
 fn direct_a_death(mut ranks: Vec<Rank>, case: &Case) {
@@ -194,7 +194,7 @@ fn direct_a_death(mut ranks: Vec<Rank>, case: &Case) {
 fn survivors_name_a_killed_rank_and_join_again() {
     each_case(
         cases(&[Moment::BeforeItCalls, Moment::AtItsFirstWrite, Moment::Any], &[0, 1, 2]),
-        |seat, &case| survive_a_death(seat, Load::warmed_up(seat, case.route), case),
+        |me, &case| survive_a_death(me, Load::warmed_up(me, case.route), case),
         |job, case| direct_a_death(job.start_all(SIZE), case),
     );
 }
@@ -203,12 +203,12 @@ fn survivors_name_a_killed_rank_and_join_again() {
 fn a_death_is_heard_while_the_ranks_forked_child_lives() {
     each_case(
         cases(&[Moment::Any], &[0, 2]),
-        |seat, &case| {
-            let load = Load::warmed_up(seat, case.route);
-            if seat.rank == case.victim {
+        |me, &case| {
+            let load = Load::warmed_up(me, case.route);
+            if me.rank == case.victim {
                 assert!(fork(|| stay_until_dismissed()) > 0);
             }
-            survive_a_death(seat, load, case);
+            survive_a_death(me, load, case);
         },
         |job, case| direct_a_death(job.start_all(SIZE), case),
     );
@@ -229,10 +229,10 @@ fn a_death_is_heard_across_namespaces() {
     let (cases, refusal) = (cases(&[Moment::Any], &[0, 2]), Once::new());
     each_case(
         namespaces.into_iter().flat_map(|kinds| cases.iter().map(move |&case| (kinds, case))),
-        |seat, &(_, case)| {
+        |me, &(_, case)| {
             // So every rank's id, as its peers might read it, is their own.
             assert_eq!(std::process::id(), 1);
-            survive_a_death(seat, Load::warmed_up(seat, case.route), case);
+            survive_a_death(me, Load::warmed_up(me, case.route), case);
         },
         |job, (kinds, case)| {
             let dir = tempfile::tempdir().unwrap();
@@ -249,17 +249,17 @@ fn a_death_is_heard_across_namespaces() {
 fn a_stopped_rank_is_named_and_when_it_resumes_gets_an_error_and_writes_nowhere() {
     all_cases_at_once(
         cases(&[Moment::BeforeItCalls, Moment::AtItsFirstWrite], &[0, 2]),
-        |seat, &case| {
-            let mut load = Load::warmed_up(seat, case.route);
+        |me, &case| {
+            let mut load = Load::warmed_up(me, case.route);
             load.group.set_timeout(SHORT);
             let error = load.run_into_failure(case, SIGSTOP);
             let Error::Timeout { missing, .. } = error else { panic!("{error}") };
             assert_eq!(missing, [case.victim]);
-            if seat.rank == case.victim {
+            if me.rank == case.victim {
                 return say(load.round);
             }
             load.whole[load.slice.clone()].fill(MARKER);
-            seat.go_on_without(case.victim);
+            me.go_on_without(case.victim);
             ask(load.round);
             load.assert_holds(Some(MARKER));
         },

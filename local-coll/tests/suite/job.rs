@@ -24,14 +24,14 @@ pub(crate) const SIZES: [usize; 5] = [1, 2, 3, 5, 8];
 /// When a rank is ended whatever it does.
 const DEADLINE: Duration = Duration::from_secs(300);
 
-const SEAT: &str = "MEMLANE_TEST_SEAT";
+const OWN_RANK: &str = "MEMLANE_TEST_OWN_RANK";
 const DIR: &str = "MEMLANE_TEST_DIR";
 const SAYS: &str = "the rank says: ";
 
 /// In the test this runs `direct` for each case. In a process that that starts, it runs `play`.
 pub(crate) fn each_case<C: Debug>(
     cases: impl IntoIterator<Item = C>,
-    play: impl FnOnce(&Seat, &C),
+    play: impl FnOnce(&OwnRank, &C),
     mut direct: impl FnMut(Job, &C),
 ) {
     for (index, case) in play_if_rank(cases, play).iter().enumerate() {
@@ -43,7 +43,7 @@ pub(crate) fn each_case<C: Debug>(
 /// [`each_case`], for cases that spend their time waiting for a timeout.
 pub(crate) fn all_cases_at_once<C: Debug + Sync>(
     cases: impl IntoIterator<Item = C>,
-    play: impl FnOnce(&Seat, &C),
+    play: impl FnOnce(&OwnRank, &C),
     direct: impl Fn(Job, &C) + Sync,
 ) {
     let cases = play_if_rank(cases, play);
@@ -51,13 +51,13 @@ pub(crate) fn all_cases_at_once<C: Debug + Sync>(
 }
 
 /// Runs `play` on every rank of a job of each size.
-pub(crate) fn on_seats(sizes: &[usize], play: impl FnOnce(&Seat)) {
-    each_case(sizes, |seat, _| play(seat), |job, &&size| finish(job.start_all(size)));
+pub(crate) fn on_each_rank(sizes: &[usize], play: impl FnOnce(&OwnRank)) {
+    each_case(sizes, |me, _| play(me), |job, &&size| finish(job.start_all(size)));
 }
 
 /// Runs `play` on every rank of a group of each size.
 pub(crate) fn on_groups(sizes: &[usize], play: impl FnOnce(Group)) {
-    on_seats(sizes, |seat| play(seat.join()));
+    on_each_rank(sizes, |me| play(me.join()));
 }
 
 /// Runs `work` for each item on a thread of its own, which can start ranks as the test's can.
@@ -80,14 +80,14 @@ pub(crate) fn at_once<T: Debug + Send, R: Send>(
     })
 }
 
-fn play_if_rank<C>(cases: impl IntoIterator<Item = C>, play: impl FnOnce(&Seat, &C)) -> Vec<C> {
+fn play_if_rank<C>(cases: impl IntoIterator<Item = C>, play: impl FnOnce(&OwnRank, &C)) -> Vec<C> {
     let cases: Vec<_> = cases.into_iter().collect();
-    let Ok(seat) = env::var(SEAT) else { return cases };
+    let Ok(me) = env::var(OWN_RANK) else { return cases };
     thread::spawn(|| stay_until_dismissed());
-    let words: Vec<_> = seat.split(' ').collect();
+    let words: Vec<_> = me.split(' ').collect();
     let [case, rank, size] = [1, 2, 3].map(|word| words[word].parse().unwrap());
     let dir = env::var_os(DIR).map(PathBuf::from);
-    play(&Seat { name: words[0].into(), rank, size, dir }, &cases[case]);
+    play(&OwnRank { name: words[0].into(), rank, size, dir }, &cases[case]);
     say("done");
     process::exit(0)
 }
@@ -103,14 +103,14 @@ pub(crate) fn stay_until_dismissed() -> ! {
 }
 
 /// A rank's own view of its job.
-pub(crate) struct Seat {
+pub(crate) struct OwnRank {
     pub(crate) name: String,
     pub(crate) rank: usize,
     pub(crate) size: usize,
     dir: Option<PathBuf>,
 }
 
-impl Seat {
+impl OwnRank {
     pub(crate) fn builder_as(&self, rank: usize, size: usize) -> GroupBuilder {
         let builder = Group::builder(&self.name, rank, size).timeout(LONG).join_timeout(LONG);
         self.dir.iter().fold(builder, GroupBuilder::dir)
@@ -201,7 +201,7 @@ impl Job {
         let (mut command, files) = (rerun_current_test(), tempfile::tempdir().unwrap());
         command.env("TMPDIR", files.path());
         configure(&mut command);
-        command.env(SEAT, format!("{} {} {rank} {size}", self.name, self.case));
+        command.env(OWN_RANK, format!("{} {} {rank} {size}", self.name, self.case));
         // A failure shows every rank's output, and their backtraces would bury the messages.
         command.env("RUST_BACKTRACE", "0");
         command.envs(self.dir.iter().map(|dir| (DIR, dir))).stdout(Stdio::null());
@@ -267,12 +267,12 @@ impl Rank {
         self.wait_until("map the group's memory", |rank| rank.memory().is_some());
     }
 
-    /// Waits until the process has a seat in that many groups.
+    /// Waits until the process is a member of that many groups.
     pub(crate) fn await_groups(&mut self, count: usize) {
-        self.wait_until("take its seats", |rank| {
+        self.wait_until("enter its groups", |rank| {
             let threads = fs::read_dir(format!("/proc/{}/task", rank.id())).unwrap();
             let names = threads.flatten().flat_map(|it| fs::read(it.path().join("comm")));
-            names.filter(|name| name == b"memlane-keeper\n").count() == count
+            names.filter(|name| name == b"memlane-alive\n").count() == count
         });
     }
 

@@ -12,7 +12,7 @@ use crate::{
     MIB, assert_fails,
     job::{
         Job, LONG, Rank, SHORT, all_cases_at_once, ask, assert_works, at_once, each_case, finish,
-        hear_all, on_seats, say, tell_all, unique_name,
+        hear_all, on_each_rank, say, tell_all, unique_name,
     },
     tracer::Tracer,
 };
@@ -21,9 +21,9 @@ use crate::{
 fn ranks_join_in_any_order() {
     each_case(
         [[0, 1, 2], [2, 1, 0], [1, 0, 2], [1, 2, 0]],
-        |seat, _| {
-            let mut group = seat.join();
-            assert_eq!((group.rank(), group.size()), (seat.rank, 3));
+        |me, _| {
+            let mut group = me.join();
+            assert_eq!((group.rank(), group.size()), (me.rank, 3));
             assert_works(&mut group);
         },
         |job, &[a, b, c]| finish([job.admit(a, 3), job.admit(b, 3), job.start(c, 3)]),
@@ -35,9 +35,9 @@ fn one_name_serves_group_after_group() {
     let dir = tempfile::tempdir().unwrap();
     each_case(
         [None, Some(dir.path())],
-        |seat, _| {
+        |me, _| {
             for round in 0..30 {
-                let mut group = seat.join();
+                let mut group = me.join();
                 if round % 2 == 0 {
                     assert_works(&mut group);
                 }
@@ -73,8 +73,8 @@ fn a_join_that_times_out_names_those_who_did_not_come() {
 
 #[test]
 fn one_thread_joins_as_several_ranks_without_blocking() {
-    on_seats(&[1], |seat| {
-        let pending = [0, 1, 2].map(|rank| seat.builder_as(rank, 3).join_async());
+    on_each_rank(&[1], |me| {
+        let pending = [0, 1, 2].map(|rank| me.builder_as(rank, 3).join_async());
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         let groups = pending.map(|pending| runtime.block_on(pending).unwrap());
         at_once(groups, |mut group| assert_works(&mut group));
@@ -95,11 +95,11 @@ fn a_join_that_was_called_off_can_be_tried_again_at_once() {
 fn dropping_a_pending_join_tells_those_who_wait() {
     each_case(
         [[0, 1], [1, 0]],
-        |seat, _| {
-            if seat.rank == 1 {
-                return assert_fails!(seat.builder().join(), Error::Left { rank: 0, .. });
+        |me, _| {
+            if me.rank == 1 {
+                return assert_fails!(me.builder().join(), Error::Left { rank: 0, .. });
             }
-            let pending = seat.builder().join_async();
+            let pending = me.builder().join_async();
             ask("waiting");
             drop(pending);
             ask("dropped");
@@ -121,10 +121,10 @@ fn a_rank_killed_while_it_waits_to_join_is_named() {
     let cases = (0..3).flat_map(|victim| orders.map(|order| (victim, order)));
     each_case(
         cases.flat_map(|(victim, order)| [None, Some(dir.path())].map(|dir| (victim, order, dir))),
-        |seat, &(victim, ..)| {
-            let joined = seat.builder_as(seat.rank, 4).join();
+        |me, &(victim, ..)| {
+            let joined = me.builder_as(me.rank, 4).join();
             assert_fails!(joined, Error::Died { rank, .. } if *rank == victim);
-            seat.go_on_without(victim);
+            me.go_on_without(victim);
         },
         |job, &(victim, order, dir)| {
             let job = job.in_dir(dir);
@@ -140,10 +140,10 @@ fn a_rank_stopped_while_it_waits_to_join_is_named_and_fails_when_it_resumes() {
     all_cases_at_once(
         // The victim, and how many have come when it stops.
         [(0, 1), (0, 2), (1, 2)],
-        |seat, &(victim, _)| {
+        |me, &(victim, _)| {
             ask("ready");
-            let joined = seat.builder().join_timeout(SHORT * 2).join();
-            if seat.rank == victim {
+            let joined = me.builder().join_timeout(SHORT * 2).join();
+            if me.rank == victim {
                 return assert_fails!(joined, _);
             }
             assert_fails!(joined, Error::Timeout { missing, .. } if missing.contains(&victim));
@@ -223,10 +223,10 @@ fn a_rank_killed_at_any_system_call_of_joining_is_named() {
     const AT_ONCE: usize = 12;
     all_cases_at_once(
         [true, false],
-        |seat, _| {
+        |me, _| {
             let patience = ask(rustix::thread::gettid().as_raw_nonzero()).parse().unwrap();
-            let joined = seat.builder().join_timeout(Duration::from_millis(patience)).join();
-            if seat.rank == 1 {
+            let joined = me.builder().join_timeout(Duration::from_millis(patience)).join();
+            if me.rank == 1 {
                 // SAFETY: it takes no pointer. The tracer takes this as the end of the join.
                 unsafe { libc::raise(libc::SIGUSR1) };
             }
@@ -236,7 +236,7 @@ fn a_rank_killed_at_any_system_call_of_joining_is_named() {
                 Err(Error::Timeout { .. }) => ask(BLAMED_A_SURVIVOR),
                 other => panic!("{other:?}"),
             };
-            seat.go_on_without(1);
+            me.go_on_without(1);
         },
         |job, &comes_first| {
             for first in (0..).step_by(AT_ONCE) {
@@ -260,8 +260,8 @@ fn killing_every_rank_leaves_nothing_and_the_name_works_at_once() {
     let dir = tempfile::tempdir().unwrap();
     each_case(
         [None, Some(dir.path())],
-        |seat, _| {
-            let mut group = seat.join();
+        |me, _| {
+            let mut group = me.join();
             let _buffer = group.alloc::<u8>(MIB).unwrap();
             assert_works(&mut group);
             say("working");

@@ -38,9 +38,9 @@ fn two_jobs_of_any_launcher_form_two_groups() {
             (SLURM, "SLURM_JOB_ID={name}{job} SLURM_STEP_ID=0"),
             (SLURM, "SLURM_JOB_ID={name} SLURM_STEP_ID={job}"),
         ],
-        |seat, _| {
+        |me, _| {
             let mut group = Group::from_env().unwrap();
-            assert_eq!((group.rank(), group.size()), (seat.rank, 2));
+            assert_eq!((group.rank(), group.size()), (me.rank, 2));
             let job: u8 = env::var("JOB").unwrap().parse().unwrap();
             let mut sum = [job];
             group.all_reduce(&mut sum, Op::Sum).unwrap();

@@ -57,16 +57,16 @@ fn scribble(seed: u64, burst: usize, stop: &AtomicBool) {
 fn nonsense_in_the_control_lines_gives_errors_and_no_crash_or_hang() {
     all_cases_at_once(
         [1, 16, 4 * CONTROL],
-        |seat, &burst| {
+        |me, &burst| {
             for seed in 0..30 {
                 eprintln!("seed {seed}");
-                let mut group = seat.join();
+                let mut group = me.join();
                 let mut data = storage(&group, 3 * 256 * KIB, seed % 2 == 0);
                 // Nonsense can look like a rank that never comes. Any error will do.
                 group.set_timeout(Duration::from_millis(200));
                 let (all_have_joined, stop) = (group.barrier().is_ok(), AtomicBool::new(false));
                 thread::scope(|scope| {
-                    if all_have_joined && seat.rank == seed % 3 {
+                    if all_have_joined && me.rank == seed % 3 {
                         scope.spawn(|| scribble(seed as u64, burst, &stop));
                     }
                     let result = call_until_failure(&mut group, &mut data, seed);
@@ -74,7 +74,7 @@ fn nonsense_in_the_control_lines_gives_errors_and_no_crash_or_hang() {
                     assert!(!result.unwrap_err().to_string().is_empty());
                 });
             }
-            assert_works(&mut seat.join());
+            assert_works(&mut me.join());
         },
         |job, _| finish(job.start_all(3)),
     );

@@ -14,7 +14,7 @@ use crate::{
     KIB, assert_fails,
     checker::storage,
     job::{
-        LONG, ask, assert_works, at_once, each_case, finish, hear_all, on_seats, tell_all,
+        LONG, ask, assert_works, at_once, each_case, finish, hear_all, on_each_rank, tell_all,
         unique_name,
     },
 };
@@ -53,15 +53,15 @@ const DISAGREEMENTS: [(&str, &str, Calling); 11] = [
 
 #[test]
 fn ranks_that_disagree_all_see_both_sides_and_keep_their_data() {
-    on_seats(&[3], |seat| {
+    on_each_rank(&[3], |me| {
         for (turn, (usual, unusual, call)) in DISAGREEMENTS.into_iter().enumerate() {
             let kinds = [(4, false), (777, false), (256 * KIB, false), (8 * KIB, true)];
             for (turn, (n, is_shared)) in (turn..).zip(kinds) {
-                let (mut group, odd) = (seat.join(), turn % 3);
+                let (mut group, odd) = (me.join(), turn % 3);
                 let mut data = storage::<u32>(&group, 3 * n, is_shared);
-                let own = u32::try_from(seat.rank + 1).unwrap();
+                let own = u32::try_from(me.rank + 1).unwrap();
                 data.fill(own);
-                let error = call(&mut group, seat.rank == odd, &mut data).expect_err(unusual);
+                let error = call(&mut group, me.rank == odd, &mut data).expect_err(unusual);
                 let Error::Mismatch { rank, call, other_rank, other_call, .. } = &error else {
                     panic!("{usual} against {unusual}: {error}");
                 };
@@ -100,11 +100,11 @@ fn an_invalid_argument_ends_the_group_and_the_peers_learn_whose_it_was() {
         |g| g.all_to_all_into(&[0; 2], &mut [0; 4]),
         |g| g.all_to_all_uneven_into(&[0; 2], &mut [0; 2], &[1, 1], &[1, 2]),
     ];
-    on_seats(&[2], |seat| {
+    on_each_rank(&[2], |me| {
         for (index, call) in calls.into_iter().enumerate() {
             eprintln!("call {index}");
-            let (mut group, wrong) = (seat.join(), index % 2);
-            if seat.rank == wrong {
+            let (mut group, wrong) = (me.join(), index % 2);
+            if me.rank == wrong {
                 // A failure sooner than this could reach the peer while it is still joining.
                 group.idle(1 - wrong).unwrap();
                 assert_fails!(call(&mut group), Error::Invalid(_));
@@ -134,9 +134,9 @@ fn ranks_that_disagree_on_the_size_all_see_both_sides() {
         [&[(0, 2), (1, 3)], &[(1, 3), (0, 2)], &[(0, 2), (3, 4)], &[(2, 3), (0, 3), (1, 4)]];
     each_case(
         cases,
-        |seat, case| {
+        |me, case| {
             assert_fails!(
-                seat.builder().join(),
+                me.builder().join(),
                 &Error::SizeMismatch { rank, size, other_rank, other_size, .. }
                     if size != other_size
                         && case.contains(&(rank, size))
@@ -158,12 +158,12 @@ fn a_rank_claimed_twice_is_refused_and_harms_nothing() {
     let dir = tempfile::tempdir().unwrap();
     each_case(
         [None, Some(dir.path())],
-        |seat, _| {
-            let joined = seat.builder().join();
+        |me, _| {
+            let joined = me.builder().join();
             if std::env::var_os("SECOND").is_some() {
                 return assert_fails!(
                     joined,
-                    Error::RankTaken { rank, name, .. } if *rank == seat.rank && *name == seat.name
+                    Error::RankTaken { rank, name, .. } if *rank == me.rank && *name == me.name
                 );
             }
             let mut group = joined.unwrap();
@@ -206,15 +206,15 @@ fn another_user_cannot_join_not_even_root() {
     }
     each_case(
         [false, true].into_iter().flat_map(|in_dir| [(in_dir, 0, NOBODY), (in_dir, NOBODY, 0)]),
-        |seat, &(_, owner, stranger)| {
+        |me, &(_, owner, stranger)| {
             let is_stranger = std::env::var_os("STRANGER").is_some();
             // SAFETY: it takes no pointer.
             assert_eq!(unsafe { libc::setuid(if is_stranger { stranger } else { owner }) }, 0);
             if is_stranger {
-                let joined = seat.builder().join_timeout(Duration::from_millis(200)).join();
+                let joined = me.builder().join_timeout(Duration::from_millis(200)).join();
                 assert_fails!(joined, Error::NotOurs { .. } | Error::Timeout { .. });
             } else {
-                assert_works(&mut seat.join());
+                assert_works(&mut me.join());
             }
         },
         |job, &(in_dir, ..)| {

@@ -11,7 +11,7 @@ use crate::{
         ALLOCATIONS, Call, Checker, Collective, FORMS, Form, MEMORIES, MOVES, Memory, collectives,
         reductions, storage,
     },
-    job::{LONG, SIZES, at_once, each_case, finish, on_groups, on_seats, unique_name},
+    job::{LONG, SIZES, at_once, each_case, finish, on_each_rank, on_groups, unique_name},
     numbers::Number,
 };
 
@@ -68,8 +68,8 @@ fn ordinary_slices_get_the_reference_result_at_every_size() {
 
 #[test]
 fn staging_alone_gets_the_reference_result_at_every_size() {
-    on_seats(&SIZES, |seat| {
-        sweep_floats(seat.builder().single_copy(false).join().unwrap(), &[Memory::Ordinary]);
+    on_each_rank(&SIZES, |me| {
+        sweep_floats(me.builder().single_copy(false).join().unwrap(), &[Memory::Ordinary]);
     });
 }
 
@@ -133,8 +133,8 @@ fn ranks_on_different_instruction_sets_get_the_same_bits() {
     const SETS: [&str; 3] = ["portable", "avx2", "avx512"];
     each_case(
         [0, 1],
-        |seat, _| {
-            let mut group = seat.join();
+        |me, _| {
+            let mut group = me.join();
             let asked = env::var("MEMLANE_SIMD").unwrap();
             let place = |set| SETS.iter().position(|&known| known == set).unwrap();
             assert!(place(group.stats().instruction_set()) <= place(&asked));
@@ -155,11 +155,11 @@ fn ranks_on_different_instruction_sets_get_the_same_bits() {
 fn no_rank_leaves_a_barrier_before_all_have_entered() {
     each_case(
         SIZES,
-        |seat, _| {
-            let (mut group, dir) = (seat.join(), env::var_os("MARKS").unwrap());
-            for late in 0..seat.size {
+        |me, _| {
+            let (mut group, dir) = (me.join(), env::var_os("MARKS").unwrap());
+            for late in 0..me.size {
                 let mark = Path::new(&dir).join(late.to_string());
-                if seat.rank == late {
+                if me.rank == late {
                     thread::sleep(Duration::from_millis(10));
                     fs::write(&mark, "").unwrap();
                 }
@@ -178,7 +178,7 @@ fn no_rank_leaves_a_barrier_before_all_have_entered() {
 #[test]
 fn sixty_four_threads_make_a_group() {
     // A process of its own has all its descriptors for these ranks.
-    on_seats(&[1], |_| {
+    on_each_rank(&[1], |_| {
         let name = unique_name();
         at_once((0..64).rev(), |rank| {
             let builder = Group::builder(&name, rank, 64).timeout(LONG).join_timeout(LONG);

@@ -83,11 +83,11 @@ fn one_rank_that_turns_single_copy_off_is_spared_the_system_call() {
     }
     each_case(
         [0, 2],
-        |seat, &strict| {
-            if seat.rank == strict {
+        |me, &strict| {
+            if me.rank == strict {
                 filter_reads(SeccompAction::KillProcess).unwrap();
             }
-            let mut group = seat.builder().single_copy(seat.rank != strict).join().unwrap();
+            let mut group = me.builder().single_copy(me.rank != strict).join().unwrap();
             let mut subgroup = group.split(0, 0).unwrap();
             for group in [&mut group, &mut subgroup] {
                 assert!(
@@ -108,14 +108,14 @@ fn refused_reads_fall_back_to_staging_and_say_so() {
     let refusing: [&[usize]; 2] = [&[1], &[0, 1, 2]];
     each_case(
         [false, true].into_iter().flat_map(|later| refusing.map(|ranks| (later, ranks))),
-        |seat, &(later, ranks)| {
+        |me, &(later, ranks)| {
             let refuse = |now: bool| {
-                if now && ranks.contains(&seat.rank) {
+                if now && ranks.contains(&me.rank) {
                     filter_reads(SeccompAction::Errno(libc::EPERM.cast_unsigned())).unwrap();
                 }
             };
             refuse(!later);
-            let mut group = seat.join();
+            let mut group = me.join();
             if later && !uses_single_copy(&mut group) {
                 return skip(fallback(&group.stats(), FallbackKind::Staging).unwrap());
             }

@@ -51,10 +51,10 @@ fn subgroups_nest_and_outlive_their_parents() {
     let dir = tempfile::tempdir().unwrap();
     each_case(
         [None, Some(dir.path())],
-        |seat, _| {
-            let mut group = seat.join().split(seat.rank / 4, 0).unwrap();
+        |me, _| {
+            let mut group = me.join().split(me.rank / 4, 0).unwrap();
             group = group.split(group.rank() % 2, 0).unwrap();
-            assert_eq!(roll_call(&mut group, seat.rank), [seat.rank & !2, seat.rank | 2]);
+            assert_eq!(roll_call(&mut group, me.rank), [me.rank & !2, me.rank | 2]);
             let mut checker = Checker::<f32>::new(&group, 64 * KIB);
             for memory in MEMORIES {
                 let call = Call(Collective::AllReduce(Op::Sum), 64 * KIB, Form::InPlace, memory);
@@ -81,10 +81,10 @@ fn a_failed_subgroup_harms_neither_its_parent_nor_its_sibling() {
 fn a_death_during_a_split_is_named_as_the_parent_numbers_it() {
     each_case(
         (0..24).map(|turn| turn % 4),
-        |seat, &victim| {
-            let mut group = seat.join();
+        |me, &victim| {
+            let mut group = me.join();
             ask("joined");
-            let mut splits = std::iter::repeat_with(|| group.split(seat.rank / 3, 9 - seat.rank));
+            let mut splits = std::iter::repeat_with(|| group.split(me.rank / 3, 9 - me.rank));
             let failure = splits.find(Result::is_err).unwrap();
             assert_fails!(failure, Error::Died { rank, .. } if *rank == victim);
             assert_fails!(group.barrier(), Error::Ended { .. });
@@ -104,10 +104,10 @@ fn a_death_during_a_split_is_named_as_the_parent_numbers_it() {
 fn a_rank_that_dies_with_its_own_subgroup_formed_is_named_too() {
     each_case(
         [()],
-        |seat, ()| {
-            let mut group = seat.join();
+        |me, ()| {
+            let mut group = me.join();
             ask("joined");
-            assert_fails!(group.split(seat.rank, 0), Error::Died { rank: 1, .. });
+            assert_fails!(group.split(me.rank, 0), Error::Died { rank: 1, .. });
         },
         |job, ()| {
             let root = tempfile::tempdir().unwrap();

@@ -13,10 +13,10 @@ use super::block::Claim;
 use super::books::{Books, Part};
 use super::fence::Fence;
 use super::growth::Growth;
-use super::lanes::Fences;
 use super::lock::{Guard, Lock};
 use super::region::Hook;
 use super::stats::Stats;
+use super::stream_frees::Fences;
 use crate::{Error, Extent, Result};
 
 /// How often an allocation may find the limit reached while other threads grow and trim.
@@ -65,7 +65,7 @@ impl Arena {
             return None;
         }
         let extent = books.hand_out(extent, len as u64);
-        let home = home.map(|stream| books.lanes.handle_to(stream));
+        let home = home.map(|stream| books.frees.handle_to(stream));
         drop(books);
         Some(Claim::new(self.clone(), extent, len, home))
     }
@@ -125,16 +125,16 @@ impl Arena {
         stream: Option<&Stream>,
     ) -> Option<Extent> {
         let own = stream.map(Stream::id);
-        if books.lanes.sweep_is_due() {
-            books.lanes.fence_all();
+        if books.frees.sweep_is_due() {
+            books.frees.fence_all();
         } else if own.is_none() {
             // Even if other memory serves this time: a fence put off until the pool has nothing
             // else would block the host for all the work queued by then.
-            books.lanes.fence(&best_fit.range(), None);
+            books.frees.fence(&best_fit.range(), None);
         }
         books.layout.ranges.free(best_fit);
 
-        let outstanding = books.lanes.outstanding();
+        let outstanding = books.frees.outstanding();
         if !outstanding.is_empty() {
             drop(books);
             self.settle(outstanding, |fence| _ = fence.poll());
@@ -142,7 +142,7 @@ impl Arena {
         }
 
         let extent = books.quiet_fit(len, own).or_else(|| books.best_fit(len))?;
-        let fences = books.lanes.fence(&extent.range(), own);
+        let fences = books.frees.fence(&extent.range(), own);
         match own {
             _ if fences.is_empty() => {}
             Some(_) => books.stats.stream_waits += 1,
@@ -178,10 +178,10 @@ impl Arena {
         let mut books = self.lock();
         if !extent.is_empty() {
             for stream in others {
-                books.lanes.note_free(stream, extent.range());
+                books.frees.note_free(stream, extent.range());
             }
-            if let Some(lane) = home.as_ref().map(|it| books.lanes.note_free(it, extent.range())) {
-                lane.keep_handle(home);
+            if let Some(frees) = home.as_ref().map(|it| books.frees.note_free(it, extent.range())) {
+                frees.keep_handle(home);
             }
         }
         books.take_back(extent);
@@ -206,7 +206,7 @@ impl Arena {
     }
 
     pub(super) fn drain(&self) {
-        let Some(fences) = self.lock_if_ours().map(|mut it| it.lanes.fence_all()) else { return };
+        let Some(fences) = self.lock_if_ours().map(|mut it| it.frees.fence_all()) else { return };
         self.settle(fences, Fence::wait);
     }
 
@@ -215,7 +215,7 @@ impl Arena {
         // Recorded first, so that no fence covers work queued during the wait for another.
         fences.iter().for_each(|fence| _ = fence.event());
         fences.iter().for_each(|fence| check(fence));
-        let idle = self.lock().lanes.retire();
+        let idle = self.lock().frees.retire();
         drop(idle);
     }
 
@@ -256,7 +256,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Drop for Arena {
     fn drop(&mut self) {
         let books = self.books.get_mut();
-        let (fences, parts) = (books.lanes.fence_all(), std::mem::take(&mut books.parts));
+        let (fences, parts) = (books.frees.fence_all(), std::mem::take(&mut books.parts));
         let remains =
             Remains { fences, parts, hook: self.hook.take(), _growth: self.growth.take() };
         // The last block may be dropped in a host function, where waiting for its stream would

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use device_backend::{Stream, StreamId};
 
-use super::lanes::Lanes;
 use super::layout::{Layout, Stretch};
 use super::memory::Backing;
+use super::stream_frees::PendingFrees;
 use super::{Region, Stats};
 use crate::trace::Recording;
 use crate::{BlockInfo, Extent};
@@ -18,7 +18,7 @@ const STREAM_TRIES: usize = 16;
 
 pub(super) struct Books {
     pub(super) layout: Layout,
-    pub(super) lanes: Lanes,
+    pub(super) frees: PendingFrees,
     /// By their start.
     pub(super) parts: BTreeMap<u64, Part>,
     /// How many times a part has come or gone.
@@ -65,8 +65,8 @@ impl Books {
     /// Whether a fresh extent needs more than handing out.
     #[inline(always)]
     pub(super) fn is_contended(&self, extent: &Extent, stream: Option<&Stream>) -> bool {
-        let is_busy = self.lanes.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
-        (is_busy || self.lanes.sweep_is_due()) && !extent.is_empty()
+        let is_busy = self.frees.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
+        (is_busy || self.frees.sweep_is_due()) && !extent.is_empty()
     }
 
     /// Counts a fresh extent as a block.
@@ -161,7 +161,7 @@ impl Books {
     }
 
     fn quiet_place(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
-        let busy_until = |start, len| self.lanes.busy_until(&(start..start + len), own);
+        let busy_until = |start, len| self.frees.busy_until(&(start..start + len), own);
         if own.is_some() {
             // A stream's wait is cheap, so it isn't worth cutting a hole in two to avoid.
             return self.layout.ranges.alloc_placed(len, STREAM_TRIES, |hole, len| {

@@ -10,10 +10,10 @@ use device_backend::{Device, DeviceMemory, HostBuffer, PinnedMemory, Registered}
 use super::arena::Arena;
 use super::books::Books;
 use super::growth::{Addresses, Growth, Source};
-use super::lanes::Lanes;
 use super::layout::Layout;
 use super::memory::{Allocation, allocate_aligned, too_large};
 use super::region::Hook;
+use super::stream_frees::PendingFrees;
 use super::{Memory, Pool, RegionHook, Stats};
 use crate::{DEFAULT_ALIGNMENT, Error, Result};
 
@@ -136,10 +136,10 @@ impl<M: Memory> PoolBuilder<M> {
         };
         let growth = Growth { step: round(step.max(1)), source };
 
-        let (lanes, parts, notes) = (Lanes::default(), BTreeMap::new(), Vec::new());
+        let (frees, parts, notes) = (PendingFrees::default(), BTreeMap::new(), Vec::new());
         let books = Books {
             layout,
-            lanes,
+            frees,
             parts,
             changes: 0,
             notes,

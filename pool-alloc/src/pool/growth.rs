@@ -166,7 +166,7 @@ impl Arena {
                 books.parts.values().filter(|part| part.can_trim).map(|part| &part.region.range)
             {
                 if books.layout.is_free(range) {
-                    fences.extend(books.lanes.fence(range, None));
+                    fences.extend(books.frees.fence(range, None));
                     idle.push(range.clone());
                 }
             }
@@ -183,7 +183,7 @@ impl Arena {
             // It may have been used, or trimmed and added in another shape, during the wait.
             let is_same = books.part_at(range.start).is_some_and(|part| part.region.range == range);
             if !(is_same
-                && books.lanes.busy_until(&range, None).is_none()
+                && books.frees.busy_until(&range, None).is_none()
                 && books.layout.remove(&range))
             {
                 continue;

@@ -8,7 +8,6 @@ mod fence;
 #[cfg(all(test, feature = "shm"))]
 mod forked;
 mod growth;
-mod lanes;
 mod layout;
 mod lock;
 mod memory;
@@ -18,6 +17,7 @@ mod region;
 #[cfg(feature = "shm")]
 pub(crate) mod shared;
 mod stats;
+mod stream_frees;
 
 use std::fmt;
 use std::marker::PhantomData;

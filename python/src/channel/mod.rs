@@ -25,7 +25,7 @@ use crate::{
     device::seconds,
     dtype,
     error::Result,
-    group::memory::{DeviceStream, Memory, stream_of},
+    group::memory::{CallerMemory, DeviceStream, stream_of},
     group::signals::blocking,
     process::Local,
 };
@@ -85,7 +85,7 @@ impl Outlet {
     fn send(
         &self,
         py: Python<'_>,
-        data: Memory,
+        data: CallerMemory,
         dtype: &str,
         shape: Vec<usize>,
         ticket: usize,
@@ -113,7 +113,7 @@ impl Outlet {
     fn post(
         &self,
         owner: Py<PyAny>,
-        data: Memory,
+        data: CallerMemory,
         dtype: &str,
         shape: Vec<usize>,
         ticket: usize,
@@ -219,7 +219,7 @@ impl Inlet {
     fn recv(
         &self,
         py: Python<'_>,
-        mut data: Memory,
+        mut data: CallerMemory,
         dtype: &str,
         shape: Vec<usize>,
         stream: Option<&DeviceStream>,

@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 use crate::{
     device::seconds,
     error::{Result, invalid},
-    group::memory::Memory,
+    group::memory::CallerMemory,
     lock,
     process::Local,
     wait::TICK,
@@ -27,7 +27,7 @@ pub(crate) fn key(tag: i64) -> String {
     format!("\0tag {tag}")
 }
 
-pub(crate) fn spec(data: Memory) -> Result<TensorSpec> {
+pub(crate) fn spec(data: CallerMemory) -> Result<TensorSpec> {
     Ok(TensorSpec::new(DType::U8, &[data.len])?)
 }
 
@@ -35,7 +35,7 @@ pub(crate) fn send(
     sender: &Sender,
     spec: &TensorSpec,
     owner: Py<PyAny>,
-    data: Memory,
+    data: CallerMemory,
     stream: Option<&Stream>,
 ) -> Transfer {
     match stream {
@@ -47,7 +47,7 @@ pub(crate) fn send(
 pub(crate) fn receive(
     receiver: &Receiver,
     owner: Py<PyAny>,
-    data: Memory,
+    data: CallerMemory,
     stream: Option<&Stream>,
 ) -> Transfer {
     match stream {

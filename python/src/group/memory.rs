@@ -36,12 +36,12 @@ pub(crate) fn stream_of(stream: Option<&DeviceStream>) -> Result<Option<&Stream>
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Memory {
+pub(crate) struct CallerMemory {
     address: usize,
     pub(crate) len: usize,
 }
 
-impl FromPyObject<'_, '_> for Memory {
+impl FromPyObject<'_, '_> for CallerMemory {
     type Error = PyErr;
 
     fn extract(memory: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
@@ -53,7 +53,7 @@ impl FromPyObject<'_, '_> for Memory {
     }
 }
 
-impl Memory {
+impl CallerMemory {
     /// Every call that has an input and an output asks first.
     pub(crate) fn check_apart(self, other: Self) -> Result<()> {
         let start = self.address.max(other.address);
@@ -101,13 +101,13 @@ impl Memory {
 
 pub(crate) struct OnHost {
     /// Its address isn't null.
-    memory: Memory,
+    memory: CallerMemory,
     _owner: Py<PyAny>,
 }
 
 impl AsRef<[u8]> for OnHost {
     fn as_ref(&self) -> &[u8] {
-        let Memory { address, len } = self.memory;
+        let CallerMemory { address, len } = self.memory;
         // SAFETY: the owner keeps the range.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) }
     }
@@ -115,14 +115,14 @@ impl AsRef<[u8]> for OnHost {
 
 impl AsMut<[u8]> for OnHost {
     fn as_mut(&mut self) -> &mut [u8] {
-        let Memory { address, len } = self.memory;
+        let CallerMemory { address, len } = self.memory;
         // SAFETY: the owner keeps the range, and PyTorch's rule is to leave it alone meanwhile.
         unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), len) }
     }
 }
 
 pub(crate) struct OnDevice {
-    memory: Memory,
+    memory: CallerMemory,
     device: Device,
     _owner: Option<Py<PyAny>>,
 }

@@ -20,7 +20,7 @@ use crate::{
     device::{Place, seconds},
     dtype,
     error::{Failure, Result, invalid},
-    group::memory::{DeviceStream, Memory, stream_of},
+    group::memory::{CallerMemory, DeviceStream, stream_of},
     group::rendezvous::PythonStore,
     group::signals::blocking,
     lock,
@@ -35,9 +35,9 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 #[pyclass(frozen, module = "memlane._native")]
-pub(crate) struct Group(Local<Shared>);
+pub(crate) struct Group(Local<GroupState>);
 
-struct Shared {
+struct GroupState {
     /// Held for the whole of a collective. `None` once closed.
     group: Mutex<Option<local_coll::Group>>,
     /// Never held while anything waits.
@@ -106,7 +106,7 @@ impl Group {
         };
         let group = join().inspect_err(|_| store.close(py))?;
         let peers = (0..size).map(|peer| Ok((group.sender("", peer)?, group.receiver("", peer)?)));
-        Ok(Self(Local::new(Shared {
+        Ok(Self(Local::new(GroupState {
             state: Mutex::new(State {
                 peers: peers.collect::<Result<_>>()?,
                 timeout,
@@ -136,7 +136,7 @@ impl Group {
     fn all_reduce(
         &self,
         py: Python<'_>,
-        mut data: Memory,
+        mut data: CallerMemory,
         dtype: &str,
         op: &str,
         stream: Option<&DeviceStream>,
@@ -154,7 +154,7 @@ impl Group {
     fn reduce(
         &self,
         py: Python<'_>,
-        mut data: Memory,
+        mut data: CallerMemory,
         dtype: &str,
         op: &str,
         root: usize,
@@ -173,8 +173,8 @@ impl Group {
     fn reduce_scatter(
         &self,
         py: Python<'_>,
-        input: Memory,
-        mut output: Memory,
+        input: CallerMemory,
+        mut output: CallerMemory,
         dtype: &str,
         op: &str,
         stream: Option<&DeviceStream>,
@@ -197,7 +197,7 @@ impl Group {
     fn broadcast(
         &self,
         py: Python<'_>,
-        mut data: Memory,
+        mut data: CallerMemory,
         root: usize,
         stream: Option<&DeviceStream>,
     ) -> Result<()> {
@@ -213,8 +213,8 @@ impl Group {
     fn gather(
         &self,
         py: Python<'_>,
-        input: Memory,
-        mut output: Memory,
+        input: CallerMemory,
+        mut output: CallerMemory,
         root: usize,
         stream: Option<&DeviceStream>,
     ) -> Result<()> {
@@ -233,8 +233,8 @@ impl Group {
     fn scatter(
         &self,
         py: Python<'_>,
-        input: Memory,
-        mut output: Memory,
+        input: CallerMemory,
+        mut output: CallerMemory,
         root: usize,
         stream: Option<&DeviceStream>,
     ) -> Result<()> {
@@ -254,8 +254,8 @@ impl Group {
     fn all_gather(
         &self,
         py: Python<'_>,
-        input: Memory,
-        mut output: Memory,
+        input: CallerMemory,
+        mut output: CallerMemory,
         counts: Vec<usize>,
         stream: Option<&DeviceStream>,
     ) -> Result<()> {
@@ -284,8 +284,8 @@ impl Group {
     fn all_to_all(
         &self,
         py: Python<'_>,
-        input: Memory,
-        mut output: Memory,
+        input: CallerMemory,
+        mut output: CallerMemory,
         sent: Vec<usize>,
         received: Vec<usize>,
         stream: Option<&DeviceStream>,
@@ -309,7 +309,7 @@ impl Group {
     fn send(
         &self,
         owner: Py<PyAny>,
-        data: Memory,
+        data: CallerMemory,
         peer: usize,
         tag: i64,
         stream: Option<&DeviceStream>,
@@ -321,7 +321,7 @@ impl Group {
     fn recv(
         &self,
         owner: Py<PyAny>,
-        data: Memory,
+        data: CallerMemory,
         peer: usize,
         tag: i64,
         stream: Option<&DeviceStream>,

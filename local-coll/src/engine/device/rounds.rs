@@ -62,16 +62,16 @@ impl<'a> Rounds<'a> {
     }
 
     /// The part of a half that each rank gets, where they all get one.
-    fn lane_len(&self) -> usize {
+    fn part_len(&self) -> usize {
         self.blocks.half_len() / self.link.size() / ALIGNMENT * ALIGNMENT
     }
 
     pub(super) fn carry(&mut self, plan: &Move<'a, '_>) -> Result<()> {
         let Move { longest, common, outgoing, incoming, .. } = *plan;
         let (rank, size, blocks) = (self.link.rank, self.link.size(), self.blocks);
-        let (width, lane) = match common {
+        let (width, part_index) = match common {
             Some(_) => (blocks.half_len(), 0),
-            None => (self.lane_len(), rank),
+            None => (self.part_len(), rank),
         };
         for round in 0..longest.div_ceil(width) {
             let own = blocks.half(rank, round);
@@ -87,7 +87,7 @@ impl<'a> Rounds<'a> {
             self.work.copy((0..size).map(|from| {
                 let piece = match from == rank {
                     true => outgoing(rank).nth(round, width),
-                    false => blocks.half(from, round).nth(lane, width).readable(),
+                    false => blocks.half(from, round).nth(part_index, width).readable(),
                 };
                 (incoming(from).nth(round, width), piece)
             }))?;
@@ -117,7 +117,7 @@ impl<'a> Rounds<'a> {
         input: Readable<'a>,
         output: Writable<'a>,
     ) -> Result<()> {
-        let (rank, size, width) = (self.link.rank, self.link.size(), self.lane_len());
+        let (rank, size, width) = (self.link.rank, self.link.size(), self.part_len());
         for round in 0..output.len().div_ceil(width) {
             let own = self.blocks.half(rank, round);
             let piece = |to| input.nth(to, output.len()).nth(round, width);

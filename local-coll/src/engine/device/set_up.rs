@@ -14,12 +14,12 @@ pub(in crate::engine) struct DeviceState {
     member: Arc<Member>,
     device: Device,
     /// `None` only while it is dropped.
-    held: Option<Held>,
+    held: Option<DeviceResources>,
     /// Whether every rank has a kernel to reduce exported blocks with.
     has_kernel: bool,
 }
 
-struct Held {
+struct DeviceResources {
     stream: Stream,
     exported: Option<Blocks>,
     /// Made by the first call that needs them.
@@ -50,7 +50,7 @@ impl DeviceState {
             }
             Ok((blocks, Ok(()))) => (Some(blocks), true),
         };
-        let held = Some(Held { stream, exported, shared: None });
+        let held = Some(DeviceResources { stream, exported, shared: None });
         Ok(Self { member, device: device.clone(), held, has_kernel })
     }
 
@@ -60,7 +60,8 @@ impl DeviceState {
 
     /// The group's own stream, and the blocks that this call goes through.
     pub(super) fn route(&mut self, link: &mut Link, call: Call) -> Result<(&Stream, &Blocks)> {
-        let Held { stream, exported, shared } = self.held.as_mut().expect("it isn't dropped");
+        let DeviceResources { stream, exported, shared } =
+            self.held.as_mut().expect("it isn't dropped");
         let blocks = match (exported, shared) {
             (Some(blocks), _) if self.has_kernel || !call.reduces() => blocks,
             (_, Some(blocks)) => blocks,

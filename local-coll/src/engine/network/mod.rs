@@ -155,7 +155,7 @@ impl Network {
     }
 
     /// The part of a round that each rank gets.
-    fn lane_len(&self) -> usize {
+    fn part_len(&self) -> usize {
         ROUND / self.fabric.size / ALIGNMENT * ALIGNMENT
     }
 

@@ -92,7 +92,7 @@ impl Network {
         let width = match call.kind {
             _ if !in_rounds => plan.longest.max(1),
             Kind::Broadcast => ROUND,
-            _ => self.lane_len(),
+            _ => self.part_len(),
         };
         for number in 0..plan.longest.div_ceil(width) {
             let pieces = match call.kind {

@@ -13,20 +13,20 @@ use device_backend::{Stream, StreamId};
 use super::fence::Fence;
 use super::range_set::RangeSet;
 
-/// How many fences a lane keeps apart, which bounds a look-up while its stream is stalled.
+/// How many fences are kept apart for one stream, which bounds a look-up while it is stalled.
 const MAX_FENCES: usize = 8;
 
-/// How many lanes may be added before all are fenced. A lane keeps its stream alive, and one whose
+/// How many streams may be added before all are fenced. A listed stream is kept alive, and one whose
 /// memory nobody wants would otherwise stay for ever.
 const SWEEP_EVERY: usize = 32;
 
-/// How many handles to its stream a lane keeps for new blocks.
+/// How many handles to a stream are kept for new blocks.
 const SPARE_HANDLES: usize = 64;
 
 pub(super) type Fences = Vec<Arc<Fence>>;
 
 /// The frees of one stream.
-pub(super) struct Lane {
+pub(super) struct StreamFrees {
     id: StreamId,
     stream: Stream,
     /// From dropped blocks. Passing one on spares two atomic operations.
@@ -37,7 +37,7 @@ pub(super) struct Lane {
     fenced: Vec<(Arc<Fence>, RangeSet)>,
 }
 
-impl Lane {
+impl StreamFrees {
     /// Takes a handle to its stream, unless it has enough.
     #[inline]
     pub(super) fn keep_handle(&mut self, handle: &mut Option<Stream>) {
@@ -68,78 +68,91 @@ impl Lane {
     }
 }
 
+/// The frees of all streams that may still be at work on them.
+///
 /// In the methods that take it, `own` is a stream whose work needs no waiting for.
 #[derive(Default)]
-pub(super) struct Lanes {
-    lanes: Vec<Lane>,
-    /// The fewest lanes that there have been since all were last fenced.
+pub(super) struct PendingFrees {
+    streams: Vec<StreamFrees>,
+    /// The fewest streams that there have been since all were last fenced.
     swept: usize,
 }
 
-impl Lanes {
+impl PendingFrees {
     /// Notes that the work queued on `stream` so far may touch `range`.
     #[inline]
-    pub(super) fn note_free(&mut self, stream: &Stream, range: Range<u64>) -> &mut Lane {
+    pub(super) fn note_free(&mut self, stream: &Stream, range: Range<u64>) -> &mut StreamFrees {
         let id = stream.id();
-        let index = self.lanes.iter().position(|lane| lane.id == id).unwrap_or_else(|| {
+        let index = self.streams.iter().position(|frees| frees.id == id).unwrap_or_else(|| {
             let (stream, unfenced) = (stream.clone(), RangeSet::default());
-            self.lanes.push(Lane { id, stream, spare: Vec::new(), unfenced, fenced: Vec::new() });
-            self.lanes.len() - 1
+            self.streams.push(StreamFrees {
+                id,
+                stream,
+                spare: Vec::new(),
+                unfenced,
+                fenced: Vec::new(),
+            });
+            self.streams.len() - 1
         });
-        self.lanes[index].unfenced.insert(range);
-        &mut self.lanes[index]
+        self.streams[index].unfenced.insert(range);
+        &mut self.streams[index]
     }
 
     /// A clone of `stream`.
     #[inline]
     pub(super) fn handle_to(&mut self, stream: &Stream) -> Stream {
-        let lane = self.lanes.iter_mut().find(|lane| lane.id == stream.id());
-        lane.and_then(|lane| lane.spare.pop()).unwrap_or_else(|| stream.clone())
+        let frees = self.streams.iter_mut().find(|frees| frees.id == stream.id());
+        frees.and_then(|frees| frees.spare.pop()).unwrap_or_else(|| stream.clone())
     }
 
     /// If queued work may touch `range`, the next address at which a quiet range could start.
     #[inline]
     pub(super) fn busy_until(&self, range: &Range<u64>, own: Option<StreamId>) -> Option<u64> {
         let mut until = None;
-        for lane in self.lanes.iter().filter(|lane| Some(lane.id) != own) {
-            until = until.max(lane.overlap_end(range));
+        for frees in self.streams.iter().filter(|frees| Some(frees.id) != own) {
+            until = until.max(frees.overlap_end(range));
         }
         until
     }
 
     /// The fences that stand between `range` and a new owner.
     pub(super) fn fence(&mut self, range: &Range<u64>, own: Option<StreamId>) -> Fences {
-        let others = self.lanes.iter_mut().filter(|lane| Some(lane.id) != own);
-        others.filter_map(|lane| lane.fence(range)).collect()
+        let others = self.streams.iter_mut().filter(|frees| Some(frees.id) != own);
+        others.filter_map(|frees| frees.fence(range)).collect()
     }
 
     /// Fences every free so far.
     pub(super) fn fence_all(&mut self) -> Fences {
-        self.swept = self.lanes.len();
+        self.swept = self.streams.len();
         self.fence(&(0..u64::MAX), None)
     }
 
     #[inline]
     pub(super) fn sweep_is_due(&self) -> bool {
-        self.lanes.len() >= self.swept + SWEEP_EVERY
+        self.streams.len() >= self.swept + SWEEP_EVERY
     }
 
     /// Every fence that hasn't been retired.
     pub(super) fn outstanding(&self) -> Fences {
-        self.lanes.iter().flat_map(|lane| &lane.fenced).map(|(fence, _)| fence.clone()).collect()
+        self.streams
+            .iter()
+            .flat_map(|frees| &frees.fenced)
+            .map(|(fence, _)| fence.clone())
+            .collect()
     }
 
-    /// Forgets what lies behind fences that have passed, and returns the lanes that this empties.
+    /// Forgets what lies behind fences that have passed, and returns the streams left with nothing.
     #[must_use = "a stream's last handle calls the driver, so drop these outside the lock"]
-    pub(super) fn retire(&mut self) -> Vec<Lane> {
-        for lane in &mut self.lanes {
-            if let Some(last) = lane.fenced.iter().rposition(|(fence, _)| fence.has_passed()) {
-                lane.fenced.drain(..=last);
+    pub(super) fn retire(&mut self) -> Vec<StreamFrees> {
+        for frees in &mut self.streams {
+            if let Some(last) = frees.fenced.iter().rposition(|(fence, _)| fence.has_passed()) {
+                frees.fenced.drain(..=last);
             }
         }
-        let is_idle = |lane: &mut Lane| lane.unfenced.is_empty() && lane.fenced.is_empty();
-        let idle = self.lanes.extract_if(.., is_idle).collect();
-        self.swept = self.swept.min(self.lanes.len());
+        let is_idle =
+            |frees: &mut StreamFrees| frees.unfenced.is_empty() && frees.fenced.is_empty();
+        let idle = self.streams.extract_if(.., is_idle).collect();
+        self.swept = self.swept.min(self.streams.len());
         idle
     }
 }

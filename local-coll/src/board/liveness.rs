@@ -39,7 +39,7 @@ struct RobustList {
 }
 
 #[derive(Debug)]
-pub(crate) struct Keeper {
+pub(crate) struct Liveness {
     board: Board,
     is_leaving: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -47,7 +47,7 @@ pub(crate) struct Keeper {
     _list: Mapping,
 }
 
-impl Keeper {
+impl Liveness {
     /// Returns once the peers can see that the rank has come.
     pub(crate) fn start(board: &Board) -> Result<Self> {
         let rank = board.rank();
@@ -81,11 +81,11 @@ impl Keeper {
             let _ = started.send(Ok(()));
             watch(&watched, &leaving);
         };
-        let thread = thread::Builder::new().name("memlane-keeper".into()).stack_size(128 << 10);
+        let thread = thread::Builder::new().name("memlane-alive".into()).stack_size(128 << 10);
         let thread = Some(thread.spawn(keep).map_err(failed("start a thread"))?);
-        let keeper = Self { board: board.clone(), is_leaving, thread, _list: list };
+        let liveness = Self { board: board.clone(), is_leaving, thread, _list: list };
         let started = start.recv().map_err(|_| DeviceError::Panicked)?;
-        started.map(|()| keeper).map_err(failed("register a robust futex"))
+        started.map(|()| liveness).map_err(failed("register a robust futex"))
     }
 }
 
@@ -107,7 +107,7 @@ fn watch(board: &Board, is_leaving: &AtomicBool) {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Liveness {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         if self.board.is_inherited() {

@@ -1,7 +1,7 @@
 //! One direction between two ranks on the network, which all their keys share.
 //!
 //! It has a communicator of its own, because launches on one run in turn: a receive that waits would
-//! hold up a send. Connecting and launching block, so a thread does them, one *errand* at a time.
+//! hold up a send. Connecting and launching block, so a thread does them, one job at a time.
 
 use std::{
     sync::{
@@ -38,21 +38,21 @@ impl Drop for Uplink {
     }
 }
 
-type Errand = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Debug)]
-pub(super) struct Lane {
-    errands: mpsc::Sender<Errand>,
+pub(super) struct Connection {
+    jobs: mpsc::Sender<Job>,
     bell: Arc<AtomicU32>,
-    /// The thread's while an errand is under way.
-    end: Arc<Mutex<Option<LaneEnd>>>,
+    /// The thread's while a job is under way.
+    end: Arc<Mutex<Option<ConnectionEnd>>>,
     under_way: Option<Pending<()>>,
     is_abandoned: Arc<AtomicBool>,
 }
 
-/// What an errand works with.
+/// What a job works with.
 #[derive(Debug)]
-pub(super) struct LaneEnd {
+pub(super) struct ConnectionEnd {
     pub(super) wire: Wire,
     pub(super) fabric: Arc<Fabric>,
     pub(super) rank_there: usize,
@@ -60,69 +60,69 @@ pub(super) struct LaneEnd {
     pub(super) handshakes: u64,
 }
 
-impl Lane {
+impl Connection {
     /// Starts to connect.
     pub(super) fn open(uplink: &Uplink, name: &Name, is_sender: bool) -> Result<Self> {
-        let (errands, inbox) = mpsc::channel::<Errand>();
-        let thread = thread::Builder::new().name("memlane-lane".into());
-        let serve = move || freeing_later(|| inbox.into_iter().for_each(|errand| errand()));
+        let (jobs, inbox) = mpsc::channel::<Job>();
+        let thread = thread::Builder::new().name("memlane-network".into());
+        let serve = move || freeing_later(|| inbox.into_iter().for_each(|job| job()));
         thread.spawn(serve).map_err(failed("start a thread"))?;
         let (bell, peer) = (uplink.bell.clone(), name.peer);
         let (end, is_abandoned) = Default::default();
-        let mut lane = Self { errands, bell, end, under_way: None, is_abandoned };
-        let (fabric, is_abandoned) = (uplink.fabric.clone(), lane.is_abandoned.clone());
-        lane.start_with(move |end| {
-            LaneEnd::connect(&fabric, peer, is_sender, is_abandoned, end)
+        let mut connection = Self { jobs, bell, end, under_way: None, is_abandoned };
+        let (fabric, is_abandoned) = (uplink.fabric.clone(), connection.is_abandoned.clone());
+        connection.start_with(move |end| {
+            ConnectionEnd::connect(&fabric, peer, is_sender, is_abandoned, end)
                 .map_err(|error| fabric.fail(error))
         });
-        Ok(lane)
+        Ok(connection)
     }
 
-    /// Nobody waits for the errand until the next [`is_free`](Self::is_free), so the peer may leave.
+    /// Nobody waits for the job until the next [`is_free`](Self::is_free), so the peer may leave.
     pub(super) fn abandon(&self) {
         self.is_abandoned.store(true, SeqCst);
     }
 
-    /// Whether the last errand has ended.
+    /// Whether the last job has ended.
     pub(super) fn is_free(&mut self) -> Result<bool> {
         self.is_abandoned.store(false, SeqCst);
-        if self.under_way.as_ref().is_some_and(|errand| !errand.is_done()) {
+        if self.under_way.as_ref().is_some_and(|job| !job.is_done()) {
             return Ok(false);
         }
         self.settle().map(|()| true)
     }
 
-    /// Waits for the last errand, which is brief once the fabric has failed.
+    /// Waits for the last job, which is brief once the fabric has failed.
     pub(super) fn settle(&mut self) -> Result<()> {
         self.under_way.take().map_or(Ok(()), Pending::wait)
     }
 
-    /// For a lane that is [free](Self::is_free).
-    pub(super) fn with<R>(&mut self, look: impl FnOnce(&mut LaneEnd) -> R) -> Result<R> {
+    /// For a connection that is [free](Self::is_free).
+    pub(super) fn with<R>(&mut self, look: impl FnOnce(&mut ConnectionEnd) -> R) -> Result<R> {
         Ok(look(lock(&self.end).as_mut().ok_or(DeviceError::Aborted)?))
     }
 
-    /// For a lane that is [free](Self::is_free). An error ends the fabric.
+    /// For a connection that is [free](Self::is_free). An error ends the fabric.
     pub(super) fn start(
         &mut self,
-        errand: impl FnOnce(&mut LaneEnd) -> Result<()> + Send + 'static,
+        job: impl FnOnce(&mut ConnectionEnd) -> Result<()> + Send + 'static,
     ) {
         self.start_with(|end| {
             let end = end.as_mut().ok_or(DeviceError::Aborted)?;
-            errand(end).map_err(|error| end.fabric.fail(error))
+            job(end).map_err(|error| end.fabric.fail(error))
         });
     }
 
     fn start_with(
         &mut self,
-        errand: impl FnOnce(&mut Option<LaneEnd>) -> Result<()> + Send + 'static,
+        job: impl FnOnce(&mut Option<ConnectionEnd>) -> Result<()> + Send + 'static,
     ) {
         let ((under_way, completer), end, bell) =
             (Pending::channel(), self.end.clone(), self.bell.clone());
         self.under_way = Some(under_way);
         // If the thread has gone, the completer is dropped, which is an error.
-        let _ = self.errands.send(Box::new(move || {
-            let result = errand(&mut lock(&end));
+        let _ = self.jobs.send(Box::new(move || {
+            let result = job(&mut lock(&end));
             drop(end);
             completer.complete(result);
             Doorbell(&bell).ring_if(WAITER);
@@ -130,14 +130,14 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for Connection {
     /// Lets the wire close here and not on the thread, which the process's exit might outrun.
     fn drop(&mut self) {
-        let _ = self.under_way.as_ref().map(|errand| errand.wait_timeout(Duration::from_secs(2)));
+        let _ = self.under_way.as_ref().map(|job| job.wait_timeout(Duration::from_secs(2)));
     }
 }
 
-impl LaneEnd {
+impl ConnectionEnd {
     /// The id is made only once both ends are there, since an unused one is never freed.
     fn connect(
         fabric: &Arc<Fabric>,

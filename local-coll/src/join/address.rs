@@ -18,7 +18,7 @@ use super::socket::Socket;
 use crate::{Error, MAX_RANKS, Result, error::failed, names::digest};
 
 #[derive(Debug)]
-pub(super) struct Place {
+pub(super) struct GroupAddress {
     name: String,
     /// Stands for the user, the directory and the name, in abstract names.
     key: String,
@@ -53,7 +53,7 @@ impl Drop for Listener<'_> {
     }
 }
 
-impl Place {
+impl GroupAddress {
     pub(super) fn new(name: &str, dir: Option<&Path>) -> Result<Self> {
         let (digest, user) = (digest(name), geteuid().as_raw());
         let Some(dir) = dir else {
@@ -81,7 +81,7 @@ impl Place {
     }
 
     /// The name of the sign that a rank of a formed group holds.
-    pub(super) fn seat(&self, size: usize, rank: usize) -> String {
+    pub(super) fn rank_sign(&self, size: usize, rank: usize) -> String {
         format!("{}/{size}/{rank}", self.key)
     }
 
