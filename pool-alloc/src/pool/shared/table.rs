@@ -200,7 +200,7 @@ mod tests {
             let Ok(handle) = BlockHandle::from_bytes(bytes) else { return false };
             assert_eq!(handle.to_bytes(), bytes);
             let view = match resolver.resolve(handle) {
-                Err(Error::Stale { .. }) => return false,
+                Err(Error::Stale { .. }) if !live.contains(&handle) => return true,
                 other => other.unwrap(),
             };
             assert!(live.contains(&handle), "{handle:?} is none of {live:?}");
