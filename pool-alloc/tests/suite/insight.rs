@@ -123,6 +123,8 @@ fn a_traces_text_may_come_from_a_spreadsheet_but_must_make_sense() -> Outcome {
         "\u{feff}start,end,bytes\r\n0,2,7\r\n\r\n2,3,9\r\n,,\r\n",
         "\"Start\";\"End\";\"Bytes\"\r\"0\"; 2;7\r2;3;9;",
         "name,bytes,start,end\n\"a, b\",7,0,2\nc,9,2,3",
+        "start,end,bytes,note\n0,2,7,\"two\nlines\"\n2,3,9,5\" disk",
+        "sep=;\nRun 7, warm\n\nstart; \"end\";bytes\n0.0;2.0;7.0\n2;3;9",
     ] {
         assert_eq!(saved.parse::<Trace>()?, plain, "{saved:?}");
     }
@@ -133,6 +135,10 @@ fn a_traces_text_may_come_from_a_spreadsheet_but_must_make_sense() -> Outcome {
         ("start,end,bytes\n1,2", "bytes is \"\""),
         ("start,end,bytes\n1,2,1,024", "it has 4 cells"),
         ("start,end,bytes\n1,2,1.2E+10", "not a whole number"),
+        ("start,end,bytes\n1,2,1.000", "not a whole number"),
+        ("start,end,bytes\r\n\r\n1,2,3\r\nx,2,3", "line 4 of the trace: start is"),
+        ("title\rstart,end\r1,2", "line 2 of the trace: the header"),
+        ("start,end,bytes,note\n1,2,3,\"a\n4,5,6,b\n", "line 2 of the trace: a quote is never"),
     ] {
         let error = text.parse::<Trace>().unwrap_err();
         assert!(error.to_string().contains(says), "{error}");
