@@ -76,7 +76,9 @@ mod worker;
 pub use api::{
     buffer::{Buffer, BufferId, PinGuard},
     builder::StoreBuilder,
-    lease::{HostReadLease, HostWriteLease, LeaseSet, ReadLease, WriteLease, WriteLeaseSet},
+    lease::{
+        HostReadLease, HostWriteLease, LeaseSet, Member, ReadLease, WriteLease, WriteLeaseSet,
+    },
     plan::Plan,
     spans::Transfer,
     stable::{BufferBuilder, Sleep},

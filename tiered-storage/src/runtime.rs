@@ -1,44 +1,68 @@
-//! What a store's handles, leases and batches share, and the one way to the scheduler.
+//! The scheduler's lock, and the threads and streams that carry out what it decides.
 
 use std::{
     mem,
-    ops::Range,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, Weak},
+    time::Instant,
 };
 
 use device_backend::{
-    Birth, Completer, Device, DeviceMemory, PinnedMemory, Stream, in_host_function,
+    Completer, Device, Stream, in_host_function,
+    process::{Birth, contain},
 };
 
 use crate::{
     Buffer, BufferId, Error, Pending, Result,
+    copy::address_of,
     file::Disk,
-    scheduler::{Ask, Effect, Grant, Reply, Scheduler, Via},
+    scheduler::{Batch, Clock, Command, Effect, Grant, Mover, Reply, Scheduler, Via},
+    space::slabs::Memory,
     state::Goal,
-    transfer::run::Mover,
+    transfer::run::Streams,
     worker::Worker,
 };
 
 /// Every lease and every batch holds this, so the memory outlives whatever can touch it.
 pub(crate) struct Runtime {
     pub(crate) device: Device,
-    pub(crate) scheduler: Mutex<Scheduler>,
-    pub(crate) mover: Mover,
+    pub(crate) streams: Streams,
     pub(crate) disk: Disk,
+    /// It keeps the memory of the device's and the host's slabs.
+    pub(crate) scheduler: Mutex<Scheduler>,
     pub(crate) worker: Worker,
-    pub(crate) memory: (DeviceMemory, PinnedMemory),
+    /// Pinning takes long, so it has a thread of its own if the host tier can grow.
+    pub(crate) pinner: Option<Worker>,
+    pub(crate) host_budget: u64,
     pub(crate) birth: Birth,
 }
 
-impl Runtime {
-    pub(crate) fn host_budget(&self) -> u64 {
-        self.host_range().len() as u64
-    }
+pub(crate) struct SystemClock;
 
-    /// The addresses of the host tier.
-    pub(crate) fn host_range(&self) -> Range<usize> {
-        let start = self.memory.1.host_ptr().addr();
-        start..start + device_backend::HostBuffer::len(&self.memory.1)
+impl Clock for SystemClock {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+}
+
+impl Mover for Weak<Runtime> {
+    fn launch_early(&self, batch: Batch) {
+        // The scheduler runs only under a handle to the store, so the upgrade succeeds.
+        if let Some(runtime) = self.upgrade() {
+            runtime.clone().worker.run(move || runtime.launch(batch));
+        }
+    }
+}
+
+/// Pins a slab for the host tier.
+pub(crate) fn pin_slab(device: &Device, len: u64) -> Result<Memory> {
+    let pinned = device.pinned(usize::try_from(len).unwrap_or(usize::MAX))?;
+    Ok(Memory { base: address_of(pinned.host_ptr()), owner: Box::new(pinned) })
+}
+
+impl Runtime {
+    /// The thread that pins and unpins, in the order in which it is asked to.
+    pub(crate) fn pinner(&self) -> &Worker {
+        self.pinner.as_ref().unwrap_or(&self.worker)
     }
 
     /// Doesn't run the scheduler. A change that may give it work goes through
@@ -92,13 +116,13 @@ impl Runtime {
     fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
         // Jobs first: the links shouldn't idle behind a waker.
         effects.sort_by_key(|effect| match effect {
-            Effect::Launch(_) | Effect::Alarm(_) => 0,
+            Effect::Launch(_) | Effect::Alarm(_) | Effect::Unpin(_) | Effect::Pin(..) => 0,
             Effect::CatchUp => 2,
             _ => 1,
         });
         for effect in effects {
             // One user's panicking waker or destructor must not strand the others' leases.
-            device_backend::contain(|| match effect {
+            contain(|| match effect {
                 Effect::Launch(batch) => self.launch(batch),
                 Effect::Alarm(at) => self.worker.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
@@ -117,6 +141,15 @@ impl Runtime {
                     let this = self.clone();
                     self.worker.run(move || this.unmap_retired());
                 }
+                Effect::Pin(slab, len) => {
+                    let this = self.clone();
+                    self.pinner().run(move || {
+                        let pinned = contain(|| pin_slab(&this.device, len));
+                        let pinned = pinned.unwrap_or(Err(device_backend::Error::Panicked.into()));
+                        this.update(|scheduler| scheduler.slab_pinned(slab, pinned));
+                    });
+                }
+                Effect::Unpin(slabs) => self.pinner().run(move || drop(slabs)),
                 Effect::Drop(value) => drop(value),
             });
         }
@@ -130,15 +163,27 @@ impl Runtime {
         stream: Option<&Stream>,
         finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
-        let checked =
-            stream.map_or(Ok(()), |stream| self.check_device(stream.device(), "the stream"));
-        let buffers = match checked.and_then(|()| self.ids(buffers)) {
+        match stream.map(|stream| self.check_device(stream.device(), "the stream")) {
+            Some(Err(error)) => Pending::ready(Err(error)),
+            _ => self.submit(goal, buffers, stream.cloned().map(Via::Stream), finish),
+        }
+    }
+
+    /// [`request`](Self::request), with moves that something else of the caller's takes part in.
+    pub(crate) fn submit<'a, T: Send + 'static>(
+        self: &Arc<Self>,
+        goal: Goal,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        via: Option<Via>,
+        finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let buffers = match self.ids(buffers) {
             Ok(buffers) => buffers,
             Err(error) => return Pending::ready(Err(error)),
         };
         let (pending, reply) = reply_with(finish);
-        let ask = Ask { goal, buffers, via: stream.cloned().map(Via::Stream), reply };
-        self.update(|scheduler| scheduler.submit(ask));
+        let command = Command { goal, buffers, via, reply };
+        self.update(|scheduler| scheduler.submit(command));
         pending
     }
 

@@ -1,4 +1,4 @@
-//! The store's own thread, for alarms and for slow work that no caller should be held up by.
+//! A thread of the store's, for alarms and for slow work that no caller should be held up by.
 
 use std::{
     cmp::Reverse,
@@ -14,7 +14,7 @@ use crate::Result;
 pub(crate) struct Worker(mpsc::Sender<Message>);
 
 /// The other end of a [`Worker`], until its thread is started.
-pub(crate) struct Inbox(mpsc::Receiver<Message>);
+pub(crate) struct Tasks(mpsc::Receiver<Message>);
 
 enum Message {
     Task(Box<dyn FnOnce() + Send>),
@@ -22,9 +22,9 @@ enum Message {
 }
 
 impl Worker {
-    pub(crate) fn new() -> (Self, Inbox) {
+    pub(crate) fn new() -> (Self, Tasks) {
         let (sender, receiver) = mpsc::channel();
-        (Self(sender), Inbox(receiver))
+        (Self(sender), Tasks(receiver))
     }
 
     /// Tasks run one at a time, in order.
@@ -38,8 +38,8 @@ impl Worker {
     }
 }
 
-impl Inbox {
-    pub(crate) fn start(self, on_alarm: impl Fn() + Send + 'static) -> Result<()> {
+impl Tasks {
+    pub(crate) fn start(self, name: &str, on_alarm: impl Fn() + Send + 'static) -> Result<()> {
         let body = move || {
             let mut alarms = BinaryHeap::<Reverse<Instant>>::new();
             loop {
@@ -61,7 +61,7 @@ impl Inbox {
                 }
             }
         };
-        let thread = thread::Builder::new().name("memlane-store".into()).spawn(body);
+        let thread = thread::Builder::new().name(name.into()).spawn(body);
         thread.map(drop).map_err(|error| crate::Error::io("start a thread for", "the store", error))
     }
 }

@@ -50,7 +50,11 @@ pub(crate) fn demo(mut arguments: Arguments) -> Result {
     match &mut launch.bundle {
         Some(bundle) => bundle.add(bundle::BIN, CLI, &demo),
         None => {
-            return tool::exec(&demo, &words("demo", &arguments), launch.settings(Place::Checkout)?);
+            return tool::exec(
+                &demo,
+                &words("demo", &arguments),
+                launch.settings(Place::Checkout)?,
+            );
         }
     }
     launch.write(BUNDLED_DEMO, &arguments)

@@ -1,6 +1,7 @@
 //! The lower layer: best fit, split and merge over plain numbers.
 
 mod best_fit;
+mod neighbours;
 mod reshaping;
 mod spans;
 
@@ -216,12 +217,7 @@ impl Ranges {
             }
             let (start, end) = (self.spans[id].offset, self.spans[id].end());
             if let Some(offset) = place(start..end, len).filter(|&offset| offset <= end - len) {
-                if offset > start {
-                    self.reshape(id, offset..end);
-                    let skipped = self.spans.insert_before(id, start, offset - start);
-                    self.holes.insert(&mut self.spans, skipped);
-                }
-                return Some(self.take(id, len));
+                return Some(self.take_at(id, offset, len));
             }
             id = self.holes.next(&self.spans, id);
         }
@@ -315,6 +311,17 @@ impl Ranges {
         };
         self.used += len;
         Extent::new(offset, len, span, self.owner)
+    }
+
+    /// Allocates `len` of a hole from `offset` on.
+    fn take_at(&mut self, hole: Id, offset: u64, len: u64) -> Extent {
+        let (start, end) = (self.spans[hole].offset, self.spans[hole].end());
+        if offset > start {
+            self.reshape(hole, offset..end);
+            let skipped = self.spans.insert_before(hole, start, offset - start);
+            self.holes.insert(&mut self.spans, skipped);
+        }
+        self.take(hole, len)
     }
 
     /// Turns an allocated span into a hole, or into part of a neighbouring one.

@@ -8,14 +8,6 @@ use std::ops::Range;
 use super::spans::NONE;
 use super::{Extent, Ranges};
 
-impl Extent {
-    /// A small number that no other live extent has. It is zero for an empty allocation.
-    #[inline]
-    pub(crate) fn index(&self) -> usize {
-        self.span() as usize
-    }
-}
-
 impl Ranges {
     /// Cuts off and returns the part of `extent` below `at`.
     pub(crate) fn split(&mut self, extent: &mut Extent, at: u64) -> Extent {

@@ -7,16 +7,20 @@ use std::{
     time::Duration,
 };
 
-use device_backend::{Birth, Device};
+use device_backend::{Device, process::Birth};
 
 use crate::{
     Error, Policy, Result, Store, Tier,
-    copy::{Bases, HostPtr},
     file::{Disk, DiskConfig},
     policy::{Guarded, ReuseDistance},
-    runtime::Runtime,
-    scheduler::{Area, Scheduler, Settings, footprint},
-    transfer::run::Mover,
+    runtime::{Runtime, SystemClock, pin_slab},
+    scheduler::{Scheduler, Settings, Spaces},
+    space::{
+        footprint,
+        slabs::{Memory, Slabs},
+        stable::Pages,
+    },
+    transfer::run::Streams,
     worker::Worker,
 };
 
@@ -29,6 +33,7 @@ pub struct StoreBuilder {
     device_budget: u64,
     stable_budget: u64,
     host_budget: u64,
+    host_reserved: u64,
     /// By tier.
     policies: [Option<MakePolicy>; 3],
     look_ahead: Option<u64>,
@@ -43,6 +48,7 @@ impl StoreBuilder {
             device_budget: 0,
             stable_budget: 0,
             host_budget: 0,
+            host_reserved: 0,
             policies: Default::default(),
             look_ahead: None,
             lease_timeout: Duration::from_secs(10),
@@ -68,9 +74,20 @@ impl StoreBuilder {
         self
     }
 
-    /// The pinned host memory that the store reserves, and never exceeds. The default is none.
+    /// The most pinned host memory that buffers take. The default is none.
+    ///
+    /// It is pinned as it is needed, on a thread of the store's, and kept until [`Store::trim`].
+    /// If the host has less, the store spills sooner, or fails the request that needed it.
     pub fn host_budget(mut self, bytes: u64) -> Self {
         self.host_budget = bytes;
+        self
+    }
+
+    /// How much of the host budget is pinned at build time, and kept. The default is none.
+    ///
+    /// Pinning is ten times slower than a copy, so this spares the first moves their wait.
+    pub fn host_reserved(mut self, bytes: u64) -> Self {
+        self.host_reserved = bytes;
         self
     }
 
@@ -89,8 +106,8 @@ impl StoreBuilder {
         self
     }
 
-    /// How many bytes of a plan's order are loaded ahead of their use, up to half of the device
-    /// and stable budgets. The default is 128 MiB, or a quarter of them if that is less.
+    /// How many bytes of a plan's order are loaded ahead of their use, up to half of the budgets
+    /// of the tier that it is leased in. The default is 128 MiB, or a quarter of them if that is less.
     ///
     /// More hides longer stalls, and leaves less room for buffers to stay from pass to pass.
     pub fn look_ahead(mut self, bytes: u64) -> Self {
@@ -156,11 +173,11 @@ impl StoreBuilder {
         self
     }
 
-    /// Reserves the budgets and the ring, and tries the spill directories out.
+    /// Reserves the device budget, and tries the spill directories out.
     ///
     /// # Errors
     ///
-    /// [`Error::Device`] if a budget or the ring can't be allocated, [`Error::Io`] if a spill
+    /// [`Error::Device`] if that or the reserved host memory can't be had, [`Error::Io`] if a spill
     /// directory can't be used, and [`Error::Invalid`] for a setting that can't.
     pub fn build(self) -> Result<Store> {
         if self.policies[Tier::File as usize].is_some() {
@@ -169,19 +186,28 @@ impl StoreBuilder {
             ));
         }
         let device = self.device;
-        let [on_device, on_host] = [self.device_budget, self.host_budget].map(footprint);
+        // No machine has this much, and sums of budgets then can't overflow.
+        let [on_device, stable, on_host] =
+            [footprint(self.device_budget), self.stable_budget, footprint(self.host_budget)];
+        let (stable, on_host) = (stable.min(1 << 60), on_host.min(1 << 60));
+        let reserved = footprint(self.host_reserved).min(on_host);
         // The directories first: they are the quickest to fail.
         let disk = Disk::start(&device, self.disk)?;
-        let memory = (device.alloc(in_memory(on_device))?, device.pinned(in_memory(on_host))?);
+        let memory = device.alloc(in_memory(on_device))?;
+        let memory = Memory { base: memory.ptr().addr(), owner: Box::new(memory) };
+        let pinned = (reserved > 0).then(|| pin_slab(&device, reserved)).transpose()?;
+        let spaces = Spaces {
+            device: Slabs::new(on_device, Some((on_device, memory))),
+            stable: Pages::new(stable),
+            host: Slabs::new(on_host, pinned.map(|it| (reserved, it))),
+        };
 
-        // No device has this much, and sums of budgets then can't overflow.
-        let stable = self.stable_budget.min(1 << 60);
-        let look_ahead = self.look_ahead.unwrap_or(((on_device + stable) / 4).min(128 << 20));
+        let look_ahead =
+            |budget: u64| self.look_ahead.unwrap_or((budget / 4).min(128 << 20)).min(budget / 2);
         let settings = Settings {
-            bases: Bases { device: memory.0.ptr(), host: HostPtr(memory.1.host_ptr()) },
             can_spill: disk.can_spill(),
-            direct: disk.direct.clone(),
-            look_ahead: look_ahead.min((on_device + stable) / 2),
+            direct: Some(disk.direct.clone()),
+            look_ahead: [on_device + stable, on_host].map(look_ahead),
             lease_timeout: self.lease_timeout,
         };
         let policy = |tier: Tier, budget| -> Box<dyn Policy> {
@@ -190,26 +216,24 @@ impl StoreBuilder {
                 None => Box::new(ReuseDistance::new(budget)),
             }
         };
-        let areas = [
-            Area::of_extents(on_device, policy(Tier::Device, on_device)),
-            Area::of_pages(stable, policy(Tier::Device, stable)),
-            Area::of_extents(on_host, policy(Tier::Host, on_host)),
+        let policies = [
+            policy(Tier::Device, on_device),
+            policy(Tier::Device, stable),
+            policy(Tier::Host, on_host),
         ];
-        let ((worker, inbox), mover) = (Worker::new(), Mover::new(&device)?);
+        let ((worker, tasks), streams) = (Worker::new(), Streams::new(&device)?);
+        let (pinner, pins) = (reserved < on_host).then(Worker::new).unzip();
+        pins.map(|it| it.start("memlane-pin", || ())).transpose()?;
         let runtime = Arc::new_cyclic(|weak: &Weak<Runtime>| {
-            let weak = weak.clone();
-            // The scheduler runs only under a handle to the store, so the upgrade succeeds.
-            let hand_over = move |batch| {
-                if let Some(runtime) = weak.upgrade() {
-                    runtime.clone().worker.run(move || runtime.launch(batch));
-                }
-            };
-            let scheduler = Mutex::new(Scheduler::new(settings, areas, Box::new(hand_over)));
-            Runtime { device, scheduler, mover, disk, worker, memory, birth: Birth::now() }
+            let (clock, mover) = (Box::new(SystemClock), Box::new(weak.clone()));
+            let scheduler = Mutex::new(Scheduler::new(settings, spaces, policies, clock, mover));
+            let (host_budget, birth) = (on_host, Birth::now());
+            Runtime { device, streams, disk, scheduler, worker, pinner, host_budget, birth }
         });
 
         let weak = Arc::downgrade(&runtime);
-        inbox.start(move || _ = weak.upgrade().map(|runtime| runtime.update(Scheduler::expire)))?;
+        let expire = move || _ = weak.upgrade().map(|runtime| runtime.update(Scheduler::expire));
+        tasks.start("memlane-store", expire)?;
         Ok(Store::new(runtime))
     }
 }

@@ -2,19 +2,20 @@
 
 use std::{
     fmt,
+    marker::PhantomData,
     ops::{Deref, DerefMut},
     slice,
     sync::Arc,
 };
 
 use device_backend::{
-    Address, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
+    Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
     in_host_function,
 };
 
 use crate::{
     Buffer, BufferId, Pending, Result, Tier,
-    copy::Place,
+    copy::Extent,
     runtime::Runtime,
     scheduler::Grant,
     state::{Access, Goal},
@@ -24,7 +25,7 @@ use crate::{
 struct Held {
     runtime: Arc<Runtime>,
     buffers: Vec<BufferId>,
-    places: Vec<(Place, usize)>,
+    extents: Vec<Extent>,
     access: Access,
     /// `None` on the host.
     stream: Option<Stream>,
@@ -50,8 +51,8 @@ impl Held {
             goal,
             buffers,
             None,
-            move |runtime, Grant { buffers, places, after, arrivals }| {
-                let held = Self { runtime: runtime.clone(), buffers, places, access, stream };
+            move |runtime, Grant { buffers, extents, after, arrivals, .. }| {
+                let held = Self { runtime: runtime.clone(), buffers, extents, access, stream };
                 if let Some(stream) = &held.stream {
                     after.iter().try_for_each(|event| stream.wait_event(event))?;
                     for outcome in arrivals.iter().filter_map(|arrival| arrival.outcome()) {
@@ -64,27 +65,24 @@ impl Held {
     }
 
     fn device_span(&self, index: usize) -> Option<(DevicePtr, usize)> {
-        match self.places.get(index)? {
-            &(Place::Device(ptr), len) => Some((ptr, len)),
-            _ => None,
-        }
+        self.extents.get(index).map(|it| (it.device_ptr(), it.len))
     }
 
     /// The one buffer of a single lease.
-    fn only(&self) -> (Address, usize) {
-        let (place, len) = &self.places[0];
-        (place.address().expect("leases are on memory"), *len)
+    fn only(&self) -> Extent {
+        self.extents[0]
     }
 
-    fn device_ptr(&self) -> DevicePtr {
-        self.device_span(0).expect("a device lease has one buffer").0
-    }
-
-    fn host_ptr(&self) -> *mut u8 {
-        match self.only().0 {
-            Address::Host(ptr) => ptr,
-            Address::Device(_) => unreachable!("a host lease is on the host"),
-        }
+    /// The same leases, each of which ends by itself.
+    fn split(mut self) -> impl Iterator<Item = Self> {
+        let buffers = std::mem::take(&mut self.buffers).into_iter().enumerate();
+        buffers.map(move |(index, id)| Self {
+            runtime: self.runtime.clone(),
+            buffers: vec![id],
+            extents: vec![self.extents[index]],
+            access: self.access,
+            stream: self.stream.clone(),
+        })
     }
 
     fn order_on(&self, other: &Stream) -> device_backend::Result<()> {
@@ -100,9 +98,12 @@ impl Drop for Held {
         if self.runtime.leak_if_inherited() {
             return std::mem::forget(self.stream.take());
         }
+        if self.buffers.is_empty() {
+            return;
+        }
         let (buffers, access) = (std::mem::take(&mut self.buffers), self.access);
         match self.stream.take() {
-            None => self.runtime.update(|it| it.leases_dropped(&buffers, Tier::Host, access, None)),
+            None => self.runtime.update(|it| it.leases_ended(&buffers, Tier::Host, access, true)),
             Some(stream) if in_host_function() => {
                 let runtime = self.runtime.clone();
                 self.runtime.worker.run(move || end_on_stream(&runtime, buffers, access, &stream));
@@ -122,10 +123,7 @@ pub(crate) fn end_on_stream(
     let fence = stream.record();
     if fence.is_done() {
         let ok = fence.wait().is_ok();
-        return runtime.update(|scheduler| {
-            scheduler.leases_dropped(&buffers, Tier::Device, access, None);
-            scheduler.leases_passed(&buffers, access, &fence, ok);
-        });
+        return runtime.update(|it| it.leases_ended(&buffers, Tier::Device, access, ok));
     }
     // Only noted for now: the callback must be queued before any waker can block.
     runtime.lock().leases_dropped(&buffers, Tier::Device, access, Some(&fence));
@@ -156,12 +154,12 @@ macro_rules! device_lease {
         impl $name {
             /// The first byte's address, aligned to at least 256 bytes unless the memory was lent.
             pub fn ptr(&self) -> DevicePtr {
-                self.0.device_ptr()
+                self.0.only().device_ptr()
             }
 
             /// The length in bytes.
             pub fn len(&self) -> usize {
-                self.0.only().1
+                self.0.only().len
             }
 
             /// Whether the length is zero.
@@ -216,18 +214,18 @@ macro_rules! host_lease {
 
             fn deref(&self) -> &[u8] {
                 // SAFETY: the lease keeps the memory, and only its own `&mut` can write to it.
-                unsafe { slice::from_raw_parts(self.0.host_ptr(), self.0.only().1) }
+                unsafe { slice::from_raw_parts(self.0.only().host_ptr(), self.0.only().len) }
             }
         }
 
         // SAFETY: as in `deref`.
         unsafe impl HostBuffer for $name {
             fn as_ptr(&self) -> *const u8 {
-                self.0.host_ptr()
+                self.0.only().host_ptr()
             }
 
             fn len(&self) -> usize {
-                self.0.only().1
+                self.0.only().len
             }
         }
     };
@@ -246,7 +244,7 @@ host_lease! {
 impl DerefMut for HostWriteLease {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: a write lease excludes every other lease and every move.
-        unsafe { slice::from_raw_parts_mut(self.0.host_ptr(), self.0.only().1) }
+        unsafe { slice::from_raw_parts_mut(self.0.only().host_ptr(), self.0.only().len) }
     }
 }
 
@@ -254,7 +252,7 @@ impl DerefMut for HostWriteLease {
 unsafe impl HostBufferMut for HostWriteLease {}
 
 macro_rules! lease_set {
-    ($(#[$doc:meta])* $name:ident, $access:expr) => {
+    ($(#[$doc:meta])* $name:ident of $single:ident, $access:expr) => {
         $(#[$doc])*
         #[derive(Debug)]
         pub struct $name(Held);
@@ -270,7 +268,7 @@ macro_rules! lease_set {
 
             /// How many buffers were named.
             pub fn len(&self) -> usize {
-                self.0.places.len()
+                self.0.extents.len()
             }
 
             /// Whether none was.
@@ -287,19 +285,74 @@ macro_rules! lease_set {
             pub fn iter(&self) -> impl Iterator<Item = (DevicePtr, usize)> {
                 (0..self.len()).filter_map(|index| self.0.device_span(index))
             }
+
+            /// The buffer that was named at `index`, for a blocking copy or collective to read.
+            pub fn get(&self, index: usize) -> Option<Member<'_, &Self>> {
+                Member::of(&self.0, index)
+            }
+
+            /// A lease of its own for each buffer, in the order in which they were named. Unlike a
+            /// [`Member`], it can be handed to a call that doesn't block.
+            pub fn into_leases(self) -> Vec<$single> {
+                self.0.split().map($single).collect()
+            }
         }
     };
 }
 
 lease_set! {
     /// Keeps several buffers on the device for reading, as a [`ReadLease`] on each would.
-    LeaseSet, Access::Read
+    LeaseSet of ReadLease, Access::Read
 }
 
 lease_set! {
     /// Keeps several buffers on the device for its holder alone, as a [`WriteLease`] on each would.
-    WriteLeaseSet, Access::Write
+    WriteLeaseSet of WriteLease, Access::Write
 }
+
+impl WriteLeaseSet {
+    /// The buffer that was named at `index`, for a blocking copy or collective to write.
+    pub fn get_mut(&mut self, index: usize) -> Option<Member<'_, &mut Self>> {
+        Member::of(&self.0, index)
+    }
+}
+
+/// One buffer of a set of leases. `Set` is the borrow that it came from, and says whether it can be
+/// written.
+#[derive(Debug)]
+pub struct Member<'a, Set> {
+    held: &'a Held,
+    extent: Extent,
+    set: PhantomData<Set>,
+}
+
+impl<'a, Set> Member<'a, Set> {
+    fn of(held: &'a Held, index: usize) -> Option<Self> {
+        Some(Self { held, extent: *held.extents.get(index)?, set: PhantomData })
+    }
+}
+
+// SAFETY: as for a single lease, which the borrowed set stands for.
+unsafe impl<Set> DeviceBuffer for Member<'_, Set> {
+    fn device(&self) -> &Device {
+        &self.held.runtime.device
+    }
+
+    fn ptr(&self) -> DevicePtr {
+        self.extent.device_ptr()
+    }
+
+    fn len(&self) -> usize {
+        self.extent.len
+    }
+
+    fn order_on(&self, stream: &Stream) -> device_backend::Result<()> {
+        self.held.order_on(stream)
+    }
+}
+
+// SAFETY: the set's write leases exclude all else, and it is borrowed exclusively.
+unsafe impl DeviceBufferMut for Member<'_, &mut WriteLeaseSet> {}
 
 /// # Leases
 ///

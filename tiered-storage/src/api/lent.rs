@@ -10,7 +10,7 @@ use crate::{
     Buffer, Error, Result, Store, Tier,
     api::lease::end_on_stream,
     checkpoint::open_regular,
-    copy::{HostPtr, Place},
+    copy::{BufferCopy, Space, address_of},
     home::expand_home,
     scheduler::Origin,
     state::Access,
@@ -19,7 +19,7 @@ use crate::{
 /// The caller's memory, and the value that keeps it valid.
 pub(crate) struct Lent {
     pub(crate) tier: Tier,
-    pub(crate) place: Place,
+    pub(crate) copy: BufferCopy,
     pub(crate) writable: bool,
     /// Taken only by `drop`.
     owner: Option<Box<dyn Send>>,
@@ -103,8 +103,9 @@ impl Store {
         memory: impl HostBuffer + Send + 'static,
         writable: bool,
     ) -> Result<Buffer> {
-        let (place, len) = (Place::Host(HostPtr(memory.as_ptr().cast_mut())), memory.len());
-        let lent = Lent { tier: Tier::Host, place, writable, owner: Some(Box::new(memory)) };
+        let len = memory.len();
+        let copy = BufferCopy::in_one_piece(Space::LentHost, address_of(memory.as_ptr()), len);
+        let lent = Lent { tier: Tier::Host, copy, writable, owner: Some(Box::new(memory)) };
         self.add_buffer(len, None, Origin::Memory(Box::new(lent)))
     }
 
@@ -118,8 +119,9 @@ impl Store {
         self.runtime().check_device(stream.device(), "the stream")?;
         self.runtime().check_device(memory.device(), "the memory")?;
         memory.order_on(stream)?;
-        let (place, len) = (Place::Device(memory.ptr()), memory.len());
-        let lent = Lent { tier: Tier::Device, place, writable, owner: Some(Box::new(memory)) };
+        let len = memory.len();
+        let copy = BufferCopy::in_one_piece(Space::LentDevice, memory.ptr().addr(), len);
+        let lent = Lent { tier: Tier::Device, copy, writable, owner: Some(Box::new(memory)) };
         let buffer = self.add_buffer(len, None, Origin::Memory(Box::new(lent)))?;
         end_on_stream(self.runtime(), vec![buffer.id()], Access::Write, stream);
         Ok(buffer)

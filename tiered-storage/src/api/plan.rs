@@ -1,30 +1,94 @@
-//! A declared order of use.
+//! An order of use, declared or learned.
 
 use std::{fmt, sync::Arc};
 
-use crate::{Buffer, Result, Store, runtime::Runtime, scheduler::PlanId, scheduler::order::Order};
+use crate::{
+    Buffer, Result, Store,
+    runtime::Runtime,
+    scheduler::{PlanId, Use},
+};
 
-/// An order of use, which drives prefetch and eviction while it lives. It keeps its buffers alive.
+/// An order of use, which drives prefetch and eviction while it lives.
+///
+/// The store loads up to its [`look_ahead`](crate::StoreBuilder::look_ahead) ahead of the last lease,
+/// into the tier that the buffers are leased in, and evicts what is needed latest. Several plans may
+/// be alive at once.
+///
+/// Leasing in another order costs only speed, and little of that: a plan loads less far ahead each
+/// time that it is wrong, and further each time that it is right.
 #[must_use = "the order is forgotten when the plan is dropped"]
 pub struct Plan {
     runtime: Arc<Runtime>,
-    /// `None` for an empty order.
+    /// `None` in a forked child.
     id: Option<PlanId>,
-    buffers: Vec<Buffer>,
+    declared: Vec<Buffer>,
 }
 
+/// # Plans
 impl Store {
-    /// Declares the order in which buffers will be leased, pass after pass.
-    ///
-    /// The store loads up to its [`look_ahead`](crate::StoreBuilder::look_ahead) ahead of the last
-    /// lease, and evicts what is needed latest. A buffer may be named several times. Leasing in
-    /// another order costs only speed, and several plans may be alive at once.
+    /// Declares the order in which buffers will be leased, pass after pass. A buffer may be named
+    /// several times. The plan keeps its buffers alive.
     pub fn schedule<'a>(&self, order: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        let buffers: Vec<_> = order.into_iter().cloned().collect();
-        let ids = self.runtime().ids(&buffers)?;
-        let uses: Vec<_> = ids.into_iter().zip(buffers.iter().map(Buffer::len)).collect();
-        let id = Order::new(&uses).map(|order| self.runtime().update(|it| it.add_plan(order)));
-        Ok(Plan { runtime: self.runtime().clone(), id, buffers })
+        self.plan(order, false)
+    }
+
+    /// A plan that learns: the order of the store's leases in one pass plans the next.
+    ///
+    /// A pass ends where its first two leases come again, unless you call [`Plan::end_pass`]. The
+    /// plan keeps no buffer alive.
+    ///
+    /// ```
+    /// # use tiered_storage::{Device, Store};
+    /// # let store = Store::builder(&Device::host()).host_budget(1 << 20).build()?;
+    /// # let layers = [store.buffer(512)?, store.buffer(512)?, store.buffer(512)?];
+    /// let _plan = store.learn();
+    /// for _step in 0..3 {
+    ///     for layer in &layers {
+    ///         layer.write_host()?[0] += 1;
+    ///     }
+    /// }
+    /// # Ok::<(), tiered_storage::Error>(())
+    /// ```
+    pub fn learn(&self) -> Plan {
+        let mut id = None;
+        self.runtime().update_if_ours(|scheduler| id = Some(scheduler.add_plan(&[], true)));
+        Plan { runtime: self.runtime().clone(), id, declared: Vec::new() }
+    }
+
+    /// [`learn`](Self::learn), with a guess that plans the first pass. The plan keeps those buffers
+    /// alive.
+    pub fn learn_from<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
+        self.plan(guess, true)
+    }
+
+    fn plan<'a>(&self, order: impl IntoIterator<Item = &'a Buffer>, learns: bool) -> Result<Plan> {
+        let declared: Vec<_> = order.into_iter().cloned().collect();
+        let ids = self.runtime().ids(&declared)?;
+        let step = |(id, buffer): (_, &Buffer)| Use { id, len: buffer.len(), tier: None };
+        let uses: Vec<_> = ids.into_iter().zip(&declared).map(step).collect();
+        let id = self.runtime().update(|scheduler| scheduler.add_plan(&uses, learns));
+        Ok(Plan { runtime: self.runtime().clone(), id: Some(id), declared })
+    }
+}
+
+impl Plan {
+    /// Says that a pass has ended, so that the next one's start is loaded. A plan that learns takes
+    /// that pass's order, and from now on leaves it to you to say where passes end.
+    pub fn end_pass(&self) {
+        self.next_pass(true);
+    }
+
+    /// Says that a pass begins. A plan that learns forgets the leases since the last one ended, such
+    /// as those of a pass that was interrupted.
+    pub fn begin_pass(&self) {
+        self.next_pass(false);
+    }
+
+    fn next_pass(&self, keeps_last: bool) {
+        let next = |scheduler: &mut crate::scheduler::Scheduler| {
+            self.id.into_iter().for_each(|id| scheduler.next_pass(id, keeps_last));
+        };
+        self.runtime.update_if_ours(next);
     }
 }
 
@@ -36,6 +100,6 @@ impl Drop for Plan {
 
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Plan").field("uses", &self.buffers.len()).finish()
+        f.debug_struct("Plan").field("declared", &self.declared.len()).finish()
     }
 }

@@ -6,15 +6,17 @@ use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, drop_later};
 
 use crate::{
     Buffer, BufferId, Error, Failed, Result, Store, Tier,
-    copy::Place,
+    copy::{BufferCopy, Space},
     file::{Memory, Urgency},
     runtime::{Runtime, reply_to},
-    scheduler::{Ask, Via, footprint},
+    scheduler::{Command, Via},
+    space::footprint,
     state::Goal,
-    transfer::borrow::Borrowed,
-    transfer::exchange::{Exchange, Spans},
-    transfer::run::{Direction, span_copies},
-    transfer::trace,
+    transfer::{
+        borrow::Borrowed,
+        exchange::{Exchange, Spans},
+        trace,
+    },
 };
 
 /// A copy that hands the caller's memory back when it ends, in success or failure.
@@ -48,20 +50,22 @@ impl Store {
             if let Some(id) = exchange.repeated() {
                 return exchange.fail(Error::Invalid(format!("{id} is named twice in one gather")));
             }
-            let ask = |(tier, buffers)| {
+            let command = |(tier, buffers)| {
                 let (via, exchange) = (Some(Via::Spans(exchange.clone())), exchange.clone());
                 let reply = reply_to(move |_, outcome| {
                     outcome.err().into_iter().for_each(|it| exchange.fail(it))
                 });
-                Ask { goal: Goal::Fill(tier), buffers, via, reply }
+                Command { goal: Goal::Fill(tier), buffers, via, reply }
             };
-            let asks: Vec<_> = batches(runtime, &named).into_iter().map(ask).collect();
-            runtime.update(|scheduler| asks.into_iter().for_each(|ask| scheduler.submit(ask)));
+            let commands: Vec<_> = batches(runtime, &named).into_iter().map(command).collect();
+            runtime.update(|scheduler| {
+                commands.into_iter().for_each(|command| scheduler.submit(command))
+            });
         })
     }
 
-    /// Copies the buffers into the spans, from whichever tier is fastest. The buffers stay as they
-    /// are.
+    /// Copies the buffers into the spans, from whichever tier is fastest. The buffers keep their
+    /// copies, and one that is read from disk again soon is given one on the host too.
     ///
     /// When the transfer has ended, work on any stream sees the bytes. If it fails, the spans hold
     /// unspecified bytes.
@@ -156,7 +160,7 @@ fn pair_up<D: DeviceBuffer>(
 
 /// Divides a gather into requests that each fit the host, and one for what never can.
 fn batches(runtime: &Runtime, named: &[Named]) -> Vec<(Tier, Vec<BufferId>)> {
-    let budget = runtime.host_budget();
+    let budget = runtime.host_budget;
     let (mut batches, mut too_large, mut held) = (Vec::<(_, Vec<_>)>::new(), Vec::new(), 0);
     for it in named {
         let room = footprint(it.len as u64);
@@ -187,15 +191,10 @@ impl Scatter {
     fn start(self: Arc<Self>, spans: &[Spans]) {
         let runtime = self.borrowed.runtime();
         for from in [Tier::File, Tier::Host, Tier::Device] {
-            let sources = || {
-                self.borrowed
-                    .places
-                    .iter()
-                    .zip(spans)
-                    .filter(move |((place, _), _)| place.tier() == from)
-            };
+            let sources =
+                || self.borrowed.copies.iter().zip(spans).filter(move |it| it.0.tier() == from);
             let (count, bytes) =
-                sources().fold((0, 0), |(count, bytes), ((_, len), _)| (count + 1, bytes + len));
+                sources().fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.0.stored_len));
             if count == 0 {
                 continue;
             }
@@ -209,8 +208,8 @@ impl Scatter {
                 }
             };
             if from == Tier::File {
-                let load = |((place, _), spans): (&(Place, _), &Spans)| match place {
-                    Place::File(copy) => Some((copy.clone(), Memory::Spans(spans.clone()))),
+                let load = |(copy, spans): (&BufferCopy, &Spans)| match &copy.space {
+                    Space::File(copy) => Some((copy.clone(), Memory::Spans(spans.clone()))),
                     _ => None,
                 };
                 // SAFETY: the pieces are exclusively the exchange's, which `done` holds.
@@ -222,11 +221,9 @@ impl Scatter {
                     )
                 };
             } else {
-                let copies =
-                    sources().filter_map(|((place, _), spans)| Some((place.address()?, spans)));
-                let copies =
-                    copies.flat_map(|(at, spans)| span_copies(at, spans, Direction::Scatter));
-                let stream = &runtime.mover.demand;
+                let targets: Vec<_> = sources().map(|it| BufferCopy::of_spans(it.1)).collect();
+                let copies = sources().map(|it| Some(it.0)).zip(&targets);
+                let stream = &runtime.streams.demand;
                 // SAFETY: as above, and `done` holds the borrow too.
                 let queued = unsafe { runtime.queue_copies(stream, copies) };
                 stream.after(|outcome| done(queued.and(outcome).map_err(Into::into)));

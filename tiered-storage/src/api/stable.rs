@@ -131,6 +131,6 @@ impl Store {
     /// If the driver or the budget has too little memory, or a load fails, those that it had loaded
     /// go back to sleep, and it can be tried again. It doesn't wait for leases on other buffers.
     pub fn wake<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Pending<()> {
-        self.runtime().request(Goal::Load, buffers, None, |_, _| Ok(()))
+        self.runtime().request(Goal::Load(Tier::Device), buffers, None, |_, _| Ok(()))
     }
 }

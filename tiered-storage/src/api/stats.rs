@@ -15,6 +15,7 @@ pub struct Stats {
     pub(crate) stalls: u64,
     pub(crate) stall_time: Duration,
     pub(crate) evictions: u64,
+    pub(crate) pinned: u64,
     pub(crate) ring_size: u64,
     pub(crate) fallbacks: Vec<Fallback>,
 }
@@ -36,6 +37,7 @@ impl Stats {
             stalls: 0,
             stall_time: Duration::ZERO,
             evictions: 0,
+            pinned: 0,
             ring_size: 0,
             fallbacks: Vec::new(),
         }
@@ -86,6 +88,11 @@ impl Stats {
     /// How many times a buffer was chosen to leave a tier, to make room.
     pub fn evictions(&self) -> u64 {
         self.evictions
+    }
+
+    /// The memory that is pinned for the host tier: what buffers use, and what is kept for the next.
+    pub fn pinned(&self) -> u64 {
+        self.pinned
     }
 
     /// The pinned memory that is kept for file transfers, besides the host budget.

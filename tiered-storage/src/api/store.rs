@@ -9,7 +9,7 @@ use crate::{
     api::stats::Usage,
     file::FileCopy,
     runtime::{Runtime, reply_with},
-    scheduler::Origin,
+    scheduler::{Origin, Scheduler, Via},
     state::Goal,
 };
 
@@ -131,6 +131,38 @@ impl Store {
         let (pending, reply) = reply_with(|_, _| Ok(()));
         self.0.update(|scheduler| scheduler.add_hint(&buffers, reply));
         pending
+    }
+
+    /// Gives back the pinned memory that no buffer uses. It resolves once the host has it, which
+    /// waits for the kernels that are running.
+    pub fn trim(&self) -> Pending<()> {
+        if let Err(error) = self.0.check_process() {
+            return Pending::ready(Err(error));
+        }
+        let ((pending, completer), slabs) = (Pending::channel(), self.0.update(Scheduler::trim));
+        self.0.pinner().run(move || {
+            drop(slabs);
+            completer.complete(Ok(()));
+        });
+        pending
+    }
+
+    /// Gives each buffer that has data a copy in `tier`, and keeps its other copies.
+    pub(crate) fn copy_to<'a>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        tier: Tier,
+    ) -> Pending<()> {
+        self.0.request(Goal::Load(tier), buffers, None, |_, _| Ok(()))
+    }
+
+    /// [`wake`](Self::wake) for stable buffers with no data, whose memory is left as the driver gives
+    /// it. No stream takes part, so it is safe while a graph is being captured.
+    pub(crate) fn wake_uninit<'a>(
+        &self,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Pending<()> {
+        self.0.submit(Goal::Load(Tier::Device), buffers, Some(Via::Nothing), |_, _| Ok(()))
     }
 
     /// What the store holds and has done. In a forked child, which has none of it, every figure is

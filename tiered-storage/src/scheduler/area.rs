@@ -1,17 +1,16 @@
-//! A budget of memory, and those who wait for room in it.
+//! The three budgets of memory, and those who wait for room in each.
 
 use std::collections::{BTreeSet, VecDeque};
-
-use pool_alloc::Ranges;
 
 use super::RequestId;
 use crate::{
     BufferId, Error, Tier,
     policy::{Journal, Policy},
+    space::{
+        slabs::{Shape, Slabs},
+        stable::Pages,
+    },
 };
-
-/// Blocks start at multiples of this, which suits both kernels and direct I/O.
-pub(crate) const ALIGNMENT: u64 = 512;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum AreaId {
@@ -41,16 +40,49 @@ impl AreaId {
     }
 }
 
-/// How a budget is divided.
-pub(super) enum Space {
-    /// One block of memory, in which each buffer needs a hole.
-    Extents(Box<Ranges>),
-    /// Pages that are mapped one by one, so that only their sum matters.
-    Pages { used: u64, capacity: u64 },
+/// How each budget is divided.
+pub(crate) struct Spaces {
+    pub(crate) device: Slabs,
+    pub(crate) stable: Pages,
+    pub(crate) host: Slabs,
 }
 
-pub(crate) struct Area {
-    pub(super) space: Space,
+impl Spaces {
+    /// `None` for stable buffers, whose pages are mapped one by one.
+    #[inline(always)]
+    pub(super) fn slabs(&self, area: AreaId) -> Option<&Slabs> {
+        match area {
+            AreaId::Device => Some(&self.device),
+            AreaId::Stable => None,
+            AreaId::Host => Some(&self.host),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn slabs_mut(&mut self, area: AreaId) -> Option<&mut Slabs> {
+        match area {
+            AreaId::Device => Some(&mut self.device),
+            AreaId::Stable => None,
+            AreaId::Host => Some(&mut self.host),
+        }
+    }
+
+    pub(super) fn budget(&self, area: AreaId) -> u64 {
+        self.slabs(area).map_or(self.stable.budget(), Slabs::budget)
+    }
+
+    pub(super) fn used(&self, area: AreaId) -> u64 {
+        self.slabs(area).map_or(self.stable.used(), Slabs::used)
+    }
+
+    /// The longest buffer of that shape that would get room now.
+    pub(super) fn longest(&self, area: AreaId, shape: Shape) -> u64 {
+        self.slabs(area).map_or(self.stable.budget() - self.stable.used(), |it| it.longest(shape))
+    }
+}
+
+/// What goes on in one budget.
+pub(super) struct Area {
     pub(super) journal: Journal,
     /// Room is given strictly in this order, so that large buffers don't starve.
     pub(super) line: VecDeque<Need>,
@@ -64,13 +96,14 @@ pub(crate) struct Area {
     pub(super) changed: bool,
 }
 
-/// An ask for room.
+/// Room that is waited for.
 #[derive(Clone, Copy)]
 pub(super) struct Need {
     pub(super) waiter: Waiter,
     /// `None` asks for one hole that holds all of a request's buffers.
     pub(super) buffer: Option<BufferId>,
     pub(super) len: u64,
+    pub(super) shape: Shape,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,45 +114,14 @@ pub(super) enum Waiter {
 }
 
 impl Area {
-    /// `capacity` is a multiple of [`ALIGNMENT`].
-    pub(crate) fn of_extents(capacity: u64, policy: Box<dyn Policy>) -> Self {
-        Self::new(Space::Extents(Box::new(Ranges::new(0..capacity))), policy)
-    }
-
-    pub(crate) fn of_pages(capacity: u64, policy: Box<dyn Policy>) -> Self {
-        Self::new(Space::Pages { used: 0, capacity }, policy)
-    }
-
-    fn new(space: Space, policy: Box<dyn Policy>) -> Self {
+    pub(super) fn new(policy: Box<dyn Policy>) -> Self {
         Self {
-            space,
             journal: Journal::new(policy),
             line: VecDeque::new(),
             leaving: BTreeSet::new(),
             moves: 0,
             refusal: None,
             changed: false,
-        }
-    }
-
-    pub(super) fn capacity(&self) -> u64 {
-        match &self.space {
-            Space::Extents(ranges) => ranges.capacity(),
-            Space::Pages { capacity, .. } => *capacity,
-        }
-    }
-
-    pub(super) fn used(&self) -> u64 {
-        match &self.space {
-            Space::Extents(ranges) => ranges.used(),
-            Space::Pages { used, .. } => *used,
-        }
-    }
-
-    pub(super) fn largest_hole(&self) -> u64 {
-        match &self.space {
-            Space::Extents(ranges) => ranges.largest_hole(),
-            Space::Pages { used, capacity } => capacity - used,
         }
     }
 
@@ -154,9 +156,4 @@ impl<T> std::ops::IndexMut<AreaId> for [T; AreaId::ALL.len()] {
     fn index_mut(&mut self, id: AreaId) -> &mut T {
         &mut self[id as usize]
     }
-}
-
-/// The room that `len` bytes take.
-pub(crate) fn footprint(len: u64) -> u64 {
-    len.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
 }

@@ -1,18 +1,22 @@
 //! Starting moves, gathering them into batches for the mover, and committing them.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::{collections::BTreeMap, mem, num::NonZeroU64, sync::Arc};
 
 use device_backend::{Event as StreamEvent, Reservation};
 
 use super::{
-    Ask, Effect, RequestId, Scheduler, Via,
-    area::{AreaId, footprint},
+    Command, Effect, Mover, RequestId, Scheduler, Via,
+    area::AreaId,
     victims::{Purpose, Search},
 };
 use crate::{
-    BufferId, Move, Result, Tier,
-    copy::Place,
+    BufferId, Error, Move, Result, Tier,
+    copy::{BufferCopy, Space},
     file::{FileCopy, Urgency},
+    space::{
+        footprint,
+        slabs::{Shape, SlabId},
+    },
     state::{Event, Goal},
     tier::Tiers,
     transfer::once::OnceResult,
@@ -38,7 +42,7 @@ pub(super) struct ArrivalId(NonZeroU64);
 pub(crate) struct Batch {
     pub(crate) from: Option<Tier>,
     pub(crate) to: Tier,
-    pub(crate) items: Vec<Item>,
+    pub(crate) items: Vec<BufferMove>,
     pub(crate) bytes: usize,
     pub(crate) urgency: Urgency,
     pub(crate) via: Option<Via>,
@@ -49,6 +53,8 @@ pub(crate) struct Batch {
     /// The mover opens and closes it, since a subscriber must not run under the lock.
     pub(crate) span: Option<tracing::Span>,
     arrival_id: Option<ArrivalId>,
+    /// Whether some of its host memory is still being pinned, and so has no address yet.
+    is_unpinned: bool,
     cause: Cause,
     word: &'static str,
 }
@@ -66,14 +72,13 @@ impl Batch {
 }
 
 /// One buffer's part in a batch. The memory is the batch's until it is handed back.
-pub(crate) struct Item {
+pub(crate) struct BufferMove {
     pub(crate) id: BufferId,
-    pub(crate) len: usize,
-    pub(crate) from: Option<Place>,
-    /// `None` for a file, where the mover finds the room.
-    pub(crate) to: Option<Place>,
+    /// `None` if the buffer gets its first bytes.
+    pub(crate) from: Option<BufferCopy>,
+    pub(crate) to: BufferCopy,
     /// A host copy to fill on the way.
-    pub(crate) through: Option<Place>,
+    pub(crate) through: Option<Box<BufferCopy>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,37 +94,126 @@ pub(super) struct Owner {
     cause: Cause,
     word: &'static str,
     urgent: bool,
+    /// Of the room that it takes on the host.
+    shape: Shape,
+    /// Whether a load from disk may leave a copy on the host.
+    caches: bool,
     via: Option<Via>,
 }
 
 impl Owner {
-    pub(super) fn of(id: RequestId, ask: &Ask) -> Self {
-        let word = match ask.goal {
+    pub(super) fn of(id: RequestId, command: &Command) -> Self {
+        let word = match command.goal {
             Goal::Lease(..) => "lease",
-            Goal::Load => "wake",
+            Goal::Load(Tier::Device) => "wake",
             Goal::Fill(_) => "gather",
             _ => "move",
         };
-        Self { cause: Cause::Request(id), word, urgent: ask.is_urgent(), via: ask.via.clone() }
+        Self {
+            cause: Cause::Request(id),
+            word,
+            urgent: command.is_urgent(),
+            shape: command.shape_in(AreaId::Host),
+            // What wakes from disk was put there to give the host's memory back.
+            caches: !command.is_wake(),
+            via: command.via.clone(),
+        }
     }
 
     pub(super) fn eviction(urgent: bool) -> Self {
-        Self { cause: Cause::Eviction, word: "eviction", urgent, via: None }
+        let (cause, shape) = (Cause::Eviction, Shape::Any);
+        Self { cause, word: "eviction", urgent, shape, caches: false, via: None }
     }
 
-    pub(super) fn prefetch(hint: Option<u64>) -> Self {
-        Self { cause: Cause::Prefetch(hint), word: "prefetch", urgent: false, via: None }
+    pub(super) fn prefetch(hint: Option<u64>, shape: Shape) -> Self {
+        let cause = Cause::Prefetch(hint);
+        Self { cause, word: "prefetch", urgent: false, shape, caches: true, via: None }
+    }
+}
+
+/// The batches that the mover hasn't been given yet.
+#[derive(Default)]
+pub(super) struct Batches {
+    /// Those that are still being gathered.
+    open: Vec<Batch>,
+    /// Those that wait for their host memory.
+    unpinned: Vec<Batch>,
+    /// Of the uploads in flight, and how many there have been.
+    arrivals: BTreeMap<ArrivalId, Arrival>,
+    uploads: u64,
+}
+
+impl Batches {
+    pub(super) fn arrival(&self, id: ArrivalId) -> Arrival {
+        self.arrivals[&id].clone()
+    }
+
+    /// Ends the gathering, and gives those that can start.
+    pub(super) fn close(&mut self) -> impl Iterator<Item = Batch> {
+        self.unpinned.extend(self.open.extract_if(.., |batch| batch.is_unpinned));
+        self.open.drain(..)
+    }
+
+    /// The open batch that takes a move of `len`.
+    #[inline(always)]
+    fn for_move(&mut self, it: Move, len: usize, owner: &Owner, mover: &dyn Mover) -> &mut Batch {
+        let takes = |batch: &Batch| {
+            (batch.from, batch.to, batch.cause) == (it.from(), it.to(), owner.cause)
+                && batch.urgency.is_demand() == owner.urgent
+                && batch.bytes + len <= BATCH_BYTES
+                && batch.items.len() < BATCH_ITEMS
+        };
+        // One request has at most three routes open.
+        let open = self.open.len();
+        let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open[at]));
+        let index = index.unwrap_or_else(|| self.add(it, owner, mover));
+        &mut self.open[index]
+    }
+
+    /// Returns its index among the open batches.
+    #[cold]
+    fn add(&mut self, it: Move, owner: &Owner, mover: &dyn Mover) -> usize {
+        let is_long =
+            |batch: &mut Batch| batch.arrival.is_some() && batch.items.len() >= WORTH_HANDING_OVER;
+        let full = self.open.pop_if(is_long);
+        // One long batch is usually followed by another.
+        let items = Vec::with_capacity(full.as_ref().map_or(1, |batch| batch.items.len()));
+        full.into_iter().for_each(|batch| mover.launch_early(batch));
+
+        let arrival = it.is_promised().then(|| Arc::new(OnceResult::new()));
+        let arrival_id = arrival.clone().map(|arrival| {
+            let id = ArrivalId(NonZeroU64::MIN.saturating_add(self.uploads));
+            self.uploads += 1;
+            self.arrivals.insert(id, arrival);
+            id
+        });
+        self.open.push(Batch {
+            from: it.from(),
+            to: it.to(),
+            items,
+            bytes: 0,
+            urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
+            via: owner.via.clone(),
+            arrival,
+            arrival_id,
+            is_unpinned: false,
+            pages: Vec::new(),
+            span: None,
+            cause: owner.cause,
+            word: owner.word,
+        });
+        self.open.len() - 1
     }
 }
 
 impl Scheduler {
-    /// Starts a move that the state machine asked for, if there is a hole for it.
+    /// Starts a move that the state machine asked for, if there is room for it.
     #[inline(always)]
     pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
-        if !self.take_room(id, it.to()) {
+        if !self.take_room(id, it.to(), owner.shape) {
             return false;
         }
-        let caches = it.passes_host() && !self.settings.direct.is_on() && self.take_cache_room(id);
+        let caches = it.passes_host() && owner.caches && self.take_cache_room(id);
         if caches {
             it = it.through_host();
         }
@@ -132,94 +226,101 @@ impl Scheduler {
                 self.areas[area].moves += 1;
             }
         }
-        let item = Item {
+
+        let (len, mut is_unpinned) = (self.entries[id].len, false);
+        let mut target = |tier| {
+            self.target_in(id, tier).unwrap_or_else(|| {
+                is_unpinned = true;
+                BufferCopy::in_pieces(Space::Host, [])
+            })
+        };
+        let item = BufferMove {
             id,
-            len: self.entries[id].len,
-            from: it.from().and_then(|from| self.place(id, from)),
-            to: self.place(id, it.to()),
-            through: if caches { self.place(id, Tier::Host) } else { None },
+            from: it.from().and_then(|from| self.copy_in(id, from)),
+            to: target(it.to()),
+            through: caches.then(|| Box::new(target(Tier::Host))),
         };
-        self.add_to_batch(item, it, owner);
-        true
-    }
-
-    /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
-    fn take_cache_room(&mut self, id: BufferId) -> bool {
-        let (entry, host) = (&self.entries[id], &self.areas[AreaId::Host]);
-        let len = footprint(entry.len as u64);
-        if !host.line.is_empty() || len > host.capacity() {
-            return false;
-        }
-        let search =
-            Search { area: AreaId::Host, purpose: Purpose::Cache, clean_only: true, robs: None };
-        // In a cycle, keeping what came first hits as often as any other choice, and costs least.
-        let may_evict = entry.plans == 0;
-        let found = self.take_room(id, Tier::Host)
-            || (may_evict && self.evict_for(&[len], search) && self.take_room(id, Tier::Host));
-        self.prefetcher.host_is_short |= !found;
-        found
-    }
-
-    #[inline(always)]
-    fn add_to_batch(&mut self, item: Item, it: Move, owner: &Owner) {
-        let takes = |batch: &Batch| {
-            (batch.from, batch.to, batch.cause) == (it.from(), it.to(), owner.cause)
-                && batch.urgency.is_demand() == owner.urgent
-                && batch.bytes + item.len <= BATCH_BYTES
-                && batch.items.len() < BATCH_ITEMS
-        };
-        // One request has at most three routes open.
-        let open = self.open_batches.len();
-        let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open_batches[at]));
-        let index = index.unwrap_or_else(|| self.open_batch(it, owner));
-        let batch = &mut self.open_batches[index];
+        let entry = &mut self.entries[id];
+        let batch = self.batches.for_move(it, len, owner, &*self.mover);
         if it.tiers().has(Tier::File) && !owner.urgent {
-            self.entries[item.id].urgency = Some(batch.urgency.clone());
+            entry.urgency = Some(batch.urgency.clone());
         }
-        if let Some(slot) = self.entries[item.id].slot.as_ref().filter(|_| it.to() == Tier::Device)
-        {
-            let page = self.pages.addresses(slot.page);
+        if let Some(slot) = entry.slot.as_ref().filter(|_| it.to() == Tier::Device) {
+            let page = self.spaces.stable.addresses(slot.page);
             if !batch.pages.last().is_some_and(|last| Arc::ptr_eq(last, page)) {
                 batch.pages.push(page.clone());
             }
         }
-        self.entries[item.id].arrival = batch.arrival_id;
-        batch.bytes += item.len;
+        entry.arrival = batch.arrival_id;
+        batch.is_unpinned |= is_unpinned;
+        batch.bytes += len;
         batch.items.push(item);
+        true
     }
 
-    /// Returns its index among the open batches.
-    #[cold]
-    fn open_batch(&mut self, it: Move, owner: &Owner) -> usize {
-        let is_long =
-            |batch: &mut Batch| batch.arrival.is_some() && batch.items.len() >= WORTH_HANDING_OVER;
-        let full = self.open_batches.pop_if(is_long);
-        // One long batch is usually followed by another.
-        let items = Vec::with_capacity(full.as_ref().map_or(1, |batch| batch.items.len()));
-        full.into_iter().for_each(&self.hand_over);
+    /// The copy that a move in flight makes in `tier`. `None` while its memory is being pinned.
+    #[inline(always)]
+    fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
+        let entry = &self.entries[id];
+        match entry.next_room.as_ref().filter(|_| tier == Tier::Host) {
+            Some(room) => self.copy_of(room, AreaId::Host, entry.len),
+            None => self.copy_in(id, tier),
+        }
+    }
 
-        let arrival = it.is_promised().then(|| Arc::new(OnceResult::new()));
-        let arrival_id = arrival.clone().map(|arrival| {
-            let id = ArrivalId(NonZeroU64::MIN.saturating_add(self.uploads));
-            self.uploads += 1;
-            self.arrivals.insert(id, arrival);
-            id
-        });
-        self.open_batches.push(Batch {
-            from: it.from(),
-            to: it.to(),
-            items,
-            bytes: 0,
-            urgency: if owner.urgent { Urgency::demand() } else { Urgency::background() },
-            via: owner.via.clone(),
-            arrival,
-            arrival_id,
-            pages: Vec::new(),
-            span: None,
-            cause: owner.cause,
-            word: owner.word,
-        });
-        self.open_batches.len() - 1
+    /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
+    fn take_cache_room(&mut self, id: BufferId) -> bool {
+        let (entry, area, shape) = (&self.entries[id], AreaId::Host, Shape::Any);
+        let len = footprint(entry.len as u64);
+        if self.settings.direct.as_ref().is_some_and(|it| it.is_on())
+            || !self.areas[area].line.is_empty()
+            || len > self.spaces.budget(area)
+        {
+            return false;
+        }
+        let search =
+            Search { area, purpose: Purpose::Cache, shape, clean_only: true, preempts: None };
+        // In a cycle, keeping what came first hits as often as any other choice, and costs least.
+        let may_evict = !entry.is_planned;
+        let found = self.take_room(id, Tier::Host, shape)
+            || (may_evict
+                && self.evict_for(&[len], search)
+                && self.take_room(id, Tier::Host, shape));
+        self.prefetcher.host_is_short |= !found;
+        found
+    }
+
+    /// Launches the batches whose host memory is all there now.
+    pub(super) fn launch_pinned(&mut self) {
+        for mut batch in mem::take(&mut self.batches.unpinned) {
+            let fill_in = |item: &mut BufferMove| {
+                let copy = item.through.as_deref_mut().unwrap_or(&mut item.to);
+                if copy.tier() == Tier::Host && copy.extents.is_empty() {
+                    *copy = self.target_in(item.id, Tier::Host)?;
+                }
+                Some(())
+            };
+            match batch.items.iter_mut().try_for_each(fill_in) {
+                Some(()) => self.effects.push(Effect::Launch(batch)),
+                None => self.batches.unpinned.push(batch),
+            }
+        }
+    }
+
+    /// Ends the batches that wait for a slab which can't be had. Their owners try again.
+    pub(super) fn abandon_batches_in(&mut self, slab: SlabId, error: &Error) {
+        let is_in_slab = |item: &BufferMove| {
+            let entry = &self.entries[item.id];
+            let room = entry.next_room.as_deref().unwrap_or(&entry.rooms[Tier::Host as usize]);
+            room.iter().any(|extent| SlabId::of(extent.offset()) == slab)
+        };
+        let needs_it = |batch: &mut Batch| batch.items.iter().any(is_in_slab);
+        for mut batch in self.batches.unpinned.extract_if(.., needs_it).collect::<Vec<_>>() {
+            let count = self.commit(&mut batch, None).len();
+            if let Cause::Prefetch(hint) = batch.cause {
+                self.prefetch_ended(hint, count, batch.bytes, Some(error.clone()));
+            }
+        }
     }
 
     /// An upload's copies couldn't all be queued, so no further lease may count on it.
@@ -232,36 +333,8 @@ impl Scheduler {
 
     /// Nothing touches the batch's memory any more. A batch to a file brings a copy for each item.
     pub(crate) fn batch_ended(&mut self, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
-        batch.arrival_id.and_then(|id| self.arrivals.remove(&id));
-        let (mut copies, error) = match outcome {
-            Ok(copies) => (copies.into_iter(), None),
-            Err(error) => (Vec::new().into_iter(), Some(error)),
-        };
-        let cached: usize =
-            batch.items.iter().filter(|it| it.through.is_some()).map(|it| it.len).sum();
-        // Their file copies go too, so that an extent is free by the time its move is reported.
-        let ids: Vec<_> = batch.items.drain(..).map(|item| item.id).collect();
-        for (index, &id) in ids.iter().enumerate() {
-            self.entries.prefetch(&ids, index);
-            let entry = &mut self.entries[id];
-            (entry.arrival, entry.urgency) = (None, None);
-            if let Some(copy) = copies.next() {
-                entry.file = Some(copy);
-            }
-            let tiers = entry.state.moving().map_or(Tiers::NONE, |it| it.tiers());
-            for tier in [Tier::Device, Tier::Host] {
-                if let Some(area) = entry.area(tier).filter(|_| tiers.has(tier)) {
-                    self.areas[area].moves -= 1;
-                    self.areas[area].changed = true;
-                }
-            }
-            self.step(id, if error.is_none() { Event::Finished } else { Event::Failed });
-        }
-        self.changed.extend(ids.iter().rev());
-        if let (None, Some(from)) = (&error, batch.source()) {
-            self.stats.moved[from as usize][batch.to as usize] += batch.bytes as u64;
-            self.stats.moved[from as usize][Tier::Host as usize] += cached as u64;
-        }
+        let error = outcome.as_ref().err().cloned();
+        let ids = self.commit(&mut batch, outcome.ok());
         match (batch.cause, error) {
             (Cause::Prefetch(hint), error) => {
                 self.prefetch_ended(hint, ids.len(), batch.bytes, error)
@@ -276,6 +349,41 @@ impl Scheduler {
             }
             (_, None) => {}
         }
-        self.effects.extend(batch.via.map(|via| Effect::Drop(Box::new(via))));
+    }
+
+    /// Ends each move, as a success if there is a list of file copies. Returns the buffers.
+    fn commit(&mut self, batch: &mut Batch, copies: Option<Vec<FileCopy>>) -> Vec<BufferId> {
+        batch.arrival_id.and_then(|id| self.batches.arrivals.remove(&id));
+        let (has_moved, mut copies) = (copies.is_some(), copies.into_iter().flatten());
+        if let Some(from) = batch.source().filter(|_| has_moved) {
+            let cached = batch.items.iter().filter_map(|it| it.through.as_ref());
+            self.count_moved(from, Tier::Host, cached.map(|it| it.stored_len).sum());
+            self.count_moved(from, batch.to, batch.bytes);
+        }
+        // Their file copies go too, so that an extent is free by the time its move is reported.
+        let ids: Vec<_> = batch.items.drain(..).map(|item| item.id).collect();
+        let is_within_host = (batch.from, batch.to) == (Some(Tier::Host), Tier::Host);
+        for (index, &id) in ids.iter().enumerate() {
+            self.entries.prefetch(&ids, index);
+            let entry = &mut self.entries[id];
+            (entry.arrival, entry.urgency) = (None, None);
+            if let Some(copy) = copies.next() {
+                entry.file = Some(copy);
+            }
+            let tiers = entry.state.moving().map_or(Tiers::NONE, |it| it.tiers());
+            for tier in [Tier::Device, Tier::Host] {
+                if let Some(area) = entry.area(tier).filter(|_| tiers.has(tier)) {
+                    self.areas[area].moves -= 1;
+                    self.areas[area].changed = true;
+                }
+            }
+            if is_within_host {
+                self.end_relocation(id, has_moved);
+            }
+            self.step(id, if has_moved { Event::Finished } else { Event::Failed });
+        }
+        self.changed.extend(ids.iter().rev());
+        self.effects.extend(batch.via.take().map(|via| Effect::Drop(Box::new(via))));
+        ids
     }
 }

@@ -53,17 +53,17 @@ impl Scheduler {
     /// Gives a new buffer of at most half a page an address, if a shared page has one left.
     pub(crate) fn place_in_old_page(&mut self, id: BufferId) -> bool {
         let entry = &mut self.entries[id];
-        entry.slot = self.pages.share(entry.len).map(Box::new);
+        entry.slot = self.spaces.stable.share(entry.len).map(Box::new);
         entry.slot.is_some()
     }
 
     pub(crate) fn place_in_new_page(&mut self, id: BufferId, page: Reservation, runtime: bool) {
         let entry = &mut self.entries[id];
-        entry.slot = Some(Box::new(self.pages.add(page, entry.len, runtime)));
+        entry.slot = Some(Box::new(self.spaces.stable.add(page, entry.len, runtime)));
     }
 
     pub(crate) fn stable_budget(&self) -> u64 {
-        self.areas[AreaId::Stable].capacity()
+        self.spaces.budget(AreaId::Stable)
     }
 
     pub(crate) fn stable_ptr(&self, id: BufferId) -> Option<DevicePtr> {
@@ -96,7 +96,12 @@ impl Scheduler {
             swap(&mut a.rooms, &mut b.rooms);
             swap(&mut a.file, &mut b.file);
             swap(&mut a.lent, &mut b.lent);
-            (a.prefetched, b.prefetched) = (false, false);
+            (a.prefetched, b.prefetched) = (Tiers::NONE, Tiers::NONE);
+        }
+        for id in ids {
+            let [on_device, on_host] = &self.entries[id].rooms;
+            self.spaces.device.set_owner(on_device, id);
+            self.spaces.host.set_owner(on_host, id);
         }
         ids.into_iter().for_each(|id| self.rank(id));
     }

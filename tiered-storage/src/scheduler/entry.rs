@@ -1,30 +1,26 @@
 //! What the scheduler keeps for each buffer.
 
 use device_backend::Event;
-use pool_alloc::Extent;
 use smallvec::SmallVec;
 
-use super::{
-    ArrivalId, RequestId,
-    area::{AreaId, footprint},
-};
+use super::{RequestId, area::AreaId, batches::ArrivalId};
 use crate::{
     BufferId, State, Tier,
     api::lent::Lent,
     file::{FileCopy, Urgency},
-    space::stable::Slot,
+    space::{footprint, slabs::Room, stable::Slot},
     state::Access,
     tier::Tiers,
 };
 
-/// The fields that a lease from the host touches come first, and fill three cache lines.
+/// The fields that a lease from the host touches come first, and fill four cache lines.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(super) struct Entry {
     pub(super) state: State,
     pub(super) len: usize,
     /// Its memory on the device and on the host.
-    pub(super) rooms: [Option<Extent>; 2],
+    pub(super) rooms: [Room; 2],
     /// A stable buffer's place on the device, in place of a room.
     pub(super) slot: Option<Box<Slot>>,
     /// The caller's memory, for as long as it is this buffer's copy in its tier.
@@ -41,25 +37,31 @@ pub(super) struct Entry {
     pub(super) pins: [u32; 3],
     /// The handle and queued prefetches. With none of them, an idle entry is freed.
     pub(super) references: u32,
-    /// How many plans name it. They rank it in place of the policies.
-    pub(super) plans: u32,
+    /// Whether a plan ranks it, in place of the policies.
+    pub(super) is_planned: bool,
     pub(super) eviction: Option<Eviction>,
     /// Whether the request with the turn waits for the state to change.
     pub(super) watched: bool,
     /// The tiers whose policy knows that the buffer is in them.
     pub(super) ranked: Tiers,
-    /// Loaded ahead of a use that hasn't come yet.
-    pub(super) prefetched: bool,
+    /// The tiers where searches pass it over until its leases have ended.
+    pub(super) set_aside: Tiers,
+    /// The tiers that it was loaded into ahead of a use that hasn't come yet.
+    pub(super) prefetched: Tiers,
 
     pub(super) file: Option<FileCopy>,
     /// Of the disk work that is in flight.
     pub(super) urgency: Option<Urgency>,
     pub(super) name: Option<Box<str>>,
+    /// The other room on the host that its copy is moving to.
+    pub(super) next_room: Option<Box<Room>>,
+    /// How many bytes scatters had read from disk in all, when one last read this buffer there.
+    pub(super) last_miss: Option<u64>,
 }
 
 /// The bytes at the start of an entry that are worth fetching ahead.
 const HOT: usize = std::mem::offset_of!(Entry, file);
-const _: () = assert!(HOT <= 3 * 64);
+const _: () = assert!(HOT <= 4 * 64);
 
 /// A buffer is on its way out of a tier, to make room.
 #[derive(Clone, Copy)]
@@ -105,6 +107,12 @@ impl Entry {
     #[inline]
     pub(super) fn is_read_only_in(&self, tier: Tier) -> bool {
         self.lent.as_ref().is_some_and(|lent| lent.tier == tier && !lent.writable)
+    }
+
+    /// Whether its copy on the host lies in several extents, which a lease can't use.
+    #[inline]
+    pub(super) fn is_in_pieces(&self) -> bool {
+        self.rooms[Tier::Host as usize].len() > 1
     }
 
     /// The work of earlier leases that a new one on the device must wait for.

@@ -1,17 +1,81 @@
-//! Seeing a victim out of its tier.
+//! Seeing victims out of their tier, or out of the way within it.
 
 use super::{
     Scheduler,
-    area::{Area, AreaId, Need, Waiter, footprint},
+    area::{Area, AreaId, Need, Waiter},
     batches::Owner,
     entry::{Entry, Eviction},
+    victims::{self, Choice, Purpose, Search, View},
 };
 use crate::{
     BufferId, Error, Tier,
+    space::{
+        footprint,
+        slabs::{Room, Shape},
+    },
     state::{Event, Goal, Verdict},
+    tier::Tiers,
 };
 
+/// A search that has passed over more leased buffers than this sets them aside for later ones.
+const MOST_LEASED: usize = 8;
+
 impl Scheduler {
+    /// Starts evictions that make room for as many of `needs` as it can, in order. Says whether the
+    /// first of them gets some.
+    pub(super) fn evict_for(&mut self, needs: &[u64], search: Search) -> bool {
+        let Search { area, purpose, .. } = search;
+        self.areas[area].journal.catch_up();
+        let (entries, spaces, plans) = (&self.entries, &self.spaces, &self.plans);
+        let view = View { entries, area: &self.areas[area], spaces, plans };
+        let choice = victims::choose(view, needs, search);
+        for &id in choice.leased.iter().filter(|_| choice.leased.len() > MOST_LEASED) {
+            self.entries[id].set_aside = self.entries[id].set_aside | Tiers::only(area.tier());
+            self.rank(id);
+        }
+        if area == AreaId::Host && !choice.windows.is_empty() {
+            self.relocate(&choice, purpose == Purpose::Demand);
+        }
+        choice.victims.iter().for_each(|&id| self.evict(id, area, purpose == Purpose::Demand));
+        choice.served > 0
+    }
+
+    /// Moves the modified victims into the host's other holes, as far as those go. That costs less
+    /// than the disk, and there may be none.
+    fn relocate(&mut self, Choice { victims, windows, .. }: &Choice, urgent: bool) {
+        let (mut fences, mut placed) = (Room::new(), Vec::new());
+        for extent in victims.iter().flat_map(|&id| &self.entries[id].rooms[Tier::Host as usize]) {
+            let overlaps = |it: &&std::ops::Range<u64>| {
+                it.start < extent.range().end && extent.offset() < it.end
+            };
+            for window in windows.iter().filter(overlaps) {
+                self.spaces.host.fence(extent, window.clone(), &mut fences);
+            }
+        }
+        let fenced: u64 = fences.iter().map(pool_alloc::Extent::len).sum();
+        for &id in victims {
+            let (entry, host) = (&self.entries[id], &self.spaces.host);
+            let len = entry.len as u64;
+            if !entry.state.is_clean(Tier::Host)
+                && host.used() - fenced + footprint(len) <= host.budget()
+                && self.areas[AreaId::Host].leaving.insert(id)
+            {
+                if let Verdict::Needs(it) = self.step(id, Event::Want(Goal::Relocate))
+                    && let Some(room) = self.spaces.host.alloc_in_holes(id, len)
+                {
+                    self.entries[id].next_room = Some(Box::new(room));
+                    placed.push((id, it));
+                } else {
+                    self.areas[AreaId::Host].leaving.remove(&id);
+                }
+            }
+        }
+        self.spaces.host.free(fences);
+        for (id, it) in placed {
+            self.try_start(id, it, &Owner::eviction(urgent));
+        }
+    }
+
     /// Starts an eviction, or hurries one that is under way. A clean, idle copy goes at once.
     pub(super) fn evict(&mut self, id: BufferId, area: AreaId, urgent: bool) {
         let (entry, tier) = (&mut self.entries[id], area.tier());
@@ -23,7 +87,7 @@ impl Scheduler {
             }
             return;
         }
-        let fits_host = footprint(entry.len as u64) <= self.areas[AreaId::Host].capacity();
+        let fits_host = footprint(entry.len as u64) <= self.spaces.budget(AreaId::Host);
         let to = if tier == Tier::Device && fits_host { Tier::Host } else { Tier::File };
         self.stats.evictions += 1;
         // A stale copy that streams still read is left to drain, and blocks no other tier.
@@ -43,7 +107,7 @@ impl Scheduler {
             let len = footprint(self.entries[id].len as u64);
             self.join_line(
                 AreaId::Host,
-                Need { waiter: Waiter::Eviction(id), buffer: Some(id), len },
+                Need { waiter: Waiter::Eviction(id), buffer: Some(id), len, shape: Shape::Any },
             );
         }
     }
@@ -65,10 +129,48 @@ impl Scheduler {
 
     /// The victim stays. Whoever needed its room must do with clean copies.
     pub(super) fn fail_eviction(&mut self, id: BufferId, error: Error) {
+        if self.evict_upwards(id) {
+            return;
+        }
         if let Some(area) = self.cancel_eviction(id) {
             area.refusal = area.line.front().map(|head| (head.waiter, error.clone()));
         }
         self.pause_prefetch(&error);
+    }
+
+    /// Sends a victim that the disk won't take to the device, if a host lease waits for its room and
+    /// the device has some to spare.
+    fn evict_upwards(&mut self, id: BufferId) -> bool {
+        let (entry, area, shape) = (&self.entries[id], AreaId::Device, Shape::OnePiece);
+        let is_for_lease = match self.areas[AreaId::Host].line.front().map(|head| head.waiter) {
+            Some(Waiter::Request(request)) => self
+                .requests
+                .get(&request)
+                .is_some_and(|it| matches!(it.command.goal, Goal::Lease(..))),
+            _ => false,
+        };
+        if !is_for_lease
+            || entry.eviction.is_none_or(|it| (it.tier, it.to) != (Tier::Host, Tier::File))
+            || entry.area(Tier::Device) != Some(area)
+            || !self.areas[area].line.is_empty()
+        {
+            return false;
+        }
+        let len = entry.footprint(area);
+        if self.spaces.longest(area, shape) < len {
+            let purpose = Purpose::Demand;
+            self.evict_for(
+                &[len],
+                Search { area, purpose, shape, clean_only: true, preempts: None },
+            );
+        }
+        let goal = Goal::Evict { tier: Tier::Host, to: Tier::Device };
+        let Verdict::Needs(it) = self.step(id, Event::Want(goal)) else { return false };
+        let has_started = self.try_start(id, it, &Owner::eviction(true));
+        if let Some(eviction) = self.entries[id].eviction.as_mut().filter(|_| has_started) {
+            eviction.to = Tier::Device;
+        }
+        has_started
     }
 
     /// Takes the eviction a step further. False if that needs room on the host, and there is none.

@@ -5,15 +5,19 @@ use device_backend::Event as StreamEvent;
 use super::{Arrival, RequestId, Scheduler, area::AreaId};
 use crate::{
     BufferId, Tier,
-    copy::Place,
+    copy::{BufferCopy, Extent},
     state::{Access, Event},
+    tier::Tiers,
 };
 
 /// Leases that have been counted, in the order in which their buffers were named.
 #[derive(Default)]
 pub(crate) struct Grant {
     pub(crate) buffers: Vec<BufferId>,
-    pub(crate) places: Vec<(Place, usize)>,
+    /// The memory of each lease.
+    pub(crate) extents: Vec<Extent>,
+    /// The fastest copy of each borrowed buffer.
+    pub(crate) copies: Vec<BufferCopy>,
     /// Stream work that must end before device memory is used.
     pub(crate) after: Vec<StreamEvent>,
     /// Uploads that must have been queued before the leases are handed out, and end before their use.
@@ -29,13 +33,13 @@ impl Scheduler {
         tier: Tier,
         access: Access,
     ) -> Grant {
-        let (mut places, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
+        let (mut extents, mut after) = (Vec::with_capacity(buffers.len()), Vec::new());
         let mut arrivals = Vec::new();
         for (index, &id) in buffers.iter().enumerate() {
             self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
             let entry = &self.entries[id];
-            places.extend(self.place(id, tier).map(|place| (place, entry.len)));
+            extents.extend(self.copy_in(id, tier).map(|copy| copy.extents[0]));
             if let Some(arrival) = entry.arrival.filter(|it| arrivals.last() != Some(it)) {
                 arrivals.push(arrival);
             }
@@ -49,8 +53,8 @@ impl Scheduler {
         }
         arrivals.sort_unstable();
         arrivals.dedup();
-        let arrivals = arrivals.iter().map(|id| self.arrivals[id].clone()).collect();
-        Grant { buffers, places, after, arrivals }
+        let arrivals = arrivals.into_iter().map(|id| self.batches.arrival(id)).collect();
+        Grant { buffers, extents, after, arrivals, ..Grant::default() }
     }
 
     /// Leases were dropped. Those on the device drain from `fence` until [`Self::leases_passed`].
@@ -66,9 +70,28 @@ impl Scheduler {
             if let Some(fence) = fence {
                 self.entries[id].fences.push((fence.clone(), access));
             }
+            let entry = &mut self.entries[id];
+            if entry.set_aside.has(tier) && !entry.state.is_leased_in(tier) {
+                entry.set_aside = entry.set_aside - Tiers::only(tier);
+                self.rank(id);
+            }
         }
         self.leases_changed(buffers);
         self.unpark();
+    }
+
+    /// Leases were dropped, and no stream uses their memory any more. `ok` is how that work ended.
+    pub(crate) fn leases_ended(
+        &mut self,
+        buffers: &[BufferId],
+        tier: Tier,
+        access: Access,
+        ok: bool,
+    ) {
+        self.leases_dropped(buffers, tier, access, None);
+        for &id in buffers.iter().filter(|_| tier == Tier::Device) {
+            self.step(id, Event::Passed { access, ok });
+        }
     }
 
     pub(crate) fn leases_passed(
@@ -91,15 +114,12 @@ impl Scheduler {
     /// Keeps the buffers' copies for the store's own reading, and says where the fastest are.
     pub(super) fn lend_to_store(&mut self, buffers: Vec<BufferId>) -> Grant {
         self.borrowed += buffers.len();
-        let mut places = Vec::with_capacity(buffers.len());
+        let mut copies = Vec::with_capacity(buffers.len());
         for &id in &buffers {
             self.step(id, Event::Borrowed);
-            let entry = &self.entries[id];
-            places.extend(
-                entry.state.tier().and_then(|tier| Some((self.place(id, tier)?, entry.len))),
-            );
+            copies.extend(self.entries[id].state.tier().and_then(|tier| self.copy_in(id, tier)));
         }
-        Grant { buffers, places, ..Grant::default() }
+        Grant { buffers, copies, ..Grant::default() }
     }
 
     pub(crate) fn buffers_returned(&mut self, buffers: &[BufferId]) {
@@ -119,7 +139,7 @@ impl Scheduler {
                 any |= entry.area(area.tier()) == Some(area);
             }
         }
-        any && held <= self.areas[area].capacity()
+        any && held <= self.spaces.budget(area)
     }
 
     fn leases_changed(&mut self, buffers: &[BufferId]) {

@@ -1,49 +1,69 @@
 //! Giving one buffer its memory in a tier, and taking it back.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, mem, sync::Arc};
 
 use device_backend::Reservation;
 
-use super::{
-    Effect, Scheduler,
-    area::{AreaId, Space},
-};
+use super::{Effect, Scheduler, area::AreaId, plans::Standing};
 use crate::{
-    BufferId, Tier,
-    copy::Place,
+    BufferId, Result, Tier,
+    copy::{BufferCopy, Coding, Space},
     policy::News,
-    space::stable::{PageId, Slot},
+    space::{
+        slabs::{Memory, Room, Shape, SlabId},
+        stable::{PageId, Slot},
+    },
     tier::Tiers,
 };
 
 impl Scheduler {
-    /// Says whether there was room.
+    /// Says whether there was room. A copy that is on the host already gets a second room there.
     #[inline]
-    pub(super) fn take_room(&mut self, id: BufferId, tier: Tier) -> bool {
+    pub(super) fn take_room(&mut self, id: BufferId, tier: Tier, shape: Shape) -> bool {
         let entry = &mut self.entries[id];
-        let Some(area) = entry.area(tier) else { return true };
-        match (&mut self.areas[area].space, &entry.slot) {
-            (Space::Extents(ranges), _) => match ranges.alloc(entry.len as u64) {
-                Ok(extent) => entry.rooms[tier as usize] = Some(extent),
-                Err(_) => return false,
-            },
-            (Space::Pages { used, capacity }, Some(slot)) => {
-                let len = if self.pages.residents(slot.page) == 0 { slot.page_len } else { 0 };
-                if len > *capacity - *used {
+        let len = entry.len as u64;
+        match entry.area(tier) {
+            None => return true,
+            Some(AreaId::Device) => {
+                let Some(room) = self.spaces.device.alloc(id, len, Shape::OnePiece) else {
+                    return false;
+                };
+                entry.rooms[tier as usize] = room;
+            }
+            Some(AreaId::Stable) => {
+                if !entry.slot.as_ref().is_some_and(|slot| self.spaces.stable.enter(slot)) {
                     return false;
                 }
-                *used += len;
-                self.pages.enter(slot.page);
             }
-            (Space::Pages { .. }, None) => return false,
+            Some(AreaId::Host) if entry.next_room.is_some() => {}
+            Some(AreaId::Host) => {
+                self.spaces.host.growth.forget_old_refusal(|| self.clock.now());
+                let Some(room) = self.spaces.host.alloc(id, len, shape) else { return false };
+                self.spaces.host.grow_ahead(len);
+                match entry.state.holds(tier) {
+                    true => entry.next_room = Some(Box::new(room)),
+                    false => entry.rooms[tier as usize] = room,
+                }
+            }
         }
         let used = match tier {
-            Tier::Device => self.areas[AreaId::Device].used() + self.areas[AreaId::Stable].used(),
-            _ => self.areas[area].used(),
+            Tier::Device => self.spaces.device.used() + self.spaces.stable.used(),
+            _ => self.spaces.host.used(),
         };
         let peak = &mut self.stats.tiers[tier as usize].peak;
         *peak = used.max(*peak);
         true
+    }
+
+    /// A move within the host has ended. The room that doesn't hold the bytes goes.
+    pub(super) fn end_relocation(&mut self, id: BufferId, has_moved: bool) {
+        let entry = &mut self.entries[id];
+        let Some(mut other) = entry.next_room.take() else { return };
+        if has_moved {
+            mem::swap(&mut *other, &mut entry.rooms[Tier::Host as usize]);
+        }
+        self.spaces.host.free(*other);
+        self.areas[AreaId::Host].leaving.remove(&id);
     }
 
     pub(super) fn release(&mut self, id: BufferId, tiers: Tiers) {
@@ -59,47 +79,92 @@ impl Scheduler {
             }
             return;
         };
-        entry.prefetched &= tier != Tier::Device;
-        let area = &mut self.areas[area];
-        area.leaving.remove(&id);
-        area.changed = true;
-        match (&mut area.space, &entry.slot, entry.rooms[tier as usize].take()) {
-            (Space::Extents(ranges), _, Some(extent)) => _ = ranges.free(extent),
-            (Space::Pages { used, .. }, Some(slot), _) if self.pages.leave(slot.page) => {
-                *used -= slot.page_len;
-                self.note_retired();
-            }
-            _ => {}
+        entry.prefetched = entry.prefetched - Tiers::only(tier);
+        self.areas[area].leaving.remove(&id);
+        self.areas[area].changed = true;
+        if let Some(slabs) = self.spaces.slabs_mut(area) {
+            slabs.free(mem::take(&mut entry.rooms[tier as usize]));
+        } else if entry.slot.as_ref().is_some_and(|slot| self.spaces.stable.leave(slot)) {
+            self.note_retired();
         }
     }
 
     pub(super) fn vacate(&mut self, slot: Slot) {
-        self.pages.vacate(slot);
+        self.spaces.stable.vacate(slot);
         self.note_retired();
     }
 
     /// The first retired page calls the worker, which then sees to all of them.
     fn note_retired(&mut self) {
-        if self.pages.retired_count() == 1 {
+        if self.spaces.stable.retired_count() == 1 {
             self.effects.push(Effect::Unmap);
         }
     }
 
     /// The pages that should be unmapped. Only the worker may ask.
     pub(crate) fn take_retired(&mut self) -> Vec<Arc<Reservation>> {
-        self.pages.take_retired()
+        self.spaces.stable.take_retired()
     }
 
-    /// Where the buffer's memory in `tier` is, if it has any.
+    /// Asks for the memory of the host's new slabs, and lets that of the old ones go.
+    #[inline]
+    pub(super) fn announce_slabs(&mut self) {
+        let host = &mut self.spaces.host;
+        if !host.to_unpin.is_empty() {
+            self.effects.push(Effect::Unpin(mem::take(&mut host.to_unpin)));
+        }
+        // Like a move, each changes what there is room for when it ends.
+        self.areas[AreaId::Host].moves += host.to_pin.len();
+        self.effects.extend(host.to_pin.drain(..).map(|(slab, len)| Effect::Pin(slab, len)));
+    }
+
+    /// The answer to [`Effect::Pin`]. After a refusal, the slab's buffers look for room again.
+    pub(crate) fn slab_pinned(&mut self, slab: SlabId, memory: Result<Memory>) {
+        self.areas[AreaId::Host].moves -= 1;
+        self.areas[AreaId::Host].changed = true;
+        match memory {
+            Ok(memory) => {
+                self.spaces.host.pinned(slab, memory);
+                self.launch_pinned();
+            }
+            Err(error) => {
+                self.abandon_batches_in(slab, &error);
+                let (len, host) = (self.spaces.host.remove(slab), &mut self.spaces.host);
+                host.growth.refused(host.taken(), len, error, self.clock.now());
+            }
+        }
+    }
+
+    /// Takes out the pinned memory that no buffer uses.
+    pub(crate) fn trim(&mut self) -> Vec<Box<dyn Send>> {
+        self.spaces.host.trim();
+        mem::take(&mut self.spaces.host.to_unpin)
+    }
+
+    /// The buffer's copy in a tier where it holds memory. `None` while that is being pinned.
     #[inline(always)]
-    pub(super) fn place(&self, id: BufferId, tier: Tier) -> Option<Place> {
+    pub(super) fn copy_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
         let entry = &self.entries[id];
         match (tier, entry.area(tier)) {
-            (Tier::File, _) => entry.file.clone().map(Place::File),
-            (_, None) => entry.lent.as_ref().map(|lent| lent.place.clone()),
-            (_, Some(AreaId::Stable)) => entry.slot.as_ref().map(|slot| Place::Device(slot.ptr)),
-            _ => Some(self.settings.bases.at(tier, entry.rooms[tier as usize].as_ref()?.offset())),
+            (Tier::File, _) => Some(BufferCopy::on_disk(
+                entry.file.clone().map_or(Space::Spill, Space::File),
+                entry.len,
+            )),
+            (_, None) => entry.lent.as_ref().map(|lent| lent.copy.clone()),
+            (_, Some(AreaId::Stable)) => Some(BufferCopy::in_one_piece(
+                Space::Stable,
+                entry.slot.as_ref()?.ptr.addr(),
+                entry.len,
+            )),
+            (_, Some(area)) => self.copy_of(&entry.rooms[tier as usize], area, entry.len),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn copy_of(&self, room: &Room, area: AreaId, len: usize) -> Option<BufferCopy> {
+        let extents = self.spaces.slabs(area)?.addresses(room, len)?;
+        let space = if area == AreaId::Host { Space::Host } else { Space::Device };
+        Some(BufferCopy { space, extents, stored_len: len, coding: Coding::Plain })
     }
 
     /// Whether the buffer's room in `area` is not in a page that `seen` has counted already.
@@ -109,34 +174,36 @@ impl Scheduler {
             || self.entries[id].slot.as_ref().is_none_or(|it| seen.insert(it.page))
     }
 
-    /// Tells the policies of copies that have become or ceased to be theirs to rank.
+    /// Tells the policies or the plans of copies that have become or ceased to be theirs to rank.
     #[inline]
     pub(super) fn rank(&mut self, id: BufferId) {
         let entry = &self.entries[id];
-        let present = entry.state.present();
+        let present = entry.state.present() - entry.set_aside;
         let ranks =
             |tier| Tiers::only(tier).when(present.has(tier) && entry.pins[tier as usize] == 0);
-        let tiers = ranks(Tier::Device) | ranks(Tier::Host);
         // Even an empty stable buffer keeps its page mapped.
         let takes_room = entry.len > 0 || entry.slot.is_some();
-        self.set_ranked(id, tiers.when(entry.plans == 0 && takes_room));
+        self.set_ranked(id, (ranks(Tier::Device) | ranks(Tier::Host)).when(takes_room));
     }
 
     #[inline]
     pub(super) fn set_ranked(&mut self, id: BufferId, tiers: Tiers) {
         let entry = &mut self.entries[id];
         for tier in [Tier::Device, Tier::Host] {
-            if tiers.has(tier) != entry.ranked.has(tier)
-                && let Some(area) = entry.area(tier)
-            {
-                let journal = &mut self.areas[area].journal;
-                if tiers.has(tier) {
-                    journal.note(News::Entered(id, entry.len));
-                    entry.ranked = entry.ranked | Tiers::only(tier);
-                } else {
-                    journal.note(News::Left(id));
-                    entry.ranked = entry.ranked - Tiers::only(tier);
-                }
+            let Some(area) = entry.area(tier) else { continue };
+            if entry.is_planned {
+                let standing = match (tiers.has(tier), entry.state.is_clean(tier)) {
+                    (false, _) => Standing::Absent,
+                    (true, true) => Standing::Clean,
+                    (true, false) => Standing::Modified,
+                };
+                self.plans.set_standing(id, area, standing);
+            } else if tiers.has(tier) && !entry.ranked.has(tier) {
+                self.areas[area].journal.note(News::Entered(id, entry.len));
+                entry.ranked = entry.ranked | Tiers::only(tier);
+            } else if !tiers.has(tier) && entry.ranked.has(tier) {
+                self.areas[area].journal.note(News::Left(id));
+                entry.ranked = entry.ranked - Tiers::only(tier);
             }
         }
     }

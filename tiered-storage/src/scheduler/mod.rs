@@ -3,10 +3,12 @@
 //! Nothing here blocks, or calls a driver, a disk or a waker. Such work is queued as an [`Effect`],
 //! which the caller carries out once it has unlocked.
 //!
-//! A caller's ask is a *request*: one goal for a set of buffers. Requests on a buffer take turns
-//! in order of arrival. For each buffer the state machine says whether the goal holds, must be
+//! A caller's command becomes a *request*: one goal for a set of buffers. Requests on a buffer take
+//! turns in order of arrival. For each buffer the state machine says whether the goal holds, must be
 //! waited for, or needs a move. A move first stands in its area's line for room, and the head of
 //! that line causes evictions. When no line is waiting, plans and hints prefetch.
+//!
+//! The [`Clock`] and the [`Mover`] come from outside, so the tests run it with no thread or memory.
 
 mod area;
 mod batches;
@@ -16,14 +18,16 @@ mod entry;
 mod eviction;
 mod leases;
 mod memory;
-pub(crate) mod order;
 mod parking;
+mod plans;
 mod prefetch;
 mod refusals;
 mod request;
 mod room;
+#[cfg(test)]
+mod tests;
 mod victims;
-mod windows;
+mod waiting;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -31,64 +35,73 @@ use std::{
     time::{Duration, Instant},
 };
 
-use area::AreaId;
-pub(crate) use area::{Area, footprint};
-use batches::{Arrival, ArrivalId};
-pub(crate) use batches::{Batch, Item};
-pub(crate) use buffers::Origin;
-use entry::Entries;
-pub(crate) use leases::Grant;
-use parking::Parked;
-pub(crate) use prefetch::PlanId;
-use prefetch::Prefetcher;
-pub(crate) use request::{Ask, Reply, Via};
-use request::{Request, RequestId};
-
+pub(crate) use self::{
+    area::Spaces,
+    batches::{Batch, BufferMove},
+    buffers::Origin,
+    leases::Grant,
+    plans::{PlanId, Use},
+    request::{Command, Reply, Via},
+};
+use self::{
+    area::{Area, AreaId},
+    batches::{Arrival, Batches},
+    entry::Entries,
+    plans::Plans,
+    prefetch::Prefetcher,
+    request::{Request, RequestId},
+    waiting::Waiting,
+};
 use crate::{
-    BufferId, Result, State, Tier,
+    BufferId, Policy, Result, State, Tier,
     api::stats::Stats,
-    copy::Bases,
     file::DirectSwitch,
     policy::News,
-    space::stable::Pages,
+    space::slabs::SlabId,
     state::{self, Event, Goal, Verdict},
 };
 
 pub(crate) struct Scheduler {
     settings: Settings,
+    clock: Box<dyn Clock>,
+    mover: Box<dyn Mover>,
     entries: Entries,
+    spaces: Spaces,
     areas: [Area; AreaId::ALL.len()],
-    pages: Pages,
     requests: BTreeMap<RequestId, Request>,
     next_request: u64,
     /// Requests that can get further.
     runnable: VecDeque<RequestId>,
-    /// Requests that wait for a lease to be dropped, and hold nothing meanwhile.
-    parked: BTreeMap<RequestId, Parked>,
-    /// When the worker will next call [`Self::expire`].
-    alarm: Option<Instant>,
+    waiting: Waiting,
     /// Buffers whose state has changed since those who wait on them last looked.
     changed: Vec<BufferId>,
+    plans: Plans,
     prefetcher: Prefetcher,
     /// How many borrows of a buffer there are.
     borrowed: usize,
-    /// Of the uploads in flight, and how many there have been.
-    arrivals: BTreeMap<ArrivalId, Arrival>,
-    uploads: u64,
-    /// Moves that have started and are still being gathered into batches.
-    open_batches: Vec<Batch>,
-    /// Has another thread launch a batch, without waiting for this one to unlock. It doesn't block.
-    hand_over: Box<dyn Fn(Batch) + Send>,
+    batches: Batches,
     effects: Vec<Effect>,
     stats: Stats,
 }
 
 pub(crate) struct Settings {
-    pub(crate) bases: Bases,
     pub(crate) can_spill: bool,
-    pub(crate) direct: Arc<DirectSwitch>,
-    pub(crate) look_ahead: u64,
+    /// Says whether loads pass the host by. `None` if they never do.
+    pub(crate) direct: Option<Arc<DirectSwitch>>,
+    /// On the device and on the host.
+    pub(crate) look_ahead: [u64; 2],
     pub(crate) lease_timeout: Duration,
+}
+
+pub(crate) trait Clock: Send {
+    fn now(&self) -> Instant;
+}
+
+/// Whoever runs the batches, and reports each to [`Scheduler::batch_ended`]. Most reach it as an
+/// [`Effect::Launch`].
+pub(crate) trait Mover: Send {
+    /// Has another thread launch a batch while the scheduler is still at work. It must not block.
+    fn launch_early(&self, batch: Batch);
 }
 
 /// Work for whoever unlocks the scheduler.
@@ -101,6 +114,10 @@ pub(crate) enum Effect {
     ReplyUnmapped(Box<dyn Reply>, Result<Grant>),
     /// Unmap what [`Scheduler::take_retired`] gives.
     Unmap,
+    /// Pin this many bytes, and call [`Scheduler::slab_pinned`].
+    Pin(SlabId, u64),
+    /// Pinned memory, whose drop waits for running kernels.
+    Unpin(Vec<Box<dyn Send>>),
     /// Call [`Scheduler::expire`] at this time.
     Alarm(Instant),
     /// Something whose destructor may run the user's code.
@@ -108,29 +125,30 @@ pub(crate) enum Effect {
 }
 
 impl Scheduler {
-    /// The areas are the device's, the stable buffers' and the host's.
+    /// The policies are the device's, the stable buffers' and the host's.
     pub(crate) fn new(
         settings: Settings,
-        areas: [Area; AreaId::ALL.len()],
-        hand_over: Box<dyn Fn(Batch) + Send>,
+        spaces: Spaces,
+        policies: [Box<dyn Policy>; AreaId::ALL.len()],
+        clock: Box<dyn Clock>,
+        mover: Box<dyn Mover>,
     ) -> Self {
         Self {
+            waiting: Waiting::new(settings.lease_timeout),
+            plans: Plans::new(settings.look_ahead),
             settings,
+            clock,
+            mover,
             entries: Entries::default(),
-            areas,
-            hand_over,
-            pages: Pages::default(),
+            spaces,
+            areas: policies.map(Area::new),
             requests: BTreeMap::new(),
             next_request: 0,
             runnable: VecDeque::new(),
-            parked: BTreeMap::new(),
-            alarm: None,
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
-            arrivals: BTreeMap::new(),
-            uploads: 0,
             borrowed: 0,
-            open_batches: Vec::new(),
+            batches: Batches::default(),
             effects: Vec::new(),
             stats: Stats::new(),
         }
@@ -143,10 +161,11 @@ impl Scheduler {
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.stats.clone();
         for id in AreaId::ALL {
-            let (area, usage) = (&self.areas[id], &mut stats.tiers[id.tier() as usize]);
-            usage.used += area.used();
-            usage.budget += area.capacity();
+            let usage = &mut stats.tiers[id.tier() as usize];
+            usage.used += self.spaces.used(id);
+            usage.budget += self.spaces.budget(id);
         }
+        stats.pinned = self.spaces.host.taken();
         stats
     }
 
@@ -169,7 +188,8 @@ impl Scheduler {
                 break;
             }
         }
-        self.effects.extend(self.open_batches.drain(..).map(Effect::Launch));
+        self.announce_slabs();
+        self.effects.extend(self.batches.close().map(Effect::Launch));
         match self.areas.iter().map(|area| area.journal.backlog()).sum() {
             0 => {}
             1..256 | 100_000.. => self.catch_up(),
@@ -229,6 +249,7 @@ impl Scheduler {
             if let Some(slot) = self.entries.remove(id).slot {
                 self.vacate(*slot);
             }
+            self.plans.forget(id);
             self.areas.iter_mut().for_each(|area| area.journal.note(News::Forgotten(id)));
         }
     }

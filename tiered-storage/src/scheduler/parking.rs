@@ -1,21 +1,12 @@
-//! Requests that wait for a lease or a pin to be dropped, and their deadlines.
+//! Setting a request aside until a lease is dropped, and giving it up when its time has run out.
 
 use std::time::{Duration, Instant};
 
-use super::{Effect, RequestId, Scheduler, area::AreaId};
-use crate::{BufferId, Error, state::Goal};
-
-pub(super) struct Parked {
-    obstacle: Obstacle,
-    deadline: Option<Instant>,
-}
-
-/// What a parked request waits for.
-#[derive(Clone, Copy)]
-pub(super) enum Obstacle {
-    Lease(BufferId),
-    Room { area: AreaId, asked: u64 },
-}
+use super::{
+    Effect, RequestId, Scheduler,
+    waiting::{Obstacle, Parked},
+};
+use crate::Error;
 
 impl Scheduler {
     /// Sets a request aside until a lease is dropped or another request lets go.
@@ -24,25 +15,28 @@ impl Scheduler {
         let is_brief =
             matches!(obstacle, Obstacle::Room { area, asked } if self.borrows_block(area, asked));
         // A wake keeps its turn, or it could no longer tell what to undo.
-        if self.requests.get(&id).is_some_and(|request| request.ask.goal == Goal::Load) {
+        if self.requests.get(&id).is_some_and(|request| request.command.is_wake()) {
             if !is_brief {
                 self.give_up(id, obstacle, Duration::ZERO);
             }
             return;
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
-        request.stalled.get_or_insert_with(Instant::now);
+        let (now, patience) = (self.clock.now(), request.patience);
+        request.stalled.get_or_insert(now);
         // The queues no longer keep its buffers alive.
         request.members.iter().for_each(|&member| self.entries[member].references += 1);
         self.dequeue(id, &mut request);
-        let (now, patience) = (Instant::now(), request.patience);
-        let deadline = now.checked_add(patience).filter(|_| !is_brief);
-        self.requests.insert(id, request);
+        let deadline = match obstacle {
+            Obstacle::Turn(until) => Some(until),
+            _ => now.checked_add(patience).filter(|_| !is_brief),
+        };
         // Younger requests could not evict its buffers until now. Waking older ones as well would
         // let two of them evict each other's for ever.
         self.unpark_from(id);
-        self.parked.insert(id, Parked { obstacle, deadline });
-        if patience.is_zero() && !is_brief {
+        self.waiting.park(id, Parked { obstacle, deadline }, &request.members, now);
+        self.requests.insert(id, request);
+        if deadline == Some(now) {
             self.give_up(id, obstacle, self.settings.lease_timeout);
         } else if let Some(deadline) = deadline {
             self.set_alarm(deadline);
@@ -50,22 +44,22 @@ impl Scheduler {
     }
 
     fn set_alarm(&mut self, at: Instant) {
-        if self.alarm.is_none_or(|set| at < set) {
-            self.alarm = Some(at);
+        if self.waiting.wants_alarm(at) {
             self.effects.push(Effect::Alarm(at));
         }
     }
 
     /// Gives every parked request another try, oldest first.
+    #[inline]
     pub(super) fn unpark(&mut self) {
         self.unpark_from(RequestId(0));
     }
 
     fn unpark_from(&mut self, oldest: RequestId) {
-        for (id, Parked { deadline, .. }) in self.parked.split_off(&oldest) {
+        for (id, Parked { obstacle, deadline }) in self.waiting.unpark_from(oldest) {
             let Some(mut request) = self.requests.remove(&id) else { continue };
-            if let Some(deadline) = deadline {
-                request.patience = deadline.saturating_duration_since(Instant::now());
+            if let Some(deadline) = deadline.filter(|_| !matches!(obstacle, Obstacle::Turn(_))) {
+                request.patience = deadline.saturating_duration_since(self.clock.now());
             }
             self.enqueue(id, &mut request, |_, _| {});
             request.members.iter().for_each(|&member| self.entries[member].references -= 1);
@@ -73,18 +67,17 @@ impl Scheduler {
         }
     }
 
-    /// Fails the parked requests whose time is up.
+    /// Fails the parked requests whose time is up, and lets those go on that had left the way.
     pub(crate) fn expire(&mut self) {
-        let now = Instant::now();
-        self.alarm = None;
-        let deadline = |(&id, it): (&RequestId, &Parked)| Some((id, it.obstacle, it.deadline?));
-        for (id, obstacle, at) in self.parked.iter().filter_map(deadline).collect::<Vec<_>>() {
-            if at <= now {
-                self.give_up(id, obstacle, self.settings.lease_timeout)
-            } else {
-                self.set_alarm(at)
+        let (now, mut first_free) = (self.clock.now(), None);
+        for (id, obstacle, at) in self.waiting.deadlines() {
+            match obstacle {
+                _ if at > now => self.set_alarm(at),
+                Obstacle::Turn(_) => first_free = first_free.or(Some(id)),
+                _ => self.give_up(id, obstacle, self.settings.lease_timeout),
             }
         }
+        first_free.into_iter().for_each(|id| self.unpark_from(id));
     }
 
     fn give_up(&mut self, id: RequestId, obstacle: Obstacle, waited: Duration) {
@@ -93,6 +86,7 @@ impl Scheduler {
                 Error::Leased { buffer: self.entries[member].describe(member), waited }
             }
             Obstacle::Room { area, asked } => self.no_room(area, asked, waited),
+            Obstacle::Turn(_) => unreachable!("an older request's turn ends by itself"),
         };
         self.finish(id, Err(error));
     }

@@ -1,9 +1,12 @@
 //! Loading buffers before they are asked for: those in hints, and those that plans expect soon.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::{
+    collections::{BTreeMap, HashSet, VecDeque},
+    mem,
+};
 
 use super::{
-    Effect, Grant, Reply, Scheduler,
+    Effect, Grant, PlanId, Reply, Scheduler, Use,
     area::AreaId,
     batches::Owner,
     victims::{Purpose, Search},
@@ -11,8 +14,9 @@ use super::{
 use crate::{
     BufferId, Error, Tier,
     policy::News,
-    scheduler::order::Order,
+    space::slabs::Shape,
     state::{Event, Goal, Verdict},
+    tier::Tiers,
 };
 
 /// Queued copies can't be overtaken, so only enough are in flight to keep the link busy.
@@ -20,29 +24,20 @@ const IN_FLIGHT_BYTES: usize = 128 << 20;
 /// How many upcoming buffers one search makes room for.
 const AHEAD: usize = 256;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PlanId(u64);
-
 #[derive(Default)]
 pub(super) struct Prefetcher {
-    /// The plan that was followed least recently comes first.
-    plans: Vec<Planned>,
-    hinted: VecDeque<(BufferId, u64)>,
+    /// Each buffer with the tier that it is wanted in, and its hint.
+    hinted: VecDeque<(BufferId, Tier, u64)>,
     hints: BTreeMap<u64, Hint>,
-    next_id: u64,
+    next_hint: u64,
     in_flight: usize,
     in_flight_bytes: usize,
     /// Set by a failure and cleared by the next lease, so that a bad disk isn't retried in a loop.
     paused: bool,
     /// Whether a load from disk has found no room for a host copy.
     pub(super) host_is_short: bool,
-}
-
-struct Planned {
-    id: PlanId,
-    order: Order,
-    /// The positions before this one have been seen to.
-    frontier: usize,
+    /// How many bytes scatters have read from disk.
+    missed: u64,
 }
 
 struct Hint {
@@ -52,6 +47,9 @@ struct Hint {
     reply: Box<dyn Reply>,
 }
 
+/// The number of the store's own hints, which nobody waits for.
+const OWN_HINT: u64 = 0;
+
 enum Attempt {
     Started,
     Skipped,
@@ -60,73 +58,75 @@ enum Attempt {
     NoRoom,
 }
 
-impl Prefetcher {
-    pub(super) fn orders(&self) -> impl Iterator<Item = &Order> {
-        self.plans.iter().map(|plan| &plan.order)
-    }
-
-    fn new_id(&mut self) -> u64 {
-        self.next_id += 1;
-        self.next_id
-    }
-}
-
 impl Scheduler {
-    /// The caller keeps the order's buffers alive until [`Self::remove_plan`].
-    pub(crate) fn add_plan(&mut self, order: Order) -> PlanId {
-        for id in order.members() {
-            self.entries[id].plans += 1;
-            self.rank(id);
-        }
-        let id = PlanId(self.prefetcher.new_id());
-        self.prefetcher.plans.push(Planned { id, order, frontier: 0 });
+    pub(crate) fn add_plan(&mut self, uses: &[Use], learns: bool) -> PlanId {
+        let id = self.plans.add(uses, learns);
+        self.follow_plans();
         id
     }
 
     pub(crate) fn remove_plan(&mut self, id: PlanId) {
-        let plans = &mut self.prefetcher.plans;
-        let Some(index) = plans.iter().position(|plan| plan.id == id) else { return };
-        for id in plans.remove(index).order.members() {
-            self.entries[id].plans -= 1;
-            self.entries[id].prefetched = false;
+        self.plans.remove(id);
+        self.follow_plans();
+    }
+
+    /// With `keeps_last`, a plan that learns takes the order of the pass that has ended.
+    pub(crate) fn next_pass(&mut self, id: PlanId, keeps_last: bool) {
+        self.plans.next_pass(id, keeps_last);
+        self.follow_plans();
+    }
+
+    /// Passes the ranking of buffers between the policies and the plans.
+    fn follow_plans(&mut self) {
+        for id in mem::take(&mut self.plans.changed) {
+            let is_planned = self.plans.has(id);
+            if !self.entries[id].is_planned {
+                self.set_ranked(id, Tiers::NONE);
+            }
+            let entry = &mut self.entries[id];
+            (entry.is_planned, entry.prefetched) = (is_planned, entry.prefetched.when(is_planned));
             self.rank(id);
         }
     }
 
     pub(crate) fn add_hint(&mut self, buffers: &[BufferId], reply: Box<dyn Reply>) {
-        let id = self.prefetcher.new_id();
+        self.prefetcher.next_hint += 1;
+        let id = self.prefetcher.next_hint;
         self.prefetcher.hints.insert(id, Hint { open: buffers.len(), error: None, reply });
-        for &buffer in buffers {
-            self.entries[buffer].references += 1;
-            self.prefetcher.hinted.push_back((buffer, id));
-        }
+        buffers.iter().for_each(|&buffer| self.hint(buffer, Tier::Device, id));
         self.close_hint(id, 0, None);
+    }
+
+    fn hint(&mut self, buffer: BufferId, tier: Tier, hint: u64) {
+        self.entries[buffer].references += 1;
+        self.prefetcher.hinted.push_back((buffer, tier, hint));
     }
 
     /// Counts a lease request, in the statistics, the policies and the plans.
     #[inline]
     pub(super) fn note_use(&mut self, id: BufferId, tier: Tier) {
         let entry = &mut self.entries[id];
-        let state = entry.state;
-        let stayed = !std::mem::take(&mut entry.prefetched) && state.is_in(Tier::Device);
+        let (state, len) = (entry.state, entry.len);
+        let stayed =
+            !mem::take(&mut entry.prefetched).has(Tier::Device) && state.is_in(Tier::Device);
         if state.is_in(tier) {
             self.stats.hits += 1
         } else {
             self.stats.misses += 1
         }
         self.prefetcher.paused = false;
-        if entry.plans == 0 {
+        if !entry.is_planned {
             for area in [Tier::Device, Tier::Host].into_iter().filter_map(|tier| entry.area(tier)) {
                 self.areas[area].journal.note(News::Used(id));
             }
-            return;
+            if !self.plans.is_learning() {
+                return;
+            }
         }
-        let plans = &mut self.prefetcher.plans;
-        let whole_pass = plans.iter().any(|plan| plan.order.expects_once(id));
-        if let Some(index) = plans.iter_mut().rposition(|plan| plan.order.advance(id)) {
-            plans[index..].rotate_left(1);
-        }
+        let whole_pass = self.plans.note_use(id, len, tier);
+        self.follow_plans();
         // The device kept it for a whole pass, so its host copy would serve another buffer better.
+        let entry = &self.entries[id];
         if stayed
             && whole_pass
             && self.prefetcher.host_is_short
@@ -144,17 +144,33 @@ impl Scheduler {
     pub(super) fn note_exchange(&mut self, id: BufferId, goal: Goal) {
         self.areas[AreaId::Host].journal.note(News::Used(id));
         match (goal, self.entries[id].state.tier()) {
-            (Goal::Borrow, Some(Tier::File)) => self.stats.misses += 1,
+            (Goal::Borrow, Some(Tier::File)) => self.note_miss(id),
             (Goal::Borrow, Some(_)) => self.stats.hits += 1,
             _ => {}
+        }
+    }
+
+    /// A buffer that scatters keep reading from disk rises to the host: if there is room, or if the
+    /// host could have held all that was read in between, which a scan's buffers never pass.
+    fn note_miss(&mut self, id: BufferId) {
+        self.stats.misses += 1;
+        let (entry, host) = (&mut self.entries[id], &self.spaces.host);
+        let len = entry.footprint(AreaId::Host);
+        self.prefetcher.missed += len;
+        let now = self.prefetcher.missed;
+        let is_hot = |last| now - last <= host.budget() / 2 || len <= host.longest(Shape::Any);
+        if entry.last_miss.replace(now).is_some_and(is_hot) {
+            self.hint(id, Tier::Host, OWN_HINT);
         }
     }
 
     /// Starts what prefetches it can, and says whether that gave the scheduler more to do.
     pub(super) fn prefetch(&mut self) -> bool {
         if self.serve_hints() && !self.prefetcher.paused {
-            for index in (0..self.prefetcher.plans.len()).rev() {
-                self.serve_plan(index);
+            let mut index = 0;
+            while let Some(plan) = self.plans.active(index) {
+                self.serve_plan(plan);
+                index += 1;
             }
         }
         !self.changed.is_empty() || self.areas.iter().any(|area| area.changed)
@@ -162,15 +178,15 @@ impl Scheduler {
 
     /// Says whether none is left.
     fn serve_hints(&mut self) -> bool {
-        while let Some(&(id, hint)) = self.prefetcher.hinted.front() {
+        while let Some(&(id, tier, hint)) = self.prefetcher.hinted.front() {
             let upcoming = |this: &Self| {
-                this.prefetcher.hinted.iter().take(AHEAD).map(|&(id, _)| id).collect()
+                this.prefetcher.hinted.iter().take(AHEAD).map(|&(id, tier, _)| (id, tier)).collect()
             };
-            let attempt = self.try_prefetch(id, Some(hint), upcoming);
+            let attempt = self.try_prefetch(id, tier, Some(hint), upcoming);
             match attempt {
                 Attempt::Later => return false,
                 // It may have failed just now, and a failure empties the queue.
-                _ if self.prefetcher.hinted.front() != Some(&(id, hint)) => continue,
+                _ if self.prefetcher.hinted.front() != Some(&(id, tier, hint)) => continue,
                 Attempt::Started => {}
                 Attempt::Skipped | Attempt::NoRoom => self.close_hint(hint, 1, None),
             }
@@ -180,19 +196,24 @@ impl Scheduler {
         true
     }
 
-    fn serve_plan(&mut self, index: usize) {
-        let plan = &self.prefetcher.plans[index];
-        let window = plan.order.window(self.settings.look_ahead);
-        for position in plan.frontier.max(window.start)..window.end {
-            let id = self.prefetcher.plans[index].order.at(position);
-            let upcoming = |this: &Self| {
-                let order = &this.prefetcher.plans[index].order;
-                (position..window.end).take(AHEAD).map(|at| order.at(at)).collect()
-            };
-            if let Attempt::Later | Attempt::NoRoom = self.try_prefetch(id, None, upcoming) {
-                return;
+    fn serve_plan(&mut self, plan: PlanId) {
+        let window = self.plans.to_load(plan);
+        for position in window.clone() {
+            if let Some((id, tier)) = self.plans.at(plan, position) {
+                let upcoming = |this: &Self| {
+                    (position..window.end)
+                        .take(AHEAD)
+                        .filter_map(|at| this.plans.at(plan, at))
+                        .collect()
+                };
+                self.plans.set_owner(id, Some(plan));
+                if let Attempt::Later | Attempt::NoRoom =
+                    self.try_prefetch(id, tier, None, upcoming)
+                {
+                    return;
+                }
             }
-            self.prefetcher.plans[index].frontier = position + 1;
+            self.plans.loaded_up_to(plan, position + 1);
         }
     }
 
@@ -200,36 +221,43 @@ impl Scheduler {
     fn try_prefetch(
         &mut self,
         id: BufferId,
+        tier: Tier,
         hint: Option<u64>,
-        upcoming: impl FnOnce(&Self) -> Vec<BufferId>,
+        upcoming: impl FnOnce(&Self) -> Vec<(BufferId, Tier)>,
     ) -> Attempt {
-        let Some((area, _)) = self.room_to_prefetch(id) else { return Attempt::Skipped };
-        let Verdict::Needs(it) = self.verdict(id, Goal::Load) else { return Attempt::Skipped };
+        let Some((area, len)) = self.room_to_prefetch(id, tier) else { return Attempt::Skipped };
+        let Verdict::Needs(it) = self.verdict(id, Goal::Load(tier)) else {
+            return Attempt::Skipped;
+        };
         let Prefetcher { in_flight, in_flight_bytes, .. } = self.prefetcher;
         if !self.areas[area].line.is_empty()
             || (in_flight >= 2 && in_flight_bytes >= IN_FLIGHT_BYTES)
         {
             return Attempt::Later;
         }
-        if self.try_start(id, it, &Owner::prefetch(hint)) {
-            self.entries[id].prefetched = true;
+        // A plan loads for a lease, and the store's own hint for a scatter.
+        let shape = if hint == Some(OWN_HINT) { Shape::Any } else { Shape::OnePiece };
+        if self.try_start(id, it, &Owner::prefetch(hint, shape)) {
+            self.entries[id].prefetched = Tiers::only(tier);
             self.prefetcher.in_flight += 1;
             self.prefetcher.in_flight_bytes += self.entries[id].len;
             return Attempt::Started;
         }
         let (mut bytes, mut pages) = (0, HashSet::new());
         let needs: Vec<_> = (upcoming(self).into_iter())
-            .filter(|&id| {
-                !self.entries[id].state.holds(Tier::Device) && self.counts(id, area, &mut pages)
+            .filter(|&(id, _)| {
+                !self.entries[id].state.holds(tier) && self.counts(id, area, &mut pages)
             })
-            .filter_map(|id| self.room_to_prefetch(id).filter(|it| it.0 == area).map(|it| it.1))
+            .filter_map(|(id, tier)| self.room_to_prefetch(id, tier))
+            .filter_map(|it| (it.0 == area).then_some(it.1))
             .take_while(|len| {
                 let before = bytes;
                 bytes += len;
                 before < IN_FLIGHT_BYTES as u64
             })
             .collect();
-        let search = Search { area, purpose: Purpose::Prefetch, clean_only: false, robs: None };
+        let (purpose, shape) = (Purpose::Prefetch, self.shape_to_clear(area, len, shape));
+        let search = Search { area, purpose, shape, clean_only: false, preempts: None };
         if self.evict_for(&needs, search) || self.areas[area].is_settling() {
             Attempt::Later
         } else {
@@ -238,12 +266,12 @@ impl Scheduler {
     }
 
     /// Where the buffer would need how much room, if it is worth prefetching.
-    fn room_to_prefetch(&self, id: BufferId) -> Option<(AreaId, u64)> {
+    fn room_to_prefetch(&self, id: BufferId, tier: Tier) -> Option<(AreaId, u64)> {
         let entry = &self.entries[id];
-        let area = entry.area(Tier::Device)?;
+        let area = entry.area(tier)?;
         let len = entry.footprint(area);
-        let is_wanted = entry.state.tier().is_some() && !entry.state.holds(Tier::Device);
-        (is_wanted && entry.queue.is_empty() && len <= self.areas[area].capacity())
+        let is_wanted = entry.state.has_data() && !entry.state.holds(tier);
+        (is_wanted && entry.queue.is_empty() && len <= self.spaces.budget(area))
             .then_some((area, len))
     }
 
@@ -265,7 +293,7 @@ impl Scheduler {
     /// A write-back failed. Prefetching on would only ask for it again.
     pub(super) fn pause_prefetch(&mut self, error: &Error) {
         self.prefetcher.paused = true;
-        while let Some((id, hint)) = self.prefetcher.hinted.pop_front() {
+        while let Some((id, _, hint)) = self.prefetcher.hinted.pop_front() {
             self.close_hint(hint, 1, Some(error.clone()));
             self.release_buffer(id);
         }

@@ -6,7 +6,7 @@ use device_backend::ByteSize;
 
 use super::{Request, Scheduler, area::AreaId};
 use crate::{
-    BufferId, Error, Result, Tier,
+    BufferId, Error, Result,
     space::stable::PageId,
     state::{Access, Goal},
 };
@@ -22,9 +22,10 @@ impl Scheduler {
     #[inline(always)]
     pub(super) fn add_up(&self, totals: &mut Totals, id: BufferId, goal: Goal) {
         let tier = match goal {
-            Goal::Lease(tier, _) | Goal::MoveTo(tier) | Goal::Fill(tier) => tier,
-            Goal::Load => Tier::Device,
-            Goal::Evict { .. } | Goal::Discard | Goal::Borrow | Goal::Idle => return,
+            Goal::Lease(tier, _) | Goal::MoveTo(tier) | Goal::Fill(tier) | Goal::Load(tier) => tier,
+            Goal::Evict { .. } | Goal::Relocate | Goal::Discard | Goal::Borrow | Goal::Idle => {
+                return;
+            }
         };
         let entry = &self.entries[id];
         if let Some(area) = entry.area(tier) {
@@ -38,13 +39,13 @@ impl Scheduler {
 
     /// Refuses what no amount of waiting would make possible.
     pub(super) fn check(&self, request: &Request, totals: &Totals) -> Result<()> {
-        if matches!(request.ask.goal, Goal::Lease(_, Access::Write))
-            && request.members.len() < request.ask.buffers.len()
+        if matches!(request.command.goal, Goal::Lease(_, Access::Write))
+            && request.members.len() < request.command.buffers.len()
         {
             return Err(Error::Invalid("a buffer is named twice in one write lease".into()));
         }
         for area in AreaId::ALL {
-            let ((asked, room), budget) = (totals.areas[area], self.areas[area].capacity());
+            let ((asked, room), budget) = (totals.areas[area], self.spaces.budget(area));
             if room > budget {
                 let what = match request.members[..] {
                     [id] => self.entries[id].describe(id),
@@ -76,7 +77,7 @@ impl Scheduler {
         Error::NoRoom {
             tier: area.tier(),
             asked,
-            budget: self.areas[area].capacity(),
+            budget: self.spaces.budget(area),
             held: held.iter().map(|(_, entry)| entry.len as u64).sum(),
             holders: holders.join(", "),
             waited,

@@ -16,12 +16,13 @@ use super::{
     Effect, Grant, Scheduler,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
-    parking::Obstacle,
     refusals::Totals,
+    waiting::Obstacle,
 };
 use crate::{
     BufferId, Error, Result, Tier,
     runtime::Runtime,
+    space::slabs::Shape,
     state::{Access, Event, Goal, Verdict},
     transfer::exchange::Exchange,
 };
@@ -31,17 +32,29 @@ use crate::{
 pub(crate) struct RequestId(pub(super) u64);
 
 /// What a caller asks for.
-pub(crate) struct Ask {
+pub(crate) struct Command {
     pub(crate) goal: Goal,
     pub(crate) buffers: Vec<BufferId>,
     pub(crate) via: Option<Via>,
     pub(crate) reply: Box<dyn Reply>,
 }
 
-impl Ask {
+impl Command {
     /// Whether the caller's own work waits for it, so that it overtakes background moves.
     pub(super) fn is_urgent(&self) -> bool {
-        matches!(self.goal, Goal::Lease(..) | Goal::Load) || matches!(self.via, Some(Via::Spans(_)))
+        matches!(self.goal, Goal::Lease(..))
+            || self.is_wake()
+            || matches!(self.via, Some(Via::Spans(_)))
+    }
+
+    pub(super) fn is_wake(&self) -> bool {
+        self.goal == Goal::Load(Tier::Device)
+    }
+
+    /// A lease gives one address, so only the host's other copies may lie in pieces.
+    pub(super) fn shape_in(&self, area: AreaId) -> Shape {
+        let is_leased = matches!(self.goal, Goal::Lease(Tier::Host, _));
+        if area == AreaId::Device || is_leased { Shape::OnePiece } else { Shape::Any }
     }
 }
 
@@ -52,6 +65,8 @@ pub(crate) enum Via {
     Stream(Stream),
     /// The bytes come from these spans, or go to them.
     Spans(Arc<Exchange>),
+    /// New device memory is left as it is, so that no stream takes part.
+    Nothing,
 }
 
 /// Where a request's outcome goes.
@@ -64,7 +79,7 @@ pub(crate) trait Reply: Send {
 }
 
 pub(super) struct Request {
-    pub(super) ask: Ask,
+    pub(super) command: Command,
     /// What it pursues now: a fill first discards, and a failed wake undoes its loads.
     stage: Stage,
     /// The buffers, each once.
@@ -89,7 +104,7 @@ pub(super) struct Request {
 
 enum Stage {
     Discarding,
-    Ask,
+    Command,
     Undoing(Box<Error>),
 }
 
@@ -99,7 +114,7 @@ impl Request {
     pub(super) fn goal_for(&self, member: BufferId) -> Option<Goal> {
         match self.stage {
             Stage::Discarding => Some(Goal::Discard),
-            Stage::Ask => Some(self.ask.goal),
+            Stage::Command => Some(self.command.goal),
             Stage::Undoing(_) => self.undo.get(&member).copied(),
         }
     }
@@ -116,13 +131,13 @@ impl Request {
 }
 
 impl Scheduler {
-    pub(crate) fn submit(&mut self, ask: Ask) {
+    pub(crate) fn submit(&mut self, command: Command) {
         let id = RequestId(self.next_request);
         self.next_request += 1;
         let mut request = Request {
-            members: ask.buffers.clone(),
-            ask,
-            stage: Stage::Ask,
+            members: command.buffers.clone(),
+            command,
+            stage: Stage::Command,
             behind: 0,
             todo: Vec::new(),
             waiting: 0,
@@ -132,8 +147,8 @@ impl Scheduler {
             stalled: None,
             undo: HashMap::new(),
         };
-        let (goal, mut totals) = (request.ask.goal, Totals::default());
-        let has_spans = matches!(request.ask.via, Some(Via::Spans(_)));
+        let (goal, mut totals) = (request.command.goal, Totals::default());
+        let has_spans = matches!(request.command.via, Some(Via::Spans(_)));
         // All in one pass, since a large set's entries don't stay in the cache for a second.
         self.enqueue(id, &mut request, |this, member| {
             this.add_up(&mut totals, member, goal);
@@ -159,7 +174,7 @@ impl Scheduler {
     ) {
         let (mut behind, mut index) = (0, 0);
         request.members.retain(|&member| {
-            self.entries.prefetch(&request.ask.buffers, index);
+            self.entries.prefetch(&request.command.buffers, index);
             index += 1;
             let queue = &mut self.entries[member].queue;
             let is_new = queue.last() != Some(&id);
@@ -172,9 +187,9 @@ impl Scheduler {
         });
         (request.behind, request.waiting, request.cleared) = (behind, 0, false);
         if behind > 0 {
-            request.stalled.get_or_insert_with(Instant::now);
+            request.stalled.get_or_insert_with(|| self.clock.now());
         }
-        if let Goal::Fill(_) = request.ask.goal {
+        if let Goal::Fill(_) = request.command.goal {
             // Others may have written to its buffers while it was out of their queues.
             request.stage = Stage::Discarding;
         }
@@ -244,7 +259,7 @@ impl Scheduler {
     }
 
     fn advance_with(&mut self, id: RequestId, jumps_line: bool) {
-        let can_run = |request: &Request| request.behind == 0 && !self.parked.contains_key(&id);
+        let can_run = |request: &Request| request.behind == 0 && !self.waiting.is_parked(id);
         if !self.requests.get(&id).is_some_and(can_run) {
             return;
         }
@@ -252,9 +267,9 @@ impl Scheduler {
         let outcome = self.pursue(id, &mut request, jumps_line);
         let has_discarded = matches!((&outcome, &request.stage), (Ok(true), Stage::Discarding));
         if has_discarded {
-            request.stage = Stage::Ask;
+            request.stage = Stage::Command;
         } else if let Ok(false) = outcome {
-            request.stalled.get_or_insert_with(Instant::now);
+            request.stalled.get_or_insert_with(|| self.clock.now());
         }
         self.requests.insert(id, request);
         match outcome {
@@ -273,6 +288,11 @@ impl Scheduler {
         request: &mut Request,
         jumps_line: bool,
     ) -> Result<bool, Stop> {
+        if self.waiting.has_claims()
+            && let Some(until) = self.held_back_until(id, request)
+        {
+            return Err(Stop::Parked(Obstacle::Turn(until)));
+        }
         let mut todo = std::mem::take(&mut request.todo);
         // With nothing left to wait for, one look at them all is enough.
         let looks_at_all = request.waiting == 0;
@@ -286,7 +306,7 @@ impl Scheduler {
                 return Err(Stop::Parked(Obstacle::Lease(leased)));
             }
         }
-        let owner = Owner::of(id, &request.ask);
+        let owner = Owner::of(id, &request.command);
         for (index, &member) in todo.iter().enumerate() {
             self.entries.prefetch(&todo, index);
             self.pursue_member(id, request, member, &owner, jumps_line)?;
@@ -296,6 +316,16 @@ impl Scheduler {
             return self.pursue(id, request, jumps_line);
         }
         Ok(request.waiting == 0)
+    }
+
+    /// Only leases and borrows hold memory after they end, and so can keep an older request waiting.
+    fn held_back_until(&self, id: RequestId, request: &Request) -> Option<Instant> {
+        let tier = match request.command.goal {
+            Goal::Lease(tier, _) => Some(tier),
+            Goal::Borrow => None,
+            _ => return None,
+        };
+        self.waiting.held_back_until(id, tier, &request.members, self.clock.now())
     }
 
     #[inline(always)]
@@ -325,7 +355,9 @@ impl Scheduler {
             Verdict::Busy | Verdict::Impossible => {
                 let entry = &mut self.entries[member];
                 entry.watched = true;
-                if let Some(urgency) = entry.urgency.as_ref().filter(|_| request.ask.is_urgent()) {
+                if let Some(urgency) =
+                    entry.urgency.as_ref().filter(|_| request.command.is_urgent())
+                {
                     urgency.raise();
                 }
             }
@@ -335,7 +367,7 @@ impl Scheduler {
                 if area.is_none() && !self.settings.can_spill {
                     return Err(Stop::Failed(Error::NoSpillDir { asked: len }));
                 }
-                if goal == Goal::Load {
+                if goal == Goal::Load(Tier::Device) {
                     let evict = Goal::Evict { tier: Tier::Device, to: Tier::Host };
                     request
                         .undo
@@ -351,7 +383,15 @@ impl Scheduler {
                     entry.watched = true;
                 } else if let Some(area) = area {
                     let (waiter, len) = (Waiter::Request(id), self.entries[member].footprint(area));
-                    self.join_line(area, Need { waiter, buffer: Some(member), len });
+                    self.join_line(
+                        area,
+                        Need {
+                            waiter,
+                            buffer: Some(member),
+                            len,
+                            shape: request.command.shape_in(area),
+                        },
+                    );
                     request.in_line[area] += 1;
                 }
             }
@@ -363,9 +403,14 @@ impl Scheduler {
     /// What the state machine says to a request's goal. An eviction is never interrupted.
     #[inline(always)]
     pub(super) fn verdict(&mut self, member: BufferId, goal: Goal) -> Verdict {
-        match self.entries[member].eviction {
-            Some(_) => Verdict::Busy,
-            None => self.step(member, Event::Want(goal)),
+        if self.entries[member].eviction.is_some() {
+            return Verdict::Busy;
+        }
+        match (self.step(member, Event::Want(goal)), goal) {
+            (Verdict::Ready, Goal::Lease(Tier::Host, _)) if self.entries[member].is_in_pieces() => {
+                self.step(member, Event::Want(Goal::Relocate))
+            }
+            (verdict, _) => verdict,
         }
     }
 
@@ -379,33 +424,33 @@ impl Scheduler {
             return self.rewind(id);
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
-        if self.parked.remove(&id).is_some() {
+        if self.waiting.end(id) {
             request.members.iter().for_each(|&member| self.release_buffer(member));
         }
         let outcome = match &request.stage {
             Stage::Undoing(cause) => Err((**cause).clone()),
             _ => outcome.and_then(|()| self.fulfil(id, &mut request)),
         };
-        let is_use = matches!(request.ask.goal, Goal::Lease(..) | Goal::Borrow);
-        if let (Goal::Lease(..), Some(since)) = (request.ask.goal, request.stalled) {
+        let is_use = matches!(request.command.goal, Goal::Lease(..) | Goal::Borrow);
+        if let (Goal::Lease(..), Some(since)) = (request.command.goal, request.stalled) {
             self.stats.stalls += 1;
-            self.stats.stall_time += since.elapsed();
+            self.stats.stall_time += self.clock.now().saturating_duration_since(since);
         }
         let unmaps = !is_use && request.members.iter().any(|&it| self.entries[it].slot.is_some());
         self.dequeue(id, &mut request);
         // Its buffers may have been what a parked request found in the way.
         self.unpark();
         let reply = if unmaps { Effect::ReplyUnmapped } else { Effect::Reply };
-        self.effects.push(reply(request.ask.reply, outcome));
-        self.effects.extend(request.ask.via.map(|it| Effect::Drop(Box::new(it))));
+        self.effects.push(reply(request.command.reply, outcome));
+        self.effects.extend(request.command.via.map(|it| Effect::Drop(Box::new(it))));
     }
 
-    /// Does what the ask was for, now that its goal holds.
+    /// Does what the command was for, now that its goal holds.
     fn fulfil(&mut self, id: RequestId, request: &mut Request) -> Result<Grant> {
-        let ask = &mut request.ask;
-        let buffers = std::mem::take(&mut ask.buffers);
-        match (ask.goal, &buffers[..]) {
-            (Goal::Lease(..), _) if ask.reply.is_detached() => {
+        let command = &mut request.command;
+        let buffers = std::mem::take(&mut command.buffers);
+        match (command.goal, &buffers[..]) {
+            (Goal::Lease(..), _) if command.reply.is_detached() => {
                 Err(Error::Invalid("detached".into()))
             }
             (Goal::Lease(tier, access), _) => {

@@ -4,13 +4,14 @@ use std::collections::HashSet;
 
 use super::{
     RequestId, Scheduler,
-    area::{AreaId, Need, Waiter, footprint},
+    area::{AreaId, Need, Waiter},
     batches::Owner,
-    parking::Obstacle,
     victims::{Purpose, Search},
+    waiting::Obstacle,
 };
 use crate::{
     Error, Tier,
+    space::{footprint, slabs::Shape},
     state::{Goal, Verdict},
 };
 
@@ -48,14 +49,14 @@ impl Scheduler {
             }
         };
         let Some(member) = head.buffer else {
-            let fits = self.areas[area].largest_hole() >= head.len;
+            let fits = self.spaces.longest(area, head.shape) >= head.len;
             if fits {
                 self.restart(id);
             }
             return fits;
         };
         let request = &self.requests[&id];
-        let (goal, owner) = (request.goal_for(member), Owner::of(id, &request.ask));
+        let (goal, owner) = (request.goal_for(member), Owner::of(id, &request.command));
         match goal.map_or(Verdict::Ready, |goal| self.verdict(member, goal)) {
             Verdict::Needs(it) if self.try_start(member, it, &owner) => {
                 self.entries[member].watched = true;
@@ -74,12 +75,14 @@ impl Scheduler {
     /// Evicts for the head and those behind it, or finds out that the head can't be served.
     fn make_room(&mut self, area: AreaId, head: Need) {
         let refusal = self.areas[area].refusal.as_ref().map(|(_, error)| error.clone());
-        let needs = if refusal.is_some() { vec![head.len] } else { self.needs_ahead(area) };
+        let needs =
+            if refusal.is_some() { vec![head.len] } else { self.needs_ahead(area, head.shape) };
         let purpose = match head.waiter {
             Waiter::Eviction(id) if self.settings.can_spill => Purpose::Demotion(id),
             _ => Purpose::Demand,
         };
-        let search = Search { area, purpose, clean_only: refusal.is_some(), robs: None };
+        let shape = self.shape_to_clear(area, head.len, head.shape);
+        let search = Search { area, purpose, shape, clean_only: refusal.is_some(), preempts: None };
         if self.evict_for(&needs, search) {
             return;
         }
@@ -93,14 +96,15 @@ impl Scheduler {
         }
         match head.waiter {
             Waiter::Request(id) => {
-                let robs = Some((id, head.buffer.is_none()));
-                if self.evict_for(&[head.len], Search { robs, ..search })
+                let preempts = Some((id, head.buffer.is_none()));
+                if self.evict_for(&[head.len], Search { preempts, ..search })
                     || self.clear(area, id)
                     || self.fill_on_disk(id)
+                    || (area == AreaId::Host && self.find_one_piece(id, head))
                 {
                     return;
                 }
-                match refusal {
+                match self.host_refusal(area).or(refusal) {
                     Some(error) => self.finish(id, Err(error)),
                     None => self.park(id, Obstacle::Room { area, asked: head.len }),
                 }
@@ -109,16 +113,50 @@ impl Scheduler {
             Waiter::Eviction(id) => {
                 self.areas[area].line.pop_front();
                 self.areas[area].changed = true;
-                self.fail_eviction(id, Error::NoSpillDir { asked: head.len });
+                let error =
+                    self.host_refusal(area).unwrap_or(Error::NoSpillDir { asked: head.len });
+                self.fail_eviction(id, error);
             }
         }
     }
 
-    /// The lengths that the front of the line needs holes for, the head's first.
-    fn needs_ahead(&self, area: AreaId) -> Vec<u64> {
-        let (mut spare, mut pages) = (self.areas[area].largest_hole(), HashSet::new());
+    /// Slabs beyond the budget may have a hole that the budget has no room for. Then any victim helps.
+    pub(super) fn shape_to_clear(&self, area: AreaId, len: u64, shape: Shape) -> Shape {
+        let host = &self.spaces.host;
+        let is_over = host.taken() > host.budget() && host.used() + len > host.budget();
+        if area == AreaId::Host && is_over { Shape::Any } else { shape }
+    }
+
+    /// Why the host has less memory than its budget.
+    fn host_refusal(&self, area: AreaId) -> Option<Error> {
+        self.spaces.host.growth.refusal().filter(|_| area == AreaId::Host).cloned()
+    }
+
+    /// The last ways to a host lease: a slab beyond the budget, or a trip through another tier for a
+    /// copy in pieces that has no room to be joined.
+    fn find_one_piece(&mut self, id: RequestId, head: Need) -> bool {
+        if head.shape == Shape::OnePiece && self.spaces.host.grow_as_last_resort(head.len) {
+            self.areas[AreaId::Host].changed = true;
+            return true;
+        }
+        let Some(buffer) = head.buffer.filter(|&it| self.entries[it].is_in_pieces()) else {
+            return false;
+        };
+        if self.requests.get_mut(&id).is_none_or(|it| std::mem::replace(&mut it.cleared, true)) {
+            return false;
+        }
+        self.evict(buffer, AreaId::Host, true);
+        self.rewind(id);
+        true
+    }
+
+    /// The lengths that the front of the line needs room of one shape for, the head's first.
+    fn needs_ahead(&self, area: AreaId, shape: Shape) -> Vec<u64> {
+        let (mut spare, mut pages) = (self.spaces.longest(area, shape), HashSet::new());
         let (mut needs, mut bytes, mut waiters, mut last) = (Vec::new(), 0, 0, None);
-        for need in self.areas[area].line.iter().take(AHEAD_NEEDS) {
+        for need in
+            self.areas[area].line.iter().take(AHEAD_NEEDS).take_while(|it| it.shape == shape)
+        {
             waiters += usize::from(last.replace(need.waiter) != Some(need.waiter));
             if waiters > AHEAD_WAITERS || (bytes >= AHEAD_BYTES && needs.len() >= 2) {
                 break;
@@ -126,8 +164,8 @@ impl Scheduler {
             if need.buffer.is_some_and(|id| !self.counts(id, area, &mut pages)) {
                 continue;
             }
-            // A tally counts the free pages itself.
-            if need.len <= spare && !needs.is_empty() && area != AreaId::Stable {
+            // A tally counts the free room itself.
+            if need.len <= spare && !needs.is_empty() && shape == Shape::OnePiece {
                 spare -= need.len;
             } else {
                 needs.push(need.len);
@@ -139,7 +177,7 @@ impl Scheduler {
 
     /// Sends a gather that finds no room on the host to disk, and says whether it was one.
     fn fill_on_disk(&mut self, id: RequestId) -> bool {
-        let goal = self.requests.get_mut(&id).map(|request| &mut request.ask.goal);
+        let goal = self.requests.get_mut(&id).map(|request| &mut request.command.goal);
         let Some(goal) =
             goal.filter(|it| **it == Goal::Fill(Tier::Host) && self.settings.can_spill)
         else {
@@ -155,7 +193,7 @@ impl Scheduler {
     fn clear(&mut self, area: AreaId, id: RequestId) -> bool {
         let Some(request) = self.requests.get_mut(&id) else { return false };
         if request.members.len() == 1
-            || area == AreaId::Stable
+            || area != AreaId::Device
             || std::mem::replace(&mut request.cleared, true)
         {
             return false;
@@ -165,7 +203,12 @@ impl Scheduler {
         let len = movable.map(|entry| footprint(entry.len as u64)).sum();
         request.leave_lines(id, &mut self.areas);
         request.in_line[area] = 1;
-        self.areas[area].line.push_front(Need { waiter: Waiter::Request(id), buffer: None, len });
+        self.areas[area].line.push_front(Need {
+            waiter: Waiter::Request(id),
+            buffer: None,
+            len,
+            shape: Shape::OnePiece,
+        });
         true
     }
 }

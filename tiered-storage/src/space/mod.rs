@@ -1,3 +1,13 @@
-//! How each budget is divided. Nothing here touches memory.
+//! How each budget is divided among buffers. Nothing here touches memory.
 
+pub(crate) mod growth;
+pub(crate) mod slabs;
 pub(crate) mod stable;
+
+/// Blocks start at multiples of this, which suits both kernels and direct I/O.
+pub(crate) const ALIGNMENT: u64 = 512;
+
+/// The room that `len` bytes take.
+pub(crate) fn footprint(len: u64) -> u64 {
+    len.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
+}

@@ -4,14 +4,12 @@
 //! of its buffers has room in it. Mapping and unmapping are left to the worker.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap},
     sync::Arc,
 };
 
 use device_backend::{DevicePtr, Reservation};
 use pool_alloc::{Extent, Ranges};
-
-use crate::BufferId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PageId(u64);
@@ -34,6 +32,8 @@ struct Page {
 
 #[derive(Default)]
 pub(crate) struct Pages {
+    budget: u64,
+    used: u64,
     pages: HashMap<PageId, Page>,
     next: u64,
     /// The shared page that is being filled. Buffers that are made together mostly sleep together,
@@ -46,6 +46,18 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    pub(crate) fn new(budget: u64) -> Self {
+        Self { budget, ..Self::default() }
+    }
+
+    pub(crate) fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    pub(crate) fn used(&self) -> u64 {
+        self.used
+    }
+
     /// A slot in a shared page that exists, for a buffer of at most half a page.
     pub(crate) fn share(&mut self, len: usize) -> Option<Slot> {
         loop {
@@ -98,16 +110,24 @@ impl Pages {
         &self.pages[&page].addresses
     }
 
-    pub(crate) fn enter(&mut self, page: PageId) {
-        self.pages.entry(page).and_modify(|page| page.residents += 1);
+    /// Gives a buffer room in its page, if the budget has it.
+    pub(crate) fn enter(&mut self, slot: &Slot) -> bool {
+        let len = if self.residents(slot.page) == 0 { slot.page_len } else { 0 };
+        let fits = len <= self.budget - self.used;
+        if fits {
+            self.used += len;
+            self.pages.entry(slot.page).and_modify(|page| page.residents += 1);
+        }
+        fits
     }
 
     /// Says whether that was the page's last resident.
-    pub(crate) fn leave(&mut self, id: PageId) -> bool {
-        let Some(page) = self.pages.get_mut(&id) else { return false };
+    pub(crate) fn leave(&mut self, slot: &Slot) -> bool {
+        let Some(page) = self.pages.get_mut(&slot.page) else { return false };
         page.residents -= 1;
         if page.residents == 0 {
-            self.retired.push((id, page.addresses.clone()));
+            self.used -= slot.page_len;
+            self.retired.push((slot.page, page.addresses.clone()));
         }
         page.residents == 0
     }
@@ -120,51 +140,5 @@ impl Pages {
     pub(crate) fn take_retired(&mut self) -> Vec<Arc<Reservation>> {
         let retired = std::mem::take(&mut self.retired).into_iter();
         retired.filter(|(id, _)| self.residents(*id) == 0).map(|(_, it)| it).collect()
-    }
-}
-
-/// Choosing victims among stable buffers. Only a page that loses all its residents makes room.
-#[derive(Default)]
-pub(crate) struct Tally {
-    /// Room that no need has been promised yet.
-    free: u64,
-    seen: HashSet<BufferId>,
-    partly_marked: HashMap<PageId, Vec<BufferId>>,
-    /// Pages whose residents are all marked, with their lengths, and the sum of those.
-    marked: VecDeque<(u64, Vec<BufferId>)>,
-    marked_bytes: u64,
-}
-
-impl Tally {
-    pub(crate) fn new(free: u64) -> Self {
-        Self { free, ..Self::default() }
-    }
-
-    pub(crate) fn mark(&mut self, id: BufferId, slot: &Slot, pages: &Pages) {
-        if !self.seen.insert(id) {
-            return;
-        }
-        let marked = self.partly_marked.entry(slot.page).or_default();
-        marked.push(id);
-        if marked.len() == pages.residents(slot.page) {
-            self.marked.push_back((slot.page_len, std::mem::take(marked)));
-            self.marked_bytes += slot.page_len;
-        }
-    }
-
-    /// Sets `len` aside if the marked pages allow it, and adds their buffers to `victims`.
-    pub(crate) fn take(&mut self, len: u64, victims: &mut Vec<BufferId>) -> bool {
-        if self.free + self.marked_bytes < len {
-            return false;
-        }
-        while self.free < len
-            && let Some((bytes, buffers)) = self.marked.pop_front()
-        {
-            self.marked_bytes -= bytes;
-            self.free += bytes;
-            victims.extend(buffers);
-        }
-        self.free -= len;
-        true
     }
 }

@@ -55,8 +55,10 @@ pub(crate) enum Goal {
     Lease(Tier, Access),
     /// The tier is the fastest that has the bytes, and what was left is released.
     MoveTo(Tier),
-    /// The device has a copy, and the other copies are kept.
-    Load,
+    /// The tier has a copy, and the other copies are kept. Only the device is given zeros for no data.
+    Load(Tier),
+    /// Never holds: it asks to move the host's copy to other host memory.
+    Relocate,
     /// `tier` holds no memory. If it has the only copy, that goes to `to`.
     Evict { tier: Tier, to: Tier },
     /// The buffer holds no data and no memory.
@@ -99,7 +101,7 @@ pub(crate) enum Verdict {
     Ready,
     /// Find room for this move and start it.
     Needs(Move),
-    /// Work is under way that ends by itself. Ask again then.
+    /// Work is under way that ends by itself. Command again then.
     Busy,
     /// A lease is in the way, and only its holder can end that.
     Leased,
@@ -262,8 +264,11 @@ impl State {
         match goal {
             Goal::Lease(tier, access) => self.lease(tier, access),
             _ if self.moving.is_some() => Verdict::Busy,
-            Goal::Load if self.is_in(Tier::Device) => Verdict::Ready,
-            Goal::Load => self.bring(Tier::Device, false),
+            Goal::Load(tier) if self.is_in(tier) => Verdict::Ready,
+            Goal::Load(tier) if tier != Tier::Device && !self.has_data() => Verdict::Ready,
+            Goal::Load(tier) => self.bring(tier, false),
+            Goal::Relocate if self.is_in(Tier::Host) => self.bring(Tier::Host, false),
+            Goal::Relocate => Verdict::Empty,
             Goal::MoveTo(tier) if self.valid.is_empty() || self.is_in(tier) => {
                 self.give_up(Tiers::faster_than(tier))
             }
@@ -300,7 +305,7 @@ impl State {
         }
     }
 
-    /// Asks for a copy in a tier that has none. With no source, the copy is zeros.
+    /// Asks for a copy in a tier. With no source, the copy is zeros.
     #[inline(always)]
     fn bring(&self, to: Tier, leaves: bool) -> Verdict {
         let from = if self.is_in(Tier::Host) { Some(Tier::Host) } else { self.tier() };
@@ -320,7 +325,10 @@ impl State {
             && self.writer.is_none()
             && self.draining[Access::Write as usize] == 0
             && it.from.map_or(self.valid.is_empty(), |from| self.is_in(from))
-            && !self.held.meets(it.targets())
+            && match it.is_within_host() {
+                true => !self.is_leased_in(Tier::Host) && !self.is_borrowed(),
+                false => !self.held.meets(it.targets()),
+            }
             && !self.leased().meets(self.left_by(it))
             && !(it.leaves && self.is_borrowed())
     }
@@ -375,6 +383,11 @@ impl Move {
 
     pub(crate) fn is_promised(&self) -> bool {
         self.queued
+    }
+
+    /// Whether it takes the host's copy to other host memory.
+    pub(crate) fn is_within_host(&self) -> bool {
+        (self.from, self.to) == (Some(Tier::Host), Tier::Host)
     }
 
     fn is_upload(&self) -> bool {

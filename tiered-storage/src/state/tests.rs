@@ -14,12 +14,15 @@ const LEASES: [(Tier, Access); 4] = [
 ];
 
 fn goals() -> Vec<Goal> {
-    let mut goals = vec![Goal::Load, Goal::Discard, Goal::Borrow, Goal::Idle];
+    let mut goals = vec![Goal::Relocate, Goal::Discard, Goal::Borrow, Goal::Idle];
     goals.extend(LEASES.map(|(tier, access)| Goal::Lease(tier, access)));
     for tier in Tier::ALL {
-        goals.extend([Goal::MoveTo(tier), Goal::Fill(tier)]);
+        goals.extend([Goal::MoveTo(tier), Goal::Fill(tier), Goal::Load(tier)]);
         goals.extend(
-            Tier::ALL.into_iter().filter(|&to| to > tier).map(|to| Goal::Evict { tier, to }),
+            Tier::ALL
+                .into_iter()
+                .filter(|&to| to != tier && tier != Tier::File)
+                .map(|to| Goal::Evict { tier, to }),
         );
     }
     goals
@@ -91,7 +94,7 @@ fn a_copy_becomes_valid_only_when_its_move_finishes() {
     for_every_pair(|before, event, after, _| {
         let gained = after.valid - before.valid;
         match (event, before.moving) {
-            (Event::Finished, Some(it)) => gained == it.targets(),
+            (Event::Finished, Some(it)) => gained == it.targets().when(!it.is_within_host()),
             _ => gained.is_empty(),
         }
     });
@@ -121,7 +124,9 @@ fn memory_in_use_is_never_released_and_none_is_leaked() {
 #[test]
 fn memory_is_gained_only_by_a_move_into_tiers_that_had_none() {
     for_every_pair(|before, event, after, actions| match (event, actions.verdict) {
-        (Event::Start(it), Verdict::Ready) => after.held - before.held == it.targets(),
+        (Event::Start(it), Verdict::Ready) => {
+            after.held - before.held == it.targets().when(!it.is_within_host())
+        }
         _ => (after.held - before.held).is_empty(),
     });
 }
@@ -171,7 +176,9 @@ fn one_move_reaches_any_goal() {
         let finished = step(started, Event::Finished).0;
         let again = step(finished, event).1.verdict;
         start.verdict == Verdict::Ready
-            && (again == Verdict::Ready || (again == Verdict::Busy && finished.is_draining()))
+            && (again == Verdict::Ready
+                || event == Event::Want(Goal::Relocate)
+                || (again == Verdict::Busy && finished.is_draining()))
     });
 }
 
@@ -204,6 +211,14 @@ fn a_borrowed_buffer_loses_no_copy_and_is_not_written() {
             || ((before.valid - after.valid).is_empty()
                 && after.has_data()
                 && after.draining[Access::Write as usize] == 0)
+    });
+}
+
+#[test]
+fn a_host_copy_moves_within_the_host_only_while_nobody_reads_it() {
+    for_every_pair(|_, _, after, _| {
+        !after.moving.is_some_and(|it| it.is_within_host())
+            || !(after.is_leased_in(Tier::Host) || after.is_borrowed())
     });
 }
 

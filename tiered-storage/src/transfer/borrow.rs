@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::{
     BufferId, Result,
-    copy::Place,
+    copy::BufferCopy,
     runtime::{Runtime, reply_to},
-    scheduler::{Ask, Grant, Via},
+    scheduler::{Command, Grant, Via},
     state::Goal,
 };
 
@@ -16,8 +16,8 @@ use crate::{
 pub(crate) struct Borrowed {
     runtime: Arc<Runtime>,
     buffers: Vec<BufferId>,
-    /// Each copy and its length, in the order in which the buffers were named.
-    pub(crate) places: Vec<(Place, usize)>,
+    /// In the order in which the buffers were named.
+    pub(crate) copies: Vec<BufferCopy>,
     returned: usize,
 }
 
@@ -30,14 +30,16 @@ impl Runtime {
         then: impl FnOnce(Result<Borrowed>) + Send + 'static,
     ) {
         let reply = reply_to(|runtime, outcome| {
-            then(outcome.map(|Grant { buffers, places, .. }| Borrowed {
+            then(outcome.map(|Grant { buffers, copies, .. }| Borrowed {
                 runtime: runtime.clone(),
                 buffers,
-                places,
+                copies,
                 returned: 0,
             }));
         });
-        self.update(|scheduler| scheduler.submit(Ask { goal: Goal::Borrow, buffers, via, reply }));
+        self.update(|scheduler| {
+            scheduler.submit(Command { goal: Goal::Borrow, buffers, via, reply })
+        });
     }
 }
 
@@ -46,7 +48,7 @@ impl Borrowed {
         &self.runtime
     }
 
-    /// Lets go of the first `count` buffers, whose places must not be used again.
+    /// Lets go of the first `count` buffers, whose copies must not be used again.
     pub(crate) fn return_first(&mut self, count: usize) {
         if count > self.returned {
             self.runtime.update(|it| it.buffers_returned(&self.buffers[self.returned..count]));

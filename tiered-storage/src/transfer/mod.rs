@@ -3,5 +3,6 @@
 pub(crate) mod borrow;
 pub(crate) mod exchange;
 pub(crate) mod once;
+pub(crate) mod route;
 pub(crate) mod run;
 pub(crate) mod trace;

@@ -6,22 +6,22 @@
 
 use std::sync::Arc;
 
-use device_backend::{Address, Device, DevicePtr, Reservation, SpanCopy, Stream};
+use device_backend::{Address, Device, Reservation, SpanCopy, Stream, process::contain};
 
 use crate::{
-    FallbackKind, Result, Tier,
-    copy::Place,
+    Error, FallbackKind, Result, Tier,
+    copy::{BufferCopy, Space},
     file::{FileCopy, Memory},
     runtime::Runtime,
-    scheduler::{Batch, Item, Via},
-    transfer::trace,
+    scheduler::{Batch, BufferMove, Via},
+    transfer::{route::Route, trace},
 };
 
 /// How many copies are listed before the first of them are queued.
 const LISTED: usize = 800;
 
 /// The streams for moves between host and device.
-pub(crate) struct Mover {
+pub(crate) struct Streams {
     /// Loads that somebody waits for, which must not queue behind prefetches.
     pub(crate) demand: Stream,
     up: Stream,
@@ -29,7 +29,7 @@ pub(crate) struct Mover {
     down: Stream,
 }
 
-impl Mover {
+impl Streams {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         Ok(Self { demand: device.stream()?, up: device.stream()?, down: device.stream()? })
     }
@@ -73,24 +73,33 @@ impl Runtime {
         }
     }
 
-    fn start(self: &Arc<Self>, batch: Batch) {
-        let this = self.clone();
-        let uses_disk = batch.from == Some(Tier::File) || batch.to == Tier::File;
-        match &batch.via {
+    fn start(self: &Arc<Self>, mut batch: Batch) {
+        if let Some(Via::Spans(exchange)) = &batch.via {
+            for item in &mut batch.items {
+                item.from = Some(BufferCopy::of_spans(exchange.spans_of(item.id)));
+            }
+        }
+        // The moves of a batch have the same tiers, and so the same kind of route.
+        let (this, first) = (self.clone(), &batch.items[0]);
+        match (Route::between(first.from.as_ref(), &first.to), batch.via.clone()) {
+            (None, _) => {
+                let error = Error::Invalid(format!("{} has no route to its next copy", first.id));
+                self.end(batch, Err(error));
+            }
             // The ring's copies stay on its own streams, or a stalled caller would hold its slots.
-            Some(Via::Stream(stream)) if uses_disk => stream.clone().after(move |outcome| {
-                this.go_on(batch, outcome.map_err(Into::into), Self::run_on_disk);
-            }),
-            _ if uses_disk => self.run_on_disk(batch),
-            _ if (batch.source(), batch.to) == (None, Tier::Host) => {
-                self.worker.run(move || this.zero_on_host(batch))
+            (Some(Route::Read | Route::Write), Some(Via::Stream(stream))) => {
+                stream.after(move |outcome| {
+                    this.go_on(batch, outcome.map_err(Into::into), Self::run_on_disk);
+                });
             }
-            Some(Via::Stream(stream)) => {
-                let stream = stream.clone();
-                self.run_on_stream(batch, &stream);
+            (Some(Route::Read | Route::Write), _) => self.run_on_disk(batch),
+            (Some(Route::ZeroHost | Route::WithinHost), _) => {
+                self.worker.run(move || this.run_on_cpu(batch));
             }
+            (Some(Route::ZeroDevice), Some(Via::Nothing)) => self.end(batch, Ok(Vec::new())),
+            (_, Some(Via::Stream(stream))) => self.run_on_stream(batch, &stream),
             _ => {
-                let stream = self.mover.stream_for(&batch);
+                let stream = self.streams.stream_for(&batch);
                 self.run_on_stream(batch, stream);
             }
         }
@@ -126,32 +135,38 @@ impl Runtime {
         }
     }
 
-    /// Queues copies between the store's memory, lent memory and the caller's spans.
+    /// Queues the bytes of each source, or else zeros, into its target.
     ///
     /// # Safety
     ///
-    /// As for [`Stream::copy_spans_raw`], except that host memory needn't be pinned.
-    pub(crate) unsafe fn queue_copies(
+    /// Each copy must stay valid until the stream has passed this, even after a failure. Nothing else
+    /// may write to a source or touch a target meanwhile.
+    pub(crate) unsafe fn queue_copies<'a>(
         &self,
         stream: &Stream,
-        copies: impl Iterator<Item = SpanCopy>,
+        pairs: impl Iterator<Item = (Option<&'a BufferCopy>, &'a BufferCopy)>,
     ) -> device_backend::Result<()> {
-        // Lent host memory may be pinned for another device, so no kernel may touch it.
-        let ours = self.host_range();
-        let is_lent = |side| matches!(side, Address::Host(ptr) if !ours.contains(&ptr.addr()));
-        let (mut listed, mut count) = (Vec::with_capacity(copies.size_hint().0.min(LISTED)), 0);
-        for copy in copies {
-            count += 1;
-            if is_lent(copy.src) || is_lent(copy.dst) {
-                // SAFETY: the caller's promise.
-                unsafe { stream.copy_raw(copy.dst, copy.src, copy.len) }?;
-            } else if listed.len() < LISTED {
-                listed.push(copy);
-            } else {
-                // SAFETY: as above, and the store's host memory is pinned.
+        let (mut listed, mut count) = (Vec::with_capacity(pairs.size_hint().0.min(LISTED)), 0);
+        for (from, to) in pairs {
+            let Some(from) = from else {
+                for extent in &to.extents {
+                    // SAFETY: the caller's promise.
+                    unsafe { stream.fill_raw(extent.device_ptr(), 0, extent.len) }?;
+                }
+                continue;
+            };
+            let before = listed.len();
+            from.spans_to(to, |span| listed.push(span));
+            count += listed.len() - before;
+            if Route::between(Some(from), to) == Some(Route::StreamWithoutKernels) {
+                for SpanCopy { dst, src, len } in listed.drain(before..) {
+                    // SAFETY: as above.
+                    unsafe { stream.copy_raw(dst, src, len) }?;
+                }
+            } else if listed.len() >= LISTED {
+                // SAFETY: as above, and each extent of the store's host memory lies in one pinned slab.
                 unsafe { stream.copy_spans_raw(&listed) }?;
                 listed.clear();
-                listed.push(copy);
             }
         }
         // SAFETY: as above.
@@ -159,49 +174,33 @@ impl Runtime {
         if count > 64 && !self.device.has_kernels() {
             let reason = format!("{} has no kernels", self.device.description());
             // A subscriber's panic would hand the spans back while their copies run.
-            device_backend::contain(|| self.disk.fallbacks.note(FallbackKind::CopyLoop, reason));
+            contain(|| self.disk.fallbacks.note(FallbackKind::CopyLoop, reason));
         }
         queued
     }
 
-    fn zero_on_host(self: &Arc<Self>, batch: Batch) {
-        for item in &batch.items {
-            if let Some(Place::Host(host)) = item.to {
+    fn run_on_cpu(self: &Arc<Self>, batch: Batch) {
+        for BufferMove { from, to, .. } in &batch.items {
+            match from {
                 // SAFETY: the batch owns the memory.
-                unsafe { host.0.write_bytes(0, item.len) };
+                None => {
+                    to.extents.iter().for_each(|it| unsafe { it.host_ptr().write_bytes(0, it.len) })
+                }
+                Some(from) => from.spans_to(to, |span| {
+                    if let (Address::Host(src), Address::Host(dst)) = (span.src, span.dst) {
+                        // SAFETY: as above, and two rooms never overlap.
+                        unsafe { dst.copy_from_nonoverlapping(src, span.len) };
+                    }
+                }),
             }
         }
         self.end(batch, Ok(Vec::new()));
     }
 
     fn run_on_stream(self: &Arc<Self>, batch: Batch, stream: &Stream) {
-        let address = |place: &Option<Place>| {
-            place.as_ref().and_then(Place::address).expect("a batch on a stream has no file")
-        };
-        let mut items = batch.items.iter();
+        let pairs = batch.items.iter().map(|item| (item.from.as_ref(), &item.to));
         // SAFETY: the batch owns the memory and the spans, and the callback below owns the batch.
-        let queued = unsafe {
-            match (&batch.via, batch.from) {
-                (Some(Via::Spans(exchange)), _) => {
-                    let gather = |it: &Item| {
-                        span_copies(address(&it.to), exchange.spans_of(it.id), Direction::Gather)
-                    };
-                    self.queue_copies(stream, items.flat_map(gather))
-                }
-                (_, Some(_)) => {
-                    let copy = |it: &Item| SpanCopy {
-                        dst: address(&it.to),
-                        src: address(&it.from),
-                        len: it.len,
-                    };
-                    self.queue_copies(stream, items.map(copy))
-                }
-                (_, None) => items.try_for_each(|item| match item.to {
-                    Some(Place::Device(to)) => stream.fill_raw(to, 0, item.len),
-                    _ => unreachable!("only the device is zeroed on a stream"),
-                }),
-            }
-        };
+        let queued = unsafe { self.queue_copies(stream, pairs) };
         let mut kept = None;
         match (&batch.arrival, &queued) {
             (Some(arrival), Ok(())) => kept = Some((arrival.clone(), stream.record())),
@@ -221,20 +220,16 @@ impl Runtime {
     fn run_on_disk(self: &Arc<Self>, mut batch: Batch) {
         let (this, urgency) = (self.clone(), batch.urgency.clone());
         if batch.to == Tier::File {
-            let source = |item: &Item| match &batch.via {
-                Some(Via::Spans(exchange)) => {
-                    Some(Memory::Spans(exchange.spans_of(item.id).clone()))
-                }
-                _ => memory(item.from.as_ref()?, item),
-            };
-            let items = batch.items.iter().filter_map(source).collect();
+            let items =
+                batch.items.iter().filter_map(|it| it.from.as_ref()).map(memory_of).collect();
             // SAFETY: the batch owns the memory, and the callback owns the batch.
             unsafe {
                 self.disk.spill(items, urgency, Box::new(move |outcome| this.end(batch, outcome)))
             }
         } else {
-            let load = |item: &mut Item| match item.from.take()? {
-                Place::File(copy) => Some((copy, memory(item.to.as_ref()?, item)?)),
+            let load = |item: &mut BufferMove| match (item.from.take()?.space, &item.through) {
+                (Space::File(copy), None) => Some((copy, memory_of(&item.to))),
+                (Space::File(copy), Some(host)) => Some((copy, both(host, &item.to))),
                 _ => None,
             };
             let items = batch.items.iter_mut().filter_map(load).collect();
@@ -245,44 +240,27 @@ impl Runtime {
     }
 }
 
-/// The memory side of an item on its way to or from a file.
-fn memory(place: &Place, item: &Item) -> Option<Memory> {
-    let len = item.len;
-    match (place, &item.through) {
-        (&Place::Device(device), Some(Place::Host(host))) => {
-            Some(Memory::Both { host: host.0, device, len })
+/// A copy in memory, as the file tier takes it.
+pub(crate) fn memory_of(copy: &BufferCopy) -> Memory {
+    match (copy.tier(), &copy.extents[..]) {
+        (Tier::Device, &[it]) => Memory::Device { ptr: it.device_ptr(), len: it.len },
+        (Tier::Device, extents) => {
+            Memory::Spans(extents.iter().map(|it| (it.device_ptr(), it.len)).collect())
         }
-        (&Place::Device(ptr), _) => Some(Memory::Device { ptr, len }),
-        (Place::Host(host), _) => Some(Memory::Host { ptr: host.0, len }),
-        (Place::File(_), _) => None,
+        (_, &[it]) => Memory::Host { ptr: it.host_ptr(), len: it.len },
+        (_, extents) => Memory::Pieces {
+            host: extents.iter().map(|it| (it.host_ptr(), it.len)).collect(),
+            device: None,
+        },
     }
 }
 
-/// Which way bytes go between a buffer and the caller's spans.
-#[derive(Clone, Copy)]
-pub(crate) enum Direction {
-    Gather,
-    Scatter,
-}
-
-/// The copies between a buffer that starts at `start` and its spans.
-pub(crate) fn span_copies(
-    start: Address,
-    spans: &[(DevicePtr, usize)],
-    direction: Direction,
-) -> impl Iterator<Item = SpanCopy> {
-    spans.iter().scan(0, move |at, &(span, len)| {
-        let (span, part) = (
-            Address::Device(span),
-            match start {
-                Address::Host(ptr) => Address::Host(ptr.wrapping_add(*at)),
-                Address::Device(ptr) => Address::Device(ptr.add(*at)),
-            },
-        );
-        *at += len;
-        Some(match direction {
-            Direction::Gather => SpanCopy { dst: part, src: span, len },
-            Direction::Scatter => SpanCopy { dst: span, src: part, len },
-        })
-    })
+/// For a load to the device that fills a host copy on its way.
+fn both(host: &BufferCopy, device: &BufferCopy) -> Memory {
+    let device = device.extents[0].device_ptr();
+    match memory_of(host) {
+        Memory::Host { ptr, len } => Memory::Both { host: ptr, device, len },
+        Memory::Pieces { host, .. } => Memory::Pieces { host, device: Some(device) },
+        _ => unreachable!("the copy is on the host"),
+    }
 }

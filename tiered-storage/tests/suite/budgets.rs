@@ -188,19 +188,23 @@ fn granted<T>(leases: tiered_storage::Pending<T>) {
 }
 
 #[test]
-fn budgets_past_the_cgroups_limit_are_refused_at_the_build() -> Outcome {
+fn memory_past_the_cgroups_limit_is_refused_when_it_is_needed() -> Outcome {
     if !with_memory_limit(256 * MIB) {
         return Ok(());
     }
-    let build = |budgets: [usize; 3]| {
-        let [on_device, on_host, ring] = budgets.map(|mib| (mib * MIB) as u64);
-        let builder = tiered_storage::Store::builder(&tiered_storage::Device::host());
-        builder.device_budget(on_device).host_budget(on_host).ring_size(ring).build()
-    };
-    for budgets in [[0, 300, 2], [0, 150, 128], [150, 150, 2], [0, 0, 300]] {
-        let error = build(budgets).unwrap_err();
-        assert!(error.to_string().contains("out of host memory"), "{budgets:?}: {error}");
+    let builder = || tiered_storage::Store::builder(&tiered_storage::Device::host());
+    let is_refused =
+        |error: tiered_storage::Error| error.to_string().contains("out of host memory");
+    for [on_device, reserved] in [[0, 300 << 20], [150 << 20, 150 << 20]] {
+        let builder =
+            builder().device_budget(on_device).host_budget(1 << 40).host_reserved(reserved);
+        assert!(is_refused(builder.build().unwrap_err()));
     }
-    build([8, 32, 8])?;
+
+    let store = builder().host_budget(1 << 40).ring_size(0).build()?;
+    let buffers = (0..10).map(|_| store.buffer(40 * MIB)).collect::<Result<Vec<_>, _>>()?;
+    let error = buffers.iter().try_for_each(|it| it.write_host().map(|mut it| it[0] = 7));
+    assert!(is_refused(error.unwrap_err()));
+    assert_eq!(buffers[0].read_host()?[0], 7);
     Ok(())
 }

@@ -85,8 +85,11 @@ fn a_failed_prefetch_leaves_the_load_to_the_lease() -> Outcome {
     let layers = layers(&it, Host, 4);
     it.faults.fail_nth(Call::Copy, 0);
     assert!(it.store.prefetch(&layers[..1]).wait().is_err());
+    it.assert_holds(&layers[0], 0);
     it.faults.fail_nth(Call::Copy, 0);
     let _plan = it.store.schedule(&layers)?;
+    drop(layers[0].read(&it.stream)?);
+    eventually("the prefetch ends", || layers.iter().all(|it| it.state().moving().is_none()));
     (0..).zip(&layers).for_each(|(n, layer)| it.assert_holds(layer, n));
     assert_eq!(it.faults.injected(), 2);
     Ok(())

@@ -1,6 +1,6 @@
 //! Streams a header and borrowed buffers into a file, a few segments at a time.
 //!
-//! What is in memory goes straight to the disk's mover. What is on disk is first loaded, and so
+//! What is in memory goes straight to the file tier. What is on disk is first loaded, and so
 //! verified, into plain memory that belongs to its segment.
 
 use std::{collections::VecDeque, mem, ops::Range};
@@ -9,30 +9,31 @@ use device_backend::Pending as Handle;
 
 use crate::{
     Pending, Result, Tier,
-    copy::{HostPtr, Place},
+    copy::{BufferCopy, Space, address_of},
     file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
-    transfer::borrow::Borrowed,
-    transfer::trace,
+    transfer::{borrow::Borrowed, run::memory_of, trace},
 };
 
-/// How much of the file is one batch for the mover.
+/// How much of the file is written at a time.
 const SEGMENT: usize = 32 * CHUNK;
 /// How many segments are being loaded or written. They bound the memory that a save takes.
 const IN_FLIGHT: usize = 4;
 
 pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
     // Each is dropped once it has been used, since a copy on disk keeps its extent.
-    let mut sources = VecDeque::from(mem::take(&mut borrowed.places));
+    let mut sources = VecDeque::from(mem::take(&mut borrowed.copies));
     let buffers = sources.len();
-    sources.push_front((Place::Host(HostPtr(header.as_mut_ptr())), header.len()));
+    let start = address_of(header.as_mut_ptr());
+    sources.push_front(BufferCopy::in_one_piece(Space::LentHost, start, header.len()));
     // Declared after what its segments point into, so that it is dropped before.
     let mut writer = Writer { segments: VecDeque::new(), spare: Vec::new(), borrowed, file };
     let (mut at, mut offset) = (0, 0);
     while !sources.is_empty() {
         let (mut parts, mut len) = (Vec::new(), 0);
-        while let Some((place, total)) = sources.front().filter(|_| len < SEGMENT).cloned() {
+        while let Some(source) = sources.front().filter(|_| len < SEGMENT).cloned() {
+            let total = source.stored_len;
             let end = total.min(at + SEGMENT - len);
-            parts.push((place, at..end));
+            parts.push((source, at..end));
             len += end - at;
             at = if end == total { 0 } else { end };
             sources.drain(..usize::from(end == total));
@@ -86,14 +87,14 @@ impl Drop for Segment {
 impl Writer<'_> {
     fn add(
         &mut self,
-        parts: &[(Place, Range<usize>)],
+        parts: &[(BufferCopy, Range<usize>)],
         offset: u64,
         buffers_done: usize,
     ) -> Result<()> {
         self.drain(IN_FLIGHT - 1)?;
         // A copy on disk can be cut only between its checksums.
-        let staged = |(place, part): &(Place, Range<usize>)| match place {
-            Place::File(copy) => copy.widen(part).len(),
+        let staged = |(source, part): &(BufferCopy, Range<usize>)| match &source.space {
+            Space::File(copy) => copy.widen(part).len(),
             _ => 0,
         };
         let mut staging = self.spare.pop().unwrap_or_default();
@@ -101,23 +102,22 @@ impl Writer<'_> {
 
         let (mut free, mut loads, mut bytes) =
             (staging.as_mut_ptr(), Vec::<(FileCopy, _)>::new(), [0; 3]);
-        let memory = |(place, part): &(Place, Range<usize>)| {
+        let memory = |(source, part): &(BufferCopy, Range<usize>)| {
             let (at, len) = (part.start, part.len());
-            bytes[place.tier() as usize] += len;
-            match place {
-                Place::Device(ptr) => Memory::Device { ptr: ptr.add(at), len },
-                Place::Host(host) => Memory::Host { ptr: host.0.wrapping_add(at), len },
-                Place::File(copy) => {
+            bytes[source.tier() as usize] += len;
+            match &source.space {
+                Space::File(copy) => {
                     let (wide, ptr) = (copy.widen(part), free);
                     free = free.wrapping_add(wide.len());
                     loads.push((copy.slice(wide.clone()), Memory::Host { ptr, len: wide.len() }));
                     Memory::Host { ptr: ptr.wrapping_add(at - wide.start), len }
                 }
+                _ => memory_of(&source.part(part.clone())),
             }
         };
         let memories = parts.iter().map(memory).collect();
         let span = |from: Tier| {
-            let count = parts.iter().filter(|(place, ..)| place.tier() == from).count();
+            let count = parts.iter().filter(|(source, ..)| source.tier() == from).count();
             (count > 0)
                 .then(|| trace::span(Some(from), Tier::File, bytes[from as usize], count, "save"))
         };

@@ -1,0 +1,8 @@
+//! The scheduler, run with a fake clock and a fake mover: no thread, memory or disk.
+
+mod costs;
+mod plans;
+mod random;
+mod room;
+mod sim;
+mod turns;

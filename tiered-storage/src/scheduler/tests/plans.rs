@@ -1,0 +1,89 @@
+//! What plans load, and what a wrong one costs.
+
+use super::sim::{KIB, MIB, Sim};
+use crate::{
+    BufferId,
+    Tier::{self, Device, File, Host},
+    state::Access::Read,
+};
+
+fn buffers(sim: &mut Sim, tier: Tier, count: usize, len: usize) -> Vec<BufferId> {
+    (0..count).map(|_| sim.buffer_in(tier, len)).collect()
+}
+
+#[test]
+fn a_plan_loads_ahead_into_the_tier_that_is_leased() {
+    for (tier, device, host) in [(Device, 32, 0), (Host, 0, 32), (Host, 32, 32)] {
+        let mut sim = Sim::new(device * MIB, host * MIB, true);
+        let order = buffers(&mut sim, File, 64, MIB);
+        sim.plan(&order, false);
+        sim.pass(&order, tier);
+        let (loaded, misses) = sim.pass(&order, tier);
+        assert!(misses == 0 && loaded <= 44 * MIB, "{misses} misses, {loaded} bytes");
+        assert!(tier == Device || sim.moved(File, Device) + sim.moved(Device, Host) == 0);
+    }
+}
+
+#[test]
+fn a_learned_plan_does_as_well_as_a_declared_one_and_follows_a_change() {
+    let mut sim = Sim::new(32 * MIB, 0, true);
+    let mut order = buffers(&mut sim, File, 64, MIB);
+    sim.plan(&[], true);
+    for _ in 0..2 {
+        let (loaded, misses) = (0..4).map(|_| sim.pass(&order, Device)).last().unwrap();
+        assert!(misses == 0 && loaded <= 44 * MIB, "{misses} misses, {loaded} bytes");
+        fastrand::Rng::with_seed(1).shuffle(&mut order[2..]);
+    }
+}
+
+#[test]
+fn a_wrong_plan_loads_hardly_more_than_is_used() {
+    let mut sim = Sim::new(64 * MIB, 0, true);
+    let used = buffers(&mut sim, File, 32 * 9, MIB);
+    // As a file has them: layers by the letters of their numbers, and each layer's own tensors too.
+    let mut layers: Vec<_> = used.chunks(9).enumerate().collect();
+    layers.sort_by_key(|(number, _)| number.to_string());
+    let by_name = layers.iter().flat_map(|(_, it)| [0, 8, 6, 7, 5, 2, 4, 1, 3].map(|at| it[at]));
+    let mut shuffled = used.clone();
+    fastrand::Rng::with_seed(2).shuffle(&mut shuffled);
+    for wrong in [by_name.collect(), shuffled, used.iter().rev().copied().collect()] {
+        let plan = sim.plan(&wrong, false);
+        let loaded: usize = (0..3).map(|_| sim.pass(&used, Device).0).sum();
+        assert!(loaded <= 3 * used.len() * MIB, "{loaded} bytes");
+        sim.update(|it| it.remove_plan(plan));
+    }
+}
+
+#[test]
+fn a_lease_out_of_order_loads_only_its_own_bytes() {
+    let mut sim = Sim::new(MIB, 0, true);
+    let order = buffers(&mut sim, File, 4096, KIB);
+    sim.plan(&order, false);
+    sim.pass(&order[..100], Device);
+    assert_eq!(sim.pass(&order[3000..3001], Device), (KIB, 1));
+    assert_eq!(sim.pass(&order[100..1000], Device).1, 0);
+}
+
+#[test]
+fn a_model_that_nearly_fits_pins_about_what_it_streams() {
+    let (count, len) = (200, 64 * MIB);
+    let mut sim = Sim::new(180 * len, count * len, false);
+    let order = [buffers(&mut sim, Device, 180, len), buffers(&mut sim, Host, 20, len)].concat();
+    sim.plan(&order, true);
+    let (loaded, misses) = (0..12).map(|_| sim.pass(&order, Device)).last().unwrap();
+    assert!(misses == 0 && loaded <= 24 * len, "{misses} misses, {} loads", loaded / len);
+    assert!(sim.pinned() <= 28 * len, "{} are pinned", sim.pinned() / len);
+}
+
+#[test]
+fn a_learned_plan_forgets_a_buffer_that_has_gone() {
+    let mut sim = Sim::new(4 * MIB, 0, true);
+    let order = buffers(&mut sim, File, 8, MIB);
+    sim.plan(&[], true);
+    (0..3).for_each(|_| _ = sim.pass(&order, Device));
+    sim.update(|it| it.release_buffer(order[5]));
+    let heir = sim.buffer_in(File, 2 * MIB);
+    assert_eq!(heir, order[5]);
+    order[..5].iter().for_each(|&id| sim.touch(id, Device, Read).unwrap());
+    assert_eq!(sim.scheduler.state(heir).tier(), Some(File));
+}
