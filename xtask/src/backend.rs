@@ -7,9 +7,10 @@ use std::{
     process::Command,
 };
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
 use crate::{
     Result,
-    arguments::Arguments,
     bundle::{self, Bundle},
     hip,
 };
@@ -27,7 +28,7 @@ pub(crate) enum Backend {
     Rocm,
 }
 
-/// Where the forwarder comes from, if it is needed.
+/// Where this copy of xtask is, and so where its programs and libraries come from.
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Checkout,
@@ -45,12 +46,10 @@ impl Backend {
         }
     }
 
-    /// Removes every `--backend`, and returns the last.
-    pub(crate) fn take(arguments: &mut Arguments, choices: [Self; 2]) -> Result<Option<Self>> {
-        let Some(name) = arguments.take_value("--backend")? else { return Ok(None) };
-        let [first, second] = choices.map(Self::name);
-        let chosen = choices.into_iter().find(|choice| name == choice.name());
-        Ok(Some(chosen.ok_or(format!("--backend is {first} or {second}, not {name:?}"))?))
+    /// Reads the `--backend` of a command that offers these two.
+    pub(crate) fn parser([first, second]: [Self; 2]) -> impl TypedValueParser<Value = Self> {
+        PossibleValuesParser::new([first.name(), second.name()])
+            .map(move |name| if name == first.name() { first } else { second })
     }
 
     /// Decides for this machine, so a bundle asks only once it runs.
@@ -121,24 +120,4 @@ fn nccl_of_pip() -> Option<PathBuf> {
     let output = Command::new("python3").args(["-c", script]).output().ok()?;
     let folders = String::from_utf8(output.stdout).ok()?;
     folders.lines().map(|it| Path::new(it).join("lib").join(NCCL)).find(|path| path.is_file())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn take(words: &[&str]) -> Result<Option<Backend>> {
-        Backend::take(&mut Arguments::new(words), Backend::GPUS)
-    }
-
-    #[test]
-    fn the_last_backend_wins() {
-        assert_eq!(take(&["--backend", "rocm", "--backend=cuda"]).unwrap(), Some(Backend::Cuda));
-        assert_eq!(take(&["tiers"]).unwrap(), None);
-    }
-
-    #[test]
-    fn a_backend_that_the_command_lacks_is_refused() {
-        assert!(take(&["--backend", "host"]).unwrap_err().to_string().contains("cuda or rocm"));
-    }
 }

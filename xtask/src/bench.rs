@@ -1,97 +1,119 @@
 //! `cargo xtask bench`. Suite `torch` is a Python program, and the others are one in Rust.
 
-use std::{path::Path, process::Command};
+use std::{ffi::OsString, path::Path, process::Command};
+
+use clap::Args;
 
 use crate::{
     Result,
-    arguments::Arguments,
     backend::{Place, Settings},
-    bundle, cargo,
+    bundle,
     launch::Launch,
-    mpi,
-    python::Installed,
+    mpi, options,
+    python::{Installed, Torch},
     tool,
 };
-
-/// The command by which a bundle's script calls its copy of xtask.
-pub(crate) const BUNDLED_COMMAND: &str = "bench-bundled";
 
 const NAME: &str = "bench";
 const TORCH: &str = "torch";
 const SUITES_WITH_MPI: [&str; 2] = ["coll", "channel"];
 const SUITES_IN_RUST: [&str; 4] = ["tiers", "pool", "coll", "channel"];
 
-pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let mut launch = Launch::new(&mut arguments)?;
-    let python =
-        if needs_python(&arguments) { Some(Installed::new(&mut arguments)?) } else { None };
-    let rust =
-        needs_rust(&arguments).then(|| cargo::build_tool("memlane-bench", NAME)).transpose()?;
-    if needs_mpi(&arguments) {
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    launch: Launch,
+
+    #[command(flatten)]
+    torch: Torch,
+
+    // The benchmark's own help lists these three.
+    #[arg(long, hide = true)]
+    traces: Option<OsString>,
+
+    #[arg(long, hide = true)]
+    size: Option<OsString>,
+
+    #[arg(long, hide = true)]
+    ring: Option<OsString>,
+
+    /// A suite (tiers, pool, coll, channel or torch), and the options that `bench --help` lists
+    #[arg(value_name = "ARGUMENT")]
+    rest: Vec<OsString>,
+}
+
+impl Options {
+    /// The words for the program in Rust, which has three options that the one in Python lacks.
+    fn for_rust(&self) -> Vec<OsString> {
+        let own = [("--traces", &self.traces), ("--size", &self.size), ("--ring", &self.ring)];
+        let own = own.into_iter().filter_map(|(name, value)| Some([name.into(), value.clone()?]));
+        own.flatten().chain(self.rest.iter().cloned()).collect()
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result {
+    let Options { launch, torch, rest, .. } = options;
+    if options::asks_for_help(rest) {
+        options::print_help(NAME)?;
+    }
+    let (mut bundle, place) = (launch.bundling.begin()?, launch.bundling.place());
+    let python = needs_python(rest).then(|| Installed::at(place, torch)).transpose()?;
+    let rust = needs_rust(rest).then(|| launch.program("memlane-bench", NAME)).transpose()?;
+    if matches!(place, Place::Checkout) && needs_mpi(rest) {
         // The benchmark looks for them beside its own folder, in a bundle too.
         let mpis = tool::target_folder(bundle::MPI)?;
         let prepared = mpi::prepare(&mpis).map_err(|error| {
             format!("can't set up the MPIs, which need pip and a C compiler: {error}")
         });
-        match (&mut launch.bundle, prepared) {
+        match (&mut bundle, prepared) {
             (Some(bundle), prepared) => prepared.map(|()| bundle.add_folder(bundle::MPI, &mpis))?,
             // The cases that need them fail, and the others run.
             (None, Err(error)) => eprintln!("warning: {error}"),
             (None, Ok(())) => {}
         }
     }
-    let Some(bundle) = &mut launch.bundle else {
-        let settings = launch.settings(Place::Checkout)?;
-        return measure(rust.as_deref(), python.as_ref(), settings, arguments);
+    let Some(mut bundle) = bundle else {
+        return measure(rust.as_deref(), python.as_ref(), launch.settings()?, options);
     };
-    python.map(|python| python.equip(bundle)).transpose()?;
+    python.map(|python| python.equip(&mut bundle)).transpose()?;
     rust.inspect(|binary| bundle.add(bundle::BIN, NAME, binary));
-    launch.write(BUNDLED_COMMAND, &arguments)
-}
-
-pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
-    let settings = Launch::new(&mut arguments)?.settings(Place::Bundle)?;
-    let rust = bundle::root()?.join(bundle::BIN).join(NAME);
-    let python = needs_python(&arguments).then(Installed::bundled).transpose()?;
-    measure(needs_rust(&arguments).then_some(&rust), python.as_ref(), settings, arguments)
+    launch.write(bundle, NAME, &options.for_rust())
 }
 
 fn measure(
     rust: Option<&Path>,
     python: Option<&Installed>,
     settings: Settings,
-    mut arguments: Arguments,
+    options: &Options,
 ) -> Result {
     let in_rust = match (rust, python) {
-        (Some(rust), None) => return tool::exec(rust, arguments.rest(), settings),
-        (Some(rust), _) => tool::run(Command::new(rust).args(arguments.rest()).envs(settings)),
+        (Some(rust), None) => return tool::exec(rust, &options.for_rust(), settings),
+        (Some(rust), _) => tool::run(Command::new(rust).args(options.for_rust()).envs(settings)),
         (None, _) => Ok(()),
     };
     let Some(python) = python else { return in_rust };
-    arguments.take_flag(TORCH);
-    for option in ["--traces", "--size", "--ring"] {
-        arguments.take_value(option)?;
-    }
-    in_rust.and(tool::run(python.bench()?.args(arguments.rest()).args(rust.map(|_| "--append"))))
+    let mut words = options.rest.clone();
+    words.iter().position(|word| word == TORCH).map(|suite| words.remove(suite));
+    in_rust.and(tool::run(python.bench()?.args(words).args(rust.map(|_| "--append"))))
 }
 
-fn has(arguments: &Arguments, words: &[&str]) -> bool {
-    arguments.rest().iter().any(|it| words.iter().any(|word| it == word))
+fn has(arguments: &[OsString], words: &[&str]) -> bool {
+    arguments.iter().any(|it| words.iter().any(|word| it == word))
 }
 
-fn needs_rust(arguments: &Arguments) -> bool {
+fn needs_rust(arguments: &[OsString]) -> bool {
     !has(arguments, &[TORCH])
 }
 
 /// With no suite named, all of them run. A case of `torch` needs its suite named.
-fn needs_python(arguments: &Arguments) -> bool {
-    let picks_cases = arguments.rest().iter().any(|it| it.to_string_lossy().starts_with("--case"));
+fn needs_python(arguments: &[OsString]) -> bool {
+    let picks_cases = arguments.iter().any(|it| it.to_string_lossy().starts_with("--case"));
     let is_narrowed =
         picks_cases || has(arguments, &SUITES_IN_RUST) || has(arguments, &["--help", "-h"]);
     has(arguments, &[TORCH]) || !is_narrowed
 }
 
-fn needs_mpi(arguments: &Arguments) -> bool {
+fn needs_mpi(arguments: &[OsString]) -> bool {
     !has(arguments, &["--help", "-h", "--ours-only", TORCH])
         && (has(arguments, &SUITES_WITH_MPI) || !has(arguments, &SUITES_IN_RUST))
 }
@@ -102,7 +124,7 @@ mod tests {
 
     #[test]
     fn mpi_is_installed_only_for_a_run_that_uses_it() {
-        let needs = |words: &[&str]| needs_mpi(&Arguments::new(words));
+        let needs = |words: &[&str]| needs_mpi(&words.iter().map(Into::into).collect::<Vec<_>>());
         assert!(needs(&[]) && needs(&["--quick"]) && needs(&["coll", "--json", "pool"]));
         assert!(needs(&["channel"]) && !needs(&["torch"]));
         assert!(!needs(&["pool"]) && !needs(&["--help"]) && !needs(&["coll", "--ours-only"]));
@@ -110,7 +132,8 @@ mod tests {
 
     #[test]
     fn pytorch_is_installed_only_for_a_run_that_uses_it() {
-        let needs = |words: &[&str]| needs_python(&Arguments::new(words));
+        let needs =
+            |words: &[&str]| needs_python(&words.iter().map(Into::into).collect::<Vec<_>>());
         assert!(needs(&[]) && needs(&["--quick"]) && needs(&["torch", "--case", "offload"]));
         assert!(!needs(&["pool"]) && !needs(&["--help"]) && !needs(&["--case=barrier"]));
     }

@@ -59,8 +59,14 @@ impl Bundle {
         self.folders.push((self.dir.join(name), folder.to_owned()));
     }
 
+    /// Writes the folder, with a copy of xtask that its script has run `command`.
+    pub(crate) fn write_command(mut self, command: &str, words: &[OsString]) -> Result {
+        self.add(BIN, "xtask", &env::current_exe()?);
+        self.write("xtask", &[&[command.into(), "--from-bundle".into()], words].concat())
+    }
+
     /// Writes the folder. Its script calls `bin/PROGRAM` with `arguments`, then with its own.
-    pub(crate) fn write(self, program: &str, arguments: &[OsString]) -> Result {
+    fn write(self, program: &str, arguments: &[OsString]) -> Result {
         match self.fill(program, arguments) {
             Ok(size) => {
                 let (script, size) = (self.dir.join(SCRIPT), size as f64 / MIB as f64);

@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use crate::{Result, hip};
 
+/// Packages that no test run builds. The benchmarks are only linted, and Python tests its module.
+pub(crate) const UNTESTED: [&str; 2] = ["memlane-bench", "memlane-python"];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Test,
@@ -31,13 +34,20 @@ pub(crate) fn command(arguments: &[&str]) -> Command {
     command
 }
 
-/// The flag for every feature that builds here. Only `rocm` needs more than Rust and a C compiler.
-pub(crate) fn portable_features() -> Result<String> {
+/// Cargo's flags for all packages but the `excluded` ones, with every feature that builds here. Only
+/// `rocm` needs more than Rust and a C compiler.
+pub(crate) fn workspace_but(excluded: &[&str]) -> Result<Vec<String>> {
+    let mut flags = vec!["--workspace".into()];
+    flags.extend(excluded.iter().map(|package| format!("--exclude={package}")));
     if hip::root().is_some() {
-        return Ok("--all-features".into());
+        flags.push("--all-features".into());
+    } else {
+        let metadata = output(&mut command(&["metadata", "--no-deps", "--format-version=1"]))?;
+        let mut features = features_but_rocm(&serde_json::from_str(&metadata)?);
+        features.retain(|it| !it.split_once('/').is_some_and(|(name, _)| excluded.contains(&name)));
+        flags.push(format!("--features={}", features.join(",")));
     }
-    let metadata = output(&mut command(&["metadata", "--no-deps", "--format-version=1"]))?;
-    Ok(format!("--features={}", features_but_rocm(&serde_json::from_str(&metadata)?).join(",")))
+    Ok(flags)
 }
 
 fn features_but_rocm(metadata: &Value) -> Vec<String> {
@@ -58,14 +68,18 @@ fn features_but_rocm(metadata: &Value) -> Vec<String> {
 /// machine with no GPU too.
 pub(crate) fn build_tool(package: &str, name: &str) -> Result<PathBuf> {
     let features = if hip::root().is_some() { "--features=cuda,rocm" } else { "--features=cuda" };
-    let built = executables(&["build", "--release", "-p", package, features, "--bin", name])?;
+    build_binary(&["--release", "--package", package, features], name)
+}
+
+pub(crate) fn build_binary(flags: &[&str], name: &str) -> Result<PathBuf> {
+    let built = executables(command(&["build", "--bin", name]).args(flags))?;
     let tool = built.into_iter().find(|executable| executable.name == name);
     Ok(tool.ok_or_else(|| format!("cargo built no binary named {name}"))?.path)
 }
 
 /// Runs a cargo command that builds, and returns its executables, sorted by name.
-pub(crate) fn executables(arguments: &[&str]) -> Result<Vec<Executable>> {
-    let messages = output(command(arguments).arg("--message-format=json-render-diagnostics"))?;
+pub(crate) fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
+    let messages = output(cargo.arg("--message-format=json-render-diagnostics"))?;
     let mut executables: Vec<_> =
         messages.lines().filter_map(|line| executable(&serde_json::from_str(line).ok()?)).collect();
     executables.sort_by(|a, b| a.name.cmp(&b.name));

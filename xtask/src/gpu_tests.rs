@@ -1,7 +1,6 @@
 //! `cargo xtask test-gpu`. Its bundle carries a copy of xtask, so both run the very same code.
 
 use std::{
-    env,
     ffi::OsString,
     fs,
     num::NonZero,
@@ -9,18 +8,18 @@ use std::{
     process::Command,
 };
 
+use clap::Args;
+
 use crate::{
     Result,
-    arguments::Arguments,
     backend::{Backend, Place, Settings},
-    bundle::{self, Bundle},
+    bundle,
     cargo::{self, Executable, Kind},
+    launch,
+    options::{Bundling, for_tests},
     shares,
     tally::Tally,
 };
-
-/// The command by which a bundle's script calls its copy of xtask.
-pub(crate) const BUNDLED_COMMAND: &str = "test-gpu-bundled";
 
 const FOLDERS: [(Kind, &str); 3] =
     [(Kind::Tool, bundle::BIN), (Kind::Test, bundle::TESTS), (Kind::Example, bundle::EXAMPLES)];
@@ -37,13 +36,34 @@ const HARNESS: [&str; 2] = ["--test-threads=1", "--include-ignored"];
 /// What a share takes of the user's words. The others have chosen its tests.
 const OUTPUT_FLAGS: [&str; 3] = ["--nocapture", "--no-capture", "--show-output"];
 
-pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let (backend, jobs) = (take_backend(&mut arguments)?, take_jobs(&mut arguments)?);
-    let Some(dir) = arguments.take_value("--bundle")? else {
-        let settings = backend.settings(Place::Checkout)?;
-        return run_all(&build()?, backend, jobs, &settings, &arguments);
+#[derive(Args)]
+pub(crate) struct Options {
+    /// With no AMD card, `rocm` forwards HIP's calls to an NVIDIA card
+    #[arg(long, default_value = "cuda", value_parser = Backend::parser(Backend::GPUS))]
+    backend: Backend,
+
+    /// Run the tests in N processes at a time
+    #[arg(long, value_name = "N", default_value = "1")]
+    jobs: NonZero<usize>,
+
+    #[command(flatten)]
+    bundling: Bundling,
+
+    /// Parts of the names of the tests to run, and options of the test harness such as --skip
+    #[arg(value_name = "FILTER")]
+    rest: Vec<OsString>,
+}
+
+pub(crate) fn run(options: &Options) -> Result {
+    let &Options { backend, jobs, ref bundling, ref rest } = options;
+    let Some(mut bundle) = bundling.begin()? else {
+        let settings = backend.settings(bundling.place())?;
+        let executables = match bundling.place() {
+            Place::Checkout => build()?,
+            Place::Bundle => bundled()?,
+        };
+        return run_all(&executables, backend, jobs, &settings, rest);
     };
-    let mut bundle = Bundle::at(dir.into())?;
     backend.equip(&mut bundle)?;
     let executables = build()?;
     for (kind, folder) in FOLDERS {
@@ -51,14 +71,11 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
             bundle.add(folder, &executable.name, &executable.path);
         }
     }
-    bundle.add(bundle::BIN, "xtask", &env::current_exe()?);
-    let jobs = jobs.to_string();
-    let command = [BUNDLED_COMMAND, "--backend", backend.name(), "--jobs", &jobs].map(Into::into);
-    bundle.write("xtask", &[&command, arguments.rest()].concat())
+    let own = [format!("--backend={}", backend.name()), format!("--jobs={jobs}")].map(Into::into);
+    bundle.write_command("test-gpu", &[&own, &rest[..]].concat())
 }
 
-pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
-    let (backend, jobs) = (take_backend(&mut arguments)?, take_jobs(&mut arguments)?);
+fn bundled() -> Result<Vec<Executable>> {
     let root = bundle::root()?;
     let mut executables = Vec::new();
     for (kind, folder) in FOLDERS.map(|(kind, folder)| (kind, root.join(folder))) {
@@ -76,23 +93,13 @@ pub(crate) fn run_bundled(mut arguments: Arguments) -> Result {
         }
     }
     executables.sort_by(|a, b| a.name.cmp(&b.name));
-    run_all(&executables, backend, jobs, &backend.settings(Place::Bundle)?, &arguments)
-}
-
-fn take_backend(arguments: &mut Arguments) -> Result<Backend> {
-    Ok(Backend::take(arguments, Backend::GPUS)?.unwrap_or(Backend::Cuda))
-}
-
-fn take_jobs(arguments: &mut Arguments) -> Result<NonZero<usize>> {
-    let Some(word) = arguments.take_value("--jobs")? else { return Ok(NonZero::<usize>::MIN) };
-    let jobs = word.to_str().and_then(|word| word.parse().ok());
-    Ok(jobs.ok_or(format!("--jobs is a number from 1 up, not {word:?}"))?)
+    Ok(executables)
 }
 
 fn build() -> Result<Vec<Executable>> {
-    let packages = ["build", "--workspace", "--exclude=xtask", &cargo::portable_features()?];
-    let targets = ["--tests", "--bins", "--examples"];
-    let mut executables = cargo::executables(&[&packages[..], &targets].concat())?;
+    let packages = cargo::workspace_but(&[cargo::UNTESTED, ["xtask", "memlane-chart"]].concat())?;
+    let mut build = cargo::command(&["build", "--tests", "--bins", "--examples"]);
+    let mut executables = cargo::executables(build.args(packages))?;
     executables.retain(|executable| executable.kind != Kind::Test || !is_empty(&executable.path));
     Ok(executables)
 }
@@ -113,17 +120,17 @@ fn run_all(
     backend: Backend,
     jobs: NonZero<usize>,
     settings: &Settings,
-    arguments: &Arguments,
+    arguments: &[OsString],
 ) -> Result {
     let of_kind = |kind| executables.iter().filter(move |executable| executable.kind == kind);
-    let doctor = find_tool(executables, "memlane")?;
+    let cli = find_tool(executables, launch::CLI)?;
     let command = |path: &PathBuf| {
         let mut command = Command::new(path);
-        command.envs(settings.clone()).env("MEMLANE_BIN_DIR", doctor.with_file_name(""));
+        command.envs(settings.clone()).env("MEMLANE_BIN_DIR", cli.with_file_name(""));
         command
     };
 
-    if !command(doctor).arg("doctor").status()?.success() {
+    if !command(cli).arg("doctor").status()?.success() {
         let backend = backend.name();
         return Err(format!("found no {backend} device; `cargo xtask test` needs none").into());
     }
@@ -135,7 +142,7 @@ fn run_all(
     };
     if jobs.get() == 1 {
         for test in of_kind(Kind::Test) {
-            tally.run_tests(&test.name, harness(test).args(arguments.for_tests()));
+            tally.run_tests(&test.name, harness(test).args(for_tests(arguments)));
         }
     } else {
         run_in_shares(of_kind(Kind::Test), harness, jobs, arguments, &mut tally)?;
@@ -148,7 +155,7 @@ fn run_all(
         }
     }
     if backend == Backend::Rocm && is_chosen("demo", arguments) {
-        tally.run_example("demo", command(doctor).arg("demo"));
+        tally.run_example("demo", command(cli).arg("demo"));
     }
     tally.finish()
 }
@@ -157,19 +164,19 @@ fn run_in_shares<'a>(
     programs: impl Iterator<Item = &'a Executable>,
     harness: impl Fn(&Executable) -> Command,
     jobs: NonZero<usize>,
-    arguments: &Arguments,
+    arguments: &[OsString],
     tally: &mut Tally,
 ) -> Result {
     let shows_output = |word: &&OsString| OUTPUT_FLAGS.iter().any(|flag| word == flag);
     let (mut together, mut apart) = (Vec::new(), Vec::new());
     for program in programs {
-        let tests = shares::list(harness(program).args(arguments.for_tests()))?;
+        let tests = shares::list(harness(program).args(for_tests(arguments)))?;
         let (alone, others): (Vec<_>, Vec<_>) =
             tests.into_iter().partition(|test| ALONE.iter().any(|it| test.starts_with(it)));
         for (tests, queue) in [(others, &mut together), (alone, &mut apart)] {
             for share in shares::deal(&tests) {
                 let mut command = harness(program);
-                command.args(arguments.for_tests().filter(shows_output));
+                command.args(for_tests(arguments).filter(shows_output));
                 command.arg("--exact").args(&share);
                 queue.push((format!("{}, from {}", program.name, share[0]), command));
             }
@@ -181,8 +188,8 @@ fn run_in_shares<'a>(
 }
 
 /// Applies the filters and `--skip` to an example, as the test harness does to a test.
-pub(crate) fn is_chosen(name: &str, arguments: &Arguments) -> bool {
-    let mut words = arguments.for_tests().map(|word| word.to_string_lossy());
+pub(crate) fn is_chosen(name: &str, arguments: &[OsString]) -> bool {
+    let mut words = for_tests(arguments).map(|word| word.to_string_lossy());
     let (mut filters, mut skips) = (Vec::new(), Vec::new());
     while let Some(word) = words.next() {
         match word.strip_prefix("--skip") {
@@ -201,15 +208,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn jobs_are_one_unless_a_number_says_otherwise() {
-        let jobs = |words: &[&str]| take_jobs(&mut Arguments::new(words)).map(NonZero::get);
-        assert_eq!((jobs(&[]).unwrap(), jobs(&["--jobs=1", "--jobs", "16"]).unwrap()), (1, 16));
-        assert!(["0", "many", "1.5"].iter().all(|word| jobs(&["--jobs", word]).is_err()));
-    }
-
-    #[test]
     fn filters_choose_examples_too() {
-        let chosen = |words: &[&str]| is_chosen("example pool.basic", &Arguments::new(words));
+        let chosen = |words: &[&str]| {
+            is_chosen("example pool.basic", &words.iter().map(Into::into).collect::<Vec<_>>())
+        };
         assert!(chosen(&[]) && chosen(&["lease", "basic"]) && chosen(&["--skip", "lease"]));
         assert!(!chosen(&["lease"]) && !chosen(&["--skip", "pool"]) && !chosen(&["--skip=pool"]));
     }

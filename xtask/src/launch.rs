@@ -1,78 +1,73 @@
-//! `cargo xtask demo`, and the options that it shares with `bench`.
+//! The commands that start a program of `tools/`, and the options that `demo` shares with `bench`.
 
-use std::{env, ffi::OsString};
+use std::{ffi::OsString, path::PathBuf};
+
+use clap::Args;
 
 use crate::{
     Result,
-    arguments::Arguments,
     backend::{Backend, Place, Settings},
     bundle::{self, Bundle},
-    cargo, tool,
+    cargo,
+    options::{self, Bundling},
+    tool,
 };
 
-/// The command by which a bundle's script calls its copy of xtask.
-pub(crate) const BUNDLED_DEMO: &str = "demo-bundled";
-
+/// The program that has the demo and the doctor.
 pub(crate) const CLI: &str = "memlane";
 
+#[derive(Args)]
 pub(crate) struct Launch {
-    backend: Option<Backend>,
-    pub(crate) bundle: Option<Bundle>,
+    /// The backend to run on [default: a GPU if there is one]
+    #[arg(long, value_parser = Backend::parser(Backend::GPUS))]
+    pub(crate) backend: Option<Backend>,
+
+    #[command(flatten)]
+    pub(crate) bundling: Bundling,
 }
 
 impl Launch {
-    /// Takes `--backend` and `--bundle`.
-    pub(crate) fn new(arguments: &mut Arguments) -> Result<Self> {
-        let backend = Backend::take(arguments, Backend::GPUS)?;
-        let dir = arguments.take_value("--bundle")?;
-        Ok(Self { backend, bundle: dir.map(|dir| Bundle::at(dir.into())).transpose()? })
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        self.backend.map_or(Ok(Settings::new()), |backend| backend.settings(self.bundling.place()))
     }
 
-    pub(crate) fn settings(&self, place: Place) -> Result<Settings> {
-        self.backend.map_or(Ok(Settings::new()), |backend| backend.settings(place))
+    /// The bundle's copy of a program, or else the one that `package` builds.
+    pub(crate) fn program(&self, package: &str, name: &str) -> Result<PathBuf> {
+        match self.bundling.place() {
+            Place::Bundle => Ok(bundle::root()?.join(bundle::BIN).join(name)),
+            Place::Checkout => cargo::build_tool(package, name),
+        }
     }
 
-    /// Writes the bundle, if one was asked for. Its script calls xtask with `command`.
-    pub(crate) fn write(self, command: &str, arguments: &Arguments) -> Result {
-        let Some(mut bundle) = self.bundle else { return Ok(()) };
-        bundle.add(bundle::BIN, "xtask", &env::current_exe()?);
-        let mut command: Vec<OsString> = vec![command.into()];
+    /// Writes a bundle that runs `command` on the chosen backend.
+    pub(crate) fn write(&self, mut bundle: Bundle, command: &str, words: &[OsString]) -> Result {
+        let mut own = Vec::new();
         if let Some(backend) = self.backend {
             backend.equip(&mut bundle)?;
-            command.extend(["--backend", backend.name()].map(Into::into));
+            own.push(format!("--backend={}", backend.name()).into());
         }
-        bundle.write("xtask", &[&command, arguments.rest()].concat())
+        bundle.write_command(command, &[&own, words].concat())
     }
 }
 
-pub(crate) fn demo(mut arguments: Arguments) -> Result {
-    let (mut launch, demo) = (Launch::new(&mut arguments)?, cargo::build_tool("memlane-cli", CLI)?);
-    match &mut launch.bundle {
-        Some(bundle) => bundle.add(bundle::BIN, CLI, &demo),
-        None => {
-            return tool::exec(
-                &demo,
-                &words("demo", &arguments),
-                launch.settings(Place::Checkout)?,
-            );
-        }
+pub(crate) fn demo(launch: &Launch, words: &[OsString]) -> Result {
+    if options::asks_for_help(words) {
+        options::print_help("demo")?;
     }
-    launch.write(BUNDLED_DEMO, &arguments)
+    let (bundle, cli) = (launch.bundling.begin()?, launch.program("memlane-cli", CLI)?);
+    let Some(mut bundle) = bundle else {
+        return tool::exec(&cli, &[&["demo".into()], words].concat(), launch.settings()?);
+    };
+    bundle.add(bundle::BIN, CLI, &cli);
+    launch.write(bundle, "demo", words)
 }
 
-pub(crate) fn bundled_demo(mut arguments: Arguments) -> Result {
-    let settings = Launch::new(&mut arguments)?.settings(Place::Bundle)?;
-    tool::exec(&bundle::root()?.join(bundle::BIN).join(CLI), &words("demo", &arguments), settings)
+pub(crate) fn doctor(words: &[OsString]) -> Result {
+    let cli = cargo::build_tool("memlane-cli", CLI)?;
+    tool::exec(&cli, &[&["doctor".into()], words].concat(), Settings::new())
 }
 
-pub(crate) fn doctor(arguments: &Arguments) -> Result {
-    tool::exec(
-        &cargo::build_tool("memlane-cli", CLI)?,
-        &words("doctor", arguments),
-        Settings::new(),
-    )
-}
-
-fn words(command: &str, arguments: &Arguments) -> Vec<OsString> {
-    [&[command.into()], arguments.rest()].concat()
+pub(crate) fn chart(words: &[OsString]) -> Result {
+    let chart = cargo::build_binary(&["--package=memlane-chart"], "chart")?;
+    tool::exec(&chart, words, Settings::new())
 }

@@ -2,14 +2,20 @@
 
 use std::process::Command;
 
-use crate::{Result, arguments::Arguments, cargo, hip, python};
+use clap::Args;
+
+use crate::{Result, cargo, hip, python};
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Check the Python code instead, with ruff and mypy
+    #[arg(long)]
+    python: bool,
+}
 
 /// Runs every check, so that one pass shows all there is to mend.
-pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let is_python = arguments.take_flag("--python");
-    if !arguments.rest().is_empty() {
-        return Err("lint takes only --python".into());
-    }
+pub(crate) fn run(options: &Options) -> Result {
+    let is_python = options.python;
     let mut failed = Vec::new();
     for (name, mut command) in if is_python { python::checks()? } else { rust_checks()? } {
         println!("== {name}");
@@ -28,17 +34,18 @@ pub(crate) fn run(mut arguments: Arguments) -> Result {
 }
 
 fn rust_checks() -> Result<Vec<(&'static str, Command)>> {
-    let features = cargo::portable_features()?;
+    let workspace = cargo::workspace_but(&[])?;
+    let workspace: Vec<_> = workspace.iter().map(String::as_str).collect();
     let clippy =
         |what: &[&str]| cargo::command(&[&["clippy"], what, &["--", "-Dwarnings"]].concat());
     // Only users build with no features, and only the libraries.
     let libraries = ["--package=tiered-storage", "--package=local-coll", "--no-default-features"];
-    let mut rustdoc = cargo::command(&["doc", "--workspace", "--no-deps", &features]);
-    rustdoc.env("RUSTDOCFLAGS", "-Dwarnings");
+    let mut rustdoc = cargo::command(&["doc", "--no-deps"]);
+    rustdoc.args(&workspace).env("RUSTDOCFLAGS", "-Dwarnings");
     Ok(vec![
         ("rustfmt", cargo::command(&["fmt", "--all", "--check"])),
         ("clippy with no features", clippy(&libraries)),
-        ("clippy with all features", clippy(&["--workspace", "--all-targets", &features])),
+        ("clippy with all features", clippy(&[&workspace[..], &["--all-targets"]].concat())),
         ("rustdoc", rustdoc),
     ])
 }

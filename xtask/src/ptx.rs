@@ -2,18 +2,23 @@
 
 use std::{env, fs, path::Path, process::Command};
 
-use crate::{Result, arguments::Arguments};
+use clap::Args;
 
-const KERNELS: &str = "../device-backend/src/cuda/kernels";
+use crate::Result;
+
+const KERNELS: &str = "../device-backend/src/kernels/gpu";
 
 /// A driver loads PTX from its own toolkit and from older ones, so this one is old on purpose.
 const RELEASE: &str = "12.1";
 
-pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let check = arguments.take_flag("--check");
-    if !arguments.rest().is_empty() {
-        return Err("ptx takes only --check".into());
-    }
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Write nothing, and fail if any PTX is older than its source
+    #[arg(long)]
+    check: bool,
+}
+
+pub(crate) fn run(&Options { check }: &Options) -> Result {
     let nvcc = || Command::new(env::var_os("NVCC").unwrap_or_else(|| "nvcc".into()));
     let version = nvcc().arg("--version").output().map(|output| output.stdout).unwrap_or_default();
     if !String::from_utf8_lossy(&version).contains(&format!("release {RELEASE},")) {

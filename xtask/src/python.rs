@@ -8,15 +8,15 @@ use std::{
     process::Command,
 };
 
+use clap::Args;
+
 use crate::{
     Result,
-    arguments::Arguments,
+    backend::Place,
     bundle::{self, Bundle},
+    options::{Bundling, for_tests},
     tool::{self, run},
 };
-
-/// The command by which a bundle's script calls its copy of xtask.
-pub(crate) const BUNDLED_COMMAND: &str = "test-python-bundled";
 
 /// Names a Python that has PyTorch and the rest, in place of an environment of ours.
 const SETTING: &str = "MEMLANE_PYTHON";
@@ -29,6 +29,35 @@ fn source() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("python")
 }
 
+#[derive(Args)]
+pub(crate) struct Torch {
+    /// Install this release of PyTorch, such as 2.11 [default: the latest]
+    #[arg(long = "torch", value_name = "VERSION", value_parser = version)]
+    version: Option<String>,
+}
+
+fn version(text: &str) -> std::result::Result<String, &'static str> {
+    let is_one = !text.is_empty() && text.chars().all(|c| c.is_ascii_digit() || c == '.');
+    is_one.then(|| text.into()).ok_or("it must be a version, such as 2.11")
+}
+
+#[derive(Args)]
+pub(crate) struct TestOptions {
+    /// Add the tests that take long or download models, which a bundle always runs
+    #[arg(long)]
+    slow: bool,
+
+    #[command(flatten)]
+    torch: Torch,
+
+    #[command(flatten)]
+    bundling: Bundling,
+
+    /// Files and options for pytest, such as -k NAME
+    #[arg(value_name = "ARGUMENT")]
+    rest: Vec<OsString>,
+}
+
 /// The installed package, with its tests and benchmarks, and a Python to run them.
 pub(crate) struct Installed {
     python: PathBuf,
@@ -37,9 +66,17 @@ pub(crate) struct Installed {
 }
 
 impl Installed {
-    /// Installs as a user would, with pip. `--torch VERSION` takes another release than the latest.
-    pub(crate) fn new(arguments: &mut Arguments) -> Result<Self> {
-        let python = environment(arguments.take_value("--torch")?)?;
+    pub(crate) fn at(place: Place, torch: &Torch) -> Result<Self> {
+        match place {
+            Place::Checkout => Self::install(torch),
+            Place::Bundle => Self::bundled(),
+        }
+    }
+
+    /// Installs as a user would, with pip.
+    fn install(torch: &Torch) -> Result<Self> {
+        let python = environment(torch.version.as_deref())?;
+        eprintln!("Building the Python package");
         let folder = tool::target_folder("python/installed")?;
         fs::remove_dir_all(&folder)?;
         let this = Self { python, folder };
@@ -50,7 +87,7 @@ impl Installed {
     }
 
     /// The one in the bundle that this copy of xtask is in, for the host's own Python.
-    pub(crate) fn bundled() -> Result<Self> {
+    fn bundled() -> Result<Self> {
         let python = env::var_os(SETTING).map_or("python3".into(), PathBuf::from);
         Ok(Self { python, folder: bundle::root()?.join(bundle::PYTHON) })
     }
@@ -78,10 +115,10 @@ impl Installed {
         Ok(python)
     }
 
-    fn test(&self, arguments: &Arguments) -> Result<Command> {
+    fn test(&self, slow: bool, words: &[OsString]) -> Result<Command> {
         let mut pytest = self.command()?;
         pytest.current_dir(&self.folder).args(["-m", "pytest", "-q", "-pno:cacheprovider"]);
-        pytest.args(arguments.for_tests());
+        pytest.args(slow.then_some("--slow")).args(for_tests(words));
         Ok(pytest)
     }
 
@@ -93,18 +130,17 @@ impl Installed {
 }
 
 /// `cargo xtask test-python`.
-pub(crate) fn test(mut arguments: Arguments) -> Result {
-    let bundle = arguments.take_value("--bundle")?.map(|dir| Bundle::at(dir.into())).transpose()?;
-    let installed = Installed::new(&mut arguments)?;
-    let Some(mut bundle) = bundle else { return run(&mut installed.test(&arguments)?) };
-    installed.equip(&mut bundle)?;
-    bundle.add(bundle::BIN, "xtask", &env::current_exe()?);
-    bundle.write("xtask", &[&[BUNDLED_COMMAND.into()], arguments.rest()].concat())
-}
-
-/// A bundle is for a host with a GPU and no network. The tests fail there if they find no GPU.
-pub(crate) fn test_bundled(arguments: &Arguments) -> Result {
-    let mut pytest = Installed::bundled()?.test(arguments)?;
+pub(crate) fn test(TestOptions { slow, torch, bundling, rest }: &TestOptions) -> Result {
+    let (bundle, installed) = (bundling.begin()?, Installed::at(bundling.place(), torch)?);
+    if let Some(mut bundle) = bundle {
+        installed.equip(&mut bundle)?;
+        return bundle.write_command("test-python", rest);
+    }
+    if matches!(bundling.place(), Place::Checkout) {
+        return run(&mut installed.test(*slow, rest)?);
+    }
+    // A bundle is for a host with a GPU and no network. The tests fail there if they find no GPU.
+    let mut pytest = installed.test(true, rest)?;
     let defaults = [("MEMLANE_TEST_GPU", "1"), ("HF_HUB_OFFLINE", "1")];
     run(pytest.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none())))
 }
@@ -126,16 +162,11 @@ pub(crate) fn checks() -> Result<Vec<(&'static str, Command)>> {
 }
 
 /// A Python that has what the tests need, which is several GB.
-fn environment(torch: Option<OsString>) -> Result<PathBuf> {
+fn environment(version: Option<&str>) -> Result<PathBuf> {
     if let Some(python) = env::var_os(SETTING) {
         return Ok(python.into());
     }
-    let version = torch.as_deref().map(|version| version.to_string_lossy());
-    if version.as_ref().is_some_and(|it| !it.chars().all(|c| c.is_ascii_digit() || c == '.')) {
-        return Err("--torch takes a version, such as 2.11".into());
-    }
-    let folder =
-        tool::target_folder(&format!("python/torch-{}", version.as_deref().unwrap_or("latest")))?;
+    let folder = tool::target_folder(&format!("python/torch-{}", version.unwrap_or("latest")))?;
     let (python, requirements) = (folder.join("bin/python"), source().join(REQUIREMENTS));
     // Written last, so it tells a whole environment from one whose making was interrupted.
     let (record, wanted) = (folder.join(REQUIREMENTS), fs::read(&requirements)?);

@@ -13,8 +13,8 @@ use crate::Result;
 /// What several test programs reported.
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// Stands before each name, since a test may run in several passes.
-    prefix: String,
+    /// How many programs are to run, if the caller said.
+    expected: usize,
     programs: Vec<String>,
     /// As the test harness counts, to which a skipped test has passed.
     passed: usize,
@@ -36,8 +36,9 @@ impl Tally {
         self.passed += usize::from(self.run(name, command));
     }
 
-    pub(crate) fn begin_pass(&mut self, name: &str) {
-        self.prefix = format!("[{name}] ");
+    /// Has the heading of each of the next programs say how far the run is.
+    pub(crate) fn expect(&mut self, programs: usize) {
+        self.expected = programs;
     }
 
     /// Notes tests that couldn't even be built.
@@ -68,7 +69,7 @@ impl Tally {
 
     /// Counts a program that has ended. Says whether it succeeded.
     pub(crate) fn add(&mut self, name: &str, report: Report) -> bool {
-        let (name, failed_before) = (format!("{}{name}", self.prefix), self.failed.len());
+        let failed_before = self.failed.len();
         self.read(&report.stdout, &report.stderr);
         // A crash or a build error names no test, and must count all the same.
         if let Some(error) = &report.error
@@ -82,7 +83,12 @@ impl Tally {
     }
 
     fn run(&mut self, name: &str, command: &mut Command) -> bool {
-        println!("\n== {}{name}", self.prefix);
+        match self.programs.len() + 1 {
+            number if number <= self.expected => {
+                println!("\n== {name} ({number} of {})", self.expected)
+            }
+            _ => println!("\n== {name}"),
+        }
         self.add(name, Report::of(command, io::stdout(), io::stderr()))
     }
 
@@ -93,7 +99,7 @@ impl Tally {
             if line == "failures:" {
                 listed.clear();
             } else if let Some(name) = line.strip_prefix("    ") {
-                listed.push(format!("{}{name}", self.prefix));
+                listed.push(name.to_owned());
             } else if let Some(counts) = line.strip_prefix("test result: ") {
                 self.passed += count(counts, " passed");
                 self.ignored += count(counts, " ignored");
@@ -102,9 +108,7 @@ impl Tally {
         }
         let skips =
             stderr.lines().filter_map(|line| line.split_once("SKIPPED ")?.1.split_once(": "));
-        let prefix = &self.prefix;
-        self.skipped
-            .extend(skips.map(|(test, reason)| (format!("{prefix}{test}"), reason.to_owned())));
+        self.skipped.extend(skips.map(|(test, reason)| (test.to_owned(), reason.to_owned())));
     }
 }
 

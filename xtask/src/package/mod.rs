@@ -9,7 +9,9 @@ mod rust;
 mod scratch;
 mod wheel;
 
-use crate::{Result, arguments::Arguments};
+use clap::{Args, builder::PossibleValuesParser};
+
+use crate::Result;
 use archives::Archives;
 use report::Report;
 use scratch::Scratch;
@@ -33,12 +35,18 @@ const STEPS: [(&str, Step); 6] = [
     ("wheel", Step::OnCheckout(wheel::check)),
 ];
 
+#[derive(Args)]
+pub(crate) struct Options {
+    /// `git` sees only what is committed, and `wheel` installs PyTorch [default: all]
+    #[arg(value_name = "STEP", value_parser = PossibleValuesParser::new(STEPS.map(|(name, _)| name)))]
+    steps: Vec<String>,
+}
+
 /// Goes on after a failure, so that one pass shows all there is to mend.
-pub(crate) fn run(arguments: &Arguments) -> Result {
-    let steps = chosen(arguments)?;
+pub(crate) fn run(options: &Options) -> Result {
     let (scratch, mut report) = (Scratch::new()?, Report::new());
     let mut archives = None;
-    for (name, step) in steps {
+    for (name, step) in chosen(&options.steps) {
         report.begin_step(name);
         match step {
             Step::OnCheckout(step) => step(&scratch, &mut report),
@@ -56,27 +64,23 @@ pub(crate) fn run(arguments: &Arguments) -> Result {
     })
 }
 
-fn chosen(arguments: &Arguments) -> Result<Vec<(&'static str, Step)>> {
-    let (words, names) = (arguments.rest(), STEPS.map(|(name, _)| name));
-    if let Some(word) = words.iter().find(|word| !names.iter().any(|name| word == name)) {
-        return Err(format!("there is no step {word:?}; the steps are {}", names.join(", ")).into());
-    }
+fn chosen(words: &[String]) -> Vec<(&'static str, Step)> {
     let is_chosen = |name: &str| words.is_empty() || words.iter().any(|word| word == name);
-    Ok(STEPS.into_iter().filter(|(name, _)| is_chosen(name)).collect())
+    STEPS.into_iter().filter(|(name, _)| is_chosen(name)).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn names(words: &[&str]) -> Result<Vec<&'static str>> {
-        Ok(chosen(&Arguments::new(words))?.into_iter().map(|(name, _)| name).collect())
+    fn names(words: &[&str]) -> Vec<&'static str> {
+        let words: Vec<_> = words.iter().map(|&word| word.into()).collect();
+        chosen(&words).into_iter().map(|(name, _)| name).collect()
     }
 
     #[test]
     fn steps_are_picked_by_name_and_all_run_by_default() {
-        assert_eq!(names(&["wheel", "git", "git"]).unwrap(), ["git", "wheel"]);
-        assert_eq!(names(&[]).unwrap().len(), STEPS.len());
-        assert!(names(&["git", "whee"]).unwrap_err().to_string().contains("\"whee\""));
+        assert_eq!(names(&["wheel", "git", "git"]), ["git", "wheel"]);
+        assert_eq!(names(&[]).len(), STEPS.len());
     }
 }

@@ -1,15 +1,15 @@
 //! The bar chart of the headline ratios.
 
-use std::collections::BTreeSet;
+use plotters::{prelude::*, style::text_anchor::HPos};
 
-use super::{
-    results::{Results, Row},
-    svg::{BLUE, GREY, GRID, INK, MARGIN, Svg},
+use crate::{
+    Result,
+    page::{self, Area, BLUE, GREY, GRID, INK, Page},
+    results::Results,
 };
-use crate::Result;
 use Peer::{Ceiling, Rival};
 
-/// Named here, since the results name the setting that won each case. Those are in a bar's hint.
+/// Named here, since the results name the setting that won each case.
 #[derive(Clone, Copy)]
 enum Peer {
     /// The raw speed of the hardware, which we can only match.
@@ -40,15 +40,12 @@ const BARS: [(&str, &str, &str, Peer); 11] = [
 
 /// A longer bar is cut and ends in a point, or it would shrink the others to nothing.
 const LONGEST: u8 = 12;
-const LEFT: f64 = 280.0;
-const SPAN: f64 = 440.0;
-const TOP: f64 = 100.0;
-const PITCH: f64 = 40.0;
+/// The height of a bar's row.
+const PITCH: usize = 40;
 
-struct Bar<'a> {
+struct Bar {
     label: &'static str,
     peer: Peer,
-    rows: Vec<&'a Row>,
     ratio: f64,
 }
 
@@ -56,58 +53,77 @@ pub(super) fn draw(results: &Results) -> Result<Option<String>> {
     let bars = bars(results)?;
     let Some(most) = bars.iter().map(|bar| bar.ratio).reduce(f64::max) else { return Ok(None) };
     let end = (2..LONGEST).find(|&end| most <= end.into()).unwrap_or(LONGEST);
-    let x = |ratio: f64| LEFT + SPAN * (ratio / f64::from(end)).min(1.0);
-    let bottom = TOP + PITCH * bars.len() as f64;
-
-    let mut svg = Svg::new(
-        bottom + 36.0,
-        "memlane's speed, as a multiple of its peer's",
-        "Past the line at 1, memlane is ahead. A bar of several cases is their geometric mean.",
-    );
-    svg.key(MARGIN, BLUE, "Against another way to do it");
+    let mut legend = vec![(BLUE, "Against another way to do it")];
     if bars.iter().any(|bar| matches!(bar.peer, Ceiling(_))) {
-        svg.key(LEFT, GREY, "Against the hardware's raw speed, where 1 is the aim");
+        legend.push((GREY, "Against the hardware's raw speed, where 1 is the aim"));
     }
-    for tick in (0..=end).map(f64::from) {
-        svg.line(&[(x(tick), TOP), (x(tick), bottom)], GRID, 1.0);
-        svg.text((x(tick), bottom + 18.0), "note middle", &format!("{tick}×"));
-    }
+    let page = Page {
+        heading: "memlane's speed, as a multiple of its peer's",
+        note: "Past the line at 1, memlane is ahead. A bar of several cases is their geometric mean.",
+        legend: &legend,
+        height: PITCH * bars.len() + 44,
+    };
+    page.draw(|area| draw_bars(area, &bars, end)).map(Some)
+}
+
+fn draw_bars(area: &Area, bars: &[Bar], end: u8) -> Result {
+    let (right, rows) = (f64::from(end), bars.len() as f64);
+    let mut chart = ChartBuilder::on(area)
+        .margin_top(8)
+        .margin_left(256)
+        .margin_right(56)
+        .x_label_area_size(36)
+        .build_cartesian_2d(0.0..right, 0.0..rows)?;
+    chart
+        .configure_mesh()
+        .disable_y_mesh()
+        .x_labels(usize::from(end) + 1)
+        .x_label_formatter(&|ratio| format!("{ratio}×"))
+        .label_style(page::note())
+        .max_light_lines(0)
+        .bold_line_style(GRID)
+        .axis_style(GRID)
+        .draw()?;
+
+    let plot = chart.plotting_area();
     for (index, bar) in bars.iter().enumerate() {
-        let y = TOP + PITCH * (index as f64 + 0.5);
+        let y = rows - index as f64 - 0.5;
         let (colour, peer) = match bar.peer {
             Ceiling(peer) => (GREY, peer),
             Rival(peer) => (BLUE, peer),
         };
-        svg.text((LEFT - 12.0, y - 3.0), "end", bar.label);
-        svg.text((LEFT - 12.0, y + 12.0), "note end", &format!("against {peer}"));
+        let before = page::at(HPos::Right);
+        plot.draw(
+            &(EmptyElement::at((0.0, y))
+                + Text::new(bar.label, (-12, -7), page::plain().pos(before))
+                + Text::new(format!("against {peer}"), (-12, 8), page::note().pos(before))),
+        )?;
 
-        let (right, above, below) = (x(bar.ratio), y - 11.0, y + 11.0);
-        let tip = if bar.ratio > end.into() { right + 12.0 } else { right };
-        let outline = [(LEFT, above), (right, above), (tip, y), (right, below), (LEFT, below)];
-        svg.shape(&outline, colour, &hint(&bar.rows));
+        let length = bar.ratio.min(right);
+        plot.draw(&Rectangle::new([(0.0, y + 0.275), (length, y - 0.275)], colour.filled()))?;
+        let tip = if bar.ratio > right { 12 } else { 0 };
+        if tip > 0 {
+            let point = Polygon::new([(0, -11), (tip, 0), (0, 11)], colour.filled());
+            plot.draw(&(EmptyElement::at((right, y)) + point))?;
+        }
         let digits = if bar.ratio < 3.0 { 2 } else { usize::from(bar.ratio < 30.0) };
-        let figure = format!("{:.digits$}×", bar.ratio);
-        svg.text((tip.max(x(1.0)) + 6.0, y + 4.5), "strong", &figure);
+        let style = page::strong(16).pos(page::at(HPos::Left));
+        let figure = Text::new(format!("{:.digits$}×", bar.ratio), (tip + 6, 0), style);
+        plot.draw(&(EmptyElement::at((length.max(1.0), y)) + figure))?;
     }
-    svg.line(&[(x(1.0), TOP - 4.0), (x(1.0), bottom + 4.0)], INK, 1.5);
-    Ok(Some(svg.finish()))
+    Ok(plot.draw(&PathElement::new([(1.0, 0.0), (1.0, rows)], INK.stroke_width(2)))?)
 }
 
-fn bars(results: &Results) -> Result<Vec<Bar<'_>>> {
+fn bars(results: &Results) -> Result<Vec<Bar>> {
     let mut bars = Vec::new();
     for (suite, cases, label, peer) in BARS {
         let rows = results.select(suite, cases)?;
         if !rows.is_empty() {
             let logs: f64 = rows.iter().map(|row| row.ratio().ln()).sum();
-            bars.push(Bar { label, peer, ratio: (logs / rows.len() as f64).exp(), rows });
+            bars.push(Bar { label, peer, ratio: (logs / rows.len() as f64).exp() });
         }
     }
     Ok(bars)
-}
-
-fn hint(rows: &[&Row]) -> String {
-    let peers: BTreeSet<_> = rows.iter().map(|row| row.peer.as_str()).collect();
-    format!("Cases: {}. Against: {}", rows.len(), Vec::from_iter(peers).join("; "))
 }
 
 #[cfg(test)]
@@ -123,7 +139,7 @@ mod tests {
         ]);
         assert_eq!(bars(&results).unwrap().len(), 1);
         let chart = draw(&results).unwrap().unwrap();
-        assert!(chart.contains(">4.0×<") && chart.contains("&lt;a &amp; b&gt;"), "{chart}");
+        assert!(chart.lines().any(|line| line == "4.0×"), "{chart}");
         assert!(draw(&Results::default()).unwrap().is_none());
     }
 }

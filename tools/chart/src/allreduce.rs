@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{
+use plotters::prelude::*;
+
+use crate::{
+    Result,
+    page::{self, Area, BLUE, GRID, ORANGE, Page},
     results::{Results, Row},
-    svg::{BLUE, GRID, MARGIN, ORANGE, Point, Svg, WIDTH},
 };
-use crate::Result;
 
 const FAMILY: &str = "allreduce/";
 /// Each is a thousand of the one before.
 const TIME_UNITS: [&str; 4] = ["ns", "us", "ms", "s"];
-const TOP: f64 = 96.0;
-const PANEL_HEIGHT: f64 = 250.0;
+const PANEL_HEIGHT: usize = 250;
 
 /// By size in bytes: our time and the peer's, as log10 of nanoseconds.
 type Curves = BTreeMap<u64, [f64; 2]>;
@@ -39,20 +40,18 @@ pub(super) fn draw(results: &Results) -> Result<Option<String>> {
     let axes = Axes { sizes, decades: (low, high) };
 
     let columns = panels.len().min(2);
-    let mut svg = Svg::new(
-        TOP + PANEL_HEIGHT * panels.len().div_ceil(columns) as f64 + 8.0,
-        "Time of an allreduce, by size",
-        "A sum of f32 in ordinary slices. Both axes are logarithmic, and lower is better.",
-    );
-    svg.key(MARGIN, BLUE, "memlane");
-    svg.key(MARGIN + 100.0, ORANGE, "The faster of Open MPI and MPICH");
-    let width = (WIDTH - 2.0 * MARGIN) / columns as f64;
-    for (index, (ranks, curves)) in panels.iter().enumerate() {
-        let (row, column) = ((index / columns) as f64, (index % columns) as f64);
-        let corner = (MARGIN + width * column, TOP + PANEL_HEIGHT * row);
-        draw_panel(&mut svg, corner, width, &axes, *ranks, curves);
-    }
-    Ok(Some(svg.finish()))
+    let rows = panels.len().div_ceil(columns);
+    let page = Page {
+        heading: "Time of an allreduce, by size",
+        note: "A sum of f32 in ordinary slices. Both axes are logarithmic, and lower is better.",
+        legend: &[(BLUE, "memlane"), (ORANGE, "The faster of Open MPI and MPICH")],
+        height: PANEL_HEIGHT * rows + 8,
+    };
+    let draw_panels = |area: &Area| {
+        let mut panels = area.split_evenly((rows, columns)).into_iter().zip(&panels);
+        panels.try_for_each(|(area, (ranks, curves))| draw_panel(&area, &axes, *ranks, curves))
+    };
+    page.draw(draw_panels).map(Some)
 }
 
 fn parse(row: &Row) -> Result<(u32, u64, [f64; 2])> {
@@ -70,43 +69,42 @@ fn parse(row: &Row) -> Result<(u32, u64, [f64; 2])> {
     Ok((ranks, size, times))
 }
 
-fn draw_panel(svg: &mut Svg, corner: Point, width: f64, axes: &Axes, ranks: u32, curves: &Curves) {
-    let (left, right) = (corner.0 + 50.0, corner.0 + width - 26.0);
-    let (top, bottom) = (corner.1 + 28.0, corner.1 + PANEL_HEIGHT - 32.0);
-    let log = |size: &u64| (*size as f64).log2();
-    let [least, most] = [axes.sizes.first(), axes.sizes.last()].map(|it| it.map_or(0.0, log));
-    let x = |size: &u64| left + (right - left) * (log(size) - least) / (most - least).max(1.0);
+fn draw_panel(area: &Area, axes: &Axes, ranks: u32, curves: &Curves) -> Result {
+    let sizes = Vec::from_iter(axes.sizes.iter().copied());
+    let (least, most) = (sizes[0], sizes[sizes.len() - 1].max(sizes[0].saturating_mul(2)));
     let (low, high) = axes.decades;
-    let y = |time: f64| bottom - (bottom - top) * (time - f64::from(low)) / f64::from(high - low);
-
-    svg.text((left, top - 10.0), "strong", &format!("{ranks} ranks"));
-    for decade in low..=high {
-        let y = y(decade.into());
-        svg.line(&[(left, y), (right, y)], GRID, 1.0);
-        svg.text((left - 8.0, y + 4.0), "note end", &time_label(decade));
-    }
-    for size in &axes.sizes {
-        svg.line(&[(x(size), top), (x(size), bottom)], GRID, 1.0);
-        svg.text((x(size), bottom + 18.0), "note middle", &size_label(*size));
-    }
+    let decades = (low..=high).map(|decade| 10f64.powi(decade)).collect();
+    let mut chart = ChartBuilder::on(area)
+        .caption(format!("{ranks} ranks"), page::strong(16))
+        .margin_top(6)
+        .margin_right(26)
+        .x_label_area_size(32)
+        .y_label_area_size(54)
+        .build_cartesian_2d(
+            (least..most).log_scale().with_key_points(sizes),
+            (10f64.powi(low)..10f64.powi(high)).log_scale().with_key_points(decades),
+        )?;
+    chart
+        .configure_mesh()
+        .x_label_formatter(&|size| size_label(*size))
+        .y_label_formatter(&|time| time_label(*time))
+        .label_style(page::note())
+        .bold_line_style(GRID)
+        .axis_style(GRID)
+        .draw()?;
     for (side, colour) in [(1, ORANGE), (0, BLUE)] {
-        let points: Vec<_> = curves.iter().map(|(size, times)| (x(size), y(times[side]))).collect();
-        svg.line(&points, colour, 2.0);
-        for ((x, y), times) in points.into_iter().zip(curves.values()) {
-            let diamond = [(x - 4.0, y), (x, y - 4.0), (x + 4.0, y), (x, y + 4.0)];
-            svg.shape(&diamond, colour, &format!("{:.2} µs", 10f64.powf(times[side] - 3.0)));
-        }
+        let points = curves.iter().map(|(size, times)| (*size, 10f64.powf(times[side])));
+        chart
+            .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;
     }
+    Ok(())
 }
 
-fn time_label(decade: i32) -> String {
-    let (unit, power) = match decade {
-        ..3 => ("ns", decade),
-        3..6 => ("µs", decade - 3),
-        6..9 => ("ms", decade - 6),
-        _ => ("s", decade - 9),
-    };
-    format!("{} {unit}", 10f64.powi(power))
+fn time_label(nanoseconds: f64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let whole = units.into_iter().find(|(length, _)| nanoseconds >= *length);
+    let (length, unit) = whole.unwrap_or((1.0, "ns"));
+    format!("{} {unit}", nanoseconds / length)
 }
 
 fn size_label(size: u64) -> String {
@@ -128,9 +126,9 @@ mod tests {
             ("torch", "allreduce/4/8", "us", 1., 2.),
         ]);
         let chart = draw(&results).unwrap().unwrap();
-        assert!(chart.find(">2 ranks").unwrap() < chart.find(">16 ranks").unwrap());
+        assert!(chart.find("\n2 ranks").unwrap() < chart.find("\n16 ranks").unwrap());
         for (text, is_there) in
-            [(">100 ns", true), (">10 ms", true), (">100 ms", false), (">4 ranks", false)]
+            [("\n100 ns", true), ("\n10 ms", true), ("\n100 ms", false), ("\n4 ranks", false)]
         {
             assert_eq!(chart.contains(text), is_there, "{text}");
         }

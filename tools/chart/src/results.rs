@@ -12,7 +12,6 @@ pub(super) struct Row {
     pub(super) case: String,
     pub(super) unit: String,
     pub(super) ours: f64,
-    pub(super) peer: String,
     pub(super) theirs: f64,
 }
 
@@ -72,7 +71,6 @@ fn parse(line: &[u8], place: &str) -> Result<(String, Row)> {
         case: text("case")?,
         unit: text("unit")?,
         ours: figure("ours")?,
-        peer: text("peer")?,
         theirs: figure("theirs")?,
     };
     Ok((suite, row))
@@ -85,7 +83,7 @@ impl Results {
         let lines = rows.iter().map(|(suite, case, unit, ours, theirs)| {
             let row = serde_json::json!({
                 "suite": suite, "case": case, "unit": unit,
-                "ours": ours, "peer": "<a & b>", "theirs": theirs,
+                "ours": ours, "theirs": theirs,
             });
             format!("{row}\n")
         });
@@ -119,7 +117,7 @@ mod tests {
     #[test]
     fn a_bad_line_is_refused_by_its_number() {
         let good = r#"{"suite":"s","case":"a","unit":"us","ours":1,"peer":"p","theirs":2}"#;
-        let changes = [("}", ""), (":1", ":-1"), (":2", ":null"), ("\"p\"", "3"), ("case", "c")];
+        let changes = [("}", ""), (":1", ":-1"), (":2", ":null"), ("\"us\"", "3"), ("case", "c")];
         for (from, to) in changes {
             let text = format!("{good}\n\n{}\n", good.replace(from, to));
             let error = Results::default().add("file", text.as_bytes()).unwrap_err();

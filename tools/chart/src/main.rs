@@ -1,22 +1,44 @@
-//! `cargo xtask chart`: draws the manual's charts from what `bench --json` wrote.
+//! Draws the manual's charts from what `bench --json` wrote.
 
 mod allreduce;
 mod headline;
+mod page;
 mod results;
-mod svg;
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, process::ExitCode};
 
-use crate::{Result, arguments::Arguments, tool};
+use clap::Parser;
+
 use results::Results;
 
-pub(crate) fn run(mut arguments: Arguments) -> Result {
-    let out = arguments.take_value("--out")?;
-    let out = out.map_or_else(|| tool::checkout().join("docs/charts"), PathBuf::from);
-    let files = arguments.rest();
-    if files.is_empty() || files.iter().any(|word| word.as_encoded_bytes().starts_with(b"-")) {
-        return Err("chart takes one or more files from `bench --json`, and --out DIR".into());
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const CHARTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/charts");
+
+/// Draws headline.svg and allreduce.svg from what `bench --json` wrote.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask chart", args_override_self = true)]
+struct Options {
+    /// Of a case that is given twice, the later counts
+    #[arg(value_name = "RESULTS.jsonl", required = true)]
+    files: Vec<PathBuf>,
+
+    /// Where the charts go [default: docs/charts]
+    #[arg(long, value_name = "DIR", default_value = CHARTS, hide_default_value = true)]
+    out: PathBuf,
+}
+
+fn main() -> ExitCode {
+    match run(Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
     }
+}
+
+fn run(Options { files, out }: Options) -> Result {
     let mut results = Results::default();
     for file in files {
         let name = file.display().to_string();
