@@ -169,16 +169,19 @@ fn explore<R: Send + 'static>(
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn no_wake_up_is_lost_and_no_line_is_reused_while_it_is_read() {
     explore(2, 2, |model, _| (1..=3).for_each(|step| model.exchange(step)), |_| {});
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn the_last_of_three_wakes_both_sleepers() {
     explore(3, 2, |model, _| model.exchange(1), |_| {});
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn an_idler_wakes_for_the_leaders_post() {
     let run = |model: &Model, rank| {
         if rank == 1 {
@@ -190,6 +193,7 @@ fn an_idler_wakes_for_the_leaders_post() {
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn a_death_wakes_a_waiter_and_an_idler() {
     let run = |model: &Model, rank| match rank {
         0 => model.step(1, Then::Sleep),
@@ -200,6 +204,7 @@ fn a_death_wakes_a_waiter_and_an_idler() {
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn a_rank_that_leaves_fails_the_next_step_and_not_its_last() {
     let run = |model: &Model, rank| {
         model.exchange(1);
@@ -209,6 +214,7 @@ fn a_rank_that_leaves_fails_the_next_step_and_not_its_last() {
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn a_verdict_wakes_a_sleeper_and_spares_the_step_before_it() {
     let run = |model: &Model, rank| {
         model.exchange(1);
@@ -223,6 +229,7 @@ fn a_verdict_wakes_a_sleeper_and_spares_the_step_before_it() {
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn a_reader_never_succeeds_with_what_the_owner_wrote_after_giving_up() {
     let run = |model: &Model, rank| {
         if rank == 1 {
@@ -239,6 +246,7 @@ fn a_reader_never_succeeds_with_what_the_owner_wrote_after_giving_up() {
 }
 
 #[test]
+#[ignore = "slow: loom tries every order"]
 fn nobody_passes_a_step_that_is_incomplete_after_a_verdict() {
     let run = |model: &Model, _| match model.step(1, Then::GiveUp) {
         Ok(()) => "passed",

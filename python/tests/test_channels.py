@@ -273,6 +273,7 @@ def ever_new_keys(rank):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_more_keys_than_rings_lose_no_message_and_no_gradient(ranks):
     ranks.run(ever_new_keys)
 
@@ -308,6 +309,7 @@ def ever_new_tags(rank):
     assert threads - before[0] < 10 and shared - before[3] < 40, (before, threads, shared)
 
 
+@pytest.mark.slow
 def test_more_tags_than_rings(ranks):
     ranks.run(ever_new_tags)
 

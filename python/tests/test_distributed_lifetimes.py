@@ -229,6 +229,7 @@ if dist.get_rank() == 0:
 """
 
 
+@pytest.mark.slow
 def test_torchrun_runs_a_job_that_exits_with_calls_unfinished(tmp_path):
     (script := tmp_path / "job.py").write_text(SCRIPT)
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

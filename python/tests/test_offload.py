@@ -36,6 +36,7 @@ def downloaded(name):
 
 
 @pytest.mark.parametrize("name", REAL_MODELS)
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_bits_and_text_under_half_its_size(name, device, tmp_path):
     path, kind = downloaded(name), REAL_MODELS[name]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

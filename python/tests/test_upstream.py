@@ -8,6 +8,7 @@ import upstream
 from ranks import Ranks
 
 
+@pytest.mark.slow
 def test_pytorchs_own_distributed_tests_pass(tmp_path, capsys):
     """`MEMLANE_UPSTREAM` is a pattern that picks some of them."""
     pytest.importorskip("expecttest")

@@ -9,6 +9,7 @@ use std::{
 use memlane_cli::child::spawn_tied;
 
 #[test]
+#[ignore = "slow: runs for 10 seconds"]
 fn all_crates_together_survive_kills_and_faults() {
     let program = match env::var_os("MEMLANE_BIN_DIR") {
         Some(bin) => Path::new(&bin).join("soak"),

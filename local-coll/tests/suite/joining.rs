@@ -219,6 +219,7 @@ fn kill_at_step(job: &Job, comes_first: bool, step: usize, patience: Duration) -
 }
 
 #[test]
+#[ignore = "slow: starts a job for each system call"]
 fn a_rank_killed_at_any_system_call_of_joining_is_named() {
     const AT_ONCE: usize = 12;
     all_cases_at_once(

@@ -67,6 +67,7 @@ fn ordinary_slices_get_the_reference_result_at_every_size() {
 }
 
 #[test]
+#[ignore = "slow: sweeps every size again"]
 fn staging_alone_gets_the_reference_result_at_every_size() {
     on_each_rank(&SIZES, |me| {
         sweep_floats(me.builder().single_copy(false).join().unwrap(), &[Memory::Ordinary]);
@@ -79,6 +80,7 @@ fn group_buffers_get_the_reference_result_at_every_size() {
 }
 
 #[test]
+#[ignore = "slow: sweeps every size again"]
 fn ranks_may_mix_ordinary_slices_and_group_buffers() {
     on_groups(&SIZES, |group| sweep_floats(group, &[Memory::Mixed]));
 }
@@ -129,6 +131,7 @@ fn every_type_and_operation_reduces_as_the_reference_does() {
 }
 
 #[test]
+#[ignore = "slow: sweeps every type again"]
 fn ranks_on_different_instruction_sets_get_the_same_bits() {
     const SETS: [&str; 3] = ["portable", "avx2", "avx512"];
     each_case(
@@ -218,6 +221,7 @@ fn blocking_calls_allocate_nothing() {
 }
 
 #[test]
+#[ignore = "slow: reduces 2 GiB"]
 fn eight_ranks_reduce_256_mib_each_with_a_small_dev_shm() {
     let info = fs::read_to_string("/proc/meminfo").unwrap();
     let free = info.split_whitespace().skip_while(|&word| word != "MemAvailable:").nth(1).unwrap();

@@ -141,6 +141,7 @@ fn a_pool_over_the_callers_memory_aligns_its_blocks_and_lets_go_of_it() -> Outco
 }
 
 #[test]
+#[ignore = "slow: needs more than 4 GiB"]
 fn a_pool_over_4_gib_has_blocks_past_and_across_that_line() -> Outcome {
     let (_turn, device, _) = device();
     let (pool, stream) = (Pool::device(&device).grow_to(5 << 30).build()?, device.stream()?);

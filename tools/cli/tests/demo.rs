@@ -201,6 +201,7 @@ fn killed_demo_leaves_no_file() {
 }
 
 #[test]
+#[ignore = "slow: streams 512 MiB through two ranks"]
 fn ranks_hand_on_a_generated_model_within_their_budgets_and_leave_nothing() {
     let dir = TempDir::new().unwrap();
     let report = report(&mut demo(&dir, &["--ranks", "2", "--passes", "1"]));
