@@ -15,6 +15,8 @@ class Stats:
     budget: dict[Tier, int]
     moved: dict[tuple[Tier, Tier], int]
     """From a tier, to a tier."""
+    pinned: int
+    """The host tier's memory: what buffers use, and what is kept for the next."""
     hits: int
     """Leases that found their buffer in place."""
     misses: int

@@ -9,19 +9,35 @@ use crate::{dlpack::Import, error::Result, store::Shared, wait::wait};
 /// The bytes that pass through the host at a time, between two GPUs.
 const CHUNK: usize = 16 << 20;
 
+/// Where a new buffer's bytes go, if both tiers could hold them.
+#[derive(Clone, Copy)]
+pub(crate) enum Preference {
+    /// To the tier that the tensor is in.
+    Nearest,
+    /// To the device if that evicts nothing, and else to the host.
+    FreeDevice,
+}
+
 pub(crate) fn fill(
     py: Python<'_>,
     shared: &Shared,
     buffer: &Buffer,
     source: &Import,
+    preference: Preference,
 ) -> Result<()> {
     let (Shared { store, stream: ours, .. }, len) = (shared, buffer.len());
     let (from, theirs) = (source.address, source.stream.as_ref().unwrap_or(ours));
     let is_at_home = theirs.device() == ours.device();
-    let fits = |tier| len as u64 <= store.stats().budget(tier);
-    let is_on_device = is_at_home && matches!(from, Address::Device(_));
+    let stats = store.stats();
+    let fits = |tier, taken| len as u64 <= stats.budget(tier) - taken;
+    let wants_device = match preference {
+        Preference::Nearest => {
+            is_at_home && matches!(from, Address::Device(_)) && fits(Tier::Device, 0)
+        }
+        Preference::FreeDevice => fits(Tier::Device, stats.used(Tier::Device)),
+    };
 
-    if fits(Tier::Host) && !(is_on_device && fits(Tier::Device)) {
+    if fits(Tier::Host, 0) && !wants_device {
         let mut lease = wait(py, buffer.write_host_async())?;
         let to = Address::Host(lease.as_mut_ptr());
         // SAFETY: the source is ready on that stream, and it and the lease outlive the copy.

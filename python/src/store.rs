@@ -77,7 +77,15 @@ pub(crate) struct Buffer {
 
 /// An order of use, which drives prefetch and eviction while this lives.
 #[pyclass(frozen, module = "memlane")]
-struct Plan(#[expect(dead_code, reason = "it is kept to be dropped")] Local<tiered_storage::Plan>);
+struct Plan(Local<tiered_storage::Plan>);
+
+#[pymethods]
+impl Plan {
+    /// Says that a pass has ended. Without this, a plan that learns finds that out by itself.
+    fn end_pass(&self) -> Result<()> {
+        self.0.get().map(tiered_storage::Plan::end_pass)
+    }
+}
 
 pub(crate) fn buffers_of(buffers: &Bound<'_, PyAny>) -> Result<Vec<tiered_storage::Buffer>> {
     let inner = |buffer: PyResult<Bound<'_, PyAny>>| {
@@ -95,6 +103,20 @@ impl Store {
     fn make(&self, layout: Layout, name: Option<String>) -> Result<Buffer> {
         let builder = self.0.get()?.store.build_buffer(layout.bytes()?);
         self.wrap(name.into_iter().fold(builder, |it, name| it.name(name)).build()?, layout)
+    }
+
+    pub(crate) fn put_with(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        name: Option<String>,
+        preference: put::Preference,
+    ) -> Result<Buffer> {
+        let (py, shared) = (tensor.py(), self.0.get()?);
+        shared.reaper.settle(py)?;
+        let source = Import::of(tensor, &shared.place, &shared.stream)?;
+        let buffer = self.make(source.layout.clone(), name)?;
+        put::fill(py, shared, &buffer.inner.get()?.0, &source, preference)?;
+        Ok(buffer)
     }
 }
 
@@ -149,12 +171,7 @@ impl Store {
     /// Copies a tensor, from the CPU or any GPU, into a new buffer.
     #[pyo3(signature = (tensor, *, name = None))]
     fn put(&self, tensor: Bound<'_, PyAny>, name: Option<String>) -> Result<Buffer> {
-        let (py, shared) = (tensor.py(), self.0.get()?);
-        shared.reaper.settle(py)?;
-        let source = Import::of(&tensor, &shared.place, &shared.stream)?;
-        let buffer = self.make(source.layout.clone(), name)?;
-        put::fill(py, shared, &buffer.inner.get()?.0, &source)?;
-        Ok(buffer)
+        self.put_with(&tensor, name, put::Preference::Nearest)
     }
 
     /// A buffer for each tensor of a safetensors file or a model's folder. Only headers are read.
@@ -182,6 +199,18 @@ impl Store {
     /// Declares the order in which buffers will be leased, pass after pass.
     fn schedule(&self, order: Bound<'_, PyAny>) -> Result<Plan> {
         Ok(Plan(Local::new(self.0.get()?.store.schedule(&buffers_of(&order)?)?)))
+    }
+
+    /// A plan that takes the order of one pass's leases for the next.
+    fn learn(&self) -> Result<Plan> {
+        Ok(Plan(Local::new(self.0.get()?.store.learn())))
+    }
+
+    /// Gives back the pinned memory that no buffer uses.
+    fn trim(&self, py: Python<'_>) -> Result<()> {
+        let shared = self.0.get()?;
+        shared.reaper.settle(py)?;
+        wait(py, shared.store.trim())
     }
 
     /// Starts to load buffers to the device. It is a hint, and doesn't wait.
@@ -214,6 +243,7 @@ pub(crate) fn stats<'py>(
     for (name, table) in [("used", used), ("peak", peak), ("budget", budget), ("moved", moved)] {
         fields.set_item(name, table)?;
     }
+    fields.set_item("pinned", stats.pinned())?;
     fields.set_item("hits", stats.hits())?;
     fields.set_item("misses", stats.misses())?;
     fields.set_item("stalls", stats.stalls())?;

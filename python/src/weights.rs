@@ -1,42 +1,50 @@
-//! Leases a model's weights to its operations, and learns the order in which they come.
+//! Leases a model's weights to its operations, and tells their plan where its passes begin and end.
 
-use std::{
-    mem,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use pyo3::{prelude::*, types::PyCapsule};
-use tiered_storage::{Buffer, Plan};
+use tiered_storage::Plan;
 
 use crate::{
     dlpack::{self, Export, Layout},
     error::Result,
     lock,
     process::Local,
-    store::{Shared, Store, buffers_of},
+    put::Preference,
+    store::{Buffer, Shared, Store, buffers_of},
     wait::{self, wait},
 };
 
-/// A pass that is longer is planned up to here.
-const MOST_USES: usize = 1 << 20;
-
 #[derive(Default)]
-struct Learner {
-    /// How many passes are under way: they nest.
+struct Passes {
+    /// How many are under way: they nest.
     depth: usize,
-    this_pass: Vec<Buffer>,
-    planned: Vec<Buffer>,
     plan: Option<Plan>,
 }
 
 #[pyclass(frozen, module = "memlane._native")]
-pub(crate) struct Weights(Local<(Arc<Shared>, Mutex<Learner>)>);
+pub(crate) struct Weights(Local<(Arc<Shared>, Mutex<Passes>)>);
 
 #[pymethods]
 impl Weights {
     #[new]
     fn new(store: &Store) -> Result<Self> {
         Ok(Self(Local::new((store.0.get()?.clone(), Mutex::default()))))
+    }
+
+    /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
+    fn put(&self, tensor: Bound<'_, PyAny>, name: String) -> Result<Buffer> {
+        let store = Store(Local::new(self.0.get()?.0.clone()));
+        store.put_with(&tensor, Some(name), Preference::FreeDevice)
+    }
+
+    /// Starts to learn the order of use, from a guess.
+    fn learn(&self, guess: Bound<'_, PyAny>) -> Result<()> {
+        let (shared, passes) = self.0.get()?;
+        let plan = shared.store.learn_from(&buffers_of(&guess)?)?;
+        plan.begin_pass();
+        lock(passes).plan = Some(plan);
+        Ok(())
     }
 
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
@@ -46,8 +54,7 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, (shared, learner)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
-        lock(learner).note(&buffers);
+        let (py, buffers, (shared, _)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream.map_or_else(|| Ok(shared.stream.clone()), |it| shared.place.stream(it))?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         if stream.is_none() {
@@ -64,39 +71,17 @@ impl Weights {
 
     /// The outermost starts afresh, since one that was interrupted has never ended.
     fn begin_pass(&self, is_outermost: bool) -> Result<()> {
-        let mut learner = lock(&self.0.get()?.1);
-        if is_outermost {
-            (learner.depth, learner.this_pass) = Default::default();
-        }
-        learner.depth += 1;
+        let mut passes = lock(&self.0.get()?.1);
+        passes.depth = if is_outermost { 1 } else { passes.depth + 1 };
+        passes.plan.iter().filter(|_| passes.depth == 1).for_each(Plan::begin_pass);
         Ok(())
     }
 
     /// The order of the pass that ends becomes the plan for the next.
     fn end_pass(&self) -> Result<()> {
-        let (shared, learner) = self.0.get()?;
-        let mut learner = lock(learner);
-        learner.depth = learner.depth.saturating_sub(1);
-        if learner.depth > 0 || learner.this_pass.is_empty() {
-            return Ok(());
-        }
-        let order = mem::take(&mut learner.this_pass);
-        if !order.iter().map(Buffer::id).eq(learner.planned.iter().map(Buffer::id)) {
-            learner.plan = None;
-            learner.plan = Some(shared.store.schedule(&order)?);
-            learner.planned = order;
-        }
+        let mut passes = lock(&self.0.get()?.1);
+        passes.depth = passes.depth.saturating_sub(1);
+        passes.plan.iter().filter(|_| passes.depth == 0).for_each(Plan::end_pass);
         Ok(())
-    }
-}
-
-impl Learner {
-    fn note(&mut self, buffers: &[Buffer]) {
-        for buffer in buffers {
-            let is_again = self.this_pass.last().is_some_and(|last| last.id() == buffer.id());
-            if self.depth > 0 && !is_again && self.this_pass.len() < MOST_USES {
-                self.this_pass.push(buffer.clone());
-            }
-        }
     }
 }

@@ -134,6 +134,17 @@ def test_later_passes_are_prefetched_and_a_changed_order_costs_only_speed(device
 
 
 @torch.no_grad()
+def test_a_model_that_nearly_fits_pins_about_what_it_streams(device):
+    layers = [torch.nn.Linear(1024, 1024, bias=False, device=device) for _ in range(48)]
+    model, x = torch.nn.Sequential(*layers), torch.randn(1024, device=device)
+    expected, size = model(x), size_of(model)
+    handle = offload(model, size * 9 // 10, device=device)
+    assert all(torch.equal(model(x), expected) for _ in range(12))
+    # A tenth doesn't fit, and a quarter of the budget is loaded ahead.
+    assert 0 < handle.stats().pinned < size // 2
+
+
+@torch.no_grad()
 def test_threads_and_streams_share_a_model(device):
     model, x = Shuffled().to(device), torch.randn(4, 256, device=device)
     expected, found = model(x).cpu(), []

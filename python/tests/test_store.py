@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -202,3 +203,20 @@ def test_a_copy_that_does_not_block_ends_before_its_host_lease(gpu):
     with buffer.write_host() as lease:
         np.from_dlpack(lease).fill(0)
     assert (copy == 7).all()
+
+
+def test_a_learned_plan_loads_ahead_and_a_trim_gives_memory_back(tmp_path):
+    store = memlane.Store("cpu", host_budget="4MiB", spill_dir=tmp_path)
+    buffers = [store.put(np.full(1 << 18, n, "u1")) for n in range(32)]
+    plan = store.learn()
+    for _ in range(2):
+        assert [np.from_dlpack(it.read_host())[0] for it in buffers] == list(range(32))
+        plan.end_pass()
+    deadline = time.monotonic() + 60
+    while not all("host" in it.tiers for it in buffers[:4]):
+        assert time.monotonic() < deadline, "the next pass's start was never loaded"
+    for buffer in buffers:
+        buffer.discard()
+    assert store.stats().pinned == 4 * MIB
+    store.trim()
+    assert store.stats().pinned == 0

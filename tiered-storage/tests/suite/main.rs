@@ -21,6 +21,7 @@ mod overwritten;
 mod plans;
 mod policies;
 mod refusals;
+mod room;
 mod sandbox;
 mod save;
 mod second_gpu;

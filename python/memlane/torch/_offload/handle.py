@@ -224,7 +224,7 @@ class Offload:
         dtype: torch.dtype,
     ) -> None:
         """With no `value`, the tensor keeps its own."""
-        assert self._store is not None
+        assert self._lender.weights is not None
         old, name = slots.get(), slots.names[0]
         original = (lambda: old) if old.is_meta else weakref.ref(old)
         change = _Change(slots, old.device, original, attributes=dict(vars(old)))
@@ -244,7 +244,7 @@ class Offload:
             strides = torch.empty_like(value, device="meta").stride()
             dense = value if value.stride() == strides else value.clone()
             flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
-            value = stand_in(self._store.put(flat, name=name), dtype, strides)
+            value = stand_in(self._lender.weights.put(flat, name), dtype, strides)
 
         if isinstance(value, Weight) and slots.is_offloaded:
             change.source = value._memlane_source
@@ -258,6 +258,8 @@ class Offload:
         """A pass is a call of the model, or of a part that is called alone, such as an encoder."""
         weights, root = self._lender.weights, id(model)
         assert weights is not None
+        # Most models use their weights in the order in which they made them.
+        weights.learn(it.source.buffer for it in self._changes if it.source and it.source.buffer)
         # A hook would turn that layer's fused kernel off.
         unhooked = _modules_within(model, torch.nn.TransformerEncoderLayer)
         for module in (it for it in (model, *model.children()) if id(it) not in unhooked):
