@@ -63,6 +63,7 @@ mod fallback;
 mod file;
 mod home;
 mod policy;
+mod region;
 mod runtime;
 mod scheduler;
 mod space;
@@ -96,6 +97,7 @@ pub use file::{DiskReport, probe};
 #[doc(hidden)]
 pub use home::expand_home;
 pub use policy::Policy;
+pub use region::{Allocation, AllocationLease, Region, RegionStats};
 pub use state::{Move, State};
 pub use tier::Tier;
 

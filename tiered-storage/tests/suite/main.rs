@@ -21,6 +21,7 @@ mod overwritten;
 mod plans;
 mod policies;
 mod refusals;
+mod regions;
 mod room;
 mod sandbox;
 mod save;
