@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import memlane
-from memlane.torch import Region, _region_seal
+from memlane.torch import Region
+from memlane.torch._region import seal as sealing
 
 MIB = 1 << 20
 
@@ -203,11 +204,11 @@ def test_an_encoder_keeps_its_fast_path_and_so_its_bits(device):
 
 @pytest.fixture(params=["storages", "stand-ins"])
 def seal(request, monkeypatch):
-    if _region_seal._forbid is None:
+    if sealing._forbid is None:
         pytest.skip("this PyTorch can't make a storage raise")
     if request.param == "stand-ins":
-        monkeypatch.setattr(_region_seal, "_allow", None)
-    elif _region_seal._allow is None:
+        monkeypatch.setattr(sealing, "_allow", None)
+    elif sealing._allow is None:
         pytest.skip("this PyTorch can't lift a storage's error")
 
 

@@ -21,7 +21,7 @@ from .._errors import DeadlineError, Error, InvalidError, PeerError
 from .._native import Inlet, Outlet, Transfer
 from . import _distributed_tensors as tensors
 from ._channels_table import End, Table
-from ._region_pools import outside_regions
+from ._region.pools import outside_regions
 
 # For all keys, so that a key which is opened again repeats no ticket.
 _tickets = itertools.count(1)

@@ -22,7 +22,7 @@ from ._distributed_collectives import Call, Collectives, in_turn
 from ._distributed_reductions import reduction
 from ._distributed_tagged import Tagged
 from ._distributed_work import Done, Queue, Together, Work, seconds
-from ._region_calls import note_call
+from ._region.calls import note_call
 
 NAME = "memlane"
 

@@ -10,7 +10,7 @@ from .._errors import Error, InvalidError
 from .._native import Group, Transfer
 from . import _distributed_tensors as tensors
 from ._distributed_work import Queue, Watched, Work
-from ._region_calls import note_call
+from ._region.calls import note_call
 
 
 class Message(Watched):

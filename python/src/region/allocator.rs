@@ -16,6 +16,7 @@ use std::{
 };
 
 use device_backend::drop_later;
+use tiered_storage::Allocation;
 
 use crate::{
     error::{Result, invalid},
@@ -43,8 +44,8 @@ struct Registry {
     slots: BTreeMap<usize, Weak<Shared>>,
     /// Slots are taken in turn, so a pool that outlives its region finds its slot empty.
     next: usize,
-    /// By address, with the length. Each keeps its region's memory.
-    allocations: BTreeMap<u64, (usize, Arc<Shared>)>,
+    /// By address.
+    allocations: BTreeMap<u64, (Allocation, Arc<Shared>)>,
 }
 
 /// Never held while a region's own locks are taken.
@@ -71,8 +72,9 @@ pub(crate) fn functions_for(region: &Arc<Shared>) -> Result<(usize, usize)> {
 }
 
 pub(crate) fn allocate(region: &Arc<Shared>, len: usize) -> Result<u64> {
-    let address = lock(&region.memory).allocate(len)?;
-    lock(&REGISTRY).allocations.insert(address, (len, region.clone()));
+    let allocation = region.memory.allocate(len)?;
+    let address = allocation.ptr().addr();
+    lock(&REGISTRY).allocations.insert(address, (allocation, region.clone()));
     Ok(address)
 }
 
@@ -80,16 +82,17 @@ pub(crate) fn free(address: u64) {
     if IS_EXITING.load(Relaxed) {
         return;
     }
-    let Some((_, region)) = lock(&REGISTRY).allocations.remove(&address) else { return };
-    lock(&region.memory).free(address);
+    let Some((allocation, region)) = lock(&REGISTRY).allocations.remove(&address) else { return };
+    // PyTorch frees memory that kernels may still use, because `cudaFree` would wait for them.
+    allocation.free();
     // Its threads shouldn't be waited for under PyTorch's lock.
     Arc::into_inner(region).into_iter().for_each(drop_later);
 }
 
 pub(crate) fn region_at(address: u64) -> Option<Arc<Shared>> {
     let registry = lock(&REGISTRY);
-    let (start, (len, region)) = registry.allocations.range(..=address).next_back()?;
-    (address - start < *len as u64).then(|| region.clone())
+    let (start, (allocation, region)) = registry.allocations.range(..=address).next_back()?;
+    (address - start < allocation.len() as u64).then(|| region.clone())
 }
 
 /// From now on nothing is given back: the driver may be gone before the last tensor is.

@@ -1,8 +1,6 @@
-//! Memory that keeps its addresses while it sleeps, as Python holds it.
+//! A region as Python holds it: on a store of its own, with waits that answer Ctrl-C.
 
 pub(crate) mod allocator;
-mod kept;
-pub(crate) mod memory;
 
 use std::{
     path::PathBuf,
@@ -15,20 +13,19 @@ use std::{
     },
 };
 
-use device_backend::{ByteSize, DevicePtr};
+use device_backend::DevicePtr;
 use pyo3::{
     prelude::*,
     types::{IntoPyDict, PyCapsule, PyDict},
 };
-use tiered_storage::{Sleep, Tier};
+use tiered_storage::{Sleep, Store, Tier};
 
 use crate::{
     device::{Place, Size},
     dlpack::{self, Export, Layout},
-    error::{Failure, Result, invalid},
+    error::{Result, invalid},
     lock,
     process::Local,
-    region::memory::{Memory, Refusal},
     wait::{self, TICK},
 };
 
@@ -45,8 +42,7 @@ fn begin_exit() {
 
 /// What a region's handle and its allocations keep alive.
 pub(crate) struct Shared {
-    /// Held throughout a sleep or a wake, by a thread that never needs the GIL.
-    pub(crate) memory: Mutex<Memory>,
+    pub(crate) memory: tiered_storage::Region,
     activity: Mutex<Activity>,
     settled: Condvar,
     /// Awake and not falling asleep. A forked child may read it.
@@ -89,20 +85,19 @@ impl Turn {
     fn run(
         self,
         py: Python<'_>,
-        work: impl FnOnce(&mut Memory) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&tiered_storage::Region) -> tiered_storage::Result<()> + Send + 'static,
     ) -> Result<()> {
         wait::run(py, move || {
-            let outcome = work(&mut lock(&self.0.memory));
+            let outcome = work(&self.0.memory);
             drop(self);
-            outcome
+            Ok(outcome?)
         })
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let is_asleep = lock(&self.0.memory).is_asleep();
-        self.0.is_usable.store(!is_asleep, Release);
+        self.0.is_usable.store(!self.0.memory.is_asleep(), Release);
         lock(&self.0.activity).is_moving = false;
         self.0.settled.notify_all();
     }
@@ -129,10 +124,14 @@ struct Region {
 }
 
 impl Region {
-    fn inspect<T>(&self, py: Python<'_>, look: impl FnOnce(&mut Memory) -> T) -> Result<T> {
+    fn inspect<T>(
+        &self,
+        py: Python<'_>,
+        look: impl FnOnce(&tiered_storage::Region) -> T,
+    ) -> Result<T> {
         let shared = self.shared.get()?;
         let _activity = shared.settle(py)?;
-        Ok(look(&mut lock(&shared.memory)))
+        Ok(look(&shared.memory))
     }
 }
 
@@ -146,11 +145,17 @@ impl Region {
         spill_dir: Option<PathBuf>,
     ) -> Result<Self> {
         let place = Place::named(py, Some(device))?;
-        let memory =
-            Memory::new(&place.device, host_budget.map_or(u64::MAX, |it| it.0), spill_dir)?;
+        let builder = Store::builder(&place.device)
+            .stable_budget(u64::MAX)
+            .host_budget(host_budget.map_or(u64::MAX, |it| it.0));
+        let builder = match spill_dir {
+            Some(dir) => builder.spill_dir(dir),
+            None => builder.ring_size(0),
+        };
+        let memory = py.detach(|| tiered_storage::Region::new(&builder.build()?))?;
         let is_usable = Arc::new(AtomicBool::new(true));
         let shared = Arc::new(Shared {
-            memory: Mutex::new(memory),
+            memory,
             activity: Mutex::default(),
             settled: Condvar::new(),
             is_usable: is_usable.clone(),
@@ -170,14 +175,14 @@ impl Region {
     }
 
     fn set_frozen(&self, py: Python<'_>, is_frozen: bool) -> Result<()> {
-        self.inspect(py, |it| it.set_frozen(is_frozen))
+        Ok(self.inspect(py, |it| it.set_frozen(is_frozen))??)
     }
 
     /// Keeps the region awake until `leave`.
     fn enter(&self, py: Python<'_>) -> Result<()> {
         let shared = self.shared.get()?;
-        let (mut activity, memory) = (shared.settle(py)?, lock(&shared.memory));
-        if memory.is_asleep() {
+        let mut activity = shared.settle(py)?;
+        if shared.memory.is_asleep() {
             return Err(invalid("the region is asleep; call wake() first"));
         }
         activity.entries += 1;
@@ -226,13 +231,12 @@ impl Region {
         if activity.entries > 0 {
             return Err(invalid("the region can't sleep while a thread is inside its `with`"));
         }
-        let refusal = lock(&shared.memory).refusal(to);
-        if let Some(refusal) = refusal {
-            drop(activity);
-            return Err(no_room(py, refusal)?);
-        }
-        // SAFETY: Python's side has waited for the device, and keeps off a sleeping region.
-        Turn::take(shared, activity).run(py, move |memory| unsafe { memory.sleep(to, &keep) })
+        // Python's side has waited for the device, and keeps off a sleeping region.
+        let keep: Vec<_> = keep.into_iter().map(|(at, len)| (DevicePtr::new(at), len)).collect();
+        Turn::take(shared, activity).run(py, move |memory| match to {
+            Sleep::Discard => memory.discard_except(&keep),
+            _ => memory.sleep(to),
+        })
     }
 
     fn wake(&self, py: Python<'_>) -> Result<()> {
@@ -241,47 +245,22 @@ impl Region {
         if self.is_usable.load(Acquire) {
             return Ok(());
         }
-        Turn::take(shared, activity).run(py, Memory::wake)
+        Turn::take(shared, activity).run(py, tiered_storage::Region::wake)
     }
 
     /// The fields of a `RegionStats`.
     fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
-        let fields = self.inspect(py, |it| {
-            [
-                ("size", it.len()),
-                ("device", it.used(Tier::Device)),
-                ("host", it.used(Tier::Host)),
-                ("disk", it.used(Tier::File)),
-                ("sleeps", it.totals.sleeps),
-                ("wakes", it.totals.wakes),
-                ("saved", it.totals.saved),
-                ("restored", it.totals.restored),
-            ]
-        })?;
+        let stats = self.inspect(py, tiered_storage::Region::stats)?;
+        let fields = [
+            ("size", stats.size()),
+            ("device", stats.used(Tier::Device)),
+            ("host", stats.used(Tier::Host)),
+            ("disk", stats.used(Tier::File)),
+            ("sleeps", stats.sleeps()),
+            ("wakes", stats.wakes()),
+            ("saved", stats.saved()),
+            ("restored", stats.restored()),
+        ];
         Ok(fields.into_py_dict(py)?)
     }
-}
-
-/// With the kinds and numbers that a store's errors have.
-fn no_room(py: Python<'_>, refusal: Refusal) -> PyResult<Failure> {
-    let fields = PyDict::new(py);
-    let (kind, asked, why) = match refusal {
-        Refusal::OverBudget { asked, budget } => {
-            fields.set_item("tier", "host")?;
-            fields.set_item("budget", budget)?;
-            let budget = ByteSize(budget);
-            (
-                "TooLarge",
-                asked,
-                format!("its `host_budget` is {budget}; raise it, or set `spill_dir`"),
-            )
-        }
-        Refusal::NoSpillDir { asked } => {
-            ("NoSpillDir", asked, "it has no spill directory; set `spill_dir`".into())
-        }
-    };
-    fields.set_item("asked", asked)?;
-    let message = format!("the region must save {}, but {why}", ByteSize(asked));
-    let class = py.import("memlane._errors")?.getattr("NoRoomError")?;
-    Ok(PyErr::from_value(class.call((message, kind), Some(&fields))?).into())
 }

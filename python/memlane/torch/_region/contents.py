@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import _native
-from . import _region_adopt as adoption
+from ... import _native
+from . import adopt as adoption
 
 Span = tuple[int, int]
 """An address and a length in bytes."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _native
+from ... import _native
 
 _MESSAGE = "the tensor's memlane region is asleep; call wake() first"
 

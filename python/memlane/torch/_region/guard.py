@@ -8,11 +8,11 @@ import torch
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from .. import _native
-from .._errors import Error, InvalidError
-from ._region_contents import Contents, Span
-from ._region_reload import Reload
-from ._region_seal import Seal
+from ... import _native
+from ..._errors import Error, InvalidError
+from .contents import Contents, Span
+from .reload import Reload
+from .seal import Seal
 
 
 class Keeper:

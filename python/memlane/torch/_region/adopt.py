@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._errors import InvalidError
+from ..._errors import InvalidError
 
 Adoptable = torch.nn.Module | torch.optim.Optimizer | torch.Tensor
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ._region_contents import Contents
+from .contents import Contents
 
 
 class Reload:

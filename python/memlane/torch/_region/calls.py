@@ -10,9 +10,9 @@ from weakref import WeakSet
 
 import torch
 
-from .. import _native
-from .._errors import InvalidError
-from ._distributed_work import Work
+from ... import _native
+from ..._errors import InvalidError
+from .._distributed_work import Work
 
 
 class Calls:

@@ -1,4 +1,4 @@
-"""Tensors that give their memory back, and wake at the same addresses."""
+"""The `Region` that users hold."""
 
 import gc
 import threading
@@ -13,17 +13,14 @@ from typing import Literal
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .. import _native
-from .._errors import InvalidError, NoRoomError, UnsupportedError
-from . import _region_adopt as adoption
-from ._devices import DeviceLike, resolve
-from ._region_calls import Calls
-from ._region_guard import Guard, Keeper
-from ._region_pools import Pools, forget_workspaces
-from ._region_seal import sleepers
-
-# The name by which models that were pickled whole with memlane 0.1 refer to their hooks.
-_Guard = Guard
+from ... import _native
+from ..._errors import InvalidError, NoRoomError, UnsupportedError
+from .._devices import DeviceLike, resolve
+from . import adopt as adoption
+from .calls import Calls
+from .guard import Keeper
+from .pools import Pools, forget_workspaces
+from .seal import sleepers
 
 
 @dataclass(frozen=True, kw_only=True)
