@@ -57,6 +57,11 @@ impl Contents {
         Ok(())
     }
 
+    /// The same, for thousands of small buffers.
+    pub(super) fn verify_small(&self, rig: &Rig, buffers: &[Buffer]) -> Result {
+        rig.verify_small(buffers, |at| self.pattern.piece(self.pieces[&buffers[at].id()]))
+    }
+
     fn choose(&mut self, buffer: &Buffer) -> usize {
         self.next += 1;
         self.pieces.insert(buffer.id(), self.next);

@@ -6,8 +6,10 @@ mod kv_pages;
 mod layers;
 mod million;
 mod moves;
+mod one_by_one;
 mod rig;
 mod small_pages;
+mod tenfold;
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -59,7 +61,9 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("checkpoint-to-device", checkpoint),
         Case::new("save", save),
     ]);
+    cases.extend(one_by_one::cases());
     cases.extend(million::cases());
+    cases.extend(tenfold::cases());
     cases
 }
 

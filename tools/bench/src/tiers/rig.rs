@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use device_backend::{ByteSize, Stream};
+use device_backend::{Address, ByteSize, SpanCopy, Stream};
 use memlane_cli::ram;
 use tiered_storage::{Buffer, LeaseSet, Store, StoreBuilder, Tier};
 
@@ -119,6 +119,34 @@ impl Rig {
     /// Copies a buffer from the device into `bytes`, which is as long.
     pub(super) fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result {
         Ok(self.stream.read(&buffer.read(&self.stream)?, bytes)?)
+    }
+
+    /// Checks that each of many buffers of one length starts the bytes that `expected` gives for its
+    /// index. They are leased and read back a few dozen at a time.
+    pub(super) fn verify_small<'a>(
+        &self,
+        buffers: &[Buffer],
+        expected: impl Fn(usize) -> &'a [u8],
+    ) -> Result {
+        const SET: usize = 32;
+        let len = buffers[0].len();
+        let found = self.stream.device().pinned(SET * len)?;
+        for (set, first) in buffers.chunks(SET).zip((0..).step_by(SET)) {
+            let leases = self.store.acquire(set, &self.stream).wait()?;
+            let copy = |(at, (ptr, _))| {
+                let dst = Address::Host(found.host_ptr().wrapping_add(at * len));
+                SpanCopy { dst, src: Address::Device(ptr), len }
+            };
+            let copies: Vec<_> = (0usize..).zip(leases.iter()).map(copy).collect();
+            // SAFETY: the leases and the pinned memory, which holds a set, outlive the wait.
+            let queued = unsafe { self.stream.copy_spans_raw(&copies) };
+            self.stream.synchronize().and(queued)?;
+            let mut read = found.chunks(len).take(set.len()).zip(first..);
+            if let Some((_, at)) = read.find(|(bytes, at)| !expected(*at).starts_with(bytes)) {
+                return Err(format!("buffer {at} holds the wrong bytes").into());
+            }
+        }
+        Ok(())
     }
 }
 
