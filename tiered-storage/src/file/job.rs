@@ -46,6 +46,11 @@ impl Flight {
     pub(super) fn ptr(&self) -> *mut u8 {
         self.ptr
     }
+
+    #[cfg(test)]
+    pub(super) fn segment(&self) -> Option<&Arc<device_backend::PinnedMemory>> {
+        self.slot.as_ref().map(|slot| &slot._memory)
+    }
 }
 
 pub(super) struct Job {
@@ -153,6 +158,10 @@ impl Job {
 
     pub(super) fn has_more(&self) -> bool {
         !self.has_failed() && self.begun < self.chunks.len()
+    }
+
+    pub(super) fn needs_ring(&self) -> bool {
+        self.chunks[self.begun..].iter().any(|chunk| !chunk.in_place)
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -306,7 +315,7 @@ impl Job {
 }
 
 /// A panic in one job's callback must not strand the other jobs.
-fn report<T>(done: Done<T>, result: Result<T>) {
+pub(super) fn report<T>(done: Done<T>, result: Result<T>) {
     if device_backend::contain(|| done(result)).is_none() {
         tracing::error!("the callback of a disk job panicked");
     }

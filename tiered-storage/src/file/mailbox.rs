@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     io::{self, Read, Write},
-    mem,
     os::fd::{AsRawFd, FromRawFd, RawFd},
     sync::{Arc, Mutex},
 };
@@ -48,35 +47,53 @@ pub(super) struct Mailbox<T> {
 
 struct State<T> {
     messages: Vec<T>,
-    asleep: bool,
+    /// `None` while the receiver is awake, or has been woken.
+    sleep: Option<Sleep>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sleep {
+    /// Only a message will end it.
+    Long,
+    /// Something else will end it soon.
+    Short,
 }
 
 impl<T> Mailbox<T> {
     pub(super) fn new(bell: Bell) -> Self {
-        Self { state: Mutex::new(State { messages: Vec::new(), asleep: false }), bell }
+        Self { state: Mutex::new(State { messages: Vec::new(), sleep: None }), bell }
     }
 
     pub(super) fn post(&self, message: T) {
+        self.post_patiently(message, false);
+    }
+
+    /// A message that `can_wait` doesn't end a [short](Sleep::Short) sleep.
+    pub(super) fn post_patiently(&self, message: T, can_wait: bool) {
         let mut state = lock(&self.state);
         state.messages.push(message);
-        let asleep = mem::take(&mut state.asleep);
+        let woken = state.sleep.take_if(|sleep| !can_wait || *sleep == Sleep::Long);
         drop(state);
-        if asleep {
+        if woken.is_some() {
             self.bell.ring();
         }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        lock(&self.state).messages.is_empty()
     }
 
     /// Moves every message to the end of `into`.
     pub(super) fn take(&self, into: &mut Vec<T>) {
         let mut state = lock(&self.state);
-        state.asleep = false;
+        state.sleep = None;
         into.append(&mut state.messages);
     }
 
-    /// Whether the receiver may sleep. If so, the next message rings the bell.
-    pub(super) fn may_sleep(&self) -> bool {
+    /// Whether the receiver may sleep. If so, the next message that can't wait rings the bell.
+    pub(super) fn may_sleep(&self, sleep: Sleep) -> bool {
         let mut state = lock(&self.state);
-        state.asleep = state.messages.is_empty();
-        state.asleep
+        state.sleep = state.messages.is_empty().then_some(sleep);
+        state.sleep.is_some()
     }
 }

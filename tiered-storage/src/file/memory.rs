@@ -34,6 +34,16 @@ pub(crate) enum Memory {
 // SAFETY: these are only addresses. Whoever passes one to `load` or `spill` vouches for it.
 unsafe impl Send for Memory {}
 
+impl Memory {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Device { len, .. } | Self::Host { len, .. } | Self::Both { len, .. } => *len,
+            Self::Spans(spans) => spans.iter().map(|it| it.1).fold(0, usize::saturating_add),
+            Self::Pieces { host, .. } => host.iter().map(|it| it.1).fold(0, usize::saturating_add),
+        }
+    }
+}
+
 /// A [`Memory`] in which any byte is quick to find.
 pub(super) struct IndexedMemory {
     memory: Memory,
@@ -52,10 +62,7 @@ impl IndexedMemory {
     }
 
     pub(super) fn len(&self) -> usize {
-        match self.memory {
-            Memory::Device { len, .. } | Memory::Host { len, .. } | Memory::Both { len, .. } => len,
-            Memory::Spans(_) | Memory::Pieces { .. } => self.ends.last().copied().unwrap_or(0),
-        }
+        self.ends.last().copied().unwrap_or_else(|| self.memory.len())
     }
 
     pub(super) fn has_host(&self) -> bool {

@@ -1,8 +1,9 @@
 //! The file tier: it carries bytes between files and host or device memory.
 //!
-//! A call becomes a [`job`], which [`plan`] cuts into chunks. One thread, the [`reactor`], keeps an
-//! [`engine`] full of chunks from as many jobs as that takes, and passes each through a slot of the
-//! pinned [`ring`] unless it can be read or written in place.
+//! A call becomes a [`job`], which [`plan`] cuts into chunks. Small calls share a job: see
+//! [`request`]. One thread, the [`reactor`], keeps an [`engine`] full of chunks from as many jobs as
+//! that takes, and passes each through a slot of the pinned [`ring`] unless it can be read or
+//! written in place.
 
 mod changes;
 mod data_file;
@@ -17,6 +18,7 @@ mod memory;
 mod plan;
 mod probe;
 mod reactor;
+mod request;
 mod ring;
 mod source_file;
 mod spill;
@@ -48,6 +50,7 @@ use self::{
     engine::Engine,
     mailbox::{Bell, Mailbox},
     reactor::{Message, Reactor},
+    request::Request,
     ring::Ring,
     spill::Spill,
 };
@@ -110,7 +113,7 @@ pub(crate) struct Disk {
 }
 
 impl Disk {
-    /// Reserves the ring, creates missing spill directories, and probes with real I/O.
+    /// Creates missing spill directories, and probes with real I/O. The ring isn't pinned yet.
     pub(crate) fn start(device: &Device, config: DiskConfig) -> Result<Self> {
         #[cfg(feature = "testing")]
         if let Some(faults) = config.faults.clone() {
@@ -135,7 +138,8 @@ impl Disk {
         let bell = Bell::new().map_err(failed)?;
         let engine = wrap(engine::start(io_uring, &bell, &fallbacks).map_err(failed)?);
         let mailbox = Arc::new(Mailbox::new(bell));
-        let ring = Ring::new(device, ring_bytes)?;
+        let segments = Arc::clone(&mailbox);
+        let ring = Ring::new(device, ring_bytes, move |it| segments.post(Message::Pinned(it)));
         let ring_bytes = ring.bytes();
         let reports = Arc::clone(&mailbox);
         let report = move |id, urgency, ok| reports.post(Message::Direct(id, urgency, ok));
@@ -158,8 +162,22 @@ impl Disk {
         self.spill.quota
     }
 
+    /// The ring's size, whether or not it is pinned now.
     pub(crate) fn ring_bytes(&self) -> usize {
         self.ring_bytes
+    }
+
+    /// Starts to pin the ring in the background, because I/O is on its way. Opening a file does
+    /// this, and so does the first job that needs the ring.
+    pub(crate) fn prepare(&self) {
+        self.mailbox.post(Message::Prepare);
+    }
+
+    /// Gives the ring back in the background, once the jobs under way have ended. A job or a file
+    /// that comes before then keeps it.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn trim(&self) {
+        self.mailbox.post(Message::Trim);
     }
 
     /// The bytes of the buffers that are on disk or being written there, without padding.
@@ -185,6 +203,7 @@ impl Disk {
         baseline: Baseline,
         has_checksums: bool,
     ) -> Result<Arc<SourceFile>> {
+        self.prepare();
         let source =
             SourceFile::new(file, path, baseline, has_checksums, self.direct_io, &self.fallbacks)?;
         self.direct.offer(source.data());
@@ -200,6 +219,7 @@ impl Disk {
         len: u64,
         summed: Vec<Range<u64>>,
     ) -> Result<TargetFile> {
+        self.prepare();
         TargetFile::new(file, path, len, summed, self.direct_io, &self.fallbacks)
     }
 
@@ -217,7 +237,9 @@ impl Disk {
         urgency: Urgency,
         done: Done<()>,
     ) {
-        self.mailbox.post(Message::Load(items, urgency, done));
+        let request = Request::new(items, |(_, memory)| memory.len(), urgency, done);
+        let can_wait = request.is_small();
+        self.mailbox.post_patiently(Message::Load(request), can_wait);
     }
 
     /// Writes each memory to disk, then calls `done` on the reactor's thread with one copy for each.
@@ -231,7 +253,9 @@ impl Disk {
         urgency: Urgency,
         done: Done<Vec<FileCopy>>,
     ) {
-        self.mailbox.post(Message::Spill(items, urgency, done));
+        let request = Request::new(items, Memory::len, urgency, done);
+        let can_wait = request.is_small();
+        self.mailbox.post_patiently(Message::Spill(request), can_wait);
     }
 
     /// Writes the memories end to end from `offset`, a multiple of [`CHUNK`], and zeros from their

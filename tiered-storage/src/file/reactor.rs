@@ -6,35 +6,45 @@
 //! ```
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
     mem,
     sync::Arc,
     time::Instant,
 };
 
-use device_backend::{Device, Stream};
+use device_backend::{Device, PinnedMemory, Stream};
 
 use super::{
-    CHUNK, DEPTH, Done, FileCopy, MAX_DEPTH, Memory, PER_FENCE, TargetFile, UPLOADING,
+    CHUNK, DEPTH, Done, MAX_DEPTH, Memory, PER_FENCE, TargetFile, UPLOADING,
     depth::Depth,
     direct::Workers,
-    engine::{Completion, Direction, Engine, Step},
+    engine::{Completion, Direction, Engine, Op, Step},
     job::{Flight, Job, JobId},
-    mailbox::Mailbox,
+    mailbox::{Mailbox, Sleep},
+    request::{self, Request},
     ring::Ring,
     spill::Spill,
     urgency::{Urgency, UrgencyQueue},
 };
-use crate::Result;
+use crate::{Error, Result};
+
+/// With this many operations at the disk, small requests are left to gather until one has ended.
+const BUSY: usize = 4;
 
 pub(super) enum Message {
-    Load(Vec<(FileCopy, Memory)>, Urgency, Done<()>),
-    Spill(Vec<Memory>, Urgency, Done<Vec<FileCopy>>),
+    Load(request::Load),
+    Spill(request::Spill),
     Write(Vec<Memory>, TargetFile, u64, Done<()>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
     Direct(JobId, Urgency, bool),
     /// A stream has passed the copies of these chunks.
     Copied(Vec<Flight>, device_backend::Result<()>),
+    /// Jobs will come that need the ring.
+    Prepare,
+    /// A segment of the ring.
+    Pinned(Result<PinnedMemory>),
+    /// The ring is to be given back.
+    Trim,
     /// No more jobs will come.
     Close,
 }
@@ -69,6 +79,9 @@ pub(super) struct Reactor {
     ring: Ring,
     spill: Arc<Spill>,
     direct: Workers,
+    /// Small requests that are yet to be merged into jobs.
+    small_loads: Vec<request::Load>,
+    small_spills: Vec<request::Spill>,
     jobs: BTreeMap<JobId, Job>,
     next_id: JobId,
     /// The jobs that may have chunks to begin.
@@ -81,6 +94,9 @@ pub(super) struct Reactor {
     /// The limit on those chunks, and by direction that on their bytes.
     most: usize,
     depths: [Depth; 2],
+    /// How many operations the engine has.
+    in_engine: usize,
+    wants_trim: bool,
     closed: bool,
 }
 
@@ -106,30 +122,45 @@ impl Reactor {
             ring,
             spill,
             direct,
+            small_loads: Vec::new(),
+            small_spills: Vec::new(),
             jobs: BTreeMap::new(),
             next_id: 0,
             waiting: UrgencyQueue::default(),
             ready: VecDeque::new(),
             disk_bound: 0,
+            in_engine: 0,
+            wants_trim: false,
             closed: false,
         })
     }
 
     pub(super) fn run(mut self) {
-        let (mut messages, mut ended) = (Vec::new(), Vec::new());
+        let (mut messages, mut ended, mut has_ended) = (Vec::new(), Vec::new(), false);
         loop {
             self.mailbox.take(&mut messages);
             for message in messages.drain(..) {
                 self.receive(message);
             }
-            self.begin_chunks();
-            if self.closed && self.jobs.is_empty() {
-                return;
+            if has_ended || self.in_engine < BUSY {
+                self.admit_small();
             }
-            let wait = self.ready.is_empty() && self.mailbox.may_sleep();
+            self.begin_chunks();
+            if self.jobs.is_empty() {
+                if self.closed && self.mailbox.is_empty() {
+                    return;
+                }
+                if self.wants_trim && !self.ring.is_pinning() {
+                    self.ring.release();
+                }
+            }
+            let sleep = if self.in_engine < BUSY { Sleep::Long } else { Sleep::Short };
+            let wait = self.ready.is_empty() && self.mailbox.may_sleep(sleep);
             self.engine.poll(wait, &mut ended);
+            self.in_engine -= ended.len();
+            has_ended = !ended.is_empty();
             // Refilling the disk's queue comes before checksums, which then run while it works.
-            if ended.is_empty() {
+            if !has_ended {
                 self.serve_ready();
             }
             self.time_disk(&ended);
@@ -140,13 +171,22 @@ impl Reactor {
     }
 
     fn receive(&mut self, message: Message) {
+        // The device's own calls move one buffer each, so merging would save nothing.
+        let merges = !self.direct.is_on();
         match message {
-            Message::Load(items, urgency, done) => self.admit(Job::load(items, done), urgency),
-            Message::Spill(items, urgency, done) => {
-                self.admit(Job::spill(items, &self.spill, done), urgency);
+            Message::Load(load) if merges && load.is_small() => self.small_loads.push(load),
+            Message::Spill(spill) if merges && spill.is_small() => self.small_spills.push(spill),
+            Message::Load(load) => {
+                self.admit_small();
+                self.admit_load(load);
+            }
+            Message::Spill(spill) => {
+                self.admit_small();
+                self.admit_spill(spill);
             }
             Message::Write(items, file, offset, done) => {
-                self.admit(Job::write(items, file, offset, done), Urgency::background());
+                self.admit_small();
+                self.admit(Job::write(items, file, offset, done), &[Urgency::background()]);
             }
             Message::Direct(id, _, true) => {
                 self.jobs.remove(&id).into_iter().for_each(Job::finish_directly)
@@ -164,20 +204,70 @@ impl Reactor {
                     }
                 }
             }
+            Message::Prepare => {
+                self.wants_trim = false;
+                // With the device making the calls, the ring may never be needed.
+                if !self.direct.is_on() {
+                    self.ring.pin();
+                }
+            }
+            Message::Pinned(segment) => {
+                if let Err(error) = self.ring.receive(segment) {
+                    self.fail_waiting(&error);
+                }
+            }
+            Message::Trim => {
+                self.admit_small();
+                self.wants_trim = true;
+            }
             Message::Close => self.closed = true,
         }
     }
 
-    fn admit(&mut self, job: Job, urgency: Urgency) {
+    fn admit_small(&mut self) {
+        if !self.small_loads.is_empty() {
+            let (loads, mailbox) = (mem::take(&mut self.small_loads), Arc::clone(&self.mailbox));
+            for load in request::merge(loads, move |it| mailbox.post(Message::Load(it))) {
+                self.admit_load(load);
+            }
+        }
+        if !self.small_spills.is_empty() {
+            let (spills, mailbox) = (mem::take(&mut self.small_spills), Arc::clone(&self.mailbox));
+            for spill in request::merge(spills, move |it| mailbox.post(Message::Spill(it))) {
+                self.admit_spill(spill);
+            }
+        }
+    }
+
+    fn admit_load(&mut self, Request { items, urgencies, done, .. }: request::Load) {
+        self.admit(Job::load(items, done), &urgencies);
+    }
+
+    fn admit_spill(&mut self, Request { items, urgencies, done, .. }: request::Spill) {
+        self.admit(Job::spill(items, &self.spill, done), &urgencies);
+    }
+
+    /// The job stands in line once for each urgency, so that raising any of them brings it forward.
+    fn admit(&mut self, job: Job, urgencies: &[Urgency]) {
         if job.is_over() {
             return job.finish();
         }
         match self.direct.is_on().then(|| job.direct_tasks()).flatten() {
-            Some(tasks) => self.direct.push(self.next_id, tasks, urgency),
-            None => self.waiting.push(self.next_id, urgency),
+            Some(tasks) => self.direct.push(self.next_id, tasks, urgencies[0].clone()),
+            None => urgencies.iter().for_each(|it| self.waiting.push(self.next_id, it.clone())),
         }
         self.jobs.insert(self.next_id, job);
         self.next_id += 1;
+        self.wants_trim = false;
+    }
+
+    /// There is no ring. Jobs that can do without one go on.
+    fn fail_waiting(&mut self, error: &Error) {
+        for id in self.waiting.all() {
+            let Some(job) = self.jobs.get_mut(&id).filter(|job| job.needs_ring()) else { continue };
+            job.fail(error.clone());
+            self.finish_if_over(id);
+        }
     }
 
     /// Begins as many chunks as there is room for, running on from one job into the next.
@@ -200,7 +290,8 @@ impl Reactor {
             (self.disk_bound, self.disk_bytes) =
                 (self.disk_bound + 1, self.disk_bytes + flight.len);
             if job.direction() == Direction::Read {
-                self.engine.push(job.op(flight));
+                let op = job.op(flight);
+                self.submit(op);
             } else if job.queue_copies(&flight, &self.down.stream) {
                 self.down.add(flight, &self.mailbox);
             } else {
@@ -225,12 +316,17 @@ impl Reactor {
         }
     }
 
+    fn submit(&mut self, op: Op) {
+        self.in_engine += 1;
+        self.engine.push(op);
+    }
+
     fn leave_disk(&mut self, flight: &Flight) {
         (self.disk_bound, self.disk_bytes) = (self.disk_bound - 1, self.disk_bytes - flight.len);
     }
 
     fn complete(&mut self, (mut op, result): Completion) {
-        let Step::Ended(result) = op.advance(result) else { return self.engine.push(op) };
+        let Step::Ended(result) = op.advance(result) else { return self.submit(op) };
         self.leave_disk(&op.flight);
         match result {
             Ok(()) if op.direction == Direction::Read => self.ready.push_back(op.flight),
@@ -263,7 +359,8 @@ impl Reactor {
             }
             Direction::Write => {
                 job.pack(&flight);
-                self.engine.push(job.op(flight));
+                let op = job.op(flight);
+                self.submit(op);
             }
         }
         if self.ready.is_empty() || direction == Direction::Write {
@@ -273,12 +370,15 @@ impl Reactor {
 
     fn end(&mut self, flight: Flight) {
         let id = flight.job;
-        let job = job_of(&mut self.jobs, &flight);
-        job.end(flight, &mut self.ring);
-        if job.is_over()
-            && let Some(job) = self.jobs.remove(&id)
+        job_of(&mut self.jobs, &flight).end(flight, &mut self.ring);
+        self.finish_if_over(id);
+    }
+
+    fn finish_if_over(&mut self, id: JobId) {
+        if let Entry::Occupied(job) = self.jobs.entry(id)
+            && job.get().is_over()
         {
-            job.finish();
+            job.remove().finish();
         }
     }
 }

@@ -62,6 +62,10 @@ impl<T: Copy> UrgencyQueue<T> {
         self.demand.front().or(self.background.front().map(|(value, _)| value)).copied()
     }
 
+    pub(super) fn all(&self) -> Vec<T> {
+        self.demand.iter().chain(self.background.iter().map(|(value, _)| value)).copied().collect()
+    }
+
     /// Removes what `front` last returned.
     pub(super) fn pop(&mut self) {
         if self.demand.pop_front().is_none() {

@@ -158,7 +158,10 @@ impl Engine for Uring {
         if wait && !self.bell_armed {
             self.arm_bell();
         }
-        self.turn(wait, ended);
+        // With no operation in it, the ring has nothing to start or to report.
+        if wait || self.vacant.len() < self.ops.len() {
+            self.turn(wait, ended);
+        }
     }
 }
 

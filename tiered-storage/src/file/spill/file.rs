@@ -120,15 +120,19 @@ impl SpillFile {
         &self.data
     }
 
-    /// About how many more bytes it can take, within its quota and its disk.
-    pub(super) fn allowance(&self) -> u64 {
-        let free = syscalls::room(self.data.file(), 0);
-        let space = lock(&self.space);
-        let reach = self
-            .limit
-            .min(device_backend::file_size_limit())
-            .min(free.saturating_add(space.slabs.backed_bytes()));
-        reach.saturating_sub(space.ranges.used())
+    /// About how many more bytes it can take, within its quota and its disk. The disk isn't asked if
+    /// the file has space for items of `lens` already.
+    pub(super) fn allowance(&self, lens: &[usize]) -> u64 {
+        let (backed, used) = {
+            let space = lock(&self.space);
+            (space.slabs.backed_bytes(), space.ranges.used())
+        };
+        let block = self.data.alignment().block as u64;
+        let padded = lens.iter().map(|&len| (len as u64).next_multiple_of(block));
+        let has_space = padded.fold(used, u64::saturating_add) <= backed;
+        let free = if has_space { 0 } else { syscalls::room(self.data.file(), 0) };
+        let limit = self.limit.min(device_backend::file_size_limit());
+        limit.min(free.saturating_add(backed)).saturating_sub(used)
     }
 
     /// Takes an extent, which must be passed to [`back`](Self::back) before it is written.

@@ -65,7 +65,7 @@ impl Spill {
         if self.files.is_empty() && asked > 0 {
             return Err(Error::NoSpillDir { asked });
         }
-        let mut allowances: Vec<_> = self.files.iter().map(|file| file.allowance()).collect();
+        let mut allowances: Vec<_> = self.files.iter().map(|file| file.allowance(lens)).collect();
         let (mut refusal, mut fullest) = (None, 0);
         loop {
             let mut left = allowances.clone();

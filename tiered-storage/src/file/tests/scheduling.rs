@@ -43,15 +43,17 @@ fn demand_and_raised_jobs_overtake_background_ones() {
 #[test]
 fn disk_queue_is_filled_across_jobs_before_any_ends() {
     let rig = Rig::new(DiskConfig::default());
-    let copy = FileCopy::lent(rig.source("a", &pattern(100, 2)).0, 0, 100);
-    let arena = Arena::blank(&rig.device, 100 * (DEPTH + 5));
+    // These are too large to be merged, and are read in place, so none waits for the ring.
+    let len = CHUNK / 2;
+    let copy = FileCopy::lent(rig.source("a", &pattern(len, 2)).0, 0, len);
+    let arena = Arena::blank(&rig.device, len * (DEPTH + 5));
     let pause = rig.pause();
     let waits: Vec<_> = (0..DEPTH + 5)
         .map(|job| {
             let ((done, wait), calls) = (outcome(), Arc::clone(&rig.calls));
             let done =
                 move |result: crate::Result<()>| done(result.map(|()| calls.lock().unwrap().len()));
-            let items = vec![(copy.clone(), arena.on_device(job * 100, 100))];
+            let items = vec![(copy.clone(), arena.on_host(job * len, len))];
             // SAFETY: the arena outlives the waits.
             unsafe { rig.disk.load(items, Urgency::background(), Box::new(done)) };
             wait
@@ -120,7 +122,7 @@ fn dropped_disk_lets_go_of_its_spill_file() {
 }
 
 #[test]
-fn panic_in_a_callback_leaves_the_mover_working() {
+fn panic_in_a_callback_leaves_the_reactor_working() {
     let rig = Rig::new(small_ring());
     rig.on_reactor(|| panic!("on purpose"));
     assert_eq!(rig.load_bytes(&rig.spill_bytes(&[1, 2]).unwrap()).unwrap(), [1, 2]);
