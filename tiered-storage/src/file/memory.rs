@@ -24,7 +24,6 @@ pub(crate) enum Memory {
     /// Pieces of device memory, laid end to end.
     Spans(Arc<[(DevicePtr, usize)]>),
     /// Pieces of host memory, laid end to end. A load also fills one range from `device` on.
-    #[cfg_attr(not(test), allow(dead_code))]
     Pieces {
         host: Arc<[(*mut u8, usize)]>,
         device: Option<DevicePtr>,

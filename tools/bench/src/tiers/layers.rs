@@ -133,7 +133,11 @@ impl Wake {
         let rig = Rig::with(settings, budgets, |builder| builder)?;
         let layers = (0..LAYERS).map(|_| rig.store.build_buffer(len).stable().build());
         let layers = layers.collect::<tiered_storage::Result<_>>()?;
-        Ok(Self(Model { layers, contents: Contents::new(&rig)?, rig }))
+        let mut model = Model { layers, contents: Contents::new(&rig)?, rig };
+        // A first sleep pins the host tier, which would otherwise hide what a sleep gives back.
+        model.contents.rewrite(&model.rig, &model.layers)?;
+        model.rig.store.sleep(&model.layers, Sleep::Host).wait()?;
+        Ok(Self(model))
     }
 }
 

@@ -59,8 +59,10 @@ fn cost_of(count: usize) -> Result<Cost> {
 /// Creates, writes, evicts, leases again and drops `count` buffers, a quarter of which fit the device.
 pub(crate) fn print_cost_of_buffers(count: usize) -> Result {
     let (device, on_device) = (Device::host(), count / 4 * LEN);
+    let on_host = (count * LEN) as u64;
     let builder = Store::builder(&device).device_budget(on_device as u64);
-    let (store, stream) = (builder.host_budget((count * LEN) as u64).build()?, device.stream()?);
+    let (store, stream) =
+        (builder.host_budget(on_host).host_reserved(on_host).build()?, device.stream()?);
     // The budgets grow tenfold by definition, so they are made resident first and left out.
     drop(store.buffer(on_device)?.write(&stream)?);
     stream.synchronize()?;
