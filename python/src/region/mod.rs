@@ -148,10 +148,7 @@ impl Region {
         let builder = Store::builder(&place.device)
             .stable_budget(u64::MAX)
             .host_budget(host_budget.map_or(u64::MAX, |it| it.0));
-        let builder = match spill_dir {
-            Some(dir) => builder.spill_dir(dir),
-            None => builder.ring_size(0),
-        };
+        let builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         let memory = py.detach(|| tiered_storage::Region::new(&builder.build()?))?;
         let is_usable = Arc::new(AtomicBool::new(true));
         let shared = Arc::new(Shared {

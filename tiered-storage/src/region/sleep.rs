@@ -195,6 +195,11 @@ impl Region {
         let store = self.store();
         store.move_to(buffers(on_disk), Tier::File).wait()?;
         store.discard(buffers(discarded)).wait()?;
+        // A trim takes the ring too, which a region that only ever sleeps on disk should keep.
+        let stats = store.stats();
+        if stats.pinned() == stats.used(Tier::Host) {
+            return Ok(());
+        }
         // The region sleeps whether or not the driver takes that memory back.
         if let Err(error) = store.trim().wait() {
             tracing::warn!(%error, "a sleeping region's pinned memory could not be given back");
