@@ -98,7 +98,8 @@ fn bundled() -> Result<Vec<Executable>> {
 
 fn build() -> Result<Vec<Executable>> {
     let packages = cargo::workspace_but(&[cargo::UNTESTED, ["xtask", "memlane-chart"]].concat())?;
-    let mut build = cargo::command(&["build", "--tests", "--bins", "--examples"]);
+    let mut build =
+        cargo::command(&["build", "--profile=gpu-tests", "--tests", "--bins", "--examples"]);
     let mut executables = cargo::executables(build.args(packages))?;
     executables.retain(|executable| executable.kind != Kind::Test || !is_empty(&executable.path));
     Ok(executables)
