@@ -316,9 +316,12 @@ impl Scheduler {
         };
         let needs_it = |batch: &mut Batch| batch.items.iter().any(is_in_slab);
         for mut batch in self.batches.unpinned.extract_if(.., needs_it).collect::<Vec<_>>() {
-            let count = self.commit(&mut batch, None).len();
+            let ids = self.commit(&mut batch, None);
             if let Cause::Prefetch(hint) = batch.cause {
-                self.prefetch_ended(hint, count, batch.bytes, Some(error.clone()));
+                // A hint needs no host copy, so it goes on without. Plans pause.
+                hint.into_iter().for_each(|hint| self.hint_again(&ids, batch.to, hint));
+                let error = hint.is_none().then(|| error.clone());
+                self.prefetch_ended(hint, ids.len(), batch.bytes, error);
             }
         }
     }

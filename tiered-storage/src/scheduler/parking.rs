@@ -36,7 +36,7 @@ impl Scheduler {
         self.unpark_from(id);
         self.waiting.park(id, Parked { obstacle, deadline }, &request.members, now);
         self.requests.insert(id, request);
-        if deadline == Some(now) {
+        if deadline == Some(now) && !matches!(obstacle, Obstacle::Turn(_)) {
             self.give_up(id, obstacle, self.settings.lease_timeout);
         } else if let Some(deadline) = deadline {
             self.set_alarm(deadline);
@@ -70,7 +70,7 @@ impl Scheduler {
     /// Fails the parked requests whose time is up, and lets those go on that had left the way.
     pub(crate) fn expire(&mut self) {
         let (now, mut first_free) = (self.clock.now(), None);
-        for (id, obstacle, at) in self.waiting.deadlines() {
+        for (id, obstacle, at) in self.waiting.deadlines(now) {
             match obstacle {
                 _ if at > now => self.set_alarm(at),
                 Obstacle::Turn(_) => first_free = first_free.or(Some(id)),

@@ -97,6 +97,12 @@ impl Scheduler {
         self.close_hint(id, 0, None);
     }
 
+    /// Queues buffers of a hint once more, before their failed loads are counted.
+    pub(super) fn hint_again(&mut self, buffers: &[BufferId], tier: Tier, hint: u64) {
+        self.prefetcher.hints.entry(hint).and_modify(|it| it.open += buffers.len());
+        buffers.iter().for_each(|&buffer| self.hint(buffer, tier, hint));
+    }
+
     fn hint(&mut self, buffer: BufferId, tier: Tier, hint: u64) {
         self.entries[buffer].references += 1;
         self.prefetcher.hinted.push_back((buffer, tier, hint));

@@ -126,9 +126,10 @@ impl Waiting {
         is_sooner
     }
 
-    /// The alarm has gone off. Gives each request that has a deadline.
-    pub(super) fn deadlines(&mut self) -> Vec<(RequestId, Obstacle, Instant)> {
-        self.alarm = None;
+    /// An alarm has gone off. Gives each request that has a deadline.
+    pub(super) fn deadlines(&mut self, now: Instant) -> Vec<(RequestId, Obstacle, Instant)> {
+        // One that a sooner alarm replaced still goes off, and must not cause another.
+        self.alarm.take_if(|at| *at <= now);
         self.parked.iter().filter_map(|(&id, it)| Some((id, it.obstacle, it.deadline?))).collect()
     }
 }

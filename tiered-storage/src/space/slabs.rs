@@ -304,10 +304,20 @@ impl Slabs {
         Some(self.slab(offset)).filter(|it| !it.is_reserved).map(|it| it.ranges.range())
     }
 
-    /// The buffer of the nearest extent on one side, and that extent's index.
-    pub(crate) fn neighbour(&self, extent: &Extent, side: usize) -> Option<(BufferId, usize)> {
+    /// The nearest extent on one side and its buffer, if it is part of that buffer's `room_of`.
+    pub(crate) fn neighbour<'a>(
+        &self,
+        extent: &Extent,
+        side: usize,
+        room_of: impl FnOnce(BufferId) -> &'a Room,
+    ) -> Option<(BufferId, &'a Extent)> {
         let slab = self.slab(extent.offset());
-        slab.ranges.neighbours(extent)[side].map(|index| (slab.owners[index], index))
+        let index = slab.ranges.neighbours(extent)[side]?;
+        // Each slab numbers its own extents, so a room in pieces may have an index several times.
+        let is_next =
+            |it: &&Extent| it.index() == index && slab.ranges.range().contains(&it.offset());
+        let id = slab.owners[index];
+        Some((id, room_of(id).iter().find(is_next)?))
     }
 
     /// Takes the holes beside `extent` that lie in `window`, until they are [freed](Self::free).

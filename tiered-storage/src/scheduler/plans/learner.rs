@@ -30,9 +30,13 @@ impl Learner {
             let has_ended = self.uses.len() > 2 && self.uses[..2] == [last, it];
             // A start that was never repeated, such as a warm-up, gives way to a later one.
             if has_ended || self.uses.len() >= (8 * self.distinct.len()).min(MOST_USES) {
+                let has_gone = self.gone.get(&last.id) == Some(&self.uses.len());
                 self.uses.pop();
                 let pass = self.take();
                 self.record(last);
+                if has_gone {
+                    self.forget(last.id);
+                }
                 self.record(it);
                 return has_ended.then_some(pass);
             }
@@ -80,6 +84,15 @@ mod tests {
     fn a_pass_ends_where_its_start_comes_again_even_with_a_tied_weight() {
         let uses = [0, 1, 2, 0, 3, 0].repeat(3);
         assert_eq!(passes(&mut Learner::default(), uses), [[0, 1, 2, 0, 3]; 2]);
+    }
+
+    #[test]
+    fn a_buffer_that_goes_just_as_a_pass_begins_is_not_in_that_pass() {
+        let mut learner = Learner::default();
+        passes(&mut learner, [0, 1, 2, 0]);
+        learner.forget(BufferId(0));
+        passes(&mut learner, [1, 2]);
+        assert_eq!(learner.end_pass().iter().map(|it| it.id.0).collect::<Vec<_>>(), [1, 2]);
     }
 
     #[test]

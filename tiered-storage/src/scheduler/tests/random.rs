@@ -1,61 +1,156 @@
-//! Random requests, whose moves end in any order.
+//! Random requests, whose moves end in any order, among buffers, pins and plans that come and go.
 
 use std::time::Duration;
 
+use fastrand::Rng;
+
 use super::sim::{KIB, MIB, Sim, TIMEOUT};
 use crate::{
-    Error, Tier,
+    BufferId, Error, Tier,
+    scheduler::{Grant, PlanId},
     state::{Access, Goal},
 };
 
+const STEPS: usize = 600;
+
+/// A program that uses a store.
+struct Program {
+    sim: Sim,
+    random: Rng,
+    unit: usize,
+    buffers: Vec<BufferId>,
+    next: usize,
+    /// Requests by number. A hint has no goal.
+    open: Vec<(usize, Option<Goal>)>,
+    /// Leases and borrows.
+    held: Vec<(Grant, Goal)>,
+    pins: Vec<(BufferId, Tier)>,
+    plans: Vec<PlanId>,
+}
+
+impl Program {
+    fn new_buffer(&mut self) -> BufferId {
+        let len = self.random.usize(1..12) * self.unit + self.random.usize(..2) * 700;
+        self.sim.empty(if self.random.u8(..12) == 0 { 0 } else { len })
+    }
+
+    fn ask(&mut self) {
+        let (random, buffers) = (&mut self.random, &self.buffers);
+        self.next = if random.u8(..4) == 0 { random.usize(..30) } else { (self.next + 1) % 30 };
+        let (tier, access) =
+            (Tier::ALL[random.usize(..2)], [Access::Read, Access::Write][random.usize(..2)]);
+        let (goal, most) = match random.u8(..18) {
+            0..8 => (Some(Goal::Lease(tier, access)), if tier == Tier::Device { 2 } else { 1 }),
+            8..11 => (Some(Goal::MoveTo(Tier::ALL[random.usize(..3)])), 3),
+            11 => (Some(Goal::Load(Tier::ALL[random.usize(..3)])), 2),
+            12 => (Some(Goal::Discard), 1),
+            13 => (Some(Goal::Fill(Tier::Host)), 3),
+            14 => (Some(Goal::Borrow), 4),
+            15 | 16 => (Some(Goal::Idle), 1),
+            _ => (None, 5),
+        };
+        let mut named: Vec<_> =
+            (0..random.usize(1..=most)).map(|at| buffers[(self.next + at) % 30]).collect();
+        if goal == Some(Goal::Idle) {
+            let len = |id: BufferId| self.sim.scheduler.entries[id].len;
+            let twins: Vec<_> = buffers.iter().filter(|&&id| len(id) == len(named[0])).collect();
+            named.extend(random.choice(twins));
+        }
+        let number = match goal {
+            Some(goal) => self.sim.submit(goal, &named),
+            None => self.sim.hint(&named),
+        };
+        self.open.push((number, goal));
+    }
+
+    fn change_something(&mut self) {
+        let at = self.random.usize(..30);
+        let id = self.buffers[at];
+        match self.random.u8(..40) {
+            0 | 1 if self.pins.iter().all(|it| it.0 != id) => {
+                self.sim.update(|it| it.release_buffer(id));
+                self.buffers[at] = self.new_buffer();
+            }
+            2 if self.pins.len() < 2 => {
+                let tier = Tier::ALL[self.random.usize(..2)];
+                self.sim.update(|it| it.pin(id, tier));
+                self.pins.push((id, tier));
+            }
+            3 => self.unpin(),
+            4 if self.plans.len() < 6 => {
+                let count = self.random.usize(..40);
+                let order: Vec<_> = (0..count).map(|it| self.buffers[(at + it) % 30]).collect();
+                self.plans.push(self.sim.plan(&order, self.random.bool()));
+            }
+            5 if !self.plans.is_empty() => {
+                let plan = self.plans.swap_remove(at % self.plans.len());
+                self.sim.update(|it| it.remove_plan(plan));
+            }
+            6 if !self.plans.is_empty() => {
+                let (plan, keeps_last) = (self.plans[at % self.plans.len()], self.random.bool());
+                self.sim.update(|it| it.next_pass(plan, keeps_last));
+            }
+            7 => drop(self.sim.update(|it| it.trim())),
+            _ => {}
+        }
+    }
+
+    fn unpin(&mut self) {
+        if let Some((id, tier)) = self.pins.pop() {
+            self.sim.update(|it| it.unpin(id, tier));
+        }
+    }
+
+    fn let_go(&mut self) {
+        let Some(at) = self.random.choice(0..self.held.len()) else { return };
+        match self.held.swap_remove(at) {
+            (grant, Goal::Lease(tier, access)) => self.sim.release(&grant.buffers, tier, access),
+            (grant, _) => {
+                self.sim.check_borrow(&grant);
+                self.sim.update(|it| it.buffers_returned(&grant.buffers));
+            }
+        }
+    }
+}
+
 fn run(seed: u64) {
-    let mut random = fastrand::Rng::with_seed(seed);
+    let mut random = Rng::with_seed(seed);
     let unit = [KIB, MIB, 5 * MIB][random.usize(..3)];
     let (device, host) = (random.usize(24..64) * unit, random.usize(24..200) * unit);
     let (can_spill, is_harsh) = (random.bool(), random.u8(..4) == 0);
-    let mut sim = Sim::new(device, host, can_spill);
-    let mut len = || random.usize(1..12) * unit + random.usize(..2) * 700;
-    let buffers: Vec<_> = (0..30).map(|_| sim.empty(len())).collect();
-    if random.bool() {
-        sim.plan(&buffers[..random.usize(..30)], random.bool());
-    }
-    let (mut open, mut held, mut next) = (Vec::new(), Vec::new(), 0);
-    for step in 0..1500 {
-        let is_ending = step >= 1000;
+    let (sim, next) = (Sim::new(device, host, can_spill), 0);
+    let (buffers, open, held, pins, plans) = Default::default();
+    let mut it = Program { sim, random, unit, buffers, next, open, held, pins, plans };
+    it.buffers = (0..30).map(|_| it.new_buffer()).collect();
+    for step in 0..STEPS + 200 {
+        let is_ending = step >= STEPS;
         if is_harsh && step % 100 == 0 {
-            sim.is_disk_full = random.bool();
-            sim.host_memory = random.u64(..2 * host as u64);
+            it.sim.is_disk_full = it.random.bool();
+            it.sim.host_memory = it.random.u64(..2 * host as u64);
         }
-        next = if random.u8(..4) == 0 { random.usize(..30) } else { (next + 1) % 30 };
-        let (tier, access) =
-            (Tier::ALL[random.usize(..2)], [Access::Read, Access::Write][random.usize(..2)]);
-        let (goal, count) = match random.u8(..12) {
-            0..7 => (
-                Goal::Lease(tier, access),
-                if tier == Tier::Device { random.usize(1..3) } else { 1 },
-            ),
-            7..10 => (Goal::MoveTo(Tier::ALL[random.usize(..3)]), random.usize(1..3)),
-            10 => (Goal::Load(Tier::ALL[random.usize(..3)]), 1),
-            _ => (Goal::Discard, 1),
-        };
-        if !is_ending && open.len() < 4 {
-            let named: Vec<_> = (0..count).map(|at| buffers[(next + at) % 30]).collect();
-            open.push((sim.submit(goal, &named), goal));
+        if is_ending {
+            it.unpin();
+        } else {
+            it.change_something();
         }
-        for _ in 0..random.usize(..4) {
-            if let Some(work) = sim.in_flight.remove(random.usize(..=sim.in_flight.len())) {
-                sim.end(work);
+        if !is_ending && it.open.len() < 4 {
+            it.ask();
+        }
+        for _ in 0..it.random.usize(..4) {
+            if let Some(work) = it.sim.in_flight.remove(it.random.usize(..=it.sim.in_flight.len()))
+            {
+                it.sim.end(work);
             }
         }
-        open.retain(|&(number, goal)| match (sim.outcome(number), goal) {
+        it.open.retain(|&(number, goal)| match (it.sim.outcome(number), goal) {
             (None, _) => true,
-            (Some(Ok(grant)), Goal::Lease(tier, access)) => {
-                held.push((grant.buffers, tier, access));
+            (Some(Ok(grant)), Some(goal @ (Goal::Lease(..) | Goal::Borrow))) => {
+                it.held.push((grant, goal));
                 false
             }
             (Some(Err(error)), _) => {
                 let is_due = matches!(error, Error::Empty { .. } | Error::TooLarge { .. })
-                    || matches!(goal, Goal::Load(Tier::Device))
+                    || goal == Some(Goal::Load(Tier::Device))
                     || !can_spill
                     || is_harsh;
                 assert!(is_due, "seed {seed}: {goal:?} got {error}");
@@ -63,17 +158,14 @@ fn run(seed: u64) {
             }
             _ => false,
         });
-        if let Some(at) = random.choice(0..held.len()).filter(|_| is_ending || random.bool()) {
-            let (named, tier, access) = held.swap_remove(at);
-            sim.release(&named, tier, access);
+        if is_ending || it.random.bool() {
+            it.let_go();
         }
-        sim.pass_time(if step == 1400 { TIMEOUT } else { Duration::from_millis(3) });
-        let stats = sim.scheduler.stats();
-        assert!(
-            stats.used(Tier::Host) <= host as u64 && sim.pinned() <= host / 8 * 9,
-            "seed {seed}"
-        );
+        it.sim.pass_time(if step == STEPS + 150 { TIMEOUT } else { Duration::from_millis(3) });
+        let used = it.sim.scheduler.stats().used(Tier::Host);
+        assert!(used <= host as u64 && it.sim.pinned() <= host / 8 * 9, "seed {seed}");
     }
+    let Program { mut sim, buffers, open, held, .. } = it;
     assert!(open.is_empty() && held.is_empty(), "seed {seed}: {open:?} never ended");
     sim.settle();
     sim.run(Goal::Discard, &buffers).unwrap();
@@ -83,5 +175,5 @@ fn run(seed: u64) {
 
 #[test]
 fn every_request_ends_and_no_two_copies_overlap() {
-    (0..400).for_each(run);
+    (0..200).for_each(run);
 }

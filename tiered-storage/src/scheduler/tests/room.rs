@@ -4,6 +4,7 @@ use super::sim::{MIB, Sim};
 use crate::{
     BufferId, Error,
     Tier::{Device, File, Host},
+    space::slabs::{Room, Shape, SlabId, Slabs},
     state::{
         Access::{Read, Write},
         Goal,
@@ -98,4 +99,33 @@ fn small_buffers_find_their_slab_pinned_ahead_and_a_trim_gives_it_back() {
     assert_eq!(sim.pinned(), 224 * MIB);
     sim.run(Goal::Discard, &buffers[1..]).unwrap();
     assert_eq!((sim.update(|it| it.trim()).len(), sim.pinned()), (6, 32 * MIB));
+}
+
+#[test]
+fn a_hint_loads_from_disk_though_the_host_refuses_memory_for_a_copy() {
+    let mut sim = Sim::new(4 * MIB, 64 * MIB, true);
+    let id = sim.buffer_in(File, MIB);
+    sim.update(|it| it.trim());
+    sim.host_memory = 0;
+    let number = sim.hint(&[id]);
+    sim.settle();
+    sim.outcome(number).unwrap().unwrap();
+    assert_eq!(sim.scheduler.state(id).tier(), Some(Device));
+}
+
+/// A walk that changed slabs could come back to its start, and never end.
+#[test]
+fn a_neighbour_in_pieces_is_met_in_the_same_slab() {
+    let (mut slabs, len) = (Slabs::new(96 << 20, None), 2 << 20);
+    let mut rooms: Vec<_> =
+        (0..48).map(|id| slabs.alloc(BufferId(id), len, Shape::OnePiece).unwrap()).collect();
+    rooms.iter_mut().step_by(2).for_each(|room| slabs.free(std::mem::take(room)));
+    rooms.push(slabs.alloc(BufferId(48), 24 * len, Shape::Any).unwrap());
+    let room_of = |id: BufferId| -> &Room { &rooms[id.index()] };
+    assert!(rooms[48].iter().any(|it| SlabId::of(it.offset()) != SlabId::of(0)));
+    for extent in rooms.iter().flatten() {
+        if let Some((_, next)) = slabs.neighbour(extent, 1, room_of) {
+            assert_eq!(next.offset(), extent.range().end);
+        }
+    }
 }

@@ -103,10 +103,10 @@ pub(super) struct Sim {
     pub(super) is_disk_full: bool,
     pub(super) candidates: Shared<usize>,
     clock: Shared<Instant>,
-    alarms: Vec<Instant>,
+    pub(super) alarms: Vec<Instant>,
     early: Shared<Vec<Batch>>,
     last_dropped: Shared<usize>,
-    goals: Vec<Goal>,
+    requests: Vec<(Goal, Vec<BufferId>)>,
     outcomes: HashMap<usize, Result<Grant>>,
     copies: HashMap<(BufferId, Tier), Vec<Extent>>,
     /// The last buffer that was moved to each address, and the end of that extent.
@@ -141,7 +141,7 @@ impl Sim {
             alarms: Vec::new(),
             early,
             last_dropped: Shared::default(),
-            goals: Vec::new(),
+            requests: Vec::new(),
             outcomes: HashMap::new(),
             copies: HashMap::new(),
             written: BTreeMap::new(),
@@ -154,20 +154,27 @@ impl Sim {
         let result = change(&mut self.scheduler);
         let effects = self.scheduler.run();
         let early = std::mem::take(&mut *lock(&self.early));
-        let mut replies = Vec::new();
+        let (mut replies, mut batches) = (Vec::new(), Vec::new());
         for effect in early.into_iter().map(Effect::Launch).chain(effects) {
             match effect {
-                Effect::Launch(batch) => self.launch(batch),
+                Effect::Launch(batch) => batches.push(batch),
                 Effect::Pin(slab, len) => self.in_flight.push_back(Work::Pin(slab, len)),
                 Effect::Alarm(at) => self.alarms.push(at),
-                Effect::Reply(reply, outcome) => replies.push((reply, outcome)),
+                Effect::Reply(reply, outcome) => {
+                    drop(reply);
+                    let number = *lock(&self.last_dropped);
+                    if let (Ok(_), (Goal::Idle, named)) = (&outcome, &self.requests[number]) {
+                        self.note_swap(named[0], named[1]);
+                    }
+                    replies.push((number, outcome));
+                }
                 _ => {}
             }
         }
-        for (reply, outcome) in replies {
-            drop(reply);
-            let number = *lock(&self.last_dropped);
-            if let (Ok(grant), Goal::Lease(tier, _)) = (&outcome, self.goals[number]) {
+        batches.into_iter().for_each(|batch| self.launch(batch));
+        for (number, outcome) in replies {
+            if let (Ok(grant), Goal::Lease(tier, _)) = (&outcome, self.requests[number].0) {
+                assert_eq!(grant.buffers.len(), grant.extents.len());
                 for (id, extent) in grant.buffers.iter().zip(&grant.extents) {
                     assert_eq!(
                         self.copies[&(*id, tier)],
@@ -176,9 +183,26 @@ impl Sim {
                     );
                 }
             }
+            outcome.iter().for_each(|grant| self.check_borrow(grant));
             self.outcomes.insert(number, outcome);
         }
         result
+    }
+
+    /// A borrow's copies are where moves have put them.
+    pub(super) fn check_borrow(&self, grant: &Grant) {
+        for (&id, copy) in grant.buffers.iter().zip(&grant.copies) {
+            if copy.tier() != Tier::File {
+                assert!(self.scheduler.state(id).is_in(copy.tier()), "{id} has left");
+                assert_eq!(self.copies[&(id, copy.tier())], copy.extents[..], "{id} has moved");
+            }
+        }
+    }
+
+    fn note_swap(&mut self, a: BufferId, b: BufferId) {
+        let other = |id| [(a, b), (b, a)].iter().find(|it| it.0 == id).map_or(id, |it| it.1);
+        self.copies = self.copies.drain().map(|((id, tier), it)| ((other(id), tier), it)).collect();
+        self.written.values_mut().for_each(|it| it.1 = other(it.1));
     }
 
     fn launch(&mut self, batch: Batch) {
@@ -282,11 +306,22 @@ impl Sim {
 
     /// Returns the request's number.
     pub(super) fn submit(&mut self, goal: Goal, buffers: &[BufferId]) -> usize {
-        let number = self.goals.len();
-        self.goals.push(goal);
-        let reply = Box::new(Numbered(number, self.last_dropped.clone()));
+        let (number, reply) = self.reply(goal, buffers);
         self.update(|it| it.submit(Command { goal, buffers: buffers.into(), via: None, reply }));
         number
+    }
+
+    /// Returns a number, as for a request.
+    pub(super) fn hint(&mut self, buffers: &[BufferId]) -> usize {
+        let (number, reply) = self.reply(Goal::Load(Tier::Device), buffers);
+        self.update(|it| it.add_hint(buffers, reply));
+        number
+    }
+
+    fn reply(&mut self, goal: Goal, buffers: &[BufferId]) -> (usize, Box<dyn Reply>) {
+        let number = self.requests.len();
+        self.requests.push((goal, buffers.into()));
+        (number, Box::new(Numbered(number, self.last_dropped.clone())))
     }
 
     pub(super) fn outcome(&mut self, number: usize) -> Option<Result<Grant>> {

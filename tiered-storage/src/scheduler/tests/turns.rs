@@ -6,6 +6,7 @@ use super::sim::{MIB, Sim, TIMEOUT};
 use crate::{
     BufferId, Error,
     Tier::{Device, Host},
+    scheduler::waiting::Obstacle,
     state::{
         Access::{Read, Write},
         Goal,
@@ -74,4 +75,29 @@ fn a_request_fails_at_its_timeout_and_not_before() {
     sim.pass_time(STEP);
     assert!(matches!(sim.outcome(same), Some(Err(Error::Leased { .. }))));
     assert!(matches!(sim.outcome(room), Some(Err(Error::NoRoom { .. }))));
+}
+
+#[test]
+fn a_turn_that_ends_just_as_a_request_is_parked_lets_it_go_on() {
+    let mut sim = Sim::new(MIB, MIB, false);
+    let id = sim.buffer_in(Host, MIB);
+    let number = sim.submit(Goal::Lease(Device, Write), &[id]);
+    sim.update(|it| it.park(*it.requests.keys().next().unwrap(), Obstacle::Turn(it.clock.now())));
+    sim.pass_time(Duration::ZERO);
+    sim.settle();
+    assert!(matches!(sim.outcome(number), Some(Ok(_))));
+}
+
+#[test]
+fn alarms_do_not_pile_up_while_some_request_always_waits() {
+    let mut sim = Sim::new(MIB, 0, false);
+    let id = sim.buffer_in(Device, MIB);
+    sim.run(Goal::Lease(Device, Read), &[id]).unwrap();
+    for _ in 0..100 {
+        sim.submit(Goal::Lease(Device, Write), &[id]);
+        sim.pass_time(Duration::from_millis(25));
+        sim.submit(Goal::Lease(Device, Read), &[id]);
+        sim.pass_time(TIMEOUT * 3 / 4);
+    }
+    assert!(sim.alarms.len() < 10, "{} alarms", sim.alarms.len());
 }

@@ -223,9 +223,8 @@ impl Selection<'_> {
             let mut extent: &Extent = first;
             while let Marks::Windows(windows, _) = &self.marks
                 && !windows.has(need)
-                && let Some((id, index)) = slabs.neighbour(extent, side)
-                && let Some(next) =
-                    entries[id].rooms[tier as usize].iter().find(|it| it.index() == index)
+                && let Some((id, next)) =
+                    slabs.neighbour(extent, side, |id| &entries[id].rooms[tier as usize])
             {
                 let is_spare = || match entries[id].is_planned {
                     true => {
