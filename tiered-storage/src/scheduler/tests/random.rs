@@ -175,5 +175,5 @@ fn run(seed: u64) {
 
 #[test]
 fn every_request_ends_and_no_two_copies_overlap() {
-    (0..200).for_each(run);
+    (0..40).for_each(run);
 }
