@@ -19,6 +19,8 @@ pub enum FallbackKind {
     SpillInRam,
     /// The device can't read or write a file itself, so the data passes through the ring.
     Ring,
+    /// Only a part of the ring could be pinned, so fewer reads and writes are at the disk at once.
+    SmallRing,
     /// The device has no kernel for small copies, so each is queued on its own.
     CopyLoop,
     /// The caller's eviction policy panicked, so the default one ranks in its place.
@@ -64,6 +66,7 @@ impl fmt::Display for Fallback {
             FallbackKind::NamedSpillFile => "spilling to a file that briefly had a name",
             FallbackKind::SpillInRam => "spilling frees no memory",
             FallbackKind::Ring => "moving between file and device through the host",
+            FallbackKind::SmallRing => "less file I/O is in flight",
             FallbackKind::CopyLoop => "copying small buffers one by one",
             FallbackKind::DefaultPolicy => "evicting by the default policy",
             FallbackKind::Unwatched => "taking any change of a file's status for a write",

@@ -99,11 +99,6 @@ pub use stream::{
     transfer::Transfer,
 };
 
-// BEGIN old paths: delete this block once `tiered-storage` takes these from `process`.
-#[doc(hidden)]
-pub use process::{Birth, contain, file_size_limit};
-// END old paths
-
 #[cfg(test)]
 #[global_allocator]
 static ALLOCATOR: testing::fuzz::Allocator = testing::fuzz::Allocator;

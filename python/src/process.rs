@@ -8,11 +8,6 @@ use device_backend::process::Birth;
 
 use crate::error::{Result, invalid};
 
-/// For `region/allocator.rs`, which keeps it in an atomic.
-pub(crate) fn generation() -> u64 {
-    Birth::now().generation()
-}
-
 /// A value that a forked child can't use, and doesn't drop.
 pub(crate) struct Local<T> {
     value: ManuallyDrop<T>,

@@ -137,7 +137,7 @@ def test_a_model_that_was_built_in_the_region_is_cared_for(device, adopts):
         model = Rotary()
         for it in (*model.parameters(), *model.buffers(), model.scale, model.tables["shift"][0]):
             it.data = region._allocate(it.nbytes).view(it.dtype).view(it.shape).copy_(it.data)
-        region._keeper.contents.may_have_grown = True
+        region._tracker.contents.may_have_grown = True
     if adopts:
         region.adopt(model)
     batch = torch.rand(2, 8, device=device)

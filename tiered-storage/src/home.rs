@@ -5,6 +5,6 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 /// Puts the home folder in place of a leading `~`. Every path that a user gives passes through it.
-pub fn expand_home(path: &Path) -> Result<PathBuf> {
+pub(crate) fn expand_home(path: &Path) -> Result<PathBuf> {
     device_backend::process::expand_home(path).map_err(|error| Error::Invalid(error.to_string()))
 }

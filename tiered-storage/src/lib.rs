@@ -43,8 +43,8 @@
 //! - **A lease is the only way to an address,** and memory is reused only once the streams that
 //!   leased it have passed their drops.
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
-//! - **Budgets are reserved at build time,** so nothing calls the driver's allocator afterwards.
-//!   Only stable buffers map and unmap memory, on the store's own thread.
+//! - **No caller's thread allocates from the driver.** The device budget is reserved at build time.
+//!   Host memory is pinned as it is needed, and stable buffers are mapped, on the store's threads.
 //!
 //! # Features
 //!
@@ -94,8 +94,6 @@ pub use device_backend::{
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
 pub use file::{DiskReport, probe};
-#[doc(hidden)]
-pub use home::expand_home;
 pub use policy::Policy;
 pub use region::{Allocation, AllocationLease, Region, RegionStats};
 pub use state::{Move, State};

@@ -51,11 +51,11 @@ impl Tasks {
                 };
                 // Both kinds of work can reach a waker, whose panic must not end the thread.
                 match message {
-                    Ok(Message::Task(task)) => _ = device_backend::contain(task),
+                    Ok(Message::Task(task)) => _ = device_backend::process::contain(task),
                     Ok(Message::Alarm(at)) => alarms.push(Reverse(at)),
                     Err(RecvTimeoutError::Timeout) => {
                         alarms.pop();
-                        device_backend::contain(&on_alarm);
+                        device_backend::process::contain(&on_alarm);
                     }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }

@@ -18,10 +18,12 @@ use std::{
 use device_backend::drop_later;
 use tiered_storage::Allocation;
 
+use device_backend::process::Birth;
+
 use crate::{
     error::{Result, invalid},
-    lock, process,
-    region::Shared,
+    lock,
+    region::RegionState,
 };
 
 type Allocate = extern "C" fn(usize, c_int, *mut c_void) -> *mut c_void;
@@ -41,11 +43,11 @@ static FUNCTIONS: [[Allocate; ROW]; ROW] =
     table!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
 
 struct Registry {
-    slots: BTreeMap<usize, Weak<Shared>>,
+    slots: BTreeMap<usize, Weak<RegionState>>,
     /// Slots are taken in turn, so a pool that outlives its region finds its slot empty.
     next: usize,
     /// By address.
-    allocations: BTreeMap<u64, (Allocation, Arc<Shared>)>,
+    allocations: BTreeMap<u64, (Allocation, Arc<RegionState>)>,
 }
 
 /// Never held while a region's own locks are taken.
@@ -56,8 +58,8 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// The addresses of the region's allocating function, and of the freeing one.
-pub(crate) fn functions_for(region: &Arc<Shared>) -> Result<(usize, usize)> {
-    GENERATION.store(process::generation(), Relaxed);
+pub(crate) fn functions_for(region: &Arc<RegionState>) -> Result<(usize, usize)> {
+    GENERATION.store(Birth::now().generation(), Relaxed);
     let mut registry = lock(&REGISTRY);
     registry.slots.retain(|_, region| region.strong_count() > 0);
     let mut slots = (0..SLOTS).map(|step| (registry.next + step) % SLOTS);
@@ -71,7 +73,7 @@ pub(crate) fn functions_for(region: &Arc<Shared>) -> Result<(usize, usize)> {
     Ok((FUNCTIONS[slot / ROW][slot % ROW] as usize, free_for_pytorch as Free as usize))
 }
 
-pub(crate) fn allocate(region: &Arc<Shared>, len: usize) -> Result<u64> {
+pub(crate) fn allocate(region: &Arc<RegionState>, len: usize) -> Result<u64> {
     let allocation = region.memory.allocate(len)?;
     let address = allocation.ptr().addr();
     lock(&REGISTRY).allocations.insert(address, (allocation, region.clone()));
@@ -89,7 +91,7 @@ pub(crate) fn free(address: u64) {
     Arc::into_inner(region).into_iter().for_each(drop_later);
 }
 
-pub(crate) fn region_at(address: u64) -> Option<Arc<Shared>> {
+pub(crate) fn region_at(address: u64) -> Option<Arc<RegionState>> {
     let registry = lock(&REGISTRY);
     let (start, (allocation, region)) = registry.allocations.range(..=address).next_back()?;
     (address - start < allocation.len() as u64).then(|| region.clone())
@@ -112,7 +114,7 @@ extern "C" fn allocate_for<const SLOT: usize>(len: usize, _: c_int, _: *mut c_vo
 #[inline(never)]
 fn allocate_in(slot: usize, len: usize) -> *mut c_void {
     let address = catch_unwind(|| {
-        if process::generation() != GENERATION.load(Relaxed) {
+        if Birth::now().generation() != GENERATION.load(Relaxed) {
             return None;
         }
         let region = lock(&REGISTRY).slots.get(&slot)?.upgrade()?;
@@ -122,7 +124,7 @@ fn allocate_in(slot: usize, len: usize) -> *mut c_void {
 }
 
 extern "C" fn free_for_pytorch(address: *mut c_void, _: usize, _: c_int, _: *mut c_void) {
-    if process::generation() == GENERATION.load(Relaxed) {
+    if Birth::now().generation() == GENERATION.load(Relaxed) {
         let _ = catch_unwind(|| free(address.addr() as u64));
     }
 }

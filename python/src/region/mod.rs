@@ -41,7 +41,7 @@ fn begin_exit() {
 }
 
 /// What a region's handle and its allocations keep alive.
-pub(crate) struct Shared {
+pub(crate) struct RegionState {
     pub(crate) memory: tiered_storage::Region,
     activity: Mutex<Activity>,
     settled: Condvar,
@@ -55,7 +55,7 @@ struct Activity {
     is_moving: bool,
 }
 
-impl Shared {
+impl RegionState {
     /// Waits for a sleep or a wake that another thread began, or that Ctrl-C left running.
     fn settle(&self, py: Python<'_>) -> Result<MutexGuard<'_, Activity>> {
         loop {
@@ -73,10 +73,10 @@ impl Shared {
 }
 
 /// The right to put a region to sleep or to wake it.
-struct Turn(Arc<Shared>);
+struct Turn(Arc<RegionState>);
 
 impl Turn {
-    fn take(shared: &Arc<Shared>, mut activity: MutexGuard<'_, Activity>) -> Self {
+    fn take(shared: &Arc<RegionState>, mut activity: MutexGuard<'_, Activity>) -> Self {
         activity.is_moving = true;
         shared.is_usable.store(false, Release);
         Self(shared.clone())
@@ -115,7 +115,7 @@ impl Drop for Allocation {
 /// The memory of a `memlane.torch.Region`.
 #[pyclass(frozen, module = "memlane._native")]
 struct Region {
-    shared: Local<Arc<Shared>>,
+    shared: Local<Arc<RegionState>>,
     is_usable: Arc<AtomicBool>,
     location: dlpack::Location,
     /// The addresses of the functions that allocate and free, for a pluggable allocator.
@@ -151,7 +151,7 @@ impl Region {
         let builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         let memory = py.detach(|| tiered_storage::Region::new(&builder.build()?))?;
         let is_usable = Arc::new(AtomicBool::new(true));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(RegionState {
             memory,
             activity: Mutex::default(),
             settled: Condvar::new(),

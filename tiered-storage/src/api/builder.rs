@@ -137,7 +137,7 @@ impl StoreBuilder {
 
     /// The pinned memory that file transfers pass through, besides the host budget. The default is
     /// 128 MiB. It is rounded up to whole MiB, and to at least two. A larger ring keeps more
-    /// reads and writes at the disk.
+    /// reads and writes at the disk. It is pinned once a file is opened or data is spilled.
     pub fn ring_size(mut self, bytes: u64) -> Self {
         self.disk.ring_bytes = in_memory(bytes);
         self

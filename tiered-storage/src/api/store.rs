@@ -134,11 +134,12 @@ impl Store {
     }
 
     /// Gives back the pinned memory that no buffer uses. It resolves once the host has it, which
-    /// waits for the kernels that are running.
+    /// waits for the kernels that are running. An idle ring goes back too, in the background.
     pub fn trim(&self) -> Pending<()> {
         if let Err(error) = self.0.check_process() {
             return Pending::ready(Err(error));
         }
+        self.0.disk.trim();
         let ((pending, completer), slabs) = (Pending::channel(), self.0.update(Scheduler::trim));
         self.0.pinner().run(move || {
             drop(slabs);

@@ -172,7 +172,8 @@ impl Drop for Workers {
 impl Shared {
     fn work(&self) {
         while let Some((id, task)) = self.next() {
-            let outcome = device_backend::contain(|| task.run()).unwrap_or(Err(Error::Panicked));
+            let outcome =
+                device_backend::process::contain(|| task.run()).unwrap_or(Err(Error::Panicked));
             if let Err(error) = &outcome {
                 self.switch.note(error, matches!(error, Error::Unsupported { .. }));
             }

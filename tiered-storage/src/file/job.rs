@@ -316,7 +316,7 @@ impl Job {
 
 /// A panic in one job's callback must not strand the other jobs.
 pub(super) fn report<T>(done: Done<T>, result: Result<T>) {
-    if device_backend::contain(|| done(result)).is_none() {
+    if device_backend::process::contain(|| done(result)).is_none() {
         tracing::error!("the callback of a disk job panicked");
     }
 }

@@ -139,7 +139,8 @@ impl Disk {
         let engine = wrap(engine::start(io_uring, &bell, &fallbacks).map_err(failed)?);
         let mailbox = Arc::new(Mailbox::new(bell));
         let segments = Arc::clone(&mailbox);
-        let ring = Ring::new(device, ring_bytes, move |it| segments.post(Message::Pinned(it)));
+        let ring =
+            Ring::new(device, ring_bytes, &fallbacks, move |it| segments.post(Message::Pinned(it)));
         let ring_bytes = ring.bytes();
         let reports = Arc::clone(&mailbox);
         let report = move |id, urgency, ok| reports.post(Message::Direct(id, urgency, ok));
@@ -175,7 +176,6 @@ impl Disk {
 
     /// Gives the ring back in the background, once the jobs under way have ended. A job or a file
     /// that comes before then keeps it.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn trim(&self) {
         self.mailbox.post(Message::Trim);
     }

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, mem, sync::Arc, thread};
 
-use device_backend::{Device, PinnedMemory, drop_later};
+use device_backend::{Device, FallbackKind, Fallbacks, PinnedMemory, drop_later, process::contain};
 
 use super::CHUNK;
 use crate::{Error, Result};
@@ -40,6 +40,7 @@ pub(super) struct Ring {
     bytes: usize,
     is_pinning: bool,
     device: Device,
+    fallbacks: Arc<Fallbacks>,
     deliver: Deliver,
 }
 
@@ -47,6 +48,7 @@ impl Ring {
     pub(super) fn new(
         device: &Device,
         bytes: usize,
+        fallbacks: &Arc<Fallbacks>,
         deliver: impl Fn(Result<PinnedMemory>) + Send + Sync + 'static,
     ) -> Self {
         Self {
@@ -56,6 +58,7 @@ impl Ring {
             bytes: bytes.div_ceil(CHUNK).max(2).saturating_mul(CHUNK),
             is_pinning: false,
             device: device.clone(),
+            fallbacks: fallbacks.clone(),
             deliver: Arc::new(deliver),
         }
     }
@@ -78,7 +81,7 @@ impl Ring {
         let pin = move || {
             let first = bytes.min(FIRST_SEGMENT);
             for len in [first, bytes - first].into_iter().filter(|&len| len > 0) {
-                let segment = device_backend::contain(|| device.pinned(len));
+                let segment = contain(|| device.pinned(len));
                 match segment.unwrap_or(Err(device_backend::Error::Panicked)) {
                     Ok(segment) => deliver(Ok(segment)),
                     Err(error) => return deliver(Err(error.into())),
@@ -105,7 +108,10 @@ impl Ring {
                     self.segments.iter().map(|it| it.len()).sum::<usize>() < self.bytes;
             }
             Err(error) if self.segments.is_empty() => return Err(error),
-            Err(error) => tracing::warn!(%error, "only a part of the ring could be pinned"),
+            Err(error) => {
+                let reason = format!("only a part of the ring could be pinned: {error}");
+                contain(|| self.fallbacks.note(FallbackKind::SmallRing, reason));
+            }
         }
         Ok(())
     }

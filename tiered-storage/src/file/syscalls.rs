@@ -93,7 +93,7 @@ pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
 /// How much more a file of `size` bytes may take.
 pub(super) fn room(file: &File, size: u64) -> u64 {
     let free = file_system(file).ok().and_then(|system| system.free);
-    free.unwrap_or(u64::MAX).min(device_backend::file_size_limit().saturating_sub(size))
+    free.unwrap_or(u64::MAX).min(device_backend::process::file_size_limit().saturating_sub(size))
 }
 
 pub(super) fn is_full(error: &io::Error) -> bool {

@@ -26,7 +26,7 @@ impl Fuse {
     }
 
     fn run_anyway<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
-        let outcome = device_backend::contain(call);
+        let outcome = device_backend::process::contain(call);
         if outcome.is_none() {
             self.is_blown.set(true);
             self.fallbacks.note(FallbackKind::DefaultPolicy, "the given one panicked".into());

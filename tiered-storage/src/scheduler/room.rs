@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{
     RequestId, Scheduler,
-    area::{AreaId, Need, Waiter},
+    area::{Area, AreaId, Need, Waiter},
     batches::Owner,
     victims::{Purpose, Search},
     waiting::Obstacle,
@@ -18,8 +18,10 @@ use crate::{
 /// How far down the line evictions run ahead, so that write-backs overlap the loads before them.
 const AHEAD_BYTES: u64 = 256 << 20;
 const AHEAD_NEEDS: usize = 2048;
-/// Each waiter that joins or is served causes a search, so this bounds the cost of a long line.
-const AHEAD_WAITERS: usize = 32;
+/// Each waiter that joins or is served may cause a search, so this bounds the cost of a long line.
+const AHEAD_WAITERS: usize = 256;
+/// Needs up to this length cost more in calls than in bytes, so their evictions are gathered.
+const SMALL: u64 = 256 << 10;
 
 impl Scheduler {
     pub(super) fn join_line(&mut self, area: AreaId, need: Need) {
@@ -74,6 +76,14 @@ impl Scheduler {
 
     /// Evicts for the head and those behind it, or finds out that the head can't be served.
     fn make_room(&mut self, area: AreaId, head: Need) {
+        // While half of the line's victims are under way, more would leave one at a time.
+        let Area { line, leaving, moves, .. } = &self.areas[area];
+        if head.len <= SMALL
+            && *moves >= 4
+            && 2 * leaving.len() > line.len().clamp(8, AHEAD_WAITERS)
+        {
+            return;
+        }
         let refusal = self.areas[area].refusal.as_ref().map(|(_, error)| error.clone());
         let needs =
             if refusal.is_some() { vec![head.len] } else { self.needs_ahead(area, head.shape) };

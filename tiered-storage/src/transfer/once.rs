@@ -43,7 +43,7 @@ impl<T: Clone> OnceResult<T> {
         drop(state);
         for waiter in waiters {
             // One user's panicking waker must not strand the others.
-            device_backend::contain(|| waiter(outcome.clone()));
+            device_backend::process::contain(|| waiter(outcome.clone()));
         }
     }
 }

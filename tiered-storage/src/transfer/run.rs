@@ -182,9 +182,11 @@ impl Runtime {
     fn run_on_cpu(self: &Arc<Self>, batch: Batch) {
         for BufferMove { from, to, .. } in &batch.items {
             match from {
-                // SAFETY: the batch owns the memory.
                 None => {
-                    to.extents.iter().for_each(|it| unsafe { it.host_ptr().write_bytes(0, it.len) })
+                    for extent in &to.extents {
+                        // SAFETY: the batch owns the memory.
+                        unsafe { extent.host_ptr().write_bytes(0, extent.len) };
+                    }
                 }
                 Some(from) => from.spans_to(to, |span| {
                     if let (Address::Host(src), Address::Host(dst)) = (span.src, span.dst) {

@@ -21,8 +21,10 @@ type Result<T = (), E = Box<dyn Error>> = std::result::Result<T, E>;
 fn main() -> ExitCode {
     let options = Options::parse();
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let outcome = match options.seat() {
-        Some(seat) => worker::run(&seat, seed).map_err(|it| format!("rank {}: {it}", seat.rank)),
+    let outcome = match options.assignment() {
+        Some(assignment) => {
+            worker::run(&assignment, seed).map_err(|it| format!("rank {}: {it}", assignment.rank))
+        }
         None => supervisor::run(&options, seed).map_err(|it| format!("with --seed {seed}: {it}")),
     };
     match outcome {

@@ -33,7 +33,7 @@ pub(crate) struct Options {
 
 /// A worker's place in a run.
 #[derive(Debug)]
-pub(crate) struct Seat {
+pub(crate) struct Assignment {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     /// The run's own directory, which is also where the stores spill.
@@ -41,12 +41,12 @@ pub(crate) struct Seat {
 }
 
 impl Options {
-    pub(crate) fn seat(&self) -> Option<Seat> {
-        Some(Seat { rank: self.rank?, size: self.ranks.into(), dir: self.dir.clone()? })
+    pub(crate) fn assignment(&self) -> Option<Assignment> {
+        Some(Assignment { rank: self.rank?, size: self.ranks.into(), dir: self.dir.clone()? })
     }
 }
 
-impl Seat {
+impl Assignment {
     /// The group's name, which no other run has.
     pub(crate) fn job(&self) -> String {
         self.dir.file_name().unwrap_or_default().to_string_lossy().into_owned()

@@ -15,7 +15,7 @@ from .reload import Reload
 from .seal import Seal
 
 
-class Keeper:
+class Tracker:
     """Modules have its hooks only while they can't run, since hooks turn fast paths off."""
 
     def __init__(self, memory: _native.Region, device: torch.device) -> None:
@@ -107,22 +107,22 @@ class Keeper:
 class Guard:
     """A module's hook, which raises if its region sleeps or its weights were discarded."""
 
-    def __init__(self, keeper: Keeper | None = None, *, is_call: bool = False) -> None:
-        self._keeper, self._is_call = keeper, is_call
+    def __init__(self, tracker: Tracker | None = None, *, is_call: bool = False) -> None:
+        self._tracker, self._is_call = tracker, is_call
 
     def __call__(self, module: Any, *_arguments: object) -> None:
         # The checks would split a compiled graph at every module.
         if torch.compiler.is_compiling():
             return
-        if self._keeper is None:
+        if self._tracker is None:
             if isinstance(module, Module):
                 hooks = module._forward_pre_hooks
                 for key in [key for key, hook in hooks.items() if hook is self]:
                     del hooks[key]
-        elif self._keeper.asleep:
+        elif self._tracker.asleep:
             raise InvalidError("the model's region is asleep; call wake() first")
         elif self._is_call:
-            self._keeper.check_call(module)
+            self._tracker.check_call(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module has tensors of its own, and sheds the hook at its first call."""

@@ -18,7 +18,7 @@ from ..._errors import InvalidError, NoRoomError, UnsupportedError
 from .._devices import DeviceLike, resolve
 from . import adopt as adoption
 from .calls import Calls
-from .guard import Keeper
+from .guard import Tracker
 from .pools import Pools, forget_workspaces
 from .seal import sleepers
 
@@ -61,7 +61,7 @@ class Region:
         self._device = resolve(device)
         self._memory = _native.Region(str(self._device), host_budget, spill_dir)
         self._memory.set_frozen(frozen)
-        self._keeper = Keeper(self._memory, self._device)
+        self._tracker = Tracker(self._memory, self._device)
         self._calls = Calls(self._memory)
         self._entries = _Entries()
         self._pools: Pools | None = None
@@ -77,7 +77,7 @@ class Region:
 
     @property
     def asleep(self) -> bool:
-        return self._keeper.asleep
+        return self._tracker.asleep
 
     @property
     def frozen(self) -> bool:
@@ -151,7 +151,7 @@ class Region:
             owners = [self._owns(group[0]) for group in groups]
             if False in owners:
                 raise InvalidError("a tensor is in another region already; adopt a clone of it")
-            self._keeper.contents.add(things)
+            self._tracker.contents.add(things)
             groups = [group for group, owner in zip(groups, owners, strict=True) if owner is None]
             # Another stream may still be writing to them, or reading the memory that they leave.
             sources = {group[0].device for group in groups}
@@ -174,17 +174,17 @@ class Region:
         if not self.asleep:
             self._calls.refuse_if_unfinished()
             _synchronize(self._device)
-        self._keeper.sleep(to)
+        self._tracker.sleep(to)
 
     def wake(self) -> None:
         """Brings everything back at the same addresses. If that fails, the region stays asleep."""
         try:
-            self._keeper.wake()
+            self._tracker.wake()
         except NoRoomError:
             if self._pools is None:
                 raise
             torch.cuda.empty_cache()
-            self._keeper.wake()
+            self._tracker.wake()
 
     def stats(self) -> RegionStats:
         return RegionStats(**self._memory.stats())
@@ -202,7 +202,7 @@ class Region:
         try:
             yield
         finally:
-            self._keeper.contents.may_have_grown |= allocates
+            self._tracker.contents.may_have_grown |= allocates
             self._memory.leave()
 
     def _gpu_pools(self, what: str) -> Pools:

@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use device_backend::Birth;
+use device_backend::process::Birth;
 use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, Reader, WatchFlags},
     io::Errno,

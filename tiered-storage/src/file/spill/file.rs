@@ -86,7 +86,7 @@ impl SpillFile {
 
         let mut preallocates = true;
         // A disk that is full now may not be when the first spill comes, which reports it anyway.
-        if block <= device_backend::file_size_limit().min(quota) {
+        if block <= device_backend::process::file_size_limit().min(quota) {
             if let Err(error) = syscalls::fallocate(data.file(), 0, block)
                 && !is_full(&error)
             {
@@ -131,7 +131,7 @@ impl SpillFile {
         let padded = lens.iter().map(|&len| (len as u64).next_multiple_of(block));
         let has_space = padded.fold(used, u64::saturating_add) <= backed;
         let free = if has_space { 0 } else { syscalls::room(self.data.file(), 0) };
-        let limit = self.limit.min(device_backend::file_size_limit());
+        let limit = self.limit.min(device_backend::process::file_size_limit());
         limit.min(free.saturating_add(backed)).saturating_sub(used)
     }
 

@@ -78,7 +78,7 @@ impl Options {
 
 /// A shell leaves the `~` of `--spill-dir=~/spill` as it is.
 fn path() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(|path| tiered_storage::expand_home(&path))
+    PathBufValueParser::new().try_map(|path| device_backend::process::expand_home(&path))
 }
 
 fn ranks(text: &str) -> std::result::Result<usize, String> {

@@ -9,7 +9,7 @@ use super::{
     contents::Contents,
     faults::{Injector, cause},
 };
-use crate::{Result, options::Seat};
+use crate::{Result, options::Assignment};
 
 const BUFFERS: usize = 48;
 const STABLE: usize = 4;
@@ -33,7 +33,7 @@ struct Entry {
 impl Buffers {
     pub(super) fn new(
         device: &Device,
-        seat: &Seat,
+        assignment: &Assignment,
         faults: &Injector,
         rng: &mut Rng,
     ) -> Result<Self> {
@@ -42,7 +42,7 @@ impl Buffers {
             .stable_budget(8 << 20)
             .host_budget(3 << 20)
             .ring_size(3 << 20)
-            .spill_dir(&seat.dir)
+            .spill_dir(&assignment.dir)
             .direct_io(rng.bool())
             .lease_timeout(FOREVER)
             .io_faults(&faults.io)

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use local_coll::{DType, Group, Receiver, Sender, TensorSpec};
 
 use super::{blocks::Blocks, buffers::Buffers, contents::Contents, faults::cause};
-use crate::{Result, options::Seat};
+use crate::{Result, options::Assignment};
 
 pub(super) struct Ends {
     sender: Sender,
@@ -14,11 +14,11 @@ pub(super) struct Ends {
 }
 
 impl Ends {
-    pub(super) fn new(group: &Group, seat: &Seat, key: &str) -> Result<Self> {
+    pub(super) fn new(group: &Group, assignment: &Assignment, key: &str) -> Result<Self> {
         Ok(Self {
-            sender: group.sender(key, seat.next())?,
-            receiver: group.receiver(key, seat.previous())?,
-            sends_first: seat.rank.is_multiple_of(2),
+            sender: group.sender(key, assignment.next())?,
+            receiver: group.receiver(key, assignment.previous())?,
+            sends_first: assignment.rank.is_multiple_of(2),
         })
     }
 

@@ -18,7 +18,7 @@ use device_backend::{Device, Stream};
 use fastrand::Rng;
 use local_coll::Group;
 
-use crate::{Result, footprint::Footprint, options::Seat, report::Report};
+use crate::{Result, footprint::Footprint, options::Assignment, report::Report};
 use blocks::Blocks;
 use buffers::Buffers;
 use faults::Injector;
@@ -27,7 +27,7 @@ use sharing::Sharing;
 /// No call should time out: a wait that long is a hang, which the supervisor is to see.
 const FOREVER: Duration = Duration::MAX;
 
-pub(crate) fn run(seat: &Seat, seed: u64) -> Result {
+pub(crate) fn run(assignment: &Assignment, seed: u64) -> Result {
     // The libraries catch panics on their own threads, and none is expected here.
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
@@ -39,17 +39,17 @@ pub(crate) fn run(seat: &Seat, seed: u64) -> Result {
     let mut rng = Rng::with_seed(seed);
     let (device, mut injector) = Injector::wrap(&Device::auto()?);
     let mut worker = Worker {
-        seat,
+        assignment,
         streams: [device.stream()?, device.stream()?],
-        buffers: Buffers::new(&device, seat, &injector, &mut rng)?,
+        buffers: Buffers::new(&device, assignment, &injector, &mut rng)?,
         blocks: Blocks::new(&device)?,
-        sharing: Sharing::new(&device, seat)?,
+        sharing: Sharing::new(&device, assignment)?,
         group: None,
         rng,
     };
     while !input.is_finished() {
         if worker.rng.u32(..200) == 0 {
-            worker.buffers = Buffers::new(&device, seat, &injector, &mut worker.rng)?;
+            worker.buffers = Buffers::new(&device, assignment, &injector, &mut worker.rng)?;
             worker.sharing.replace_pool()?;
         }
         let is_faulty = injector.begin_round(&mut worker.rng);
@@ -64,7 +64,7 @@ pub(crate) fn run(seat: &Seat, seed: u64) -> Result {
 }
 
 struct Worker<'a> {
-    seat: &'a Seat,
+    assignment: &'a Assignment,
     streams: [Stream; 2],
     buffers: Buffers,
     blocks: Blocks,
@@ -92,11 +92,11 @@ impl Worker<'_> {
 
     /// A failure drops the group, which tells the peers, and the next round joins a new one.
     fn with_peers(&mut self, input: &JoinHandle<()>) -> Result {
-        let (seat, stream) = (self.seat, &self.streams[self.rng.usize(..2)]);
+        let (assignment, stream) = (self.assignment, &self.streams[self.rng.usize(..2)]);
         let mut group = match self.group.take() {
             Some(group) => group,
             None => {
-                let builder = Group::builder(seat.job(), seat.rank, seat.size);
+                let builder = Group::builder(assignment.job(), assignment.rank, assignment.size);
                 let joining = builder.timeout(FOREVER).join_timeout(FOREVER).join_async();
                 while !joining.wait_timeout(Duration::from_millis(50)) {
                     if input.is_finished() {
@@ -106,16 +106,16 @@ impl Worker<'_> {
                 joining.wait()?
             }
         };
-        let mut seeds = vec![self.rng.u64(..); seat.size];
+        let mut seeds = vec![self.rng.u64(..); assignment.size];
         group.all_gather(&mut seeds)?;
         // It gives the same numbers on every rank.
         let mut agreed = Rng::with_seed(seeds.iter().fold(0, |all, seed| all ^ seed));
 
         collectives::on_host(&mut group, &mut agreed)?;
         collectives::on_device(&mut group, &self.blocks, stream, &mut agreed)?;
-        self.sharing.exchange(&mut group, seat, &mut self.rng)?;
+        self.sharing.exchange(&mut group, assignment, &mut self.rng)?;
         let key = format!("key {}", agreed.u16(..));
-        let ends = channels::Ends::new(&group, seat, &key)?;
+        let ends = channels::Ends::new(&group, assignment, &key)?;
         let passed = ends.pass(&mut self.buffers, &self.blocks, stream, &mut self.rng);
         // A send that is still in flight would keep this rank in the group.
         passed.inspect_err(|_| group.abort_handle().abort())?;

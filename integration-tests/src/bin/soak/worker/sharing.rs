@@ -9,7 +9,7 @@ use pool_alloc::{BlockHandle, Pool, Resolver, SharedMemory};
 use shm_core::Segment;
 
 use super::contents::Contents;
-use crate::{Result, options::Seat, report::Report};
+use crate::{Result, options::Assignment, report::Report};
 
 const LONGEST: usize = 256 << 10;
 
@@ -20,8 +20,8 @@ pub(super) struct Sharing {
 }
 
 impl Sharing {
-    pub(super) fn new(device: &Device, seat: &Seat) -> Result<Self> {
-        Report::Made(segment_name(seat, seat.rank)).send();
+    pub(super) fn new(device: &Device, assignment: &Assignment) -> Result<Self> {
+        Report::Made(segment_name(assignment, assignment.rank)).send();
         Ok(Self { device: device.clone(), pool: new_pool(device)?, resolver: Resolver::new() })
     }
 
@@ -29,24 +29,29 @@ impl Sharing {
         new_pool(&self.device).map(|pool| self.pool = pool)
     }
 
-    pub(super) fn exchange(&self, group: &mut Group, seat: &Seat, rng: &mut Rng) -> Result {
-        let (ours, from) = (Contents::random(LONGEST, rng), seat.previous());
+    pub(super) fn exchange(
+        &self,
+        group: &mut Group,
+        assignment: &Assignment,
+        rng: &mut Rng,
+    ) -> Result {
+        let (ours, from) = (Contents::random(LONGEST, rng), assignment.previous());
         let block = self.pool.alloc(ours.len)?;
         block.write(0, &ours.bytes())?;
         // A successor takes the name of a rank that was killed.
-        let segment = Segment::builder(ours.len).name(segment_name(seat, seat.rank));
+        let segment = Segment::builder(ours.len).name(segment_name(assignment, assignment.rank));
         let segment = if rng.bool() { segment.expect_peers(1) } else { segment }.create()?;
         segment.write(0, &ours.bytes())?;
         let _mapped = segment.register(&self.device)?;
 
-        let mut words = vec![ours.to_words(); seat.size];
+        let mut words = vec![ours.to_words(); assignment.size];
         group.all_gather(&mut words)?;
         let handle = block.export()?.to_bytes();
-        let (mut handles, len) = (handle.repeat(seat.size), handle.len());
+        let (mut handles, len) = (handle.repeat(assignment.size), handle.len());
         group.all_gather(&mut handles)?;
         let handle = BlockHandle::from_bytes(&handles[from * len..][..len])?;
         let theirs = Contents::from_words(words[from])?;
-        let found = self.read(handle, &segment_name(seat, from), theirs.len);
+        let found = self.read(handle, &segment_name(assignment, from), theirs.len);
 
         // Only this shows that the owner has kept both for as long as they were read.
         group.barrier()?;
@@ -63,8 +68,8 @@ impl Sharing {
     }
 }
 
-fn segment_name(seat: &Seat, rank: usize) -> String {
-    format!("{}-{rank}", seat.job())
+fn segment_name(assignment: &Assignment, rank: usize) -> String {
+    format!("{}-{rank}", assignment.job())
 }
 
 fn new_pool(device: &Device) -> Result<Pool<SharedMemory>> {
