@@ -227,18 +227,18 @@ impl Scheduler {
             }
         }
 
-        let (len, mut is_unpinned) = (self.entries[id].len, false);
-        let mut target = |tier| {
-            self.target_in(id, tier).unwrap_or_else(|| {
-                is_unpinned = true;
-                BufferCopy::in_pieces(Space::Host, [])
-            })
-        };
+        let (len, to) = (self.entries[id].len, self.target_in(id, it.to()));
+        let through = caches.then(|| self.target_in(id, Tier::Host));
+        let is_unpinned = to.is_none() || matches!(through, Some(None));
+        let unpinned = || BufferCopy::in_pieces(Space::Host, []);
         let item = BufferMove {
             id,
-            from: it.from().and_then(|from| self.copy_in(id, from)),
-            to: target(it.to()),
-            through: caches.then(|| Box::new(target(Tier::Host))),
+            from: match it.from() {
+                Some(from) => self.copy_in(id, from),
+                None => None,
+            },
+            to: to.unwrap_or_else(unpinned),
+            through: through.map(|copy| Box::new(copy.unwrap_or_else(unpinned))),
         };
         let entry = &mut self.entries[id];
         let batch = self.batches.for_move(it, len, owner, &*self.mover);
@@ -262,10 +262,12 @@ impl Scheduler {
     #[inline(always)]
     fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
         let entry = &self.entries[id];
-        match entry.next_room.as_ref().filter(|_| tier == Tier::Host) {
-            Some(room) => self.copy_of(room, AreaId::Host, entry.len),
-            None => self.copy_in(id, tier),
+        if tier == Tier::Host
+            && let Some(room) = &entry.next_room
+        {
+            return self.copy_of(room, AreaId::Host, entry.len);
         }
+        self.copy_in(id, tier)
     }
 
     /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.

@@ -8,12 +8,12 @@ use crate::{
     BufferId, State, Tier,
     api::lent::Lent,
     file::{FileCopy, Urgency},
-    space::{footprint, slabs::Room, stable::Slot},
+    space::{footprint, room::Room, stable::Slot},
     state::Access,
     tier::Tiers,
 };
 
-/// The fields that a lease from the host touches come first, and fill four cache lines.
+/// The fields that a lease from the host touches come first, and fill three cache lines.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(super) struct Entry {
@@ -61,7 +61,7 @@ pub(super) struct Entry {
 
 /// The bytes at the start of an entry that are worth fetching ahead.
 const HOT: usize = std::mem::offset_of!(Entry, file);
-const _: () = assert!(HOT <= 4 * 64);
+const _: () = assert!(HOT <= 3 * 64 && size_of::<Entry>() == 4 * 64);
 
 /// A buffer is on its way out of a tier, to make room.
 #[derive(Clone, Copy)]

@@ -9,10 +9,7 @@ use super::{
 };
 use crate::{
     BufferId, Error, Tier,
-    space::{
-        footprint,
-        slabs::{Room, Shape},
-    },
+    space::{footprint, slabs::Shape},
     state::{Event, Goal, Verdict},
     tier::Tiers,
 };
@@ -43,8 +40,10 @@ impl Scheduler {
     /// Moves the modified victims into the host's other holes, as far as those go. That costs less
     /// than the disk, and there may be none.
     fn relocate(&mut self, Choice { victims, windows, .. }: &Choice, urgent: bool) {
-        let (mut fences, mut placed) = (Room::new(), Vec::new());
-        for extent in victims.iter().flat_map(|&id| &self.entries[id].rooms[Tier::Host as usize]) {
+        let (mut fences, mut placed) = (Vec::new(), Vec::new());
+        for extent in
+            victims.iter().flat_map(|&id| self.entries[id].rooms[Tier::Host as usize].iter())
+        {
             let overlaps = |it: &&std::ops::Range<u64>| {
                 it.start < extent.range().end && extent.offset() < it.end
             };
@@ -70,7 +69,7 @@ impl Scheduler {
                 }
             }
         }
-        self.spaces.host.free(fences);
+        self.spaces.host.free(fences.into());
         for (id, it) in placed {
             self.try_start(id, it, &Owner::eviction(urgent));
         }

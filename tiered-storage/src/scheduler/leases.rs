@@ -39,7 +39,7 @@ impl Scheduler {
             self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
             let entry = &self.entries[id];
-            extents.extend(self.copy_in(id, tier).map(|copy| copy.extents[0]));
+            extents.extend(self.leased_extent(id, tier));
             if let Some(arrival) = entry.arrival.filter(|it| arrivals.last() != Some(it)) {
                 arrivals.push(arrival);
             }

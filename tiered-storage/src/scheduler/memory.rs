@@ -7,10 +7,11 @@ use device_backend::Reservation;
 use super::{Effect, Scheduler, area::AreaId, plans::Standing};
 use crate::{
     BufferId, Result, Tier,
-    copy::{BufferCopy, Coding, Space},
+    copy::{BufferCopy, Extent, Space},
     policy::News,
     space::{
-        slabs::{Memory, Room, Shape, SlabId},
+        room::Room,
+        slabs::{Memory, Shape, SlabId},
         stable::{PageId, Slot},
     },
     tier::Tiers,
@@ -18,7 +19,7 @@ use crate::{
 
 impl Scheduler {
     /// Says whether there was room. A copy that is on the host already gets a second room there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_room(&mut self, id: BufferId, tier: Tier, shape: Shape) -> bool {
         let entry = &mut self.entries[id];
         let len = entry.len as u64;
@@ -162,9 +163,24 @@ impl Scheduler {
 
     #[inline(always)]
     pub(super) fn copy_of(&self, room: &Room, area: AreaId, len: usize) -> Option<BufferCopy> {
-        let extents = self.spaces.slabs(area)?.addresses(room, len)?;
+        let slabs = self.spaces.slabs(area)?;
         let space = if area == AreaId::Host { Space::Host } else { Space::Device };
-        Some(BufferCopy { space, extents, stored_len: len, coding: Coding::Plain })
+        Some(match room {
+            Room::One(extent) => BufferCopy::in_one_piece(space, slabs.address(extent)?, len),
+            Room::Other(_) => BufferCopy::in_pieces(space, slabs.addresses(room, len)?),
+        })
+    }
+
+    /// The memory that a lease gets, in a tier where it can be granted.
+    #[inline(always)]
+    pub(super) fn leased_extent(&self, id: BufferId, tier: Tier) -> Option<Extent> {
+        let entry = &self.entries[id];
+        match (entry.area(tier).and_then(|it| self.spaces.slabs(it)), &entry.rooms[tier as usize]) {
+            (Some(slabs), Room::One(extent)) => {
+                Some(Extent { start: slabs.address(extent)?, len: entry.len })
+            }
+            _ => Some(self.copy_in(id, tier)?.extents[0]),
+        }
     }
 
     /// Whether the buffer's room in `area` is not in a page that `seen` has counted already.

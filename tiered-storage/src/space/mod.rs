@@ -1,6 +1,7 @@
 //! How each budget is divided among buffers. Nothing here touches memory.
 
 pub(crate) mod growth;
+pub(crate) mod room;
 pub(crate) mod slabs;
 pub(crate) mod stable;
 

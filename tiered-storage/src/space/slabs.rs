@@ -9,11 +9,8 @@ use std::ops::Range;
 use pool_alloc::{Extent, Ranges};
 use smallvec::SmallVec;
 
-use super::{footprint, growth::Growth};
+use super::{footprint, growth::Growth, room::Room};
 use crate::{BufferId, copy};
-
-/// A buffer's extents, in the order of its bytes. An empty buffer has none.
-pub(crate) type Room = SmallVec<[Extent; 1]>;
 
 /// Each slab's offsets start at its number times this, which is more than any slab holds.
 const SLAB_STRIDE: u64 = 1 << 44;
@@ -129,19 +126,19 @@ impl Slabs {
     }
 
     /// Takes one hole if it can, else a new slab, and last several holes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc(&mut self, id: BufferId, len: u64, shape: Shape) -> Option<Room> {
         let len = footprint(len);
         if len > self.budget.saturating_sub(self.used) {
             return None;
         }
         if len == 0 {
-            return Some(Room::new());
+            return Some(Room::default());
         }
         // A large buffer is worth a search for the slab that it fits best.
         let is_quick = len < 1 << 20 || self.slabs.len() == 1;
         match is_quick.then(|| self.take(self.latest, id, len)).flatten() {
-            Some(extent) => Some(Room::from_buf([extent])),
+            Some(extent) => Some(Room::One(extent)),
             None => self.alloc_elsewhere(id, len, shape),
         }
     }
@@ -166,7 +163,7 @@ impl Slabs {
             None => return None,
         };
         self.latest = slab;
-        self.take(slab, id, len).map(|extent| Room::from_buf([extent]))
+        self.take(slab, id, len).map(Room::One)
     }
 
     /// Room for a buffer that moves out of another's way, in the holes of slabs that are in use.
@@ -227,21 +224,25 @@ impl Slabs {
     fn take_pieces(&mut self, id: BufferId, mut len: u64, is_chosen: fn(&Slab) -> bool) -> Room {
         let chosen: Vec<_> =
             self.slabs.iter().map(|it| it.as_ref().is_some_and(is_chosen)).collect();
-        let mut room = Room::new();
+        let mut room = Vec::new();
         while len > 0 {
             let (hole, slab) = (self.holes().filter(|&(_, slab)| chosen[slab]).max())
                 .expect("the slabs have that much free");
             room.push(self.take(slab, id, hole.min(len)).expect("a hole takes its own length"));
             len -= hole.min(len);
         }
-        room
+        room.into()
     }
 
     #[inline]
     pub(crate) fn free(&mut self, room: Room) {
-        for extent in room {
+        let mut free = |extent: Extent| {
             self.used -= extent.len();
             self.slab_mut(extent.offset()).ranges.free(extent);
+        };
+        match room {
+            Room::One(extent) => free(extent),
+            Room::Other(extents) => extents.into_iter().for_each(free),
         }
         while self.taken > self.budget && self.release_one() {}
     }
@@ -274,22 +275,22 @@ impl Slabs {
         self.slab_mut(id.start()).memory = Some(memory);
     }
 
-    /// Where the first `len` bytes of a room lie. `None` until its slabs have their memory.
+    /// `None` until the extent's slab has its memory.
     #[inline(always)]
+    pub(crate) fn address(&self, extent: &Extent) -> Option<u64> {
+        Some(self.slab(extent.offset()).memory.as_ref()?.base + extent.offset() % SLAB_STRIDE)
+    }
+
+    /// Where the first `len` bytes of a room lie. `None` until its slabs have their memory.
     pub(crate) fn addresses(&self, room: &Room, len: usize) -> Option<SmallVec<[copy::Extent; 1]>> {
-        let start_of = |extent: &Extent| {
-            let base = self.slab(extent.offset()).memory.as_ref()?.base;
-            Some(base + extent.offset() % SLAB_STRIDE)
-        };
-        if let [] | [_] = room[..] {
-            let start = room.first().map_or(Some(NOWHERE), start_of)?;
-            return Some(SmallVec::from_buf([copy::Extent { start, len }]));
+        if room.is_empty() {
+            return Some(SmallVec::from_buf([copy::Extent { start: NOWHERE, len }]));
         }
         let mut left = len;
         let piece = |extent: &Extent| {
             let len = usize::try_from(extent.len()).map_or(left, |it| it.min(left));
             left -= len;
-            Some(copy::Extent { start: start_of(extent)?, len })
+            Some(copy::Extent { start: self.address(extent)?, len })
         };
         room.iter().map(piece).collect()
     }
@@ -321,7 +322,7 @@ impl Slabs {
     }
 
     /// Takes the holes beside `extent` that lie in `window`, until they are [freed](Self::free).
-    pub(crate) fn fence(&mut self, extent: &Extent, window: Range<u64>, fences: &mut Room) {
+    pub(crate) fn fence(&mut self, extent: &Extent, window: Range<u64>, fences: &mut Vec<Extent>) {
         let taken = self.slab_mut(extent.offset()).ranges.alloc_beside(extent, window);
         for fence in taken.into_iter().flatten() {
             self.used += fence.len();

@@ -4,7 +4,10 @@ use super::sim::{MIB, Sim};
 use crate::{
     BufferId, Error,
     Tier::{Device, File, Host},
-    space::slabs::{Room, Shape, SlabId, Slabs},
+    space::{
+        room::Room,
+        slabs::{Shape, SlabId, Slabs},
+    },
     state::{
         Access::{Read, Write},
         Goal,

@@ -254,7 +254,7 @@ impl Selection<'_> {
         self.marked.insert(id);
         match (&mut self.marks, &entry.slot) {
             (Marks::Windows(windows, slabs), _) => {
-                for extent in room {
+                for extent in room.iter() {
                     let slab = slabs.releasable_around(extent.offset());
                     windows.mark(id, extent.range(), slabs.reach(extent), slab, cost);
                 }
