@@ -126,7 +126,7 @@ fn a_neighbour_in_pieces_is_met_in_the_same_slab() {
     rooms.push(slabs.alloc(BufferId(48), 24 * len, Shape::Any).unwrap());
     let room_of = |id: BufferId| -> &Room { &rooms[id.index()] };
     assert!(rooms[48].iter().any(|it| SlabId::of(it.offset()) != SlabId::of(0)));
-    for extent in rooms.iter().flatten() {
+    for extent in rooms.iter().flat_map(|room| room.iter()) {
         if let Some((_, next)) = slabs.neighbour(extent, 1, room_of) {
             assert_eq!(next.offset(), extent.range().end);
         }
