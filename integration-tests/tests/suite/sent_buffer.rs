@@ -29,7 +29,9 @@ fn a_stable_buffer_that_was_sent_gives_the_driver_its_memory_back_in_a_sleep() -
     let sender = Channel::new(key).sender()?.with_timeout(TIMEOUT);
 
     let (device, dir) = (Device::auto()?, tempfile::tempdir_in(scratch::default_dir())?);
-    let store = Store::builder(&device).stable_budget(LEN as u64).spill_dir(dir.path()).build()?;
+    // The first sleep pins the ring, which at its default size would hide what the sleep gives back.
+    let builder = Store::builder(&device).stable_budget(LEN as u64).ring_size(4 << 20);
+    let store = builder.spill_dir(dir.path()).build()?;
     let (stream, buffer) = (device.stream()?, store.build_buffer(LEN).stable().build()?);
     stream.write(&mut buffer.write(&stream)?, &pattern(LEN, 1))?;
     let (spec, address) = (TensorSpec::new(DType::U8, &[LEN])?, buffer.stable_ptr());
