@@ -92,6 +92,16 @@ pub enum Error {
     #[error("the communicator was aborted; make a new one")]
     Aborted,
 
+    /// A coded block contradicts itself, or the length that it should have.
+    #[error("a coded block is damaged; check the memory or the disk that held it")]
+    Damaged,
+
+    /// Bytes were written to between their survey and their encoding.
+    #[error(
+        "the bytes changed while they were being encoded; let the work that writes them end first"
+    )]
+    Changed,
+
     /// The thread that ran the work panicked.
     #[error("the work was interrupted by a panic")]
     Panicked,

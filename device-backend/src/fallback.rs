@@ -23,6 +23,8 @@ pub enum FallbackKind {
     SmallRing,
     /// The device has no kernel for small copies, so each is queued on its own.
     CopyLoop,
+    /// The device has no kernels for the lossless code that work, so copies stay plain.
+    Uncoded,
     /// The caller's eviction policy panicked, so the default one ranks in its place.
     DefaultPolicy,
     /// inotify was refused, so a rename or a `chmod` of an open checkpoint counts as a write to it.
@@ -68,6 +70,7 @@ impl fmt::Display for Fallback {
             FallbackKind::Ring => "moving between file and device through the host",
             FallbackKind::SmallRing => "less file I/O is in flight",
             FallbackKind::CopyLoop => "copying small buffers one by one",
+            FallbackKind::Uncoded => "keeping copies plain",
             FallbackKind::DefaultPolicy => "evicting by the default policy",
             FallbackKind::Unwatched => "taking any change of a file's status for a write",
             FallbackKind::Staging => "staging instead of reading the peers' memory",

@@ -47,6 +47,7 @@
 compile_error!("memlane supports 64-bit Linux only");
 
 mod backends;
+pub mod codec;
 mod collective;
 mod contract;
 mod device;

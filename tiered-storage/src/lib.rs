@@ -77,6 +77,7 @@ mod worker;
 pub use api::{
     buffer::{Buffer, BufferId, PinGuard},
     builder::StoreBuilder,
+    coding::Coding,
     lease::{
         HostReadLease, HostWriteLease, LeaseSet, Member, ReadLease, WriteLease, WriteLeaseSet,
     },

@@ -10,7 +10,7 @@ use std::{
 use device_backend::{Device, process::Birth};
 
 use crate::{
-    Error, Policy, Result, Store, Tier,
+    Coding, Error, Policy, Result, Store, Tier,
     file::{Disk, DiskConfig},
     policy::{Guarded, ReuseDistance},
     runtime::{Runtime, SystemClock, pin_slab},
@@ -38,6 +38,7 @@ pub struct StoreBuilder {
     policies: [Option<MakePolicy>; 3],
     look_ahead: Option<u64>,
     lease_timeout: Duration,
+    coding: Coding,
     disk: DiskConfig,
 }
 
@@ -52,6 +53,7 @@ impl StoreBuilder {
             policies: Default::default(),
             look_ahead: None,
             lease_timeout: Duration::from_secs(10),
+            coding: Coding::default(),
             disk: DiskConfig::default(),
         }
     }
@@ -103,6 +105,13 @@ impl StoreBuilder {
     /// whole blocks, usually of 4 KiB.
     pub fn spill_dir_with_quota(mut self, path: impl Into<PathBuf>, bytes: u64) -> Self {
         self.disk.spill_dirs.push((path.into(), bytes));
+        self
+    }
+
+    /// Whether copies on the host and in spill files are kept in a lossless code. The default is
+    /// [`Coding::Auto`].
+    pub fn coding(mut self, coding: Coding) -> Self {
+        self.coding = coding;
         self
     }
 
@@ -245,6 +254,7 @@ impl fmt::Debug for StoreBuilder {
             .field("device_budget", &self.device_budget)
             .field("stable_budget", &self.stable_budget)
             .field("host_budget", &self.host_budget)
+            .field("coding", &self.coding)
             .field("disk", &self.disk)
             .finish_non_exhaustive()
     }

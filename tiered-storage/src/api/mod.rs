@@ -2,6 +2,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod builder;
+pub(crate) mod coding;
 pub(crate) mod lease;
 pub(crate) mod lent;
 pub(crate) mod plan;

@@ -10,6 +10,7 @@ pub struct Stats {
     pub(crate) tiers: [Usage; 3],
     /// By source, then destination.
     pub(crate) moved: [[u64; 3]; 3],
+    pub(crate) moved_stored: [[u64; 3]; 3],
     pub(crate) hits: u64,
     pub(crate) misses: u64,
     pub(crate) stalls: u64,
@@ -23,6 +24,8 @@ pub struct Stats {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Usage {
     pub(crate) used: u64,
+    /// How much more its copies would take if they were plain.
+    pub(crate) saved: u64,
     pub(crate) peak: u64,
     pub(crate) budget: u64,
 }
@@ -32,6 +35,7 @@ impl Stats {
         Self {
             tiers: Default::default(),
             moved: [[0; 3]; 3],
+            moved_stored: [[0; 3]; 3],
             hits: 0,
             misses: 0,
             stalls: 0,
@@ -43,9 +47,15 @@ impl Stats {
         }
     }
 
-    /// The bytes that buffers take up in a tier. The caller's own files and memory don't count.
+    /// The bytes that buffers take up in a tier, as they are stored. The caller's own files and
+    /// memory don't count.
     pub fn used(&self, tier: Tier) -> u64 {
         self.tiers[tier as usize].used
+    }
+
+    /// What [`used`](Self::used) would be if no copy were [coded](crate::Coding).
+    pub fn plain(&self, tier: Tier) -> u64 {
+        self.used(tier) + self.tiers[tier as usize].saved
     }
 
     /// The most that [`used`](Self::used) has been.
@@ -58,10 +68,15 @@ impl Stats {
         self.tiers[tier as usize].budget
     }
 
-    /// The bytes that finished moves have carried along one route. A load to the device that
+    /// The plain bytes that finished moves have carried along one route. A load to the device that
     /// leaves a copy on the host counts towards both, and the caller's spans count as the device.
     pub fn moved(&self, from: Tier, to: Tier) -> u64 {
         self.moved[from as usize][to as usize]
+    }
+
+    /// The bytes that really crossed that route, which are fewer where copies are coded.
+    pub fn moved_stored(&self, from: Tier, to: Tier) -> u64 {
+        self.moved_stored[from as usize][to as usize]
     }
 
     /// How many buffers were in the right tier when a lease was asked for, or in memory when a

@@ -6,7 +6,6 @@ use device_backend::{Device, Stream};
 
 use crate::{
     Buffer, Error, LeaseSet, Pending, Result, Stats, StoreBuilder, Tier, WriteLeaseSet,
-    api::stats::Usage,
     file::FileCopy,
     runtime::{Runtime, reply_with},
     scheduler::{Origin, Scheduler, Via},
@@ -173,8 +172,9 @@ impl Store {
             return Stats::new();
         };
         let disk = &self.0.disk;
-        stats.tiers[Tier::File as usize] =
-            Usage { used: disk.spilled_bytes(), peak: disk.spilled_peak(), budget: disk.quota() };
+        let usage = &mut stats.tiers[Tier::File as usize];
+        (usage.used, usage.peak) = (disk.spilled_bytes(), disk.spilled_peak());
+        usage.budget = disk.quota();
         stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats

@@ -1,0 +1,38 @@
+//! When a store codes its copies.
+
+use std::str::FromStr;
+
+use crate::Error;
+
+/// Whether copies on the host and in spill files are kept in a
+/// [lossless code](device_backend::codec), in which bf16 weights take about 0.68 of their size.
+///
+/// Coded bytes cross the link and the disk, so they arrive sooner, and a budget holds more of them.
+/// A lease always sees plain bytes, and a saved checkpoint is always plain.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Coding {
+    /// Where it pays: for buffers of 128 KiB and more that shrink by a tenth. Those that are
+    /// gathered, scattered or leased on the host again and again stay plain.
+    #[default]
+    Auto,
+    /// For every buffer that shrinks at all.
+    Always,
+    /// For none.
+    Never,
+}
+
+impl FromStr for Coding {
+    type Err = Error;
+
+    /// Takes `auto`, `always` or `never`.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err(Error::Invalid(format!(
+                "`coding` is \"auto\", \"always\" or \"never\", and not {text:?}"
+            ))),
+        }
+    }
+}
