@@ -58,6 +58,7 @@
 mod api;
 mod checkpoint;
 mod copy;
+mod cores;
 mod error;
 mod fallback;
 mod file;

@@ -6,7 +6,7 @@
 
 use std::{collections::HashSet, io, ptr, slice, sync::Arc};
 
-use device_backend::{Address, SpanCopy, Stream};
+use device_backend::{Address, SpanCopy, Stream, codec::Queued};
 
 use super::{
     CHUNK, Done, Memory, TargetFile,
@@ -37,6 +37,8 @@ pub(super) struct Flight {
     ptr: *mut u8,
     /// `None` for a chunk that is moved in place.
     slot: Option<Slot>,
+    /// What producers have put on the stream for it.
+    queued: Vec<Queued<()>>,
 }
 
 // SAFETY: the pointer leads into the flight's own slot, or into a piece that no other flight has.
@@ -124,7 +126,7 @@ impl Job {
             Kind::Write { .. } => true,
         };
         if needs_host
-            || self.items.iter().any(IndexedMemory::has_host)
+            || self.items.iter().any(|item| item.has_host() || item.producer().is_some())
             || self.files.iter().any(|file| file.for_device().is_none())
         {
             return None;
@@ -176,7 +178,8 @@ impl Job {
             Some(host) if chunk.in_place => (host, None),
             _ => ring.take(warm).map(|slot| (slot.ptr(), Some(slot)))?,
         };
-        let flight = Flight { job: id, len: chunk.len, chunk: self.begun, ptr, slot };
+        let flight =
+            Flight { job: id, len: chunk.len, chunk: self.begun, ptr, slot, queued: Vec::new() };
         self.begun += 1;
         self.in_flight += 1;
         Some(flight)
@@ -212,7 +215,7 @@ impl Job {
     /// Queues the chunk's copies to the device for a load, or from it for a spill. Returns whether
     /// it has any. If so, even after a failure, the flight must be kept until the stream passes.
     #[must_use]
-    pub(super) fn queue_copies(&mut self, flight: &Flight, stream: &Stream) -> bool {
+    pub(super) fn queue_copies(&mut self, flight: &mut Flight, stream: &Stream) -> bool {
         let direction = self.direction();
         let mut spans = Vec::new();
         for piece in &self.chunks[flight.chunk].pieces {
@@ -221,6 +224,11 @@ impl Job {
                 continue;
             }
             let mut host = flight.ptr.wrapping_add(piece.in_chunk);
+            if let Some(producer) = item.producer().filter(|it| it.is_on_device()) {
+                let part = piece.in_item..piece.in_item + piece.len;
+                // SAFETY: see the module's comment; such a piece always lies in a slot.
+                flight.queued.push(unsafe { producer.queue(stream, part, host) });
+            }
             for (device, len) in item.on_device(piece.in_item, piece.len) {
                 let (dst, src) = match direction {
                     Direction::Read => (Address::Device(device), Address::Host(host)),
@@ -241,7 +249,14 @@ impl Job {
         if let Err(error) = queued {
             self.fail(error.into());
         }
-        !spans.is_empty()
+        !spans.is_empty() || !flight.queued.is_empty()
+    }
+
+    /// The stream has passed the chunk's copies.
+    pub(super) fn check_queued(&mut self, flight: &mut Flight) {
+        for error in flight.queued.drain(..).filter_map(|it| it.outcome().err()) {
+            self.fail(error.into());
+        }
     }
 
     /// Verifies a chunk that was read, and copies it to the items that are in host memory.
@@ -276,6 +291,15 @@ impl Job {
             let bytes = unsafe {
                 let start = flight.ptr.add(piece.in_chunk);
                 if flight.slot.is_some() {
+                    let producer = self.items[piece.item].producer();
+                    if let Some(producer) = producer.filter(|it| !it.is_on_device())
+                        && let Err(error) = producer.write(
+                            piece.in_item..piece.in_item + piece.len,
+                            slice::from_raw_parts_mut(start, piece.len),
+                        )
+                    {
+                        self.error.get_or_insert(error);
+                    }
                     let mut to = start;
                     for (host, len) in self.items[piece.item].on_host(piece.in_item, piece.len) {
                         ptr::copy_nonoverlapping(host, to, len);
@@ -326,6 +350,9 @@ fn total_len(items: &[IndexedMemory]) -> u64 {
 }
 
 fn check_item(copy: &FileCopy, memory: &IndexedMemory) -> Result<()> {
+    if memory.producer().is_some() {
+        return Err(Error::Invalid("can't load into bytes that are made on demand".into()));
+    }
     let (from, to) = (copy.len(), memory.len());
     if from != to {
         return Err(Error::Invalid(format!("can't copy {from} bytes into {to} bytes")));

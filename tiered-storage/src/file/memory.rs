@@ -1,8 +1,34 @@
 //! The memory side of what is loaded or spilled.
 
-use std::sync::Arc;
+use std::{fmt::Debug, ops::Range, sync::Arc};
 
-use device_backend::DevicePtr;
+use device_backend::{DevicePtr, Stream, codec::Queued};
+
+use crate::Result;
+
+/// Bytes that are made when they are wanted, a chunk's worth at a time, in any order.
+pub(crate) trait Producer: Send + Sync + Debug {
+    fn len(&self) -> usize;
+
+    /// Whether its bytes come from [`queue`](Self::queue), and not from [`write`](Self::write).
+    fn is_on_device(&self) -> bool;
+
+    /// Queues `part` into pinned memory. In a spill, `out` and the part's start are multiples of
+    /// 16, and so is its end unless that is the end of all.
+    ///
+    /// # Safety
+    ///
+    /// `out` must be the host's address of pinned memory for the part. It, the result, and whatever
+    /// the bytes are made from must be kept until the stream has passed.
+    unsafe fn queue(&self, stream: &Stream, part: Range<usize>, out: *mut u8) -> Queued<()>;
+
+    /// Writes any part, on this thread. Several threads may each write one at once.
+    ///
+    /// # Safety
+    ///
+    /// Whatever the bytes are made from must be valid, and written by nothing.
+    unsafe fn write(&self, part: Range<usize>, out: &mut [u8]) -> Result<()>;
+}
 
 /// The memory side of an item. Host memory may have any alignment, and needn't be pinned.
 #[derive(Debug, Clone)]
@@ -28,6 +54,8 @@ pub(crate) enum Memory {
         host: Arc<[(*mut u8, usize)]>,
         device: Option<DevicePtr>,
     },
+    /// For spills and writes: the bytes are made straight into the ring.
+    Produced(Arc<dyn Producer>),
 }
 
 // SAFETY: these are only addresses. Whoever passes one to `load` or `spill` vouches for it.
@@ -39,6 +67,7 @@ impl Memory {
             Self::Device { len, .. } | Self::Host { len, .. } | Self::Both { len, .. } => *len,
             Self::Spans(spans) => spans.iter().map(|it| it.1).fold(0, usize::saturating_add),
             Self::Pieces { host, .. } => host.iter().map(|it| it.1).fold(0, usize::saturating_add),
+            Self::Produced(producer) => producer.len(),
         }
     }
 }
@@ -55,7 +84,7 @@ impl IndexedMemory {
         let ends = match &memory {
             Memory::Spans(spans) => ends(spans),
             Memory::Pieces { host, .. } => ends(host),
-            Memory::Device { .. } | Memory::Host { .. } | Memory::Both { .. } => Box::default(),
+            _ => Box::default(),
         };
         Self { memory, ends }
     }
@@ -65,7 +94,14 @@ impl IndexedMemory {
     }
 
     pub(super) fn has_host(&self) -> bool {
-        !matches!(self.memory, Memory::Device { .. } | Memory::Spans(_))
+        !matches!(self.memory, Memory::Device { .. } | Memory::Spans(_) | Memory::Produced(_))
+    }
+
+    pub(super) fn producer(&self) -> Option<&dyn Producer> {
+        match &self.memory {
+            Memory::Produced(producer) => Some(&**producer),
+            _ => None,
+        }
     }
 
     /// The address of `len` bytes from byte `at` on, if they are contiguous in host memory.
@@ -81,7 +117,7 @@ impl IndexedMemory {
         let (whole, pieces) = match &self.memory {
             Memory::Host { ptr, .. } | Memory::Both { host: ptr, .. } => (Some(*ptr), &[][..]),
             Memory::Pieces { host, .. } => (None, &host[..]),
-            Memory::Device { .. } | Memory::Spans(_) => (None, &[][..]),
+            Memory::Device { .. } | Memory::Spans(_) | Memory::Produced(_) => (None, &[][..]),
         };
         self.cut(whole, pieces, at, len).map(|(ptr, skip, len)| (ptr.wrapping_add(skip), len))
     }
@@ -95,7 +131,7 @@ impl IndexedMemory {
         let (whole, spans) = match &self.memory {
             Memory::Device { ptr, .. } | Memory::Both { device: ptr, .. } => (Some(*ptr), &[][..]),
             Memory::Pieces { device, .. } => (*device, &[][..]),
-            Memory::Host { .. } => (None, &[][..]),
+            Memory::Host { .. } | Memory::Produced(_) => (None, &[][..]),
             Memory::Spans(spans) => (None, &spans[..]),
         };
         self.cut(whole, spans, at, len).map(|(ptr, skip, len)| (ptr.add(skip), len))

@@ -42,8 +42,14 @@ use device_backend::Device;
 
 pub use self::probe::{DiskReport, probe};
 pub(crate) use self::{
-    changes::Baseline, direct::DirectSwitch, file_copy::FileCopy, memory::Memory,
-    source_file::SourceFile, sums::pieces, target_file::TargetFile, urgency::Urgency,
+    changes::Baseline,
+    direct::DirectSwitch,
+    file_copy::FileCopy,
+    memory::{Memory, Producer},
+    source_file::SourceFile,
+    sums::pieces,
+    target_file::TargetFile,
+    urgency::Urgency,
 };
 use self::{
     direct::Workers,
@@ -54,7 +60,7 @@ use self::{
     ring::Ring,
     spill::Spill,
 };
-use crate::{Error, Result, fallback::Fallbacks};
+use crate::{Error, Result, cores::Cores, fallback::Fallbacks};
 
 /// The longest I/O, the size of a ring slot, and the most bytes under one checksum.
 pub(crate) const CHUNK: usize = 1 << 20;
@@ -106,6 +112,7 @@ impl Default for DiskConfig {
 pub(crate) struct Disk {
     mailbox: Arc<Mailbox<Message>>,
     spill: Arc<Spill>,
+    pub(crate) cores: Arc<Cores>,
     pub(crate) direct: Arc<DirectSwitch>,
     pub(crate) fallbacks: Arc<Fallbacks>,
     ring_bytes: usize,
@@ -151,7 +158,8 @@ impl Disk {
             .name("memlane-disk".into())
             .spawn(|| reactor.run())
             .map_err(failed)?;
-        Ok(Self { mailbox, spill, direct, fallbacks, ring_bytes, direct_io })
+        let cores = Arc::new(Cores::new());
+        Ok(Self { mailbox, spill, cores, direct, fallbacks, ring_bytes, direct_io })
     }
 
     pub(crate) fn can_spill(&self) -> bool {

@@ -193,11 +193,12 @@ impl Reactor {
             }
             Message::Direct(id, urgency, false) => self.waiting.push(id, urgency),
             Message::Copied(flights, result) => {
-                for flight in flights {
+                for mut flight in flights {
                     let job = job_of(&mut self.jobs, &flight);
                     if let Err(error) = &result {
                         job.fail(error.clone().into());
                     }
+                    job.check_queued(&mut flight);
                     match job.direction() {
                         Direction::Read => self.end(flight),
                         Direction::Write => self.ready.push_back(flight),
@@ -286,13 +287,13 @@ impl Reactor {
             if self.disk_bytes >= depth.bytes() {
                 break;
             }
-            let Some(flight) = job.begin(id, &mut self.ring, depth.fits_cache()) else { break };
+            let Some(mut flight) = job.begin(id, &mut self.ring, depth.fits_cache()) else { break };
             (self.disk_bound, self.disk_bytes) =
                 (self.disk_bound + 1, self.disk_bytes + flight.len);
             if job.direction() == Direction::Read {
                 let op = job.op(flight);
                 self.submit(op);
-            } else if job.queue_copies(&flight, &self.down.stream) {
+            } else if job.queue_copies(&mut flight, &self.down.stream) {
                 self.down.add(flight, &self.mailbox);
             } else {
                 self.ready.push_back(flight);
@@ -340,13 +341,13 @@ impl Reactor {
 
     /// Sends one chunk on its second hop. A shallow disk queue would run dry during several.
     fn serve_ready(&mut self) {
-        let Some(flight) = self.ready.pop_front() else { return };
+        let Some(mut flight) = self.ready.pop_front() else { return };
         let job = job_of(&mut self.jobs, &flight);
         let direction = job.direction();
         match direction {
             Direction::Read => {
                 job.unpack(&flight);
-                if !job.has_failed() && job.queue_copies(&flight, &self.up.stream) {
+                if !job.has_failed() && job.queue_copies(&mut flight, &self.up.stream) {
                     self.up.add(flight, &self.mailbox);
                 } else {
                     self.end(flight);
