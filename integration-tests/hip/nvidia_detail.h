@@ -34,6 +34,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #define hipDeviceEnablePeerAccess mappedDeviceEnablePeerAccess
 #define hipDeviceGetAttribute mappedDeviceGetAttribute
 #define hipDeviceGetName mappedDeviceGetName
+#define hipDeviceGetStreamPriorityRange mappedDeviceGetStreamPriorityRange
 #define hipDevicePrimaryCtxGetState mappedDevicePrimaryCtxGetState
 #define hipDeviceSynchronize mappedDeviceSynchronize
 #define hipEventCreateWithFlags mappedEventCreateWithFlags
@@ -71,6 +72,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #define hipSetDevice mappedSetDevice
 #define hipStreamAddCallback mappedStreamAddCallback
 #define hipStreamCreateWithFlags mappedStreamCreateWithFlags
+#define hipStreamCreateWithPriority mappedStreamCreateWithPriority
 #define hipStreamDestroy mappedStreamDestroy
 #define hipStreamQuery mappedStreamQuery
 #define hipStreamSynchronize mappedStreamSynchronize
@@ -83,6 +85,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #undef hipDeviceEnablePeerAccess
 #undef hipDeviceGetAttribute
 #undef hipDeviceGetName
+#undef hipDeviceGetStreamPriorityRange
 #undef hipDevicePrimaryCtxGetState
 #undef hipDeviceSynchronize
 #undef hipEventCreateWithFlags
@@ -120,6 +123,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #undef hipSetDevice
 #undef hipStreamAddCallback
 #undef hipStreamCreateWithFlags
+#undef hipStreamCreateWithPriority
 #undef hipStreamDestroy
 #undef hipStreamQuery
 #undef hipStreamSynchronize

@@ -138,6 +138,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Makes a stream that is ordered against no other.
     fn create_stream(&self) -> Result<RawStream>;
 
+    /// As [`create_stream`](Self::create_stream), with the greatest priority that the device has.
+    fn create_priority_stream(&self) -> Result<RawStream> {
+        self.create_stream()
+    }
+
     /// Checks that a live stream of the caller's can be used from any thread, on this device.
     unsafe fn accept_stream(&self, stream: RawStream) -> Result<()>;
 

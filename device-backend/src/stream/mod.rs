@@ -56,6 +56,14 @@ impl Device {
         Ok(Stream::new(self, self.backend().create_stream()?, None, completions))
     }
 
+    /// As [`stream`](Self::stream), but its kernels are scheduled ahead of ordinary streams': their
+    /// blocks get the device's cores first, as running blocks end. Copies gain nothing. On a backend
+    /// without priorities it is an ordinary stream.
+    pub fn priority_stream(&self) -> Result<Stream> {
+        let completions = Completions::start()?;
+        Ok(Stream::new(self, self.backend().create_priority_stream()?, None, completions))
+    }
+
     /// Uses a stream that other code made. It is never destroyed here: `owner` is dropped when we
     /// are done with it.
     ///

@@ -87,6 +87,11 @@ unsafe impl Backend for Faulty {
         self.inner().create_stream()
     }
 
+    fn create_priority_stream(&self) -> Result<RawStream> {
+        self.faults.attempt(Call::CreateStream)?;
+        self.inner().create_priority_stream()
+    }
+
     unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
         unsafe { self.inner().accept_stream(stream) }
     }

@@ -198,6 +198,21 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *result, unsigned flags) {
     ANSWER_WITH_STREAMS(create_stream(result, flags));
 }
 
+// Priorities change nothing here. Ours must be the greatest, which is the lowest number.
+hipError_t hipStreamCreateWithPriority(hipStream_t *result, unsigned flags, int priority) {
+    ANSWER_WITH_STREAMS(priority == -1 ? create_stream(result, flags) : hipErrorInvalidValue);
+}
+
+static hipError_t get_priorities(int *least, int *greatest) {
+    if (least) *least = 1;
+    if (greatest) *greatest = -1;
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    ANSWER(get_priorities(least, greatest));
+}
+
 static hipError_t destroy_stream(hipStream_t handle) {
     Stream *stream = find(handle);
     if (!stream || stream != handle) return hipErrorInvalidHandle;

@@ -8,7 +8,7 @@ mod driver;
 #[cfg(feature = "cudarc-0_19")]
 mod interop;
 mod ipc;
-mod kernels;
+mod launcher;
 mod virtual_memory;
 
 use std::{
@@ -30,7 +30,7 @@ use crate::{
     backend::{
         AllWork, Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory,
     },
-    backends::vendor::{ByHandle, Handles, checked, nccl::Nccl, outlast_exit},
+    backends::vendor::{ByHandle, Handles, checked, kernels::Loaded, nccl::Nccl, outlast_exit},
     process::limits,
     sync,
 };
@@ -42,7 +42,7 @@ const PER_THREAD_STREAM: RawStream = RawStream(2);
 pub(crate) struct Cuda {
     context: Arc<Context>,
     mapper: Option<virtual_memory::CudaMapper>,
-    kernels: Option<kernels::Loaded>,
+    kernels: Option<Loaded>,
     ipc: ByHandle<Context>,
     nccl: Nccl<Arc<Context>>,
 }
@@ -58,7 +58,7 @@ fn cu_event(event: RawEvent) -> CUevent {
 impl Cuda {
     pub(crate) fn new(ordinal: usize) -> Result<Self> {
         let context = Arc::new(Context::open(ordinal)?);
-        let kernels = kernels::Loaded::new(&context)
+        let kernels = launcher::load_kernels(&context)
             .inspect_err(|error| tracing::warn!(%error, "small spans will be copied one by one"));
         Ok(Self {
             mapper: virtual_memory::CudaMapper::new(&context),
@@ -127,6 +127,16 @@ unsafe impl Backend for Cuda {
     fn create_stream(&self) -> Result<RawStream> {
         let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         self.context.enter(|d| unsafe { checked!(d, cuStreamCreate(&raw mut stream, flags)) })?;
+        Ok(RawStream(stream.expose_provenance()))
+    }
+
+    fn create_priority_stream(&self) -> Result<RawStream> {
+        let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let (mut least, mut greatest) = (0, 0);
+        self.context.enter(|d| unsafe {
+            checked!(d, cuCtxGetStreamPriorityRange(&raw mut least, &raw mut greatest))?;
+            checked!(d, cuStreamCreateWithPriority(&raw mut stream, flags, greatest))
+        })?;
         Ok(RawStream(stream.expose_provenance()))
     }
 

@@ -143,6 +143,19 @@ unsafe impl Backend for Rocm {
         Ok(RawStream(stream.expose_provenance()))
     }
 
+    fn create_priority_stream(&self) -> Result<RawStream> {
+        let (mut stream, mut least, mut greatest) = (ptr::null_mut(), 0, 0);
+        self.gpu.enter(|hip| unsafe {
+            let _ = self.destroy_idle_streams(hip);
+            checked!(hip, hipDeviceGetStreamPriorityRange(&raw mut least, &raw mut greatest))?;
+            checked!(
+                hip,
+                hipStreamCreateWithPriority(&raw mut stream, hipStreamNonBlocking, greatest)
+            )
+        })?;
+        Ok(RawStream(stream.expose_provenance()))
+    }
+
     unsafe fn accept_stream(&self, stream: RawStream) -> Result<()> {
         if stream == PER_THREAD_STREAM {
             return Err(Error::per_thread_stream());

@@ -65,6 +65,8 @@ functions!(Runtime {
     hipHostUnregister(*mut c_void);
     hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint);
     hipStreamCreateWithFlags(*mut hipStream_t, c_uint);
+    hipStreamCreateWithPriority(*mut hipStream_t, c_uint, c_int);
+    hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int);
     hipGetStreamDeviceId(hipStream_t) -> c_int;
     hipStreamDestroy(hipStream_t);
     hipStreamQuery(hipStream_t);

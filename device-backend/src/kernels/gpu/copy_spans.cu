@@ -2,7 +2,7 @@
 //
 // The table travels in the kernel's parameters, so a launch needs no memory that outlives the call.
 // Block (x, y) copies tile y of span x. The constants and the table have twins in
-// `backends/cuda/kernels/mod.rs`.
+// `backends/vendor/kernels/copy_spans.rs`.
 
 constexpr unsigned SPANS = 200;
 constexpr unsigned THREADS = 256;

@@ -2,7 +2,7 @@
 //
 // The bits must be those that `Op` describes. So float arithmetic uses the `_rn` intrinsics, which
 // are never fused or approximated. The constants and the table have twins in
-// `backends/cuda/kernels/reduce.rs`.
+// `backends/vendor/kernels/reduce.rs`.
 
 constexpr unsigned SOURCES = 256;
 constexpr unsigned THREADS = 256;

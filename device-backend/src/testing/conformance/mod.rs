@@ -42,6 +42,7 @@ macro_rules! conformance_tests {
             too_much_memory_is_a_typed_error
             work_is_asynchronous_and_in_order
             an_event_orders_another_stream
+            a_priority_stream_keeps_its_order
             a_reused_event_keeps_its_earlier_waits
             a_transfer_outlives_its_handle_and_its_stream
             a_refused_transfer_hands_its_buffers_back
@@ -102,6 +103,23 @@ pub fn every_size_round_trips(device: &Device) -> Result<()> {
         host.fill(0);
         assert!(*stream.download(second, host).wait()?.1 == bytes, "{len} bytes");
     }
+    Ok(())
+}
+
+/// A priority stream doesn't wait for an ordinary one, until it is told to.
+pub fn a_priority_stream_keeps_its_order(device: &Device) -> Result<()> {
+    let (ordinary, urgent, bytes) = (device.stream()?, device.priority_stream()?, pattern(999, 1));
+    let (memory, mut host) = (filled(&urgent, &bytes)?, device.pinned(bytes.len())?);
+    let gate = Gate::hold(&ordinary)?;
+    // SAFETY: the memory outlives the waits below, and the copy after this one waits for it.
+    unsafe { ordinary.fill_raw(memory.ptr(), 7, 99) }?;
+    urgent.synchronize()?;
+    urgent.wait_event(&ordinary.record())?;
+    let download = urgent.download(memory, host);
+    thread::sleep(HEAD_START);
+    gate.open();
+    (_, host) = download.wait()?;
+    assert!(host[..99] == [7; 99] && host[99..] == bytes[99..]);
     Ok(())
 }
 
