@@ -13,6 +13,8 @@ mod faulty;
 pub mod fuzz;
 mod gate;
 mod tmpfs;
+#[doc(hidden)]
+pub mod weights;
 
 use std::{io::Write, process::Command};
 
