@@ -87,6 +87,7 @@ pub use memory::{
     device_memory::DeviceMemory,
     ipc::{Exported, Imported, IpcHandle},
     pinned::{PinnedMemory, Registered, Registration},
+    pinner::{Pinner, Pinning},
     reclaim::{drop_later, freeing_later},
     reservation::Reservation,
 };

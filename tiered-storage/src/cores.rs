@@ -8,7 +8,10 @@ use std::{
     thread,
 };
 
-use device_backend::process::{Birth, contain};
+use device_backend::{
+    Device,
+    process::{Birth, contain},
+};
 
 use crate::lock;
 
@@ -26,6 +29,8 @@ struct Shared {
     state: Mutex<State>,
     called: Condvar,
     most: usize,
+    /// The threads run on its NUMA node.
+    near: Device,
     birth: Birth,
 }
 
@@ -43,13 +48,13 @@ struct State {
 
 impl Cores {
     /// Up to one thread for each core that the process may use.
-    pub(crate) fn new() -> Self {
-        Self::with_count(thread::available_parallelism().map_or(1, NonZero::get).min(MOST))
+    pub(crate) fn new(near: &Device) -> Self {
+        Self::on(near, thread::available_parallelism().map_or(1, NonZero::get).min(MOST))
     }
 
-    pub(crate) fn with_count(most: usize) -> Self {
-        let (state, called) = (Mutex::default(), Condvar::new());
-        Self(Arc::new(Shared { state, called, most, birth: Birth::now() }))
+    fn on(near: &Device, most: usize) -> Self {
+        let (state, called, near) = (Mutex::default(), Condvar::new(), near.clone());
+        Self(Arc::new(Shared { state, called, most, near, birth: Birth::now() }))
     }
 
     /// How many tasks can run at once.
@@ -115,6 +120,7 @@ impl State {
 
 impl Shared {
     fn work(&self) {
+        self.near.keep_thread_near();
         let mut state = lock(&self.state);
         loop {
             if let Some(task) = state.next() {
@@ -151,6 +157,10 @@ impl fmt::Debug for Cores {
 
 #[cfg(test)]
 impl Cores {
+    pub(crate) fn with_count(most: usize) -> Self {
+        Self::on(&Device::host(), most)
+    }
+
     /// How many threads there are, and how many of them are awake.
     pub(crate) fn threads(&self) -> (usize, usize) {
         let state = lock(&self.0.state);

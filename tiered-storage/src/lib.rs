@@ -63,6 +63,7 @@ mod error;
 mod fallback;
 mod file;
 mod home;
+mod pinning;
 mod policy;
 mod region;
 mod runtime;

@@ -7,16 +7,14 @@ use std::{
 };
 
 use device_backend::{
-    Completer, Device, Stream, in_host_function,
+    Completer, Device, Pinner, Stream, in_host_function,
     process::{Birth, contain},
 };
 
 use crate::{
     Buffer, BufferId, Error, Pending, Result,
-    copy::address_of,
     file::Disk,
     scheduler::{Batch, Clock, Command, Effect, Grant, Mover, Reply, Scheduler, Via},
-    space::slabs::Memory,
     state::Goal,
     transfer::run::Streams,
     worker::Worker,
@@ -31,7 +29,8 @@ pub(crate) struct Runtime {
     pub(crate) scheduler: Mutex<Scheduler>,
     pub(crate) worker: Worker,
     /// Pinning takes long, so it has a thread of its own if the host tier can grow.
-    pub(crate) pinner: Option<Worker>,
+    pub(crate) pin_thread: Option<Worker>,
+    pub(crate) pinner: Pinner,
     pub(crate) host_budget: u64,
     pub(crate) birth: Birth,
 }
@@ -53,18 +52,7 @@ impl Mover for Weak<Runtime> {
     }
 }
 
-/// Pins a slab for the host tier.
-pub(crate) fn pin_slab(device: &Device, len: u64) -> Result<Memory> {
-    let pinned = device.pinned(usize::try_from(len).unwrap_or(usize::MAX))?;
-    Ok(Memory { base: address_of(pinned.host_ptr()), owner: Box::new(pinned) })
-}
-
 impl Runtime {
-    /// The thread that pins and unpins, in the order in which it is asked to.
-    pub(crate) fn pinner(&self) -> &Worker {
-        self.pinner.as_ref().unwrap_or(&self.worker)
-    }
-
     /// Doesn't run the scheduler. A change that may give it work goes through
     /// [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
@@ -141,15 +129,8 @@ impl Runtime {
                     let this = self.clone();
                     self.worker.run(move || this.unmap_retired());
                 }
-                Effect::Pin(slab, len) => {
-                    let this = self.clone();
-                    self.pinner().run(move || {
-                        let pinned = contain(|| pin_slab(&this.device, len));
-                        let pinned = pinned.unwrap_or(Err(device_backend::Error::Panicked.into()));
-                        this.update(|scheduler| scheduler.slab_pinned(slab, pinned));
-                    });
-                }
-                Effect::Unpin(slabs) => self.pinner().run(move || drop(slabs)),
+                Effect::Pin(slabs) => self.pin(slabs),
+                Effect::Unpin(slabs) => self.pin_thread().run(move || drop(slabs)),
                 Effect::Drop(value) => drop(value),
             });
         }

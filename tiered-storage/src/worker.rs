@@ -8,6 +8,8 @@ use std::{
     time::Instant,
 };
 
+use device_backend::Device;
+
 use crate::Result;
 
 /// The thread ends when this is dropped, after the tasks that it has been given.
@@ -39,8 +41,15 @@ impl Worker {
 }
 
 impl Tasks {
-    pub(crate) fn start(self, name: &str, on_alarm: impl Fn() + Send + 'static) -> Result<()> {
+    pub(crate) fn start(
+        self,
+        name: &str,
+        near: &Device,
+        on_alarm: impl Fn() + Send + 'static,
+    ) -> Result<()> {
+        let near = near.clone();
         let body = move || {
+            near.keep_thread_near();
             let mut alarms = BinaryHeap::<Reverse<Instant>>::new();
             loop {
                 let now = Instant::now();

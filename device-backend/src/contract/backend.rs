@@ -119,6 +119,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         false
     }
 
+    /// Where the device is on the PCI bus, such as `0000:3b:00.0`. It tells the NUMA node.
+    fn pci_address(&self) -> Option<String> {
+        None
+    }
+
     /// The device's free and total memory.
     fn memory_info(&self) -> Result<MemoryInfo>;
 

@@ -1,11 +1,14 @@
 //! The handle to one device.
 
 mod all_work;
+pub(crate) mod numa;
 
 use std::{
     fmt,
     sync::{Arc, Mutex, MutexGuard},
 };
+
+use numa::Node;
 
 use crate::{
     Error, MemoryInfo, Result,
@@ -21,12 +24,18 @@ struct DeviceInner {
     backend: Box<dyn Backend>,
     /// Creating an event costs several times as much as recording one.
     spare_events: Mutex<Vec<RawEvent>>,
+    node: Option<Node>,
 }
 
 impl Device {
     /// Wraps a backend of your own.
     pub fn from_backend(backend: impl Backend) -> Self {
-        Self(Arc::new(DeviceInner { backend: Box::new(backend), spare_events: Mutex::default() }))
+        let node = backend.pci_address().and_then(|address| Node::of(&address));
+        Self::on_node(Box::new(backend), node)
+    }
+
+    pub(crate) fn on_node(backend: Box<dyn Backend>, node: Option<Node>) -> Self {
+        Self(Arc::new(DeviceInner { backend, spare_events: Mutex::default(), node }))
     }
 
     /// The backend's short name: `host`, `cuda`, `rocm`, or that of a backend of your own.
@@ -53,6 +62,10 @@ impl Device {
 
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0.backend
+    }
+
+    pub(crate) fn node(&self) -> Option<&Node> {
+        self.0.node.as_ref()
     }
 
     pub(crate) fn lacks(&self, ability: &'static str) -> Error {

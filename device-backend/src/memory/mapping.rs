@@ -2,14 +2,13 @@
 
 use std::{
     io,
-    num::NonZero,
     ptr::{self, NonNull},
-    thread,
 };
 
+use super::populate::commit;
 use crate::{
     Error, Result,
-    process::limits::{Commitment, out_of_memory, refused},
+    process::limits::{out_of_memory, refused},
 };
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -88,13 +87,17 @@ impl Mapping {
         self.base
     }
 
-    /// Faults every page in, and hides the mapping from forked children: sharing it with one would
-    /// move our pages away from under the device at our next write.
-    pub(crate) fn make_resident(&mut self) -> Result<()> {
+    pub(crate) fn range(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.base, self.len)
+    }
+
+    /// Sharing the mapping with a forked child would move our pages away from under the device at
+    /// our next write.
+    pub(crate) fn hide_from_children(&mut self) -> Result<()> {
         self.advise(0, self.len, libc::MADV_DONTFORK)
             .map_err(|error| Error::system("madvise", &error))?;
         self.only_in = Some(std::process::id());
-        self.commit()
+        Ok(())
     }
 
     /// Faults every page of a new mapping in.
@@ -122,68 +125,7 @@ impl Drop for Mapping {
     }
 }
 
-/// Gives a range its pages now, while a lack of them can still be an error.
-///
-/// # Safety
-///
-/// The range is page-aligned, writable and still zero, and nothing else uses it.
-pub(crate) unsafe fn commit(base: *mut u8, len: usize) -> Result<()> {
-    /// Below this, a thread costs more than it saves.
-    const LEAST_SHARE: usize = 128 << 20;
-    let (commitment, base) = (Commitment::new(len), base.expose_provenance());
-    let next_step = || {
-        commitment.next_step().map_err(|memory| Error::OutOfMemory {
-            kind: "host",
-            asked: len as u64,
-            free: Some(memory.free),
-        })
-    };
-    let work = || {
-        while let Some(step) = next_step()? {
-            // SAFETY: the step lies in the caller's range, and no other thread gets it.
-            unsafe { populate(ptr::with_exposed_provenance_mut(base + step.start), step.len()) }
-                .map_err(|error| refused("madvise", len, &error))?;
-        }
-        Ok(())
-    };
-    if len <= LEAST_SHARE {
-        return work();
-    }
-    let cores = thread::available_parallelism().map_or(1, NonZero::get).min(8);
-    thread::scope(|scope| {
-        // The others do the share of a thread that can't be started.
-        let helpers: Vec<_> = (1..cores.min(len.div_ceil(LEAST_SHARE)))
-            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
-            .collect();
-        work()?;
-        helpers.into_iter().try_for_each(|helper| helper.join().unwrap_or(Err(Error::Panicked)))
-    })
-}
-
-/// # Safety
-///
-/// As for [`commit`].
-unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
-    // SAFETY: this advice changes no contents.
-    while unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) } != 0 {
-        let error = io::Error::last_os_error();
-        match error.raw_os_error() {
-            Some(libc::EINTR) => {}
-            // Linux before 5.14
-            Some(libc::EINVAL) => {
-                for offset in (0..len).step_by(page_size()) {
-                    // SAFETY: the byte is in the caller's range, and is zero already.
-                    unsafe { start.add(offset).write_volatile(0) }
-                }
-                break;
-            }
-            _ => return Err(error),
-        }
-    }
-    Ok(())
-}
-
-fn page_size() -> usize {
+pub(super) fn page_size() -> usize {
     // SAFETY: `sysconf` has no precondition.
     usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096)
 }

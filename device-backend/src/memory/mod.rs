@@ -5,5 +5,7 @@ pub(crate) mod device_memory;
 pub(crate) mod ipc;
 pub(crate) mod mapping;
 pub(crate) mod pinned;
+pub(crate) mod pinner;
+pub(crate) mod populate;
 pub(crate) mod reclaim;
 pub(crate) mod reservation;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Device, DevicePtr, Failed, HostBuffer, HostBufferMut, Result,
+    Device, DevicePtr, Failed, HostBuffer, HostBufferMut, Pinner, Result,
     collective::flights,
     driver_lock::{self, Guard},
     memory::mapping::Mapping,
@@ -107,15 +107,15 @@ impl Device {
 
     /// Allocates zeroed, page-aligned, pinned host memory. Forked children don't inherit it.
     ///
+    /// It lies on the device's [NUMA node](Self::numa_node) while that has room, unless the thread
+    /// has a memory policy, as under `numactl`. A [`Pinner`] is quicker for several pieces.
+    ///
     /// # Errors
     ///
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the host, or this process's cgroup, has
     /// too little free, and [`Error::Driver`](crate::Error::Driver) if the driver can't pin it.
     pub fn pinned(&self, len: usize) -> Result<PinnedMemory> {
-        let mut mapping = Mapping::new(len.max(1))?;
-        mapping.make_resident()?;
-        let pin = Pin::new(self, mapping, |it| NonNull::slice_from_raw_parts(it.base(), len))?;
-        Ok(PinnedMemory(Registered(Some(pin))))
+        Pinner::new(self).start(len)?.finish()
     }
 }
 
@@ -212,6 +212,12 @@ impl Registration {
 pub struct PinnedMemory(Registered<Mapping>);
 
 impl PinnedMemory {
+    /// Pins the first `len` bytes of a mapping that has its pages.
+    pub(super) fn register(device: &Device, mapping: Mapping, len: usize) -> Result<Self> {
+        let pin = Pin::new(device, mapping, |it| NonNull::slice_from_raw_parts(it.base(), len))?;
+        Ok(Self(Registered(Some(pin))))
+    }
+
     /// The address at which the device's kernels see this memory.
     pub fn device_ptr(&self) -> DevicePtr {
         self.0.device_ptr()

@@ -97,7 +97,7 @@ impl Faults {
     fn wrap_parts(device: &Device, collectives: Option<Box<dyn Collectives>>) -> (Device, Self) {
         let faults = Self(Arc::default());
         let faulty = Faulty { inner: device.clone(), faults: faults.clone(), collectives };
-        (Device::from_backend(faulty), faults)
+        (Device::on_node(Box::new(faulty), device.node().cloned()), faults)
     }
 
     /// Fails one call of this kind, after letting `n` more through.

@@ -27,6 +27,8 @@ pub use gate::Gate;
 #[doc(hidden)]
 pub use tmpfs::with_own_tmpfs;
 
+use crate::{backends::host::Host, device::numa::Node};
+
 /// Set in a process that [`in_own_process`] has started.
 const MARK: &str = "MEMLANE_TEST_IN_OWN_PROCESS";
 
@@ -51,6 +53,13 @@ pub fn device_of_rank(rank: usize) -> crate::Result<crate::Device> {
         Err(crate::Error::NoSuchDevice { .. }) => crate::Device::auto(),
         opened => opened,
     }
+}
+
+/// The host, as if it were a GPU on that NUMA node. Even one of `cpus` is enough to keep threads to.
+#[doc(hidden)]
+pub fn host_on_node(id: usize, cpus: &[usize]) -> crate::Device {
+    let node = Node { id, cpus: cpus.iter().copied().collect(), least_cpus: 1 };
+    crate::Device::on_node(Box::new(Host), Some(node))
 }
 
 /// Bytes that look random, depend on `seed`, and are quick to make.

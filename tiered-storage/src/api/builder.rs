@@ -7,13 +7,14 @@ use std::{
     time::Duration,
 };
 
-use device_backend::{Device, process::Birth};
+use device_backend::{Device, Pinner, process::Birth};
 
 use crate::{
     Coding, Error, Policy, Result, Store, Tier,
     file::{Disk, DiskConfig},
+    pinning::pin_slab,
     policy::{Guarded, ReuseDistance},
-    runtime::{Runtime, SystemClock, pin_slab},
+    runtime::{Runtime, SystemClock},
     scheduler::{Scheduler, Settings, Spaces},
     space::{
         footprint,
@@ -87,7 +88,7 @@ impl StoreBuilder {
 
     /// How much of the host budget is pinned at build time, and kept. The default is none.
     ///
-    /// Pinning is ten times slower than a copy, so this spares the first moves their wait.
+    /// Pinning is slower than a copy, so this spares the first moves their wait.
     pub fn host_reserved(mut self, bytes: u64) -> Self {
         self.host_reserved = bytes;
         self
@@ -231,18 +232,29 @@ impl StoreBuilder {
             policy(Tier::Host, on_host),
         ];
         let ((worker, tasks), streams) = (Worker::new(), Streams::new(&device)?);
-        let (pinner, pins) = (reserved < on_host).then(Worker::new).unzip();
-        pins.map(|it| it.start("memlane-pin", || ())).transpose()?;
+        let pinner = Pinner::new(&device);
+        let (pin_thread, pins) = (reserved < on_host).then(Worker::new).unzip();
+        pins.map(|it| it.start("memlane-pin", &device, || ())).transpose()?;
         let runtime = Arc::new_cyclic(|weak: &Weak<Runtime>| {
             let (clock, mover) = (Box::new(SystemClock), Box::new(weak.clone()));
             let scheduler = Mutex::new(Scheduler::new(settings, spaces, policies, clock, mover));
             let (host_budget, birth) = (on_host, Birth::now());
-            Runtime { device, streams, disk, scheduler, worker, pinner, host_budget, birth }
+            Runtime {
+                device,
+                streams,
+                disk,
+                scheduler,
+                worker,
+                pin_thread,
+                pinner,
+                host_budget,
+                birth,
+            }
         });
 
         let weak = Arc::downgrade(&runtime);
         let expire = move || _ = weak.upgrade().map(|runtime| runtime.update(Scheduler::expire));
-        tasks.start("memlane-store", expire)?;
+        tasks.start("memlane-store", &runtime.device, expire)?;
         Ok(Store::new(runtime))
     }
 }

@@ -140,7 +140,7 @@ impl Store {
         }
         self.0.disk.trim();
         let ((pending, completer), slabs) = (Pending::channel(), self.0.update(Scheduler::trim));
-        self.0.pinner().run(move || {
+        self.0.pin_thread().run(move || {
             drop(slabs);
             completer.complete(Ok(()));
         });

@@ -143,7 +143,7 @@ impl Disk {
 
         let failed = |error| Error::io("start", "the file tier", error);
         let bell = Bell::new().map_err(failed)?;
-        let engine = wrap(engine::start(io_uring, &bell, &fallbacks).map_err(failed)?);
+        let engine = wrap(engine::start(io_uring, device, &bell, &fallbacks).map_err(failed)?);
         let mailbox = Arc::new(Mailbox::new(bell));
         let segments = Arc::clone(&mailbox);
         let ring =
@@ -154,11 +154,15 @@ impl Disk {
         let workers = Workers::start(&direct, report).map_err(failed)?;
         let reactor =
             Reactor::new(device, engine, ring, spill.clone(), workers, Arc::clone(&mailbox))?;
+        let near = device.clone();
         thread::Builder::new()
             .name("memlane-disk".into())
-            .spawn(|| reactor.run())
+            .spawn(move || {
+                near.keep_thread_near();
+                reactor.run();
+            })
             .map_err(failed)?;
-        let cores = Arc::new(Cores::new());
+        let cores = Arc::new(Cores::new(device));
         Ok(Self { mailbox, spill, cores, direct, fallbacks, ring_bytes, direct_io })
     }
 

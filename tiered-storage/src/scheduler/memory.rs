@@ -116,7 +116,9 @@ impl Scheduler {
         }
         // Like a move, each changes what there is room for when it ends.
         self.areas[AreaId::Host].moves += host.to_pin.len();
-        self.effects.extend(host.to_pin.drain(..).map(|(slab, len)| Effect::Pin(slab, len)));
+        if !host.to_pin.is_empty() {
+            self.effects.push(Effect::Pin(mem::take(&mut host.to_pin)));
+        }
     }
 
     /// The answer to [`Effect::Pin`]. After a refusal, the slab's buffers look for room again.

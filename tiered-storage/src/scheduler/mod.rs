@@ -114,8 +114,8 @@ pub(crate) enum Effect {
     ReplyUnmapped(Box<dyn Reply>, Result<Grant>),
     /// Unmap what [`Scheduler::take_retired`] gives.
     Unmap,
-    /// Pin this many bytes, and call [`Scheduler::slab_pinned`].
-    Pin(SlabId, u64),
+    /// Pin slabs of these lengths, and call [`Scheduler::slab_pinned`] for each.
+    Pin(Vec<(SlabId, u64)>),
     /// Pinned memory, whose drop waits for running kernels.
     Unpin(Vec<Box<dyn Send>>),
     /// Call [`Scheduler::expire`] at this time.

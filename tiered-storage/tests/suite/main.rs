@@ -18,6 +18,7 @@ mod mishaps;
 mod model;
 mod moves;
 mod overwritten;
+mod pinning;
 mod plans;
 mod policies;
 mod refusals;

@@ -6,7 +6,10 @@ use super::Host;
 use crate::{
     DevicePtr, Error, Result,
     contract::ability::VirtualMemory,
-    memory::mapping::{HUGE_PAGE, Mapping, commit},
+    memory::{
+        mapping::{HUGE_PAGE, Mapping},
+        populate::commit,
+    },
     process::limits::refused,
 };
 

@@ -25,7 +25,7 @@ const TAKERS: u64 = 64;
 /// A signal undoes the call that it interrupts, so a step is brief.
 const LONGEST_STEP: usize = 64 << 20;
 
-/// What small requests may take with no look of their own, and until which millisecond.
+/// What small requests and steps may take with no look of their own, and until which millisecond.
 static ALLOWANCE: AtomicUsize = AtomicUsize::new(0);
 static ALLOWED_UNTIL: AtomicU64 = AtomicU64::new(0);
 const ALLOWANCE_MILLIS: u64 = 20;
@@ -37,6 +37,7 @@ const ALLOWANCE_MILLIS: u64 = 20;
 #[derive(Debug)]
 pub struct Commitment {
     len: usize,
+    longest_step: usize,
     /// How much has been handed out as steps.
     begun: AtomicUsize,
     cgroup: OnceLock<Option<Cgroup>>,
@@ -45,7 +46,12 @@ pub struct Commitment {
 impl Commitment {
     /// For `len` bytes that have no pages yet.
     pub fn new(len: usize) -> Self {
-        Self { len, begun: AtomicUsize::new(0), cgroup: OnceLock::new() }
+        Self::in_steps_of(len, LONGEST_STEP)
+    }
+
+    /// `longest_step` is a multiple of 2 MiB.
+    pub(crate) fn in_steps_of(len: usize, longest_step: usize) -> Self {
+        Self { len, longest_step, begun: AtomicUsize::new(0), cgroup: OnceLock::new() }
     }
 
     /// The next bytes to give pages to, which start at a multiple of 2 MiB, or `None` at the end.
@@ -55,15 +61,30 @@ impl Commitment {
     /// The host's figures if the rest doesn't fit. The earlier steps count as free in them, since
     /// the caller gives those back.
     pub fn next_step(&self) -> Result<Option<Range<usize>>, MemoryInfo> {
-        let begun = self.begun.load(Relaxed);
-        if begun == self.len {
-            return Ok(None);
-        }
-        let step = if begun == 0 && draw_on_allowance(self.len) { self.len } else { self.look()? };
+        Ok(self.take(self.step_len()?))
+    }
+
+    /// [`next_step`](Self::next_step) for a thread that only helps. It gets none where memory is so
+    /// short that steps shrink, since many threads in mid-step could overdraw that.
+    pub(crate) fn next_step_if_roomy(&self) -> Option<Range<usize>> {
+        self.take(self.step_len().ok().filter(|&len| len == self.longest_step)?)
+    }
+
+    fn step_len(&self) -> Result<usize, MemoryInfo> {
+        let is_allowed = match self.begun.load(Relaxed) {
+            begun if begun == self.len => true,
+            // What can't fit is refused before it has taken anything.
+            0 => draw_on_allowance(self.len),
+            _ => draw_on_allowance(self.longest_step),
+        };
+        Ok(if is_allowed { self.longest_step } else { self.look()?.min(self.longest_step) })
+    }
+
+    fn take(&self, step: usize) -> Option<Range<usize>> {
         let end = |start: usize| start.saturating_add(step).min(self.len);
         let (Ok(start) | Err(start)) =
             self.begun.fetch_update(Relaxed, Relaxed, |at| Some(end(at)));
-        Ok((start < self.len).then(|| start..end(start)))
+        (start < self.len).then(|| start..end(start))
     }
 
     /// How long a step may be now.

@@ -9,6 +9,8 @@ mod uring;
 
 use std::io;
 
+use device_backend::Device;
+
 #[cfg(feature = "testing")]
 pub(super) use self::faulty::Faulty;
 pub(super) use self::{
@@ -35,6 +37,7 @@ pub(super) trait Engine: Send {
 /// io_uring if it is wanted and works, or else threads.
 pub(super) fn start(
     io_uring: bool,
+    near: &Device,
     bell: &Bell,
     fallbacks: &Fallbacks,
 ) -> io::Result<Box<dyn Engine>> {
@@ -44,5 +47,5 @@ pub(super) fn start(
             Err(reason) => fallbacks.note(FallbackKind::Threads, reason),
         }
     }
-    Ok(Box::new(threads::Threads::new(bell)?))
+    Ok(Box::new(threads::Threads::new(near, bell)?))
 }

@@ -7,6 +7,8 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use device_backend::Device;
+
 use super::{Completion, Direction, Engine, Op};
 use crate::{file::mailbox::Bell, lock};
 
@@ -32,7 +34,7 @@ struct Queue {
 }
 
 impl Threads {
-    pub(super) fn new(bell: &Bell) -> io::Result<Self> {
+    pub(super) fn new(near: &Device, bell: &Bell) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             queued: Condvar::new(),
@@ -41,9 +43,12 @@ impl Threads {
         });
         let mut this = Self { shared, workers: Vec::new() };
         for _ in 0..WORKERS {
-            let shared = Arc::clone(&this.shared);
+            let (shared, near) = (Arc::clone(&this.shared), near.clone());
             let builder = thread::Builder::new().name("memlane-io".into());
-            this.workers.push(builder.spawn(move || shared.work())?);
+            this.workers.push(builder.spawn(move || {
+                near.keep_thread_near();
+                shared.work();
+            })?);
         }
         Ok(this)
     }

@@ -158,7 +158,9 @@ impl Sim {
         for effect in early.into_iter().map(Effect::Launch).chain(effects) {
             match effect {
                 Effect::Launch(batch) => batches.push(batch),
-                Effect::Pin(slab, len) => self.in_flight.push_back(Work::Pin(slab, len)),
+                Effect::Pin(slabs) => {
+                    self.in_flight.extend(slabs.into_iter().map(|(slab, len)| Work::Pin(slab, len)))
+                }
                 Effect::Alarm(at) => self.alarms.push(at),
                 Effect::Reply(reply, outcome) => {
                     drop(reply);

@@ -1,0 +1,84 @@
+//! The NUMA node that a GPU hangs on, and keeping memory and threads there.
+//!
+//! A copy from the other socket's memory crosses the link between the sockets, which is shared and
+//! may be slower than PCIe. All of this is only a preference: where the kernel refuses a call,
+//! nothing changes.
+
+mod kernel;
+mod sysfs;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeSet, path::Path, ptr::NonNull};
+
+use crate::Device;
+
+/// Filling a link from files takes about this many cores. With fewer, distant ones are worth more
+/// than the distance costs.
+const LEAST_CPUS: usize = 8;
+
+type Cpus = BTreeSet<usize>;
+
+/// One of a machine's several nodes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Node {
+    pub(crate) id: usize,
+    pub(crate) cpus: Cpus,
+    /// How many of them a thread must be allowed, to be kept to those.
+    pub(crate) least_cpus: usize,
+}
+
+impl Node {
+    /// The node of a PCI device, if the machine has several and its firmware says which.
+    pub(crate) fn of(pci_address: &str) -> Option<Self> {
+        Self::in_tree(Path::new("/sys"), pci_address)
+    }
+
+    fn in_tree(sys: &Path, pci_address: &str) -> Option<Self> {
+        let id = sysfs::node_of(sys, pci_address)?;
+        Some(Self { id, cpus: sysfs::cpus_of(sys, id), least_cpus: LEAST_CPUS })
+    }
+
+    /// What to narrow a thread's mask to, if anything.
+    fn cpus_within(&self, allowed: &Cpus) -> Option<Cpus> {
+        let near = &self.cpus & allowed;
+        (self.least_cpus..allowed.len()).contains(&near.len()).then_some(near)
+    }
+
+    pub(crate) fn take_this_thread(&self) {
+        if let Some(near) = kernel::affinity().and_then(|allowed| self.cpus_within(&allowed))
+            && let Err(error) = kernel::set_affinity(&near)
+        {
+            tracing::debug!(%error, node = self.id, "a thread stays off the GPU's NUMA node");
+        }
+    }
+
+    /// Has the pages that a range doesn't have yet come from this node, while it has any. A policy
+    /// of the thread's, which `numactl` sets, is left to rule.
+    pub(crate) fn prefer_for(&self, range: NonNull<[u8]>) {
+        if kernel::has_default_policy()
+            && let Err(error) = kernel::prefer(range, self.id)
+        {
+            tracing::debug!(%error, node = self.id, "pinned memory may lie on any NUMA node");
+        }
+    }
+}
+
+impl Device {
+    /// The NUMA node that the device hangs on, which [pinned](Self::pinned) memory prefers. It is
+    /// `None` if the machine has only one, or doesn't say.
+    pub fn numa_node(&self) -> Option<usize> {
+        self.node().map(|node| node.id)
+    }
+
+    /// Keeps the calling thread, and those that it starts, on the CPUs of the device's
+    /// [node](Self::numa_node). memlane calls this only on threads of its own.
+    ///
+    /// The thread's affinity mask is only ever narrowed, and stays as it is if it allows fewer than
+    /// eight of those CPUs.
+    pub fn keep_thread_near(&self) {
+        if let Some(node) = self.node() {
+            node.take_this_thread();
+        }
+    }
+}
