@@ -63,6 +63,11 @@ impl Shape {
     pub(super) fn levels_at(self) -> usize {
         Header::LEN + self.values() * (self.width - 1) + self.values() / 8 * self.extra
     }
+
+    /// The length of a block in which no value escapes.
+    pub(super) fn shortest(self) -> usize {
+        self.levels_at() + level_len(self.values())
+    }
 }
 
 /// The bytes of a level that has `count` values.
@@ -92,8 +97,7 @@ impl Header {
 
     fn coded_len(&self, shape: Shape) -> usize {
         let [second, third, last] = self.escapes.map(usize::from);
-        let levels = level_len(shape.values()) + level_len(second) + level_len(third);
-        shape.levels_at() + levels + last.next_multiple_of(16)
+        shape.shortest() + level_len(second) + level_len(third) + last.next_multiple_of(16)
     }
 
     pub(super) fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
@@ -107,5 +111,28 @@ impl Header {
         bytes[1..10].copy_from_slice(self.symbols.as_flattened());
         bytes[10..].copy_from_slice(self.escapes.map(u16::to_le_bytes).as_flattened());
         bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BF16: Header =
+        Header { kind: 1, symbols: [[1, 2, 3], [4, 5, 6], [7, 8, 9]], escapes: [4097, 576, 17] };
+
+    #[test]
+    fn a_header_is_stored_as_documented() {
+        let bytes = [1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 16, 64, 2, 17, 0];
+        assert_eq!((BF16.to_bytes(), Header::from_bytes(&bytes)), (bytes, BF16));
+        assert_eq!(BF16.stored_len(), 16 + 16_384 + 4096 + 65 * 16 + 9 * 16 + 32);
+    }
+
+    #[test]
+    fn no_header_is_longer_than_its_plain_bytes() {
+        for kind in 0..=u8::MAX {
+            let len = Header { kind, escapes: [u16::MAX; 3], ..BF16 }.stored_len();
+            assert_eq!(len, if kind == 0 { Header::LEN } else { BLOCK });
+        }
     }
 }

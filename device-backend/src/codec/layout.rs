@@ -73,22 +73,23 @@ impl Layout {
         let mut spare = [0; BLOCK];
         for block in 0..self.blocks() {
             let stored = self.saved() + self.start(block)..self.saved() + self.start(block + 1);
-            let (plain, rest) =
-                memory[block * BLOCK..].split_first_chunk_mut().expect("it's whole");
-            let stored = match stored.start.checked_sub((block + 1) * BLOCK) {
-                Some(at) => &rest[at..][..stored.len()],
-                // A block never starts before its plain bytes do.
-                None => {
-                    let (inside, beyond) = plain[stored.start - block * BLOCK..]
-                        .split_at(stored.len().min((block + 1) * BLOCK - stored.start));
-                    debug_assert!(beyond.is_empty());
-                    spare[..inside.len()].copy_from_slice(inside);
-                    spare[inside.len()..stored.len()]
-                        .copy_from_slice(&rest[..stored.len() - inside.len()]);
-                    &spare[..stored.len()]
+            let (start, end) = (block * BLOCK, (block + 1) * BLOCK);
+            if stored.len() == BLOCK {
+                if stored.start != start {
+                    memory.copy_within(stored, start);
                 }
+                continue;
+            }
+            // No block is longer than its plain bytes, so these can only overlap its own stored ones.
+            let (plain, stored) = if stored.start < end {
+                let spare = &mut spare[..stored.len()];
+                spare.copy_from_slice(&memory[stored]);
+                (&mut memory[start..], &*spare)
+            } else {
+                let (front, back) = memory.split_at_mut(stored.start);
+                (&mut front[start..], &back[..stored.len()])
             };
-            decode_block(stored, plain)?;
+            decode_block(stored, plain.first_chunk_mut().expect("the block is whole"))?;
         }
         Ok(())
     }
@@ -180,3 +181,6 @@ impl Recipe {
 fn check_len(from: usize, to: usize) -> Result<()> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }
+
+#[cfg(test)]
+mod tests;

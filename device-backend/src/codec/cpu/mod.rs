@@ -1,19 +1,32 @@
 //! One block on the CPU.
+//!
+//! The survey, the encoder and the decoder are each written once, in safe code over the operations
+//! in `lanes/`. Tests hold them against `reference.rs`.
 
-mod reference;
+mod decode;
+mod encode;
+mod group;
+mod lanes;
+#[cfg(test)]
+pub(super) mod reference;
+mod sample;
+mod scratch;
+mod survey;
+#[cfg(test)]
+mod tests;
 
+use self::lanes::{Isa, LINE};
 use super::{BLOCK, Header};
 use crate::Result;
 
 /// Whether this CPU has vector code for the blocks. Without it, coding is slower than a disk.
 pub fn is_vectorised() -> bool {
-    true
+    Isa::chosen() != Isa::Portable
 }
 
 /// Chooses a block's header. That of the block `before` it is a hint, which saves time.
 pub fn survey_block(plain: &[u8; BLOCK], before: &Header) -> Header {
-    let _ = before;
-    reference::survey(plain)
+    survey::survey(Isa::chosen(), plain, before)
 }
 
 /// Writes a block's stored bytes. `out` must have the header's [length](Header::stored_len).
@@ -22,7 +35,7 @@ pub fn survey_block(plain: &[u8; BLOCK], before: &Header) -> Header {
 ///
 /// [`Error::Changed`](crate::Error::Changed) if the header doesn't suit the bytes.
 pub fn encode_block(plain: &[u8; BLOCK], header: &Header, out: &mut [u8]) -> Result<()> {
-    reference::encode(plain, header, out)
+    encode::encode(Isa::chosen(), plain, header, out)
 }
 
 /// Decodes a block from exactly its stored bytes, which may be anything.
@@ -31,5 +44,10 @@ pub fn encode_block(plain: &[u8; BLOCK], header: &Header, out: &mut [u8]) -> Res
 ///
 /// [`Error::Damaged`](crate::Error::Damaged) if they contradict themselves or their length.
 pub fn decode_block(stored: &[u8], plain: &mut [u8; BLOCK]) -> Result<()> {
-    reference::decode(stored, plain)
+    decode::decode(Isa::chosen(), stored, plain)
+}
+
+fn is_zeros(plain: &[u8; BLOCK]) -> bool {
+    // The C library's comparison is vector code in any build, and stops at the first difference.
+    plain[..LINE] == [0; LINE] && plain[LINE..] == plain[..BLOCK - LINE]
 }

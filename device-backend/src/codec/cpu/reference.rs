@@ -1,4 +1,4 @@
-//! The format, a value at a time. It is slow, and plain to read.
+//! The format, a value at a time. It is slow and plain to read, and tests hold the rest against it.
 
 use crate::{
     Error, Result,
@@ -23,16 +23,18 @@ pub(crate) fn survey(plain: &[u8; BLOCK]) -> Header {
     if plain.iter().all(|&byte| byte == 0) {
         return Header::ZEROS;
     }
-    let best = |(kind, shape): (u8, Shape)| {
-        let mut counts: Vec<_> = (0..=u8::MAX).map(|symbol| (symbol, 0u16)).collect();
-        symbols(plain, shape).for_each(|symbol| counts[usize::from(symbol)].1 += 1);
-        counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-        let symbols = [0, 3, 6].map(|at| [0, 1, 2].map(|place| counts[at + place].0));
-        let escapes = [3, 6, 9].map(|at| counts[at..].iter().map(|it| it.1).sum());
-        Header { kind, symbols, escapes }
-    };
+    let best = |kind| best_of_kind(plain, kind);
     let headers = [Header::PLAIN].into_iter().chain((1..).zip(SHAPES).map(best));
     headers.min_by_key(Header::stored_len).expect("there is the plain one")
+}
+
+pub(super) fn best_of_kind(plain: &[u8; BLOCK], (kind, shape): (u8, Shape)) -> Header {
+    let mut counts: Vec<_> = (0..=u8::MAX).map(|symbol| (symbol, 0u16)).collect();
+    symbols(plain, shape).for_each(|symbol| counts[usize::from(symbol)].1 += 1);
+    counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    let symbols = [0, 3, 6].map(|at| [0, 1, 2].map(|place| counts[at + place].0));
+    let escapes = [3, 6, 9].map(|at| counts[at..].iter().map(|it| it.1).sum());
+    Header { kind, symbols, escapes }
 }
 
 pub(crate) fn encode(plain: &[u8; BLOCK], header: &Header, out: &mut [u8]) -> Result<()> {
