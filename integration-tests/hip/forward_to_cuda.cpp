@@ -100,6 +100,7 @@ FORWARD(HostFree, (void *host), (host))
 FORWARD(StreamCreateWithFlags, (hipStream_t *stream, unsigned flags), (stream, flags))
 FORWARD(StreamCreateWithPriority, (hipStream_t *stream, unsigned flags, int priority),
         (stream, flags, priority))
+FORWARD(DeviceGetPCIBusId, (char *address, int len, int device), (address, len, device))
 FORWARD(DeviceGetStreamPriorityRange, (int *least, int *greatest), (least, greatest))
 FORWARD(StreamDestroy, (hipStream_t stream), (stream))
 FORWARD(StreamQuery, (hipStream_t stream), (stream))

@@ -34,6 +34,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #define hipDeviceEnablePeerAccess mappedDeviceEnablePeerAccess
 #define hipDeviceGetAttribute mappedDeviceGetAttribute
 #define hipDeviceGetName mappedDeviceGetName
+#define hipDeviceGetPCIBusId mappedDeviceGetPCIBusId
 #define hipDeviceGetStreamPriorityRange mappedDeviceGetStreamPriorityRange
 #define hipDevicePrimaryCtxGetState mappedDevicePrimaryCtxGetState
 #define hipDeviceSynchronize mappedDeviceSynchronize
@@ -85,6 +86,7 @@ struct OldDeviceProp : cudaDeviceProp {
 #undef hipDeviceEnablePeerAccess
 #undef hipDeviceGetAttribute
 #undef hipDeviceGetName
+#undef hipDeviceGetPCIBusId
 #undef hipDeviceGetStreamPriorityRange
 #undef hipDevicePrimaryCtxGetState
 #undef hipDeviceSynchronize

@@ -227,7 +227,11 @@ unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{memory::mapping::Mapping, testing::skip};
+    use crate::{
+        Device,
+        memory::mapping::Mapping,
+        testing::{skip, with_memory_limit},
+    };
 
     const LEN: usize = 4 * LEAST_SHARE + 12_345;
 
@@ -271,7 +275,7 @@ mod tests {
 
     #[test]
     fn helpers_work_ahead_of_the_owner_and_then_end() -> Result<()> {
-        if crate::Device::host().memory_info()?.free < 1 << 30 {
+        if Device::host().memory_info()?.free < 1 << 30 {
             skip("helpers stay out of so little memory");
             return Ok(());
         }
@@ -293,6 +297,23 @@ mod tests {
             wait_until_idle(&helpers);
             assert_eq!(missing_pages(&mapping), missing);
         }
+        Ok(())
+    }
+
+    #[test]
+    fn many_helpers_on_many_ranges_end_at_the_limit_with_an_error() -> Result<()> {
+        const LIMIT: usize = 384 << 20;
+        if !with_memory_limit(LIMIT) {
+            return Ok(());
+        }
+        let helpers = helpers(MOST_HELPERS);
+        let mappings = (0..200).map(|_| Mapping::new(STEP)).collect::<Result<Vec<_>>>()?;
+        let jobs: Vec<_> = mappings.iter().map(|it| start(&helpers, it, STEP)).collect();
+        wait_until_idle(&helpers);
+        // They leave the last of the memory to the owner, who takes one step at a time.
+        assert!(Device::host().memory_info()?.free > 128 << 20);
+        let given = jobs.into_iter().filter_map(|job| job.finish().ok()).count() * STEP;
+        assert!((LIMIT * 3 / 4..LIMIT).contains(&given), "{given} bytes were given");
         Ok(())
     }
 

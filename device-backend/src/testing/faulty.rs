@@ -61,6 +61,10 @@ unsafe impl Backend for Faulty {
         self.inner().is_host()
     }
 
+    fn pci_address(&self) -> Option<String> {
+        self.inner().pci_address()
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.inner().memory_info().map(|info| self.faults.limited(info))
     }

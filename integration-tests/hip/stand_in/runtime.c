@@ -171,6 +171,18 @@ hipError_t hipDeviceGetName(char *name, int len, hipDevice_t device) {
     ANSWER(get_name(name, len, device));
 }
 
+static hipError_t get_pci_address(char *address, int len, int device) {
+    if (!is_device(device)) return hipErrorInvalidDevice;
+    if (!address || len < 13) return hipErrorInvalidValue;
+    // In a domain where machines have no device, so that no real card's node is found.
+    snprintf(address, (size_t)len, "ffff:%02x:00.0", device);
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetPCIBusId(char *address, int len, int device) {
+    ANSWER(get_pci_address(address, len, device));
+}
+
 static hipError_t get_attribute(int *value, int attribute, int device) {
     if (!is_device(device)) return hipErrorInvalidDevice;
     if (attribute == hipDeviceAttributeComputeCapabilityMajor)

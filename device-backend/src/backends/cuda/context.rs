@@ -70,6 +70,14 @@ impl Context {
         Ok(Self { driver, device, handle, description })
     }
 
+    pub(super) fn pci_address(&self) -> Option<String> {
+        let (_inside, driver, mut text) = (InLibrary::enter().ok()?, self.driver, [0u8; 32]);
+        // SAFETY: `text` has room for a NUL besides.
+        unsafe { checked!(driver, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.device)) }
+            .ok()?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.into())
+    }
+
     /// A driver that is too old to know the attribute answers no.
     pub(super) fn has(&self, attribute: CUdevice_attribute) -> bool {
         let (driver, mut value) = (self.driver, 0);

@@ -94,6 +94,10 @@ unsafe impl Backend for Cuda {
         self.context.description.clone()
     }
 
+    fn pci_address(&self) -> Option<String> {
+        self.context.pci_address()
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.context.memory_info()
     }

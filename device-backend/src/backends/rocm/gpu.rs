@@ -60,6 +60,14 @@ impl Gpu {
         Ok(Self { runtime: hip, ordinal, version, description })
     }
 
+    pub(super) fn pci_address(&self) -> Option<String> {
+        let (_inside, hip, mut text) = (InLibrary::enter().ok()?, self.runtime, [0u8; 32]);
+        // SAFETY: `text` has room for a NUL besides.
+        unsafe { checked!(hip, hipDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, self.ordinal)) }
+            .ok()?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.into())
+    }
+
     /// The ordinals of the other visible GPUs.
     pub(super) fn others(&self) -> Result<Vec<c_int>> {
         let mut count = 0;

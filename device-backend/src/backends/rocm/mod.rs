@@ -114,6 +114,10 @@ unsafe impl Backend for Rocm {
         self.gpu.description.clone()
     }
 
+    fn pci_address(&self) -> Option<String> {
+        self.gpu.pci_address()
+    }
+
     fn memory_info(&self) -> Result<MemoryInfo> {
         self.gpu.memory_info()
     }

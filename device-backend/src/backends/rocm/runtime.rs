@@ -46,6 +46,7 @@ functions!(Runtime {
     hipRuntimeGetVersion(*mut c_int);
     hipGetDeviceCount(*mut c_int);
     hipDeviceGetName(*mut c_char, c_int, c_int);
+    hipDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     hipDeviceGetAttribute(*mut c_int, hipDeviceAttribute_t, c_int);
     hipGetDevice(*mut c_int);
     hipSetDevice(c_int);

@@ -65,6 +65,11 @@ impl Node {
 }
 
 impl Device {
+    /// Where the device is on the PCI bus, as its driver spells it: `0000:3B:00.0`, say.
+    pub fn pci_address(&self) -> Option<String> {
+        self.backend().pci_address()
+    }
+
     /// The NUMA node that the device hangs on, which [pinned](Self::pinned) memory prefers. It is
     /// `None` if the machine has only one, or doesn't say.
     pub fn numa_node(&self) -> Option<usize> {

@@ -21,7 +21,7 @@ pub(super) fn cpus_of(sys: &Path, node: usize) -> Cpus {
 }
 
 /// Drivers differ from the kernel, and from each other, in the case and the number of digits.
-fn kernel_name(pci_address: &str) -> Option<String> {
+pub(super) fn kernel_name(pci_address: &str) -> Option<String> {
     let numbers = pci_address.split([':', '.']).map(|it| u32::from_str_radix(it, 16).ok());
     let [domain, bus, device, function] = numbers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
     Some(format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"))

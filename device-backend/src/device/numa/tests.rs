@@ -47,6 +47,14 @@ fn a_single_node_or_an_unknown_one_is_none() {
 }
 
 #[test]
+fn a_gpu_has_an_address_that_can_be_looked_up() {
+    let device = Device::auto().unwrap();
+    let address = device.pci_address();
+    let name = address.as_deref().and_then(sysfs::kernel_name);
+    assert_eq!(name.is_some(), device.backend_name() != "host", "{address:?}");
+}
+
+#[test]
 fn mutated_lists_give_only_numbers_that_linux_has() {
     crate::testing::fuzz::text(&["0-15,32-47\n", "3"], |text| {
         let found = sysfs::parse_list(text);

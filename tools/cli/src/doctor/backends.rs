@@ -76,7 +76,11 @@ fn describe(device: &Device) -> String {
         |error| error.to_string(),
         |memory| format!("{} free of {}", ByteSize(memory.free), ByteSize(memory.total)),
     );
-    format!("{}; {memory}", device.description())
+    let place = device.pci_address().map_or_else(String::new, |address| match device.numa_node() {
+        Some(node) => format!("; at {address}, on NUMA node {node}"),
+        None => format!("; at {address}, with no NUMA node to prefer"),
+    });
+    format!("{}; {memory}{place}", device.description())
 }
 
 /// Each is tried for real: a driver can load and still refuse the work.
