@@ -1,19 +1,28 @@
 //! A generated checkpoint, for machines with no model and no network.
 
 use std::{
+    f32::consts::TAU,
     fs::File,
     io::{self, Write},
 };
 
+use half::bf16;
 use serde_json::json;
 
 /// The bytes of a `bf16`.
 const ELEMENT: u64 = 2;
+/// Drawing each weight would be slower than the disk. So the data is made of runs of this many, each
+/// from anywhere in a pool. The code sees one value at a time, and gains nothing from the repeats.
+const RUN: usize = 2048;
+const POOL: usize = 512 << 10;
+/// The standard deviation with which a Llama starts, and near which its trained matrices stay.
+const SPREAD: f32 = 0.02;
 
 /// Writes a safetensors file of about `approx_bytes` to the empty `file`, and syncs it.
 ///
-/// It has a Llama's names and proportions, so tiny norms lie between large matrices. The data is
-/// random, depends only on the size and `seed`, and starts at an odd byte, as GPT-2's does.
+/// It has a Llama's names and proportions, so tiny norms lie between large matrices. The weights
+/// have a normal distribution, so they shrink in the lossless code about as trained ones do. They
+/// depend only on the size and `seed`, and start at an odd byte, as GPT-2's do.
 pub fn write_checkpoint(mut file: &File, approx_bytes: u64, seed: u64) -> io::Result<()> {
     let mut header = String::from(r#"{"__metadata__":{"format":"pt"}"#);
     let mut data_len = 0;
@@ -28,16 +37,30 @@ pub fn write_checkpoint(mut file: &File, approx_bytes: u64, seed: u64) -> io::Re
     file.write_all(header.as_bytes())?;
 
     let mut random = fastrand::Rng::with_seed(seed);
+    let pool = normal_weights(&mut random);
     let mut chunk = vec![0; 4 << 20];
     let mut left = usize::try_from(data_len).map_err(io::Error::other)?;
     while left > 0 {
         chunk.truncate(left);
-        random.fill(&mut chunk);
+        for run in chunk.chunks_mut(RUN * size_of::<bf16>()) {
+            let weights = pool[random.usize(..=POOL - RUN)..].as_flattened();
+            run.copy_from_slice(&weights[..run.len()]);
+        }
         file.write_all(&chunk)?;
         left -= chunk.len();
     }
     // A direct read of dirty pages would first write them back, and be timed for it.
     file.sync_all()
+}
+
+/// By the Box-Muller transform.
+fn normal_weights(random: &mut fastrand::Rng) -> Vec<[u8; 2]> {
+    let pair = |_| {
+        let radius = SPREAD * (-2.0 * (1.0 - random.f32()).ln()).sqrt();
+        let (sine, cosine) = (TAU * random.f32()).sin_cos();
+        [sine, cosine].map(|it| bf16::from_f32(radius * it).to_le_bytes())
+    };
+    (0..POOL / 2).flat_map(pair).collect()
 }
 
 /// The names and shapes of a model with about `elements` weights.
@@ -77,6 +100,7 @@ fn llama(elements: u64) -> Vec<(String, Vec<u64>)> {
 mod tests {
     use std::fs;
 
+    use device_backend::codec::Recipe;
     use safetensors::SafeTensors;
 
     use super::*;
@@ -94,6 +118,17 @@ mod tests {
             assert_eq!(header_len % 2, 1);
             assert!((header.data_len() as u64).abs_diff(asked) < 8 << 10, "{asked}");
         }
+    }
+
+    #[test]
+    fn weights_are_normal_and_shrink_no_more_than_real_ones() {
+        let file = generate(4 << 20, 1);
+        let data = &file[8 + SafeTensors::read_metadata(&file).unwrap().0..];
+        let weights = data.as_chunks().0.iter().take(100_000).map(|&it| bf16::from_le_bytes(it));
+        let within = weights.filter(|it| it.to_f32().abs() < SPREAD).count();
+        assert!((67_000..69_500).contains(&within), "{within} lie within one deviation");
+        let share = Recipe::survey(data).layout().stored_len() as f64 / data.len() as f64;
+        assert!((0.66..0.71).contains(&share), "they shrink to {share}");
     }
 
     #[test]

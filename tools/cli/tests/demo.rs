@@ -164,6 +164,7 @@ fn mistakes_fail_with_one_line_that_names_the_cause() {
         (&["cut"], &["cut", "truncated"]),
         (&[MODEL, "--device-budget", "lots"], &["--device-budget", "lots"]),
         (&[MODEL, "--host-budget", "9000t"], &["host memory", "free"]),
+        (&[MODEL, "--coding", "often"], &["--coding", "often"]),
         (&[MODEL, "--passes", "0"], &["--passes"]),
         (&[MODEL, "--ranks", "0"], &["--ranks"]),
         (&[MODEL, "--ranks", "257"], &["--ranks", "256"]),

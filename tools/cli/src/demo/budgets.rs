@@ -5,7 +5,7 @@ use tiered_storage::Checkpoint;
 
 use super::{Result, options::Options, shares};
 
-/// More than this only lengthens the start, since pinning takes a third of a second a gigabyte.
+/// More than this only lengthens the start, since the host tier must be pinned.
 const MOST_BY_DEFAULT: u64 = 4 << 30;
 
 #[derive(Debug, Clone, Copy)]

@@ -10,11 +10,20 @@ use super::footprint::Footprint;
 /// The order of the arrays below.
 const TIERS: [Tier; 3] = [Tier::File, Tier::Host, Tier::Device];
 
+/// The size of some data, and what it takes where some of it is coded.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Bytes {
+    pub(crate) plain: u64,
+    pub(crate) stored: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Figures {
     pub(crate) passes: Vec<Duration>,
     /// From tier to tier, in the timed passes.
-    pub(crate) moved: [[u64; 3]; 3],
+    pub(crate) moved: [[Bytes; 3]; 3],
+    /// In each tier, after the timed passes.
+    pub(crate) held: [Bytes; 3],
     pub(crate) peaks: [u64; 3],
     pub(crate) budgets: [u64; 3],
     pub(crate) ring: u64,
@@ -34,9 +43,12 @@ impl Figures {
         overall: &Stats,
         [before, after]: [Footprint; 2],
     ) -> Self {
+        let moved =
+            |from, to| Bytes { plain: timed.moved(from, to), stored: timed.moved_stored(from, to) };
         Self {
             passes,
-            moved: TIERS.map(|from| TIERS.map(|to| timed.moved(from, to))),
+            moved: TIERS.map(|from| TIERS.map(|to| moved(from, to))),
+            held: TIERS.map(|tier| Bytes { plain: timed.plain(tier), stored: timed.used(tier) }),
             peaks: TIERS.map(|tier| overall.peak(tier)),
             budgets: TIERS.map(|tier| overall.budget(tier)),
             ring: overall.ring_size(),
@@ -47,17 +59,22 @@ impl Figures {
         }
     }
 
-    /// Adds another rank's. Traffic adds up, while times and peaks are the greater of the two.
+    /// Adds another rank's. Bytes add up, while times and peaks are the greater of the two.
     pub(crate) fn merge(mut self, other: Self) -> Self {
         keep_greater(&mut self.passes, &other.passes);
         keep_greater(&mut self.peaks, &other.peaks);
-        for (sum, bytes) in self.moved.iter_mut().flatten().zip(other.moved.iter().flatten()) {
-            *sum += bytes;
-        }
+        add(self.moved.as_flattened_mut(), other.moved.as_flattened());
+        add(&mut self.held, &other.held);
         self.fallbacks.extend(other.fallbacks);
         self.ipc_messages += other.ipc_messages;
         self.after.peak_rss = self.after.peak_rss.max(other.after.peak_rss);
         self
+    }
+}
+
+fn add(sums: &mut [Bytes], others: &[Bytes]) {
+    for (sum, other) in sums.iter_mut().zip(others) {
+        *sum = Bytes { plain: sum.plain + other.plain, stored: sum.stored + other.stored };
     }
 }
 

@@ -89,6 +89,7 @@ fn command(group: &str, rank: usize, budgets: Budgets, options: &Options) -> Res
         format!("--ranks={}", options.ranks),
         format!("--device-budget={}", budgets.device),
         format!("--host-budget={}", budgets.host),
+        format!("--coding={:?}", options.coding).to_lowercase(),
         format!("--passes={}", options.passes),
     ]);
     command.args(options.variant.iter().map(|variant| format!("--variant={variant}")));

@@ -89,8 +89,10 @@ fn run_alone(
 }
 
 fn build_store(device: &Device, budgets: Budgets, options: &Options) -> Result<Store> {
-    let mut builder =
-        Store::builder(device).device_budget(budgets.device).host_budget(budgets.host);
+    let mut builder = Store::builder(device)
+        .device_budget(budgets.device)
+        .host_budget(budgets.host)
+        .coding(options.coding);
     if options.rewrite {
         builder = builder.spill_dir(directory(options.spill_dir.as_deref())?);
     }

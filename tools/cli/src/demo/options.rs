@@ -7,10 +7,10 @@ use std::{
 
 use clap::{
     Args,
-    builder::{PathBufValueParser, TypedValueParser},
+    builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser},
 };
 use device_backend::ByteSize;
-use tiered_storage::{Checkpoint, Store};
+use tiered_storage::{Checkpoint, Coding, Store};
 
 use super::Result;
 
@@ -41,6 +41,10 @@ pub(crate) struct Options {
     /// Where spilled tensors and a generated model go [default: a temporary folder on a disk]
     #[arg(long, value_name = "DIR", value_parser = path())]
     pub(crate) spill_dir: Option<PathBuf>,
+
+    /// Whether tensors on the host and in the spill file are kept in a lossless code
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = coding())]
+    pub(crate) coding: Coding,
 
     /// How many times to bring every tensor to the device
     #[arg(long, value_name = "N", default_value = "3", value_parser = count)]
@@ -79,6 +83,10 @@ impl Options {
 /// A shell leaves the `~` of `--spill-dir=~/spill` as it is.
 fn path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| device_backend::process::expand_home(&path))
+}
+
+fn coding() -> impl TypedValueParser<Value = Coding> {
+    PossibleValuesParser::new(["auto", "always", "never"]).try_map(|text| text.parse())
 }
 
 fn ranks(text: &str) -> std::result::Result<usize, String> {

@@ -5,7 +5,10 @@ use std::fmt::{self, Display, Formatter};
 use device_backend::{ByteSize, Device};
 use tiered_storage::Checkpoint;
 
-use super::{figures::Figures, shares};
+use super::{
+    figures::{Bytes, Figures},
+    shares,
+};
 
 /// In the order of the figures.
 const TIERS: [&str; 3] = ["file", "host", "device"];
@@ -33,6 +36,7 @@ impl Display for Report<'_> {
         }
         writeln!(f)?;
         section(f, "Moved", self.routes())?;
+        section(f, "Held", self.held())?;
         if self.ranks > 1 {
             let ipc = self.figures.ipc_messages / 2;
             let line = format!("{size} by key, each rank to the next; {ipc} tensors through IPC");
@@ -60,12 +64,20 @@ impl Report<'_> {
     fn routes(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for (source, moved) in TIERS.iter().zip(self.figures.moved) {
-            for (target, bytes) in TIERS.iter().zip(moved).filter(|&(_, bytes)| bytes > 0) {
-                let route = format!("{source} -> {target}");
-                lines.push(format!("{route:<15}{:>11}", ByteSize(bytes)));
+            for (target, bytes) in TIERS.iter().zip(moved).filter(|(_, bytes)| bytes.plain > 0) {
+                lines.push(plain_and_stored(&format!("{source} -> {target}"), bytes));
             }
         }
         lines
+    }
+
+    /// The device's copies are always plain.
+    fn held(&self) -> impl Iterator<Item = String> {
+        let [in_file, on_host, _] = self.figures.held;
+        let tiers = [("on the host", on_host), ("spilled", in_file)].into_iter();
+        tiers
+            .filter(|(_, bytes)| bytes.plain > 0)
+            .map(|(what, bytes)| plain_and_stored(what, bytes))
     }
 
     fn peaks(&self) -> Vec<String> {
@@ -97,6 +109,15 @@ impl Report<'_> {
         }
         lines
     }
+}
+
+fn plain_and_stored(what: &str, Bytes { plain, stored }: Bytes) -> String {
+    let share = stored as f64 / plain as f64 * 100.0;
+    format!(
+        "{what:<15}{:>11} plain, {:>10} stored ({share:.0}%)",
+        ByteSize(plain),
+        ByteSize(stored)
+    )
 }
 
 /// Prints lines beside a label, or `none`.
