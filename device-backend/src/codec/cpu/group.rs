@@ -1,6 +1,6 @@
 //! A group of 64 values, taken apart and put together.
 
-use super::lanes::{LINE, Lanes};
+use super::lanes::{LINE, Lanes, fetch_ahead};
 
 /// The parts of a group, in the order in which a block stores them.
 pub(super) struct Group<L: Lanes, const EXTRA: usize> {
@@ -15,6 +15,7 @@ impl<L: Lanes, const EXTRA: usize> Group<L, EXTRA> {
     pub(super) fn split<const WIDTH: usize>(lanes: L, values: &[[u8; LINE]; WIDTH]) -> Self {
         let mut lines = [lanes.load(&values[0]); 4];
         for at in 0..WIDTH {
+            fetch_ahead(&values[at]);
             lines[at] = lanes.rotate::<WIDTH>(lanes.load(&values[at]), 1);
         }
         let [a, b, c, d] = lines;
@@ -57,6 +58,7 @@ impl<L: Lanes, const EXTRA: usize> Group<L, EXTRA> {
             }
         };
         for at in 0..WIDTH {
+            fetch_ahead(&values[at]);
             lanes.store(lanes.rotate::<WIDTH>(lines[at], 8 * WIDTH - 1), &mut values[at]);
         }
     }

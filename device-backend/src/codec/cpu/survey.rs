@@ -44,7 +44,7 @@ pub(super) fn survey(isa: Isa, plain: &[u8; BLOCK], before: &Header) -> Header {
             }
         }
     }
-    if let Some((guess, shape)) = guess {
+    if let Some((guess, shape)) = guess.filter(|(guess, _)| adds_to(guess, &best)) {
         let counted = header(guess.kind, shape, count(isa, plain, &guess, shape));
         best = std::cmp::min_by_key(best, counted, Header::stored_len);
     }
@@ -57,6 +57,12 @@ fn leaves_little(shape: Shape, counts: &Counts) -> bool {
     let counts = counts.map(|(_, count)| count);
     let rarest = counts.into_iter().min().unwrap_or(0);
     shape.values() - counts.into_iter().sum::<usize>() <= 2 * rarest + shape.values() / 256
+}
+
+/// Whether counting the symbols of `guess` would tell anything that `counted` doesn't.
+fn adds_to(guess: &Header, counted: &Header) -> bool {
+    let known = counted.symbols.as_flattened();
+    guess.kind != counted.kind || guess.symbols.as_flattened().iter().any(|it| !known.contains(it))
 }
 
 /// The header that gives the commonest symbols the shortest codes.

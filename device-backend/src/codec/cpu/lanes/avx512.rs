@@ -112,8 +112,9 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     fn tally(self, tally: __m512i, line: __m512i, symbol: u8) -> __m512i {
+        // A plain masked addition would do, but the compiler makes two instructions of that.
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { _mm512_mask_add_epi8(tally, self.find(line, symbol), tally, _mm512_set1_epi8(1)) }
+        unsafe { _mm512_mask_adds_epu8(tally, self.find(line, symbol), tally, _mm512_set1_epi8(1)) }
     }
 
     #[inline(always)]

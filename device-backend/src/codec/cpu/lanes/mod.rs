@@ -53,6 +53,21 @@ pub(super) trait Lanes: Copy {
     fn look_up(self, codes: [u64; 2], table: [u8; 3], escaped: &[u8; LINE]) -> Self::Line;
 }
 
+/// Asks the cache for the line that a pass which is at `line` will need soon. The CPU's own
+/// prefetcher starts over at each page, and a block comes from memory as a rule.
+#[inline(always)]
+pub(super) fn fetch_ahead<T>(line: &T) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        const AHEAD: usize = 2048;
+        // SAFETY: a prefetch is a hint, which reads nothing and faults at no address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).wrapping_byte_add(AHEAD).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
 /// Work on a block, which is compiled for each instruction set and each [`Shape`].
 pub(super) trait Job {
     type Output;
