@@ -75,7 +75,7 @@ impl Job for Decode<'_> {
             let symbols = symbols(lanes, &codes[at], u64::MAX, tables[0], escaped, &mut next)?;
             let mut group = Group::<L, EXTRA> { low: [symbols; 3], extra: [0; EXTRA], symbols };
             for byte in 0..WIDTH - 1 {
-fetch_ahead(&low[byte * groups + at]);
+                fetch_ahead(&low[byte * groups + at]);
                 group.low[byte] = lanes.load(&low[byte * groups + at]);
             }
             for bit in 0..EXTRA {

@@ -55,7 +55,7 @@ impl Job for Encode<'_> {
         for at in 0..groups {
             let group = Group::<L, EXTRA>::split::<WIDTH>(lanes, &plain[at]);
             for byte in 0..WIDTH - 1 {
-fetch_ahead(&low[byte * groups + at]);
+                fetch_ahead(&low[byte * groups + at]);
                 lanes.store(group.low[byte], &mut low[byte * groups + at]);
             }
             for bit in 0..EXTRA {

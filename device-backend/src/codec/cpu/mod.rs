@@ -25,6 +25,8 @@ pub fn is_vectorised() -> bool {
 }
 
 /// Chooses a block's header. That of the block `before` it is a hint, which saves time.
+///
+/// A block stays plain unless its code is at least a thirty-second shorter.
 pub fn survey_block(plain: &[u8; BLOCK], before: &Header) -> Header {
     survey::survey(Isa::chosen(), plain, before)
 }

@@ -101,8 +101,8 @@ impl Job for Count<'_> {
             let mut tallies = [L::NO_TALLY; SYMBOLS];
             for values in groups {
                 let line = Group::<L, EXTRA>::split::<WIDTH>(lanes, values).symbols;
-                for at in 0..SYMBOLS {
-                    tallies[at] = lanes.tally(tallies[at], line, self.symbols[at]);
+                for (tally, &symbol) in tallies.iter_mut().zip(&self.symbols) {
+                    *tally = lanes.tally(*tally, line, symbol);
                 }
             }
             for at in 0..SYMBOLS {

@@ -62,7 +62,9 @@ pub(super) fn fetch_ahead<T>(line: &T) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         const AHEAD: usize = 2048;
         // SAFETY: a prefetch is a hint, which reads nothing and faults at no address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).wrapping_byte_add(AHEAD).cast()) };
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).wrapping_byte_add(AHEAD).cast())
+        };
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = line;

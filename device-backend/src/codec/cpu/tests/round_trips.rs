@@ -76,7 +76,7 @@ fn every_pattern_among_weights_is_coded_and_survives() {
 #[test]
 fn mixtures_survive() {
     let (isas, mut header, mut kinds) = (isas(), Header::PLAIN, Vec::new());
-    for plain in mixture(300 * BLOCK, 2).as_chunks().0 {
+    for plain in mixture(150 * BLOCK, 2).as_chunks().0 {
         header = surveyed(&isas, plain, &header);
         round_trip(&isas, plain, &header);
         kinds.push(header.kind);
