@@ -47,9 +47,11 @@ struct State {
 }
 
 impl Cores {
-    /// Up to one thread for each core that the process may use.
+    /// Up to one thread for each core that the process may use, less one in eight. The threads that
+    /// hand out the work and queue its copies would otherwise wait a time slice for a core.
     pub(crate) fn new(near: &Device) -> Self {
-        Self::on(near, thread::available_parallelism().map_or(1, NonZero::get).min(MOST))
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        Self::on(near, (cores - cores / 8).min(MOST))
     }
 
     fn on(near: &Device, most: usize) -> Self {

@@ -159,7 +159,8 @@ impl StoreBuilder {
         self
     }
 
-    /// Whether to bypass the page cache where that is possible, which is the default.
+    /// Whether to keep data out of the page cache where that is possible, which is the default. What
+    /// the cache holds already is read from there either way.
     pub fn direct_io(mut self, enabled: bool) -> Self {
         self.disk.direct_io = enabled;
         self

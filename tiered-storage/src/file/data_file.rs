@@ -4,7 +4,8 @@ use std::{
     fmt::Display,
     fs::File,
     io,
-    os::fd::AsFd,
+    ops::Range,
+    os::{fd::AsFd, unix::fs::FileExt},
     path::{Path, PathBuf},
     sync::{
         Arc, OnceLock,
@@ -14,7 +15,14 @@ use std::{
 
 use device_backend::{Device, DirectFile, drop_later};
 
-use super::{CHUNK, plan::Alignment, syscalls};
+use super::{
+    CHUNK,
+    engine::{Direction, Way},
+    page_cache::PageCache,
+    plan::Alignment,
+    ram_writer::RamWriter,
+    syscalls,
+};
 use crate::fallback::{FallbackKind, Fallbacks};
 
 /// The smallest block. Disks often take 512 bytes, but ext4 serialises direct writes that cover
@@ -29,6 +37,12 @@ pub(super) struct DataFile {
     path: PathBuf,
     alignment: Alignment,
     direct: AtomicBool,
+    /// Whether others may have left some of it in the page cache.
+    is_shared: bool,
+    /// Set up by the first read that may find something there.
+    cache: OnceLock<Option<PageCache>>,
+    /// For a file on a tmpfs.
+    ram_writer: Option<RamWriter>,
     /// The device's own way to the file, if it was asked for and has one.
     for_device: OnceLock<DirectFile>,
     fallbacks: Arc<Fallbacks>,
@@ -37,11 +51,15 @@ pub(super) struct DataFile {
 impl DataFile {
     /// With `direct`, the flags of `file` are changed, so its description must be ours alone.
     pub(super) fn new(file: File, path: &Path, direct: bool, fallbacks: &Arc<Fallbacks>) -> Self {
+        let in_ram = syscalls::file_system(&file).is_ok_and(|system| system.in_ram);
         let mut this = Self {
             file,
             path: path.to_owned(),
             alignment: Alignment { block: MIN_BLOCK, memory: 1 },
             direct: AtomicBool::new(false),
+            is_shared: false,
+            cache: OnceLock::new(),
+            ram_writer: in_ram.then(RamWriter::new),
             for_device: OnceLock::new(),
             fallbacks: Arc::clone(fallbacks),
         };
@@ -49,6 +67,36 @@ impl DataFile {
             this.note_buffered(&error);
         }
         this
+    }
+
+    /// For a file that other programs have written, or may read.
+    pub(super) fn shared(mut self) -> Self {
+        self.is_shared = true;
+        self
+    }
+
+    /// The quicker way to a range, which must not be empty. A read may still find it wrong.
+    pub(super) fn way(&self, direction: Direction, range: Range<u64>) -> Way {
+        let is_cached = match direction {
+            Direction::Read => self.cache().is_some_and(|it| it.seems_to_hold(&self.file, range)),
+            Direction::Write => self.ram_writer.as_ref().is_some_and(RamWriter::scales),
+        };
+        if is_cached { Way::Cache } else { Way::Disk }
+    }
+
+    /// `None` if there is nothing to be had from it.
+    pub(super) fn cache(&self) -> Option<&PageCache> {
+        let may_be_cached = self.is_shared || self.ram_writer.is_some() || !self.is_direct();
+        let look = || PageCache::of(&self.file, &self.path, self.is_direct());
+        may_be_cached.then(|| self.cache.get_or_init(look).as_ref()).flatten()
+    }
+
+    /// As `pwrite`.
+    pub(super) fn write_in_ram(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        match &self.ram_writer {
+            Some(writer) => writer.write(&self.file, bytes, offset),
+            None => self.file.write_at(bytes, offset),
+        }
     }
 
     fn go_direct(&mut self) -> io::Result<()> {

@@ -1,41 +1,67 @@
-//! How many bytes to keep at the disk. Pure: the reactor brings the clock.
+//! How many bytes to keep at the disk, and in how large requests. Pure: the reactor brings the clock.
 //!
-//! No one figure suits every disk. A network volume needs a hundred MiB in flight, while a local one
-//! is a fifth faster with eight, which stay in the CPU's cache and keep a demand load waiting less.
-//! So each depth is timed on the real traffic, the best is used, and the others are tried again now
-//! and then.
+//! No one shape suits every disk. A network volume needs a hundred MiB in flight, and a virtual disk
+//! that ends its whole queue at once rests between two queues. Yet a local one can be a fifth faster
+//! with eight MiB, which stay in the CPU's cache. So the others are tried on the real traffic now
+//! and then. A disk's speed drifts by more than shapes differ, so a trial wins only by beating both
+//! the window before it and the window after it.
 
 use std::time::Instant;
 
-use super::CHUNK;
+use super::{
+    CHUNK,
+    pace::{MAX_DEPTH, RUN},
+};
 
-/// In chunks. The ring's size may cut the last short.
-const DEPTHS: [usize; 3] = [32, 8, super::MAX_DEPTH];
-/// One in this many windows tries a depth that isn't the best.
-const TRY_EVERY: usize = 16;
+/// The chunks in flight, which the ring's size may cut short, and the chunks in a request. The first
+/// is used until another has won.
+const SHAPES: [(usize, usize); 4] = [(64, RUN), (8, 1), (MAX_DEPTH, RUN), (32, 1)];
+/// By how much a trial must be faster.
+const MARGIN: f64 = 1.03;
+/// The windows between two trials double with each that loses, up to this.
+const MOST_REST: usize = 16;
 /// The least bytes that a window times.
 const WINDOW: usize = 128 * CHUNK;
 
-/// The search for one direction's depth.
+/// The search for one direction's shape.
 #[derive(Debug)]
 pub(super) struct Depth {
     most: usize,
-    /// In bytes a second.
-    speeds: [Option<f64>; DEPTHS.len()],
-    current: usize,
-    windows: usize,
+    best: usize,
+    /// The shape that is tried next, or now.
+    rival: usize,
+    phase: Phase,
+    rest: usize,
     /// When the window opened, which it does once the queue has turned over.
     start: Option<Instant>,
     bytes: usize,
 }
 
+/// Speeds are in bytes a second.
+#[derive(Debug, Clone, Copy)]
+enum Phase {
+    Resting { windows_left: usize },
+    Trying { before: f64 },
+    Judging { before: f64, trial: f64 },
+}
+
 impl Depth {
-    pub(super) fn new(most_chunks: usize) -> Self {
-        Self { most: most_chunks, speeds: [None; _], current: 0, windows: 0, start: None, bytes: 0 }
+    pub(super) fn new(most: usize) -> Self {
+        let phase = Phase::Resting { windows_left: 1 };
+        Self { most, best: 0, rival: 1, phase, rest: 2, start: None, bytes: 0 }
+    }
+
+    fn shape(&self) -> (usize, usize) {
+        SHAPES[if matches!(self.phase, Phase::Trying { .. }) { self.rival } else { self.best }]
     }
 
     pub(super) fn bytes(&self) -> usize {
-        DEPTHS[self.current].min(self.most) * CHUNK
+        self.shape().0.min(self.most) * CHUNK
+    }
+
+    /// The most chunks in a request.
+    pub(super) fn run(&self) -> usize {
+        self.shape().1
     }
 
     /// Whether so little is in flight that slots are best reused at once. Otherwise one that other
@@ -56,24 +82,29 @@ impl Depth {
             None if self.bytes >= self.most * CHUNK => (self.start, self.bytes) = (Some(now), 0),
             Some(start) if self.bytes >= WINDOW.max(2 * self.bytes()) => {
                 let speed = self.bytes as f64 / (now - start).as_secs_f64().max(1e-9);
-                let known = &mut self.speeds[self.current];
-                *known = Some(known.map_or(speed, |old| old.midpoint(speed)));
-                self.windows += 1;
-                let next = self.choose();
-                (self.start, self.bytes) = ((next == self.current).then_some(now), 0);
-                self.current = next;
+                let shape = self.shape();
+                self.judge(speed);
+                (self.start, self.bytes) = ((self.shape() == shape).then_some(now), 0);
             }
             _ => {}
         }
     }
 
-    fn choose(&self) -> usize {
-        let speed = |index: &usize| self.speeds[*index].unwrap_or(f64::INFINITY);
-        let best = (0..DEPTHS.len()).max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap_or(0);
-        match self.windows % TRY_EVERY {
-            0 => (best + 1 + self.windows / TRY_EVERY % (DEPTHS.len() - 1)) % DEPTHS.len(),
-            _ => best,
-        }
+    fn judge(&mut self, speed: f64) {
+        self.phase = match self.phase {
+            Phase::Resting { windows_left: 0 } => Phase::Trying { before: speed },
+            Phase::Resting { windows_left } => Phase::Resting { windows_left: windows_left - 1 },
+            Phase::Trying { before } => Phase::Judging { before, trial: speed },
+            Phase::Judging { before, trial } => {
+                (self.best, self.rest) = match trial > MARGIN * before.max(speed) {
+                    true => (self.rival, 1),
+                    false => (self.best, (2 * self.rest).min(MOST_REST)),
+                };
+                let mut others = (1..).map(|step| (self.rival + step) % SHAPES.len());
+                self.rival = others.find(|&it| it != self.best).unwrap_or(0);
+                Phase::Resting { windows_left: self.rest }
+            }
+        };
     }
 }
 
@@ -83,13 +114,14 @@ mod tests {
 
     use super::*;
 
-    /// The share of 40 GiB that is moved at `best` chunks, where every other depth is a fifth slower.
-    fn share_at(depth: &mut Depth, best: usize) -> f64 {
+    /// The share of 40 GiB that is moved at `best` chunks. `micros` gives a chunk's time from its
+    /// number and from whether the depth is that one.
+    fn share_at(depth: &mut Depth, best: usize, micros: impl Fn(u64, bool) -> u64) -> f64 {
         let (mut now, mut count) = (Instant::now(), 0);
         depth.interrupt();
-        for _ in 0..40_000 {
+        for chunk in 0..40_000 {
             let is_best = depth.bytes() == best * CHUNK;
-            now += Duration::from_micros(if is_best { 400 } else { 500 });
+            now += Duration::from_micros(micros(chunk, is_best));
             count += u32::from(is_best);
             depth.ended(CHUNK, now);
         }
@@ -99,8 +131,18 @@ mod tests {
     #[test]
     fn the_best_depth_is_found_and_found_again_when_the_disk_changes() {
         let mut depth = Depth::new(128);
-        assert!(share_at(&mut depth, 8) > 0.75);
-        assert!(share_at(&mut depth, 128) > 0.75);
-        assert!(share_at(&mut depth, 32) > 0.7);
+        for best in [8, 128, 32, 64] {
+            let share = share_at(&mut depth, best, |_, is_best| if is_best { 400 } else { 500 });
+            assert!(share > 0.7, "{share} at {best}");
+        }
+    }
+
+    #[test]
+    fn a_disk_that_slows_down_or_speeds_up_keeps_its_best_depth() {
+        let drifts: [fn(u64) -> u64; 2] = [|chunk| 400 + chunk / 20, |chunk| 2400 - chunk / 20];
+        for drift in drifts {
+            let micros = |chunk, is_best| drift(chunk) * if is_best { 100 } else { 102 } / 100;
+            assert!(share_at(&mut Depth::new(128), 64, micros) > 0.85);
+        }
     }
 }

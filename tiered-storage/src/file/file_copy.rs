@@ -123,10 +123,9 @@ impl FileCopy {
         }
     }
 
-    /// Holds the piece that starts at byte `at` against its checksum, if it has one.
-    pub(super) fn verify(&self, at: usize, piece: &[u8]) -> Result<()> {
+    /// Holds what was found for the piece that starts at byte `at` against its checksum, if it has one.
+    pub(super) fn verify(&self, at: usize, found: u32) -> Result<()> {
         let Some(expected) = self.checksum(at) else { return Ok(()) };
-        let found = crc32fast::hash(piece);
         if found == expected {
             return Ok(());
         }

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     data_file::DataFile,
     memory::IndexedMemory,
+    pace::RUN,
     plan::{self, Chunk, Limits, Span},
 };
 
@@ -42,7 +43,7 @@ pub(super) fn lay_out<'a>(
         (piece.item, piece.in_item) = (item, start + piece.in_item);
     }
     if files.len() > 1 {
-        chunks = plan::interleave(chunks, files.len());
+        chunks = plan::interleave(chunks, files.len(), RUN);
     }
     (files, chunks)
 }

@@ -6,7 +6,7 @@ use device_backend::{DevicePtr, Stream, codec::Queued};
 
 use crate::Result;
 
-/// Bytes that are made when they are wanted, a chunk's worth at a time, in any order.
+/// Bytes that are made when they are wanted, a few MiB at a time, in any order.
 pub(crate) trait Producer: Send + Sync + Debug {
     fn len(&self) -> usize;
 

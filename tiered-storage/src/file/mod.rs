@@ -1,9 +1,10 @@
 //! The file tier: it carries bytes between files and host or device memory.
 //!
 //! A call becomes a [`job`], which [`plan`] cuts into chunks. Small calls share a job: see
-//! [`request`]. One thread, the [`reactor`], keeps an [`engine`] full of chunks from as many jobs as
-//! that takes, and passes each through a slot of the pinned [`ring`] unless it can be read or
-//! written in place.
+//! [`request`]. A few neighbouring chunks travel as one [`flight`], through slots of the pinned
+//! [`ring`] unless they can be read or written in place. One thread, the [`reactor`], keeps as many
+//! flights under way as the [`pace`] allows. An [`engine`] makes their calls on files. The store's
+//! cores take checksums, and copy what the [`page_cache`] holds.
 
 mod changes;
 mod data_file;
@@ -11,12 +12,16 @@ mod depth;
 mod direct;
 mod engine;
 mod file_copy;
+mod flight;
 mod job;
 mod layout;
 mod mailbox;
 mod memory;
+mod pace;
+mod page_cache;
 mod plan;
 mod probe;
+mod ram_writer;
 mod reactor;
 mod request;
 mod ring;
@@ -28,6 +33,7 @@ mod target_file;
 #[cfg(test)]
 mod tests;
 mod urgency;
+mod windows;
 
 use std::{
     fmt,
@@ -62,17 +68,8 @@ use self::{
 };
 use crate::{Error, Result, cores::Cores, fallback::Fallbacks};
 
-/// The longest I/O, the size of a ring slot, and the most bytes under one checksum.
+/// The size of a ring slot, and the most bytes under one checksum.
 pub(crate) const CHUNK: usize = 1 << 20;
-
-/// How many chunks may be at the disk or on their way to it: all of the ring's slots but those for
-/// chunks that wait for their upload, within these bounds.
-const DEPTH: usize = 40;
-const MAX_DEPTH: usize = 255;
-const UPLOADING: usize = 24;
-
-/// How many chunks share one fence on a stream.
-const PER_FENCE: usize = 4;
 
 /// Hears how a job ended. It runs on the reactor's thread, so it must not wait for another job.
 type Done<T> = Box<dyn FnOnce(Result<T>) + Send>;
@@ -143,7 +140,8 @@ impl Disk {
 
         let failed = |error| Error::io("start", "the file tier", error);
         let bell = Bell::new().map_err(failed)?;
-        let engine = wrap(engine::start(io_uring, device, &bell, &fallbacks).map_err(failed)?);
+        let cores = Arc::new(Cores::new(device));
+        let engine = engine::start(io_uring, device, &cores, &bell, &fallbacks).map_err(failed)?;
         let mailbox = Arc::new(Mailbox::new(bell));
         let segments = Arc::clone(&mailbox);
         let ring =
@@ -152,8 +150,7 @@ impl Disk {
         let reports = Arc::clone(&mailbox);
         let report = move |id, urgency, ok| reports.post(Message::Direct(id, urgency, ok));
         let workers = Workers::start(&direct, report).map_err(failed)?;
-        let reactor =
-            Reactor::new(device, engine, ring, spill.clone(), workers, Arc::clone(&mailbox))?;
+        let reactor = Reactor::new(device, wrap(engine), &cores, ring, &spill, workers, &mailbox)?;
         let near = device.clone();
         thread::Builder::new()
             .name("memlane-disk".into())
@@ -162,7 +159,6 @@ impl Disk {
                 reactor.run();
             })
             .map_err(failed)?;
-        let cores = Arc::new(Cores::new(device));
         Ok(Self { mailbox, spill, cores, direct, fallbacks, ring_bytes, direct_io })
     }
 

@@ -24,7 +24,7 @@ pub(super) struct Span {
 /// The sizes that shape a plan.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Limits {
-    /// The longest I/O: a multiple of every file's block.
+    /// The longest chunk: a multiple of every file's block.
     pub chunk: usize,
     /// The shortest piece that is worth an I/O of its own to save a copy.
     pub in_place: usize,
@@ -42,7 +42,7 @@ pub(super) struct Piece {
     pub len: usize,
 }
 
-/// One aligned read or write.
+/// An aligned range of a file, which is read or written in one piece.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Chunk {
     pub file: usize,
@@ -58,6 +58,15 @@ impl Chunk {
     /// The bytes up to the end of the last piece. A file may end anywhere after them.
     pub(super) fn needed(&self) -> usize {
         self.pieces.iter().map(|piece| piece.in_chunk + piece.len).max().unwrap_or(0)
+    }
+
+    /// Whether one I/O can run on from this chunk into `next`. Reads of unaligned neighbours share
+    /// a block, which chunks in place can't.
+    pub(super) fn leads_to(&self, next: &Self) -> bool {
+        let end = self.offset + self.len as u64;
+        let earliest = if self.in_place { end } else { self.offset };
+        (self.file, self.in_place) == (next.file, next.in_place)
+            && (earliest..=end).contains(&next.offset)
     }
 }
 
@@ -107,12 +116,13 @@ pub(super) fn plan(
     chunks
 }
 
-/// Deals the chunks of several files out in turn, so that all their disks work at once.
-pub(super) fn interleave(chunks: Vec<Chunk>, files: usize) -> Vec<Chunk> {
+/// Deals the chunks of several files out in turn, `run` at a time, so that all their disks work at
+/// once.
+pub(super) fn interleave(chunks: Vec<Chunk>, files: usize, run: usize) -> Vec<Chunk> {
     let mut counts = vec![0usize; files];
     let turn = |chunk: Chunk| {
         counts[chunk.file] += 1;
-        (counts[chunk.file], chunk)
+        (counts[chunk.file].div_ceil(run), chunk)
     };
     let mut turns: Vec<_> = chunks.into_iter().map(turn).collect();
     turns.sort_by_key(|&(turn, _)| turn);
@@ -157,6 +167,11 @@ fn absorb(last: &mut Chunk, next: &Chunk, limits: Limits) -> bool {
         last.pieces.push(piece);
     }
     fits
+}
+
+/// From one offset in a flight to a later one.
+pub(super) fn distance(from: u64, to: u64) -> usize {
+    to_usize(to - from)
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "the crate is 64-bit only")]
@@ -217,9 +232,9 @@ mod tests {
     #[test]
     fn files_take_turns() {
         let spans = [span(0, 300, None), in_file(1, span(0, 200, None))];
-        let chunks = interleave(plan(&spans, LIMITS), 2);
+        let chunks = interleave(plan(&spans, LIMITS), 2, 2);
         let order: Vec<_> = chunks.iter().map(|chunk| (chunk.file, chunk.offset)).collect();
-        assert_eq!(order, [(0, 0), (1, 0), (0, 128), (1, 128), (0, 256)]);
+        assert_eq!(order, [(0, 0), (0, 128), (1, 0), (1, 128), (0, 256)]);
     }
 
     #[test]

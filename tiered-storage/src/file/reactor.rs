@@ -1,9 +1,11 @@
-//! The thread that keeps the disk and both directions of the device's link busy.
+//! The thread that keeps the disk, the cores and both directions of the device's link busy.
 //!
 //! ```text
-//! load:   begin -> read     -> ready -> verify -> upload -> end
+//! load:   begin -> read     -> ready -> unpack -> upload -> end
 //! spill:  begin -> download -> ready -> pack   -> write  -> end
 //! ```
+//!
+//! Unless a flight is tiny, a core packs or unpacks it. A read from the page cache unpacks as it goes.
 
 use std::{
     collections::{BTreeMap, VecDeque, btree_map::Entry},
@@ -15,18 +17,19 @@ use std::{
 use device_backend::{Device, PinnedMemory, Stream};
 
 use super::{
-    CHUNK, DEPTH, Done, MAX_DEPTH, Memory, PER_FENCE, TargetFile, UPLOADING,
-    depth::Depth,
+    CHUNK, Done, Memory, TargetFile,
     direct::Workers,
     engine::{Completion, Direction, Engine, Op, Step},
-    job::{Flight, Job, JobId},
+    flight::Flight,
+    job::{Job, JobId},
     mailbox::{Mailbox, Sleep},
+    pace::{Pace, RUN, Stage},
     request::{self, Request},
     ring::Ring,
     spill::Spill,
     urgency::{Urgency, UrgencyQueue},
 };
-use crate::{Error, Result};
+use crate::{Error, Result, cores::Cores};
 
 /// With this many operations at the disk, small requests are left to gather until one has ended.
 const BUSY: usize = 4;
@@ -37,8 +40,10 @@ pub(super) enum Message {
     Write(Vec<Memory>, TargetFile, u64, Done<()>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
     Direct(JobId, Urgency, bool),
-    /// A stream has passed the copies of these chunks.
+    /// A stream has passed the copies of these flights.
     Copied(Vec<Flight>, device_backend::Result<()>),
+    /// A core has packed or unpacked it.
+    Processed(Flight),
     /// Jobs will come that need the ring.
     Prepare,
     /// A segment of the ring.
@@ -49,7 +54,7 @@ pub(super) enum Message {
     Close,
 }
 
-/// A stream, and the chunks that have copies on it but no fence behind them yet.
+/// A stream, and the flights that have copies on it but no fence behind them yet.
 struct CopyStream {
     stream: Stream,
     unfenced: Vec<Flight>,
@@ -58,7 +63,7 @@ struct CopyStream {
 impl CopyStream {
     fn add(&mut self, flight: Flight, mailbox: &Arc<Mailbox<Message>>) {
         self.unfenced.push(flight);
-        if self.unfenced.len() >= PER_FENCE {
+        if self.unfenced.iter().map(|it| it.len).sum::<usize>() >= RUN * CHUNK {
             self.fence(mailbox);
         }
     }
@@ -73,6 +78,7 @@ impl CopyStream {
 
 pub(super) struct Reactor {
     engine: Box<dyn Engine>,
+    cores: Arc<Cores>,
     mailbox: Arc<Mailbox<Message>>,
     up: CopyStream,
     down: CopyStream,
@@ -86,16 +92,11 @@ pub(super) struct Reactor {
     next_id: JobId,
     /// The jobs that may have chunks to begin.
     waiting: UrgencyQueue<JobId>,
-    /// The chunks that are between their two hops, and need this thread.
+    /// The flights that are between their two hops, and need this thread.
     ready: VecDeque<Flight>,
-    /// How many chunks have begun and not finished their I/O, and their bytes.
-    disk_bound: usize,
-    disk_bytes: usize,
-    /// The limit on those chunks, and by direction that on their bytes.
-    most: usize,
-    depths: [Depth; 2],
-    /// How many operations the engine has.
-    in_engine: usize,
+    /// The writes that wait for room in the engine.
+    packed: VecDeque<Flight>,
+    pace: Pace,
     wants_trim: bool,
     closed: bool,
 }
@@ -104,23 +105,22 @@ impl Reactor {
     pub(super) fn new(
         device: &Device,
         engine: Box<dyn Engine>,
+        cores: &Arc<Cores>,
         ring: Ring,
-        spill: Arc<Spill>,
+        spill: &Arc<Spill>,
         direct: Workers,
-        mailbox: Arc<Mailbox<Message>>,
+        mailbox: &Arc<Mailbox<Message>>,
     ) -> Result<Self> {
-        let most = (ring.bytes() / CHUNK).saturating_sub(UPLOADING).clamp(DEPTH, MAX_DEPTH);
         let stream = || device.stream().map(|stream| CopyStream { stream, unfenced: Vec::new() });
         Ok(Self {
             engine,
-            mailbox,
+            cores: Arc::clone(cores),
+            mailbox: Arc::clone(mailbox),
             up: stream()?,
             down: stream()?,
-            most,
-            depths: [Depth::new(most), Depth::new(most)],
-            disk_bytes: 0,
+            pace: Pace::new(ring.bytes(), cores.count()),
             ring,
-            spill,
+            spill: Arc::clone(spill),
             direct,
             small_loads: Vec::new(),
             small_spills: Vec::new(),
@@ -128,8 +128,7 @@ impl Reactor {
             next_id: 0,
             waiting: UrgencyQueue::default(),
             ready: VecDeque::new(),
-            disk_bound: 0,
-            in_engine: 0,
+            packed: VecDeque::new(),
             wants_trim: false,
             closed: false,
         })
@@ -142,10 +141,11 @@ impl Reactor {
             for message in messages.drain(..) {
                 self.receive(message);
             }
-            if has_ended || self.in_engine < BUSY {
+            if has_ended || self.pace.in_engine() < BUSY {
                 self.admit_small();
             }
-            self.begin_chunks();
+            self.begin_flights();
+            self.write_packed();
             if self.jobs.is_empty() {
                 if self.closed && self.mailbox.is_empty() {
                     return;
@@ -154,16 +154,16 @@ impl Reactor {
                     self.ring.release();
                 }
             }
-            let sleep = if self.in_engine < BUSY { Sleep::Long } else { Sleep::Short };
+            let sleep = if self.pace.in_engine() < BUSY { Sleep::Long } else { Sleep::Short };
             let wait = self.ready.is_empty() && self.mailbox.may_sleep(sleep);
             self.engine.poll(wait, &mut ended);
-            self.in_engine -= ended.len();
             has_ended = !ended.is_empty();
-            // Refilling the disk's queue comes before checksums, which then run while it works.
-            if !has_ended {
-                self.serve_ready();
+            // What has ended only now waits for the next turn, which first refills the disk's queue.
+            self.serve_ready();
+            if has_ended {
+                let bytes = ended.iter().map(|(op, _)| op.flight.len).sum();
+                self.pace.time_disk(bytes, Instant::now());
             }
-            self.time_disk(&ended);
             for completion in ended.drain(..) {
                 self.complete(completion);
             }
@@ -195,16 +195,18 @@ impl Reactor {
             Message::Copied(flights, result) => {
                 for mut flight in flights {
                     let job = job_of(&mut self.jobs, &flight);
-                    if let Err(error) = &result {
-                        job.fail(error.clone().into());
+                    if let Err(error) =
+                        result.clone().map_err(Error::from).and(flight.check_queued())
+                    {
+                        job.fail(error);
                     }
-                    job.check_queued(&mut flight);
                     match job.direction() {
                         Direction::Read => self.end(flight),
                         Direction::Write => self.ready.push_back(flight),
                     }
                 }
             }
+            Message::Processed(flight) => self.ready.push_back(flight),
             Message::Prepare => {
                 self.wants_trim = false;
                 // With the device making the calls, the ring may never be needed.
@@ -271,29 +273,25 @@ impl Reactor {
         }
     }
 
-    /// Begins as many chunks as there is room for, running on from one job into the next.
-    fn begin_chunks(&mut self) {
-        // Reads in place take no slot, so only the second bound stops them outrunning checksums.
-        while self.disk_bound < self.most && self.ready.len() < 2 * self.most {
+    /// Begins as many flights as there is room for, running on from one job into the next.
+    fn begin_flights(&mut self) {
+        loop {
             let Some(id) = self.waiting.front() else {
-                self.depths.iter_mut().for_each(Depth::interrupt);
+                self.pace.run_dry();
                 break;
             };
             let Some(job) = self.jobs.get_mut(&id).filter(|job| job.has_more()) else {
                 self.waiting.pop();
                 continue;
             };
-            let depth = &self.depths[job.direction() as usize];
-            if self.disk_bytes >= depth.bytes() {
-                break;
-            }
-            let Some(mut flight) = job.begin(id, &mut self.ring, depth.fits_cache()) else { break };
-            (self.disk_bound, self.disk_bytes) =
-                (self.disk_bound + 1, self.disk_bytes + flight.len);
-            if job.direction() == Direction::Read {
-                let op = job.op(flight);
-                self.submit(op);
-            } else if job.queue_copies(&mut flight, &self.down.stream) {
+            let (direction, way) = (job.direction(), job.next_way());
+            let Some(start) = self.pace.start(direction, way) else { break };
+            let Some(mut flight) = job.begin(id, &mut self.ring, start) else { break };
+            self.pace.enter(flight.stage, flight.len);
+            if direction == Direction::Read {
+                self.engine.push(Op::new(flight, way));
+            } else if let Some(queued) = flight.queue_copies(&self.down.stream) {
+                queued.unwrap_or_else(|error| job.fail(error));
                 self.down.add(flight, &self.mailbox);
             } else {
                 self.ready.push_back(flight);
@@ -302,35 +300,33 @@ impl Reactor {
         self.down.fence(&self.mailbox);
     }
 
-    /// Only large chunks that all go one way say what a depth is worth.
-    fn time_disk(&mut self, ended: &[Completion]) {
-        let Some((first, _)) = ended.first() else { return };
-        let (direction, bytes) = (first.direction, ended.iter().map(|(op, _)| op.flight.len).sum());
-        let is_plain = self.disk_bytes >= self.disk_bound * CHUNK / 2
-            && ended.iter().all(|(op, _)| op.direction == direction);
-        for (index, depth) in self.depths.iter_mut().enumerate() {
-            if is_plain && index == direction as usize {
-                depth.ended(bytes, Instant::now())
-            } else {
-                depth.interrupt()
-            }
+    fn write_packed(&mut self) {
+        while let Some(flight) = self.packed.front() {
+            let range = flight.offset()..flight.offset() + flight.len as u64;
+            let way = flight.file().way(Direction::Write, range);
+            let has_room = self.pace.has_room(Stage::in_engine(Direction::Write, way));
+            let Some(flight) = self.packed.pop_front_if(|_| has_room) else { break };
+            self.submit(Op::new(flight, way));
         }
     }
 
-    fn submit(&mut self, op: Op) {
-        self.in_engine += 1;
+    fn submit(&mut self, mut op: Op) {
+        self.pass(&mut op.flight, Stage::in_engine(op.direction, op.way));
         self.engine.push(op);
     }
 
-    fn leave_disk(&mut self, flight: &Flight) {
-        (self.disk_bound, self.disk_bytes) = (self.disk_bound - 1, self.disk_bytes - flight.len);
+    fn pass(&mut self, flight: &mut Flight, to: Stage) {
+        self.pace.leave(mem::replace(&mut flight.stage, to), flight.len);
+        self.pace.enter(to, flight.len);
     }
 
     fn complete(&mut self, (mut op, result): Completion) {
         let Step::Ended(result) = op.advance(result) else { return self.submit(op) };
-        self.leave_disk(&op.flight);
         match result {
-            Ok(()) if op.direction == Direction::Read => self.ready.push_back(op.flight),
+            Ok(()) if op.direction == Direction::Read => {
+                self.pass(&mut op.flight, Stage::Finishing);
+                self.ready.push_back(op.flight);
+            }
             Ok(()) => self.end(op.flight),
             Err(error) => {
                 job_of(&mut self.jobs, &op.flight).fail_io(&op.flight, error);
@@ -339,38 +335,41 @@ impl Reactor {
         }
     }
 
-    /// Sends one chunk on its second hop. A shallow disk queue would run dry during several.
+    /// Sends each flight to a core, or on its second hop.
     fn serve_ready(&mut self) {
-        let Some(mut flight) = self.ready.pop_front() else { return };
-        let job = job_of(&mut self.jobs, &flight);
-        let direction = job.direction();
-        match direction {
-            Direction::Read => {
-                job.unpack(&flight);
-                if !job.has_failed() && job.queue_copies(&mut flight, &self.up.stream) {
-                    self.up.add(flight, &self.mailbox);
-                } else {
-                    self.end(flight);
-                    self.up.fence(&self.mailbox);
+        while let Some(mut flight) = self.ready.pop_front() {
+            let job = job_of(&mut self.jobs, &flight);
+            if flight.outcome.is_none() && !job.has_failed() {
+                if flight.needs_core() {
+                    let mailbox = Arc::clone(&self.mailbox);
+                    self.cores.spawn_first(move || {
+                        flight.process();
+                        mailbox.post(Message::Processed(flight));
+                    });
+                    continue;
                 }
+                flight.process();
             }
-            Direction::Write if job.has_failed() => {
-                self.leave_disk(&flight);
+            if let Some(Err(error)) = flight.outcome.take() {
+                job.fail(error);
+            }
+            if job.has_failed() {
+                self.end(flight);
+            } else if job.direction() == Direction::Write {
+                self.packed.push_back(flight);
+            } else if let Some(queued) = flight.queue_copies(&self.up.stream) {
+                queued.unwrap_or_else(|error| job.fail(error));
+                self.up.add(flight, &self.mailbox);
+            } else {
                 self.end(flight);
             }
-            Direction::Write => {
-                job.pack(&flight);
-                let op = job.op(flight);
-                self.submit(op);
-            }
         }
-        if self.ready.is_empty() || direction == Direction::Write {
-            self.up.fence(&self.mailbox);
-        }
+        self.up.fence(&self.mailbox);
     }
 
     fn end(&mut self, flight: Flight) {
         let id = flight.job;
+        self.pace.leave(flight.stage, flight.len);
         job_of(&mut self.jobs, &flight).end(flight, &mut self.ring);
         self.finish_if_over(id);
     }

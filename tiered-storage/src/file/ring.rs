@@ -1,44 +1,52 @@
 //! The pinned staging memory, in slots of one chunk. It is pinned when it is first wanted.
 //!
-//! Pinning is slow and takes the driver lock, so a thread of its own does it. That thread delivers
-//! a small segment first, which lets I/O start while it pins the rest.
+//! Pinning is slow and takes the driver lock, so threads of its own do it. A small segment comes
+//! first, which lets I/O start while the rest are pinned side by side.
 
-use std::{collections::VecDeque, mem, sync::Arc, thread};
+use std::{mem, ops::Range, sync::Arc, thread};
 
 use device_backend::{Device, FallbackKind, Fallbacks, PinnedMemory, drop_later, process::contain};
 
-use super::CHUNK;
+use super::{CHUNK, pace::RUN};
 use crate::{Error, Result};
 
-const FIRST_SEGMENT: usize = 8 * CHUNK;
+const FIRST_SEGMENT: usize = 2 * RUN * CHUNK;
+/// The rest is cut into no more than this many segments, of at least this size.
+const MOST_SHARES: usize = 4;
+const LEAST_SHARE: usize = 8 * RUN * CHUNK;
 
-/// [`CHUNK`] bytes, aligned to a page, for the use of whoever holds this. It keeps its segment
+/// Slots in a row, aligned to a page, for the use of whoever holds this. It keeps its segment
 /// mapped, so I/O or a copy that owns one is safe whatever becomes of the reactor.
 #[derive(Debug)]
-pub(super) struct Slot {
-    ptr: *mut u8,
-    pub(super) _memory: Arc<PinnedMemory>,
+pub(super) struct Slots {
+    pub(super) memory: Arc<PinnedMemory>,
+    segment: usize,
+    slots: Range<usize>,
 }
 
-// SAFETY: the slot is the only way to its bytes, and it keeps them alive.
-unsafe impl Send for Slot {}
-
-impl Slot {
+impl Slots {
     pub(super) fn ptr(&self) -> *mut u8 {
-        self.ptr
+        self.memory.host_ptr().wrapping_add(self.slots.start * CHUNK)
     }
 }
 
-/// Carries a segment, or the error that ended the pinning, to [`Ring::receive`].
+/// Memory that was pinned in one piece. No copy may cross from one into another.
+struct Segment {
+    memory: Arc<PinnedMemory>,
+    is_free: Vec<bool>,
+}
+
+/// Carries a segment, or the reason why there is none, to [`Ring::receive`].
 type Deliver = Arc<dyn Fn(Result<PinnedMemory>) + Send + Sync>;
 
 pub(super) struct Ring {
-    /// The free slots, the one used last at the back.
-    free: VecDeque<Slot>,
-    segments: Vec<Arc<PinnedMemory>>,
+    segments: Vec<Segment>,
+    /// The segment and the slot after those that were taken last.
+    next: (usize, usize),
     /// Its size once all of it is pinned.
     bytes: usize,
-    is_pinning: bool,
+    /// How many segments are being pinned.
+    awaited: usize,
     device: Device,
     fallbacks: Arc<Fallbacks>,
     deliver: Deliver,
@@ -52,11 +60,11 @@ impl Ring {
         deliver: impl Fn(Result<PinnedMemory>) + Send + Sync + 'static,
     ) -> Self {
         Self {
-            free: VecDeque::new(),
             segments: Vec::new(),
+            next: (0, 0),
             // With two slots, both hops can still run at once.
             bytes: bytes.div_ceil(CHUNK).max(2).saturating_mul(CHUNK),
-            is_pinning: false,
+            awaited: 0,
             device: device.clone(),
             fallbacks: fallbacks.clone(),
             deliver: Arc::new(deliver),
@@ -68,25 +76,22 @@ impl Ring {
     }
 
     pub(super) fn is_pinning(&self) -> bool {
-        self.is_pinning
+        self.awaited > 0
     }
 
     /// Starts to pin the ring, unless it has memory or is getting some.
     pub(super) fn pin(&mut self) {
-        if self.is_pinning || !self.segments.is_empty() {
-            return;
+        if !self.is_pinning() && self.segments.is_empty() {
+            self.pin_segment(self.bytes.min(FIRST_SEGMENT));
         }
-        self.is_pinning = true;
-        let (device, deliver, bytes) = (self.device.clone(), Arc::clone(&self.deliver), self.bytes);
+    }
+
+    fn pin_segment(&mut self, len: usize) {
+        self.awaited += 1;
+        let (device, deliver) = (self.device.clone(), Arc::clone(&self.deliver));
         let pin = move || {
-            let first = bytes.min(FIRST_SEGMENT);
-            for len in [first, bytes - first].into_iter().filter(|&len| len > 0) {
-                let segment = contain(|| device.pinned(len));
-                match segment.unwrap_or(Err(device_backend::Error::Panicked)) {
-                    Ok(segment) => deliver(Ok(segment)),
-                    Err(error) => return deliver(Err(error.into())),
-                }
-            }
+            let segment = contain(|| device.pinned(len));
+            deliver(segment.unwrap_or(Err(device_backend::Error::Panicked)).map_err(Error::from));
         };
         if let Err(error) = thread::Builder::new().name("memlane-ring".into()).spawn(pin) {
             (self.deliver)(Err(Error::io("start", "the thread that pins the ring", error)));
@@ -96,16 +101,17 @@ impl Ring {
     /// Takes in what was delivered. It fails if that leaves the ring with no slot at all, and the
     /// next [`pin`](Self::pin) then tries again.
     pub(super) fn receive(&mut self, segment: Result<PinnedMemory>) -> Result<()> {
-        self.is_pinning = false;
+        self.awaited -= 1;
         match segment.map(Arc::new) {
             Ok(memory) => {
-                for at in (0..memory.len()).step_by(CHUNK) {
-                    let ptr = memory.host_ptr().wrapping_add(at);
-                    self.free.push_front(Slot { ptr, _memory: Arc::clone(&memory) });
+                if self.segments.is_empty() {
+                    let rest = self.bytes - memory.len();
+                    let share = rest.div_ceil(MOST_SHARES).next_multiple_of(LEAST_SHARE);
+                    for at in (0..rest).step_by(share.max(1)) {
+                        self.pin_segment(share.min(rest - at));
+                    }
                 }
-                self.segments.push(memory);
-                self.is_pinning =
-                    self.segments.iter().map(|it| it.len()).sum::<usize>() < self.bytes;
+                self.segments.push(Segment { is_free: vec![true; memory.len() / CHUNK], memory });
             }
             Err(error) if self.segments.is_empty() => return Err(error),
             Err(error) => {
@@ -118,8 +124,7 @@ impl Ring {
 
     /// Gives the memory back. No slot may be in use, and no pinning under way.
     pub(super) fn release(&mut self) {
-        self.free.clear();
-        self.segments.drain(..).for_each(drop_later);
+        self.segments.drain(..).for_each(|segment| drop_later(segment.memory));
     }
 
     /// Keeps the memory mapped for ever.
@@ -127,13 +132,27 @@ impl Ring {
         mem::forget(mem::take(&mut self.segments));
     }
 
-    /// A slot that is likely to be in the CPU's cache still, or one that is likely to have left it.
-    pub(super) fn take(&mut self, warm: bool) -> Option<Slot> {
+    /// Slots for `len` bytes. The first that are free are likely to be in the CPU's cache still, and
+    /// those after the last that were taken are likely to have left it.
+    pub(super) fn take(&mut self, len: usize, warm: bool) -> Option<Slots> {
         self.pin();
-        if warm { self.free.pop_back() } else { self.free.pop_front() }
+        let count = len.div_ceil(CHUNK);
+        let find = |(first, from): (usize, usize)| {
+            self.segments.iter().enumerate().skip(first).find_map(|(index, segment)| {
+                let skipped = if index == first { from } else { 0 };
+                let mut rows = segment.is_free.windows(count).enumerate().skip(skipped);
+                rows.find(|(_, row)| !row.contains(&false)).map(|(slot, _)| (index, slot))
+            })
+        };
+        let (segment, slot) = if warm { None } else { find(self.next) }.or_else(|| find((0, 0)))?;
+        let (slots, Segment { memory, is_free }) =
+            (slot..slot + count, &mut self.segments[segment]);
+        is_free[slots.clone()].fill(false);
+        self.next = (segment, slots.end);
+        Some(Slots { memory: Arc::clone(memory), segment, slots })
     }
 
-    pub(super) fn put(&mut self, slot: Slot) {
-        self.free.push_back(slot);
+    pub(super) fn put(&mut self, Slots { segment, slots, .. }: Slots) {
+        self.segments[segment].is_free[slots].fill(true);
     }
 }

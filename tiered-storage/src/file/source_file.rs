@@ -53,7 +53,7 @@ impl SourceFile {
             let reason = format!("can't watch {}: {error}; {limits}", path.display());
             fallbacks.note(FallbackKind::Unwatched, reason);
         }
-        Ok(Self { data: Arc::new(data), baseline })
+        Ok(Self { data: Arc::new(data.shared()), baseline })
     }
 
     pub(super) fn data(&self) -> &Arc<DataFile> {
@@ -82,7 +82,7 @@ impl SourceFile {
 }
 
 /// Opens the same inode with a description of its own, whose flags we are free to change.
-fn reopen(file: &File, path: &Path, status: &Metadata) -> io::Result<File> {
+pub(super) fn reopen(file: &File, path: &Path, status: &Metadata) -> io::Result<File> {
     let open = |path: &Path| {
         let same = |other: Metadata| (other.dev(), other.ino()) == (status.dev(), status.ino());
         // Looking first keeps us from opening a FIFO or a device that has taken the name.

@@ -46,16 +46,16 @@ impl Tally {
 
     #[expect(clippy::cast_possible_truncation, reason = "both bounds lie within `bytes`")]
     pub(super) fn add(&self, offset: u64, bytes: &[u8]) {
-        let (end, mut sums) = (offset + bytes.len() as u64, lock(&self.sums));
+        let end = offset + bytes.len() as u64;
         let first = self.ranges.partition_point(|range| range.end <= offset);
         let touched = self.ranges[first..].iter().take_while(|range| range.start < end);
-        for (range, sum) in touched.zip(&mut sums[first..]) {
+        for (range, index) in touched.zip(first..) {
             let (from, to) = (range.start.max(offset), range.end.min(end));
             let mut part = Hasher::new();
             part.update(&bytes[(from - offset) as usize..(to - offset) as usize]);
             // A CRC is the XOR of those of its parts, each shifted by the bytes that follow it.
             part.combine(&Hasher::new_with_initial_len(0, range.end - to));
-            *sum ^= part.finalize();
+            lock(&self.sums)[index] ^= part.finalize();
         }
     }
 

@@ -1,9 +1,74 @@
 //! Safe forms of the calls on files that `std` lacks.
 
-use std::{fs::File, io, mem, os::fd::AsRawFd};
+use std::{fs::File, io, mem, ops::Range, os::fd::AsRawFd};
+
+use smallvec::SmallVec;
+
+/// The same on every architecture that we build for. `libc` names it for only some.
+pub(super) const SYS_CACHESTAT: libc::c_long = 451;
 
 fn check(result: impl Into<i64>) -> io::Result<()> {
     if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn count(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// As `pread`, into memory that needn't be initialised. Unless it `may_wait`, it gives only what is
+/// in the page cache.
+///
+/// # Safety
+///
+/// The memory must be writable, and touched by nothing else.
+pub(super) unsafe fn read(
+    file: &File,
+    to: *mut u8,
+    len: usize,
+    offset: u64,
+    may_wait: bool,
+) -> io::Result<usize> {
+    let (fd, offset) = (file.as_raw_fd(), offset.cast_signed());
+    let memory = libc::iovec { iov_base: to.cast(), iov_len: len };
+    // SAFETY: the descriptor is open, and the caller vouches for the memory.
+    count(unsafe {
+        match may_wait {
+            true => libc::pread(fd, to.cast(), len, offset),
+            false => libc::preadv2(fd, &raw const memory, 1, offset, libc::RWF_NOWAIT),
+        }
+    })
+}
+
+/// A copy that ends at a page which can't be had, where our own would raise a signal.
+///
+/// # Safety
+///
+/// No reference may lead into the memory at `to`, which must not hold any of the program's values.
+pub(super) unsafe fn copy_by_kernel(bytes: &[u8], to: *mut u8) -> io::Result<usize> {
+    let from = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let to = libc::iovec { iov_base: to.cast(), iov_len: bytes.len() };
+    // The process's own id names its first thread, which may have ended.
+    let thread = rustix::thread::gettid().as_raw_nonzero().get();
+    // SAFETY: `bytes` is only read, and the caller vouches for the rest.
+    count(unsafe { libc::process_vm_writev(thread, &raw const from, 1, &raw const to, 1, 0) })
+}
+
+/// How many of the pages that a range touches are in the page cache, by `cachestat`.
+pub(super) fn cached_pages(file: &File, range: Range<u64>) -> io::Result<u64> {
+    let (asked, mut counts) = ([range.start, range.end - range.start], [0u64; 5]);
+    // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
+    check(unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), &raw const asked, &raw mut counts, 0)
+    })?;
+    Ok(counts[0])
+}
+
+/// Whether `mincore` finds every page of a mapped range, which starts at one.
+pub(super) fn is_resident(start: *const u8, len: usize) -> io::Result<bool> {
+    let mut pages = SmallVec::<[u8; 1024]>::from_elem(0, len.div_ceil(rustix::param::page_size()));
+    // SAFETY: the call touches no page of the range, and writes one byte for each.
+    check(unsafe { libc::mincore(start.cast_mut().cast(), len, pages.as_mut_ptr()) })?;
+    Ok(pages.iter().all(|page| page & 1 == 1))
 }
 
 /// Turns direct I/O on or off, for every descriptor that shares the file's description.
@@ -66,6 +131,8 @@ pub(super) struct FileSystem {
     /// The bytes that an ordinary user may still take, unless the file system keeps no count.
     pub free: Option<u64>,
     pub in_ram: bool,
+    /// Whether its files' pages may be cached as those of another file system.
+    pub is_stacked: bool,
     /// Whether it is known to be one that no other machine writes to.
     pub is_local: bool,
 }
@@ -73,9 +140,11 @@ pub(super) struct FileSystem {
 pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
     const TMPFS: i128 = 0x0102_1994;
     const RAMFS: i128 = 0x8584_58f6;
+    const OVERLAY: i128 = 0x794c_7630;
+    const FUSE: i128 = 0x6573_5546;
     /// ext4, XFS, Btrfs, F2FS, ZFS, bcachefs and overlayfs.
     const ON_DISK: [i128; 7] =
-        [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630];
+        [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, OVERLAY];
     // SAFETY: `statfs` holds only integers.
     let mut status: libc::statfs = unsafe { mem::zeroed() };
     // SAFETY: the descriptor is open and `status` is writable.
@@ -86,6 +155,7 @@ pub(super) fn file_system(file: &File) -> io::Result<FileSystem> {
     Ok(FileSystem {
         free: (status.f_blocks > 0 && unit > 0).then(|| status.f_bavail.saturating_mul(unit)),
         in_ram,
+        is_stacked: matches!(kind, OVERLAY | FUSE),
         is_local: in_ram || ON_DISK.contains(&kind),
     })
 }

@@ -16,8 +16,10 @@ use crate::{
 
 /// How much of the file is written at a time.
 const SEGMENT: usize = 32 * CHUNK;
-/// How many segments are being loaded or written. They bound the memory that a save takes.
-const IN_FLIGHT: usize = 4;
+/// How many segments are being loaded or written: enough to refill a disk that ends its whole queue
+/// at once. There are fewer while any has memory of its own, which bounds what a save takes.
+const IN_FLIGHT: usize = 8;
+const IN_FLIGHT_STAGED: usize = 4;
 
 pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
     // Each is dropped once it has been used, since a copy on disk keeps its extent.
@@ -91,7 +93,8 @@ impl Writer<'_> {
         offset: u64,
         buffers_done: usize,
     ) -> Result<()> {
-        self.drain(IN_FLIGHT - 1)?;
+        let is_staging = self.segments.iter().any(|it| !it.staging.is_empty());
+        self.drain(if is_staging { IN_FLIGHT_STAGED } else { IN_FLIGHT } - 1)?;
         // A copy on disk can be cut only between its checksums.
         let staged = |(source, part): &(BufferCopy, Range<usize>)| match &source.space {
             Space::File(copy) => copy.widen(part).len(),
@@ -131,8 +134,9 @@ impl Writer<'_> {
             segment.start(|done| unsafe { disk.load(loads, Urgency::background(), done) });
         }
         // The one before is written only now, so that this one's load runs beside it.
+        let is_loading = segment.io.is_some();
         self.segments.push_back(segment);
-        self.start_writes(self.segments.len() - 1)
+        self.start_writes(self.segments.len() - usize::from(is_loading))
     }
 
     fn start_writes(&mut self, count: usize) -> Result<()> {

@@ -80,7 +80,7 @@ impl Shared {
 fn perform(op: &Op) -> io::Result<usize> {
     let call = op.call();
     let offset = call.offset.cast_signed();
-    // SAFETY: `op` keeps the file open, and the range is its own to use (`Op::new`).
+    // SAFETY: `op` keeps the file open, and the range is its own to use (`Op::call`).
     let count = unsafe {
         match op.direction {
             Direction::Read => libc::pread(call.fd, call.ptr.cast(), call.len, offset),

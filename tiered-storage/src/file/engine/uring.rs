@@ -2,10 +2,14 @@
 
 use std::{collections::VecDeque, io, sync::atomic::AtomicU64, thread, time::Duration};
 
-use io_uring::{IoUring, Probe, opcode, squeue::Entry, types::Fd};
+use io_uring::{
+    IoUring, Probe, opcode,
+    squeue::{Entry, Flags},
+    types::Fd,
+};
 
 use super::{Completion, Direction, Engine, Op};
-use crate::file::{MAX_DEPTH, mailbox::Bell};
+use crate::file::{mailbox::Bell, pace::MAX_DEPTH};
 
 /// The tag of the read on the bell. An operation's tag is its index in `ops`.
 const BELL: usize = usize::MAX;
@@ -145,6 +149,9 @@ impl Engine for Uring {
             Direction::Read => opcode::Read::new(fd, call.ptr, len).offset(call.offset).build(),
             Direction::Write => opcode::Write::new(fd, call.ptr, len).offset(call.offset).build(),
         };
+        // The kernel would make a buffered call's copy on this thread, and not on one of its own.
+        let is_long_copy = !op.flight.file().is_direct() && !op.flight.is_tiny();
+        let entry = if is_long_copy { entry.flags(Flags::ASYNC) } else { entry };
         let tag = self.vacant.pop().unwrap_or_else(|| {
             self.ops.push(None);
             self.ops.len() - 1

@@ -62,7 +62,7 @@ fn undo(op: &Op, kept: usize) {
 }
 
 /// Makes one system call fail on this thread and on those that it starts.
-fn refuse(syscall: libc::c_long) -> bool {
+pub(super) fn refuse(syscall: libc::c_long) -> bool {
     let step =
         |code: u32, jf, k| libc::sock_filter { code: code.try_into().unwrap(), jt: 0, jf, k };
     let mut steps = [
@@ -110,8 +110,9 @@ fn lent_file_that_changes_in_place_is_an_error() {
             |file| file.set_len(20_000),
             |file| file.set_modified(SystemTime::UNIX_EPOCH),
         ];
-        for change in changes {
-            let (source, path) = rig.source("a", &pattern(10_000, 2));
+        let opens = [Rig::source, Rig::cached_source];
+        for (change, open) in changes.into_iter().flat_map(|it| opens.map(|open| (it, open))) {
+            let (source, path) = open(&rig, "a", &pattern(10_000, 2));
             let copy = FileCopy::lent(source, 100, 9000);
             rig.load_bytes(&copy).unwrap();
             change(&File::options().write(true).open(&path).unwrap()).unwrap();
@@ -151,8 +152,10 @@ fn short_and_interrupted_calls_are_continued() {
         let bytes = pattern(5 * CHUNK + 3, 3);
         let before = rig.disk.fallbacks.list();
         assert!(rig.load_bytes(&rig.spill_bytes(&bytes).unwrap()).unwrap() == bytes);
-        let lent = FileCopy::lent(rig.source("a", &bytes).0, 7, bytes.len() - 7);
-        assert!(rig.load_bytes(&lent).unwrap() == bytes[7..]);
+        for open in [Rig::source, Rig::cached_source] {
+            let lent = FileCopy::lent(open(&rig, "a", &bytes).0, 7, bytes.len() - 7);
+            assert!(rig.load_bytes(&lent).unwrap() == bytes[7..]);
+        }
         assert_eq!(rig.disk.fallbacks.list(), before);
     });
 }
@@ -179,7 +182,7 @@ fn failed_io_is_typed_frees_its_extents_and_a_retry_works() {
 fn direct_io_that_fails_at_first_use_becomes_buffered() {
     for io_uring in [true, false] {
         let (rig, code) = failing_once(DiskConfig { io_uring, ..small_ring() });
-        if took(&rig, FallbackKind::BufferedIo) > 0 {
+        if took(&rig, FallbackKind::BufferedIo) > 0 || rig.is_in_ram() {
             return skip("the temporary directory has no direct I/O");
         }
         let bytes = pattern(4 * CHUNK + 1, 5);
@@ -265,8 +268,8 @@ fn refused_system_calls_become_fallbacks() {
 #[test]
 fn io_uring_refused_after_the_start_is_an_error_and_no_hang() {
     let rig = Rig::new(small_ring());
-    if took(&rig, FallbackKind::Threads) > 0 {
-        return skip("io_uring is refused from the start");
+    if took(&rig, FallbackKind::Threads) > 0 || rig.is_in_ram() {
+        return skip("io_uring is refused from the start, or the spill file is in RAM");
     }
     let copy = rig.spill_bytes(&pattern(4 * CHUNK, 8)).unwrap();
     let (sender, filtered) = std::sync::mpsc::channel();

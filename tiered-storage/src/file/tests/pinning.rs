@@ -1,17 +1,13 @@
 //! The ring is pinned only for a store that uses files, and can be given back.
 
-use std::{
-    sync::{Arc, Weak, mpsc},
-    thread,
-    time::Duration,
-};
+use std::sync::{Arc, Weak, mpsc};
 
 use device_backend::{
     Device, PinnedMemory,
     testing::{Call, Faults, pattern},
 };
 
-use super::rig::{Arena, Rig, outcome, small_ring};
+use super::rig::{Arena, Rig, eventually, outcome, small_ring};
 use crate::{
     Error,
     file::{CHUNK, DiskConfig, FileCopy, Urgency},
@@ -23,15 +19,10 @@ fn rig() -> (Rig, Faults, mpsc::Receiver<Weak<PinnedMemory>>) {
     let config = DiskConfig { ring_bytes: 10 * CHUNK, ..small_ring() };
     let (sender, segments) = mpsc::channel();
     let rig = Rig::meddled(device, config, move |op, result| {
-        op.flight.segment().into_iter().for_each(|it| _ = sender.send(Arc::downgrade(it)));
+        op.flight.slots.iter().for_each(|it| _ = sender.send(Arc::downgrade(&it.memory)));
         result
     });
     (rig, faults, segments)
-}
-
-#[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
-    assert!((0..60_000).any(|_| holds() || (thread::sleep(Duration::from_millis(1)), false).1));
 }
 
 #[test]

@@ -3,12 +3,16 @@
 use std::{
     fs::{self, File},
     io,
+    num::NonZero,
+    ops::Range,
     path::PathBuf,
     sync::{Arc, Mutex, mpsc},
+    thread,
     time::Duration,
 };
 
-use device_backend::{Device, DeviceMemory, PinnedMemory};
+use device_backend::{Device, DeviceMemory, PinnedMemory, testing::skip};
+use rustix::fs::{Advice, fadvise};
 use tempfile::TempDir;
 
 use crate::{
@@ -17,6 +21,7 @@ use crate::{
         CHUNK, Disk, DiskConfig, Done, FileCopy, Memory, SourceFile, Urgency,
         engine::{Completion, Engine, Op},
         job::JobId,
+        syscalls,
     },
 };
 
@@ -42,6 +47,16 @@ pub(super) fn outcome<T: Send + 'static>() -> (Done<T>, impl FnOnce() -> Result<
     (done, move || receiver.recv_timeout(Duration::from_secs(300)).expect("`done` is called"))
 }
 
+#[track_caller]
+pub(super) fn eventually(mut holds: impl FnMut() -> bool) {
+    assert!((0..60_000).any(|_| holds() || (thread::sleep(Duration::from_millis(1)), false).1));
+}
+
+pub(super) fn drop_from_cache(file: &File, range: Range<u64>) {
+    file.sync_data().unwrap();
+    fadvise(file, range.start, NonZero::new(range.end - range.start), Advice::DontNeed).unwrap();
+}
+
 pub(super) struct Rig {
     pub device: Device,
     pub disk: Disk,
@@ -61,7 +76,31 @@ impl Rig {
         config: DiskConfig,
         meddle: impl FnMut(&Op, io::Result<usize>) -> io::Result<usize> + Send + 'static,
     ) -> Self {
-        let dir = tempfile::tempdir().unwrap();
+        Self::in_dir(tempfile::tempdir().unwrap(), device, config, meddle)
+    }
+
+    /// `None`, with the test skipped, where there is no tmpfs with room.
+    pub(super) fn in_ram(config: DiskConfig) -> Option<Self> {
+        let system = File::open("/dev/shm").and_then(|dir| syscalls::file_system(&dir));
+        if !system.is_ok_and(|it| it.in_ram && it.free.is_none_or(|free| free > 256 << 20)) {
+            skip("/dev/shm is no tmpfs with room");
+            return None;
+        }
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        Some(Self::in_dir(dir, Device::auto().unwrap(), config, |_, result| result))
+    }
+
+    /// Whether the temporary directory is a tmpfs, so that no call reaches a disk.
+    pub(super) fn is_in_ram(&self) -> bool {
+        syscalls::file_system(&self.spill_file()).unwrap().in_ram
+    }
+
+    fn in_dir(
+        dir: TempDir,
+        device: Device,
+        config: DiskConfig,
+        meddle: impl FnMut(&Op, io::Result<usize>) -> io::Result<usize> + Send + 'static,
+    ) -> Self {
         let config =
             DiskConfig { spill_dirs: vec![(dir.path().join("spill/here"), u64::MAX)], ..config };
         let calls = Arc::default();
@@ -96,7 +135,14 @@ impl Rig {
         Ok(arena.device_bytes())
     }
 
+    /// A file that is not in the page cache.
     pub(super) fn source(&self, name: &str, bytes: &[u8]) -> (Arc<SourceFile>, PathBuf) {
+        let (source, path) = self.cached_source(name, bytes);
+        drop_from_cache(source.data().file(), 0..0);
+        (source, path)
+    }
+
+    pub(super) fn cached_source(&self, name: &str, bytes: &[u8]) -> (Arc<SourceFile>, PathBuf) {
         let path = self.dir.path().join(name);
         fs::write(&path, bytes).unwrap();
         (self.disk.source(File::open(&path).unwrap(), &path).unwrap(), path)

@@ -79,7 +79,7 @@ fn unaligned_ranges_of_lent_files_load_up_to_their_last_byte() {
         // With a header of 8192 bytes the fourth item is aligned.
         for header in [14_291, 8192] {
             let bytes = pattern(header + LENS.iter().sum::<usize>(), 4);
-            let shards = [rig.source("a", &bytes).0, rig.source("b", &bytes).0];
+            let shards = [rig.source("a", &bytes).0, rig.cached_source("b", &bytes).0];
             let (mut at, mut copies, mut contents) = (header, Vec::new(), Vec::new());
             for (index, len) in LENS.into_iter().enumerate() {
                 copies.push(FileCopy::lent(shards[index / 4 % 2].clone(), at as u64, len));

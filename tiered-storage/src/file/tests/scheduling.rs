@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use device_backend::{
     Device,
-    testing::{Faults, pattern},
+    testing::{Faults, pattern, skip},
 };
 
 use super::rig::{Arena, Rig, each_config, outcome, small_ring};
-use crate::file::{CHUNK, DEPTH, DiskConfig, FileCopy, Urgency};
+use crate::file::{CHUNK, DiskConfig, FileCopy, Urgency, pace::DEPTH};
 
 #[test]
 fn demand_and_raised_jobs_overtake_background_ones() {
@@ -43,6 +43,9 @@ fn demand_and_raised_jobs_overtake_background_ones() {
 #[test]
 fn disk_queue_is_filled_across_jobs_before_any_ends() {
     let rig = Rig::new(DiskConfig::default());
+    if rig.is_in_ram() {
+        return skip("the temporary directory is in RAM");
+    }
     // These are too large to be merged, and are read in place, so none waits for the ring.
     let len = CHUNK / 2;
     let copy = FileCopy::lent(rig.source("a", &pattern(len, 2)).0, 0, len);

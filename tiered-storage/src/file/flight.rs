@@ -1,0 +1,311 @@
+//! Neighbouring chunks that travel together, and what is done to their bytes.
+//!
+//! The `unsafe` here rests on three things: the caller lends the items' memory until the job has
+//! finished; a job finishes only once its every [`Flight`] is back; and a plan keeps each piece
+//! inside both its item and its chunk, and gives no two pieces the same bytes of an item.
+
+use std::{ops::Range, ptr, slice, sync::Arc};
+
+use crc32fast::Hasher;
+use device_backend::{Address, SpanCopy, Stream, codec::Queued};
+use smallvec::SmallVec;
+
+use super::{
+    data_file::DataFile,
+    engine::Direction,
+    file_copy::FileCopy,
+    job::JobId,
+    memory::IndexedMemory,
+    pace::{RUN, STEP, Stage, TINY_FLIGHT, TINY_JOB},
+    plan::{Chunk, Piece, distance},
+    ring::Slots,
+    sums::Tally,
+};
+use crate::{Error, Result};
+
+/// What a job moves, which its flights share with whatever threads work on them.
+pub(super) struct Work {
+    pub items: Vec<IndexedMemory>,
+    pub files: Vec<Arc<DataFile>>,
+    pub chunks: Vec<Chunk>,
+    pub sums: Sums,
+}
+
+// SAFETY: it is never changed, and its items are only addresses.
+unsafe impl Sync for Work {}
+
+/// What a job does about checksums.
+pub(super) enum Sums {
+    /// A load holds each item against its copy's. Holding those also keeps their extents.
+    Verify(Vec<FileCopy>),
+    /// A spill takes one for each piece.
+    Take,
+    Tally(Arc<Tally>),
+}
+
+impl Work {
+    pub(super) fn direction(&self) -> Direction {
+        if matches!(self.sums, Sums::Verify(_)) { Direction::Read } else { Direction::Write }
+    }
+}
+
+/// A run of chunks under way, with the host memory that its I/O uses. That memory mirrors one range
+/// of a file. Whatever works on the flight owns it.
+pub(super) struct Flight {
+    pub job: JobId,
+    pub len: usize,
+    pub stage: Stage,
+    /// `None` until its bytes have been packed or unpacked.
+    pub outcome: Option<Result<()>>,
+    /// A spill's, one for each piece.
+    pub sums: SmallVec<[u32; RUN]>,
+    /// `None` for a flight that is moved in place.
+    pub slots: Option<Slots>,
+    work: Arc<Work>,
+    chunks: Range<usize>,
+    ptr: *mut u8,
+    /// What producers have put on the stream for it.
+    queued: Vec<Queued<()>>,
+}
+
+// SAFETY: the pointer leads into the flight's own slots, or into pieces that no other flight has.
+unsafe impl Send for Flight {}
+
+impl Flight {
+    /// # Safety
+    ///
+    /// The chunks must be a run of `len` bytes that no other flight has. `ptr` must be the start of
+    /// enough slots, or for chunks in place that of their pieces.
+    pub(super) unsafe fn new(
+        job: JobId,
+        work: Arc<Work>,
+        (chunks, len): (Range<usize>, usize),
+        (ptr, slots): (*mut u8, Option<Slots>),
+        stage: Stage,
+    ) -> Self {
+        let (outcome, sums, queued) = Default::default();
+        Self { job, len, stage, outcome, sums, slots, work, chunks, ptr, queued }
+    }
+
+    pub(super) fn ptr(&self) -> *mut u8 {
+        self.ptr
+    }
+
+    pub(super) fn direction(&self) -> Direction {
+        self.work.direction()
+    }
+
+    fn chunks(&self) -> &[Chunk] {
+        &self.work.chunks[self.chunks.clone()]
+    }
+
+    pub(super) fn file(&self) -> &DataFile {
+        &self.work.files[self.chunks()[0].file]
+    }
+
+    pub(super) fn offset(&self) -> u64 {
+        self.chunks()[0].offset
+    }
+
+    /// Its pieces, with `in_chunk` counted from the flight's start.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.chunks().iter().flat_map(|chunk| {
+            let shift = distance(self.offset(), chunk.offset);
+            chunk.pieces.iter().map(move |it| Piece { in_chunk: it.in_chunk + shift, ..*it })
+        })
+    }
+
+    /// The bytes up to the end of the last piece. A file may end anywhere after them.
+    pub(super) fn needed(&self) -> usize {
+        self.pieces().map(|piece| piece.in_chunk + piece.len).max().unwrap_or(0)
+    }
+
+    /// Whether the reactor does better to work on its bytes than to hand it to a core.
+    pub(super) fn is_tiny(&self) -> bool {
+        self.len <= if self.work.chunks.len() == 1 { TINY_JOB } else { TINY_FLIGHT }
+    }
+
+    /// Whether [`process`](Self::process) has more to do than the reactor should.
+    pub(super) fn needs_core(&self) -> bool {
+        let item = |piece: &Piece| &self.work.items[piece.item];
+        match &self.work.sums {
+            Sums::Verify(copies) => {
+                let has_work = |piece: Piece| {
+                    copies[piece.item].checksum(piece.in_item).is_some()
+                        || (self.slots.is_some() && item(&piece).has_host())
+                };
+                !self.is_tiny() && self.pieces().any(has_work)
+            }
+            Sums::Take | Sums::Tally(_) => {
+                let is_made_here = |it| item(&it).producer().is_some_and(|it| !it.is_on_device());
+                !self.is_tiny() || self.pieces().any(is_made_here)
+            }
+        }
+    }
+
+    /// Does the CPU's work between the flight's two hops, and sets its outcome.
+    pub(super) fn process(&mut self) {
+        let outcome = device_backend::process::contain(|| match self.direction() {
+            Direction::Read => {
+                let mut unpacker = self.unpacker();
+                let mut ends = (STEP..self.len + STEP).step_by(STEP);
+                // SAFETY: the read has ended, and covered every piece.
+                ends.try_for_each(|end| unsafe { unpacker.advance(end) })
+            }
+            Direction::Write => self.pack().map(|sums| self.sums = sums),
+        });
+        self.outcome = Some(outcome.unwrap_or(Err(device_backend::Error::Panicked.into())));
+    }
+
+    pub(super) fn unpacker(&self) -> Unpacker<'_, impl Iterator<Item = Piece>> {
+        let mut pieces = self.pieces();
+        Unpacker { flight: self, piece: pieces.next(), pieces, done: 0, sum: Hasher::new() }
+    }
+
+    /// Readies the flight for its write, once its downloads have ended: adds the items that are in
+    /// host memory, takes checksums, and clears the padding, which holds an earlier flight's bytes.
+    fn pack(&self) -> Result<SmallVec<[u32; RUN]>> {
+        let (mut sums, mut pieces) = (SmallVec::new(), self.pieces().peekable());
+        while let Some(Piece { item, in_item, in_chunk, len }) = pieces.next() {
+            let (item, start) = (&self.work.items[item], self.ptr.wrapping_add(in_chunk));
+            if let Some(producer) = item.producer().filter(|it| !it.is_on_device()) {
+                // SAFETY: see the module's comment; such a piece always lies in a slot.
+                unsafe {
+                    producer.write(in_item..in_item + len, slice::from_raw_parts_mut(start, len))
+                }?;
+            }
+            let mut sum = Hasher::new();
+            for (at, len) in (0..len).step_by(STEP).map(|at| (at, STEP.min(len - at))) {
+                let mut to = start.wrapping_add(at);
+                for (host, len) in item.on_host(in_item + at, len).filter(|_| self.slots.is_some())
+                {
+                    // SAFETY: see the module's comment; a slot overlaps no item.
+                    unsafe { ptr::copy_nonoverlapping(host, to, len) };
+                    to = to.wrapping_add(len);
+                }
+                // SAFETY: see the module's comment; nothing writes to these bytes any more.
+                let bytes = unsafe { slice::from_raw_parts(start.add(at), len) };
+                match &self.work.sums {
+                    Sums::Tally(tally) => tally.add(self.offset() + (in_chunk + at) as u64, bytes),
+                    _ => sum.update(bytes),
+                }
+            }
+            sums.push(sum.finalize());
+            let padding = pieces.peek().map_or(self.len, |next| next.in_chunk) - in_chunk - len;
+            // SAFETY: extents are disjoint, so no piece lies there, and a flight in place has none.
+            unsafe { start.add(len).write_bytes(0, padding) };
+        }
+        Ok(sums)
+    }
+
+    /// Its pieces, with those that follow each other in an item as one.
+    fn joined(&self) -> SmallVec<[Piece; 2]> {
+        let mut joined = SmallVec::<[Piece; 2]>::new();
+        for piece in self.pieces() {
+            match joined.last_mut() {
+                Some(last)
+                    if (last.item, last.in_item + last.len, last.in_chunk + last.len)
+                        == (piece.item, piece.in_item, piece.in_chunk) =>
+                {
+                    last.len += piece.len;
+                }
+                _ => joined.push(piece),
+            }
+        }
+        joined
+    }
+
+    /// Queues the flight's copies to the device for a load, or from it for a write. `None` says that
+    /// it has none. Otherwise, even after a failure, it must be kept until the stream has passed.
+    #[must_use]
+    pub(super) fn queue_copies(&mut self, stream: &Stream) -> Option<Result<()>> {
+        let (direction, mut spans) = (self.direction(), SmallVec::<[SpanCopy; 2]>::new());
+        for Piece { item, in_item, in_chunk, len } in self.joined() {
+            let (item, mut host) = (&self.work.items[item], self.ptr.wrapping_add(in_chunk));
+            if direction == Direction::Write && item.has_host() {
+                continue;
+            }
+            if let Some(producer) = item.producer().filter(|it| it.is_on_device()) {
+                // SAFETY: see the module's comment; such a piece always lies in a slot.
+                self.queued.push(unsafe { producer.queue(stream, in_item..in_item + len, host) });
+            }
+            let mut add = |at, len| {
+                for (device, len) in item.on_device(at, len) {
+                    let (dst, src) = match direction {
+                        Direction::Read => (Address::Device(device), Address::Host(host)),
+                        Direction::Write => (Address::Host(host), Address::Device(device)),
+                    };
+                    spans.push(SpanCopy { dst, src, len });
+                    host = host.wrapping_add(len);
+                }
+                at + len
+            };
+            match self.slots {
+                Some(_) => add(in_item, len),
+                // Host pieces that touch may be pinned apart, and no copy may cross that line.
+                None => item.on_host(in_item, len).fold(in_item, |at, (_, len)| add(at, len)),
+            };
+        }
+        if spans.is_empty() && self.queued.is_empty() {
+            return None;
+        }
+        // A flight in place lies in the item's own host memory, which may not be pinned.
+        // SAFETY: see the module's comment; the flight isn't back until the stream has passed.
+        let queued = unsafe {
+            match self.slots {
+                Some(_) => stream.copy_spans_raw(&spans),
+                None => spans.iter().try_for_each(|it| stream.copy_raw(it.dst, it.src, it.len)),
+            }
+        };
+        Some(queued.map_err(Error::from))
+    }
+
+    /// What came of the producers' work, once the stream has passed it.
+    pub(super) fn check_queued(&mut self) -> Result<()> {
+        Ok(self.queued.drain(..).try_for_each(Queued::outcome)?)
+    }
+}
+
+/// Verifies the bytes of a load as they arrive, and copies them to the items in host memory.
+pub(super) struct Unpacker<'a, I> {
+    flight: &'a Flight,
+    piece: Option<Piece>,
+    pieces: I,
+    /// How much of `piece` it has been through, and the checksum of that.
+    done: usize,
+    sum: Hasher,
+}
+
+impl<I: Iterator<Item = Piece>> Unpacker<'_, I> {
+    /// # Safety
+    ///
+    /// Every piece's bytes before byte `end` of the flight must have been read.
+    pub(super) unsafe fn advance(&mut self, end: usize) -> Result<()> {
+        let Flight { work, ptr, slots, .. } = self.flight;
+        let Sums::Verify(copies) = &work.sums else { return Ok(()) };
+        while let Some(piece) = self.piece {
+            let from = piece.in_chunk + self.done;
+            let len = end.saturating_sub(from).min(piece.len - self.done);
+            // SAFETY: see the module's comment, and the caller's promise.
+            let mut bytes = unsafe { slice::from_raw_parts(ptr.add(from), len) };
+            let copy = &copies[piece.item];
+            if copy.checksum(piece.in_item).is_some() {
+                self.sum.update(bytes);
+            }
+            let hosts = work.items[piece.item].on_host(piece.in_item + self.done, len);
+            for (host, len) in hosts.filter(|_| slots.is_some()) {
+                // SAFETY: see the module's comment; a slot overlaps no item.
+                unsafe { host.copy_from_nonoverlapping(bytes[..len].as_ptr(), len) };
+                bytes = &bytes[len..];
+            }
+            self.done += len;
+            if self.done < piece.len {
+                break;
+            }
+            copy.verify(piece.in_item, self.sum.clone().finalize())?;
+            self.sum.reset();
+            (self.piece, self.done) = (self.pieces.next(), 0);
+        }
+        Ok(())
+    }
+}
