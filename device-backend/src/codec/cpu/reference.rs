@@ -5,13 +5,14 @@ use crate::{
     codec::header::{BLOCK, Header, LEVELS, SHAPES, Shape, level_len},
 };
 
-/// A value's bytes, rotated.
+/// A value's bytes, rotated. Any beyond its width mean nothing.
+#[inline]
 fn rotated(bytes: &[u8]) -> [u8; 4] {
-    let mut out = [0; 4];
-    for (at, byte) in bytes.iter().enumerate() {
-        out[at] = byte << 1 | bytes[(at + bytes.len() - 1) % bytes.len()] >> 7;
+    let mut value = 0;
+    for &byte in bytes.iter().rev() {
+        value = value << 8 | u32::from(byte);
     }
-    out
+    (value << 1 | value >> (8 * bytes.len() - 1)).to_le_bytes()
 }
 
 fn symbols(plain: &[u8], Shape { width, extra }: Shape) -> impl Iterator<Item = u8> {
@@ -109,15 +110,19 @@ pub(crate) fn decode(stored: &[u8], plain: &mut [u8; BLOCK]) -> Result<()> {
         (0..width - 1).for_each(|byte| bytes[byte] = low[byte * values + at]);
         bytes[width - 1] = symbols[at] << extra;
         (0..extra).for_each(|bit| bytes[width - 1] |= get(bits, bit * values + at) << bit);
-        (0..width).for_each(|byte| value[byte] = bytes[byte] >> 1 | bytes[(byte + 1) % width] << 7);
+        let rotated = u32::from_le_bytes(bytes);
+        let bytes = (rotated >> 1 | rotated << (8 * width - 1)).to_le_bytes();
+        (0..width).for_each(|byte| value[byte] = bytes[byte]);
     }
     Ok(())
 }
 
+#[inline]
 fn set(bits: &mut [u8], at: usize, bit: u8) {
     bits[at / 8] |= bit << (at % 8);
 }
 
+#[inline]
 fn get(bits: &[u8], at: usize) -> u8 {
     bits[at / 8] >> (at % 8) & 1
 }

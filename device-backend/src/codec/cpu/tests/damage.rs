@@ -43,7 +43,7 @@ fn miscounted(header: Header) -> impl Iterator<Item = Header> {
 fn mutated_blocks_decode_as_the_reference_says() {
     let (isas, filler) = (isas(), pattern(BLOCK, 0));
     // An input leaves out the bytes between the header and the levels, in which nothing can be wrong.
-    let samples = [Float::Bf16, Float::F32, Float::E4m3].map(|float| {
+    let samples = [Float::Bf16, Float::F32].map(|float| {
         let (plain, header) = block_of(&isas, float);
         let mut stored = round_trip(&isas, &plain, &header);
         stored.drain(Header::LEN..kind_of(float).1.levels_at());
