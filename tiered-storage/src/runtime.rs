@@ -16,7 +16,7 @@ use crate::{
     file::Disk,
     scheduler::{Batch, Clock, Command, Effect, Grant, Mover, Reply, Scheduler, Via},
     state::Goal,
-    transfer::run::Streams,
+    transfer::{on_device::Coders, run::Streams},
     worker::Worker,
 };
 
@@ -24,6 +24,8 @@ use crate::{
 pub(crate) struct Runtime {
     pub(crate) device: Device,
     pub(crate) streams: Streams,
+    /// `None` if no copy is ever coded.
+    pub(crate) coders: Option<Coders>,
     pub(crate) disk: Disk,
     /// It keeps the memory of the device's and the host's slabs.
     pub(crate) scheduler: Mutex<Scheduler>,
@@ -53,6 +55,10 @@ impl Mover for Weak<Runtime> {
 }
 
 impl Runtime {
+    pub(crate) fn coders(&self) -> &Coders {
+        self.coders.as_ref().expect("only a store with a coder has surveys and coded copies")
+    }
+
     /// Doesn't run the scheduler. A change that may give it work goes through
     /// [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
@@ -105,6 +111,7 @@ impl Runtime {
         // Jobs first: the links shouldn't idle behind a waker.
         effects.sort_by_key(|effect| match effect {
             Effect::Launch(_) | Effect::Alarm(_) | Effect::Unpin(_) | Effect::Pin(..) => 0,
+            Effect::Survey(_) => 0,
             Effect::CatchUp => 2,
             _ => 1,
         });
@@ -112,6 +119,8 @@ impl Runtime {
             // One user's panicking waker or destructor must not strand the others' leases.
             contain(|| match effect {
                 Effect::Launch(batch) => self.launch(batch),
+                Effect::Survey(survey) => self.survey(survey),
+                Effect::Recode(item) => self.recode(item),
                 Effect::Alarm(at) => self.worker.alarm(at),
                 Effect::Reply(reply, outcome) => reply.send(self, outcome),
                 Effect::ReplyUnmapped(reply, outcome) => {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use device_backend::{Device, Pinner, process::Birth};
+use device_backend::{Device, Pinner, codec, process::Birth};
 
 use crate::{
     Coding, Error, Policy, Result, Store, Tier,
@@ -21,7 +21,7 @@ use crate::{
         slabs::{Memory, Slabs},
         stable::Pages,
     },
-    transfer::run::Streams,
+    transfer::{on_device::Coders, run::Streams},
     worker::Worker,
 };
 
@@ -215,7 +215,18 @@ impl StoreBuilder {
 
         let look_ahead =
             |budget: u64| self.look_ahead.unwrap_or((budget / 4).min(128 << 20)).min(budget / 2);
+        let is_cpu_quick = codec::is_vectorised();
+        let could_pay = match self.coding {
+            Coding::Auto => is_cpu_quick || !device.is_host(),
+            coding => coding == Coding::Always,
+        };
+        let coders = match could_pay && (on_host > 0 || disk.can_spill()) {
+            true => Coders::start(&device, &disk.fallbacks)?,
+            false => None,
+        };
         let settings = Settings {
+            coding: if coders.is_some() { self.coding } else { Coding::Never },
+            is_cpu_quick,
             can_spill: disk.can_spill(),
             direct: Some(disk.direct.clone()),
             look_ahead: [on_device + stable, on_host].map(look_ahead),
@@ -243,6 +254,7 @@ impl StoreBuilder {
             Runtime {
                 device,
                 streams,
+                coders,
                 disk,
                 scheduler,
                 worker,

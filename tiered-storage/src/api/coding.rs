@@ -11,7 +11,7 @@ use crate::Error;
 /// A lease always sees plain bytes, and a saved checkpoint is always plain.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Coding {
-    /// Where it pays: for buffers of 128 KiB and more that shrink by a tenth. Those that are
+    /// Where it pays: for buffers of 512 KiB and more that shrink by a tenth. Those that are
     /// gathered, scattered or leased on the host again and again stay plain.
     #[default]
     Auto,

@@ -6,16 +6,13 @@ use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, drop_later};
 
 use crate::{
     Buffer, BufferId, Error, Failed, Result, Store, Tier,
-    copy::{BufferCopy, Space},
-    file::{Memory, Urgency},
     runtime::{Runtime, reply_to},
     scheduler::{Command, Via},
     space::footprint,
     state::Goal,
     transfer::{
-        borrow::Borrowed,
         exchange::{Exchange, Spans},
-        trace,
+        scatter::Scatter,
     },
 };
 
@@ -178,56 +175,4 @@ fn batches(runtime: &Runtime, named: &[Named]) -> Vec<(Tier, Vec<BufferId>)> {
     }
     batches.extend((!too_large.is_empty()).then_some((Tier::File, too_large)));
     batches
-}
-
-/// A scatter whose buffers are borrowed. Each of its copies holds it until that has ended.
-struct Scatter {
-    /// Dropped first, so that the buffers are free by the time the caller hears of the end.
-    borrowed: Borrowed,
-    exchange: Arc<Exchange>,
-}
-
-impl Scatter {
-    fn start(self: Arc<Self>, spans: &[Spans]) {
-        let runtime = self.borrowed.runtime();
-        for from in [Tier::File, Tier::Host, Tier::Device] {
-            let sources =
-                || self.borrowed.copies.iter().zip(spans).filter(move |it| it.0.tier() == from);
-            let (count, bytes) =
-                sources().fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.0.stored_len));
-            if count == 0 {
-                continue;
-            }
-            let (this, span) =
-                (self.clone(), trace::span(Some(from), Tier::Device, bytes, count, "scatter"));
-            let done = move |outcome: Result<()>| {
-                drop(span);
-                match outcome {
-                    Ok(()) => this.borrowed.runtime().lock().count_moved(from, Tier::Device, bytes),
-                    Err(error) => this.exchange.fail(error),
-                }
-            };
-            if from == Tier::File {
-                let load = |(copy, spans): (&BufferCopy, &Spans)| match &copy.space {
-                    Space::File(copy) => Some((copy.clone(), Memory::Spans(spans.clone()))),
-                    _ => None,
-                };
-                // SAFETY: the pieces are exclusively the exchange's, which `done` holds.
-                unsafe {
-                    runtime.disk.load(
-                        sources().filter_map(load).collect(),
-                        Urgency::demand(),
-                        Box::new(done),
-                    )
-                };
-            } else {
-                let targets: Vec<_> = sources().map(|it| BufferCopy::of_spans(it.1)).collect();
-                let copies = sources().map(|it| Some(it.0)).zip(&targets);
-                let stream = &runtime.streams.demand;
-                // SAFETY: as above, and `done` holds the borrow too.
-                let queued = unsafe { runtime.queue_copies(stream, copies) };
-                stream.after(|outcome| done(queued.and(outcome).map_err(Into::into)));
-            }
-        }
-    }
 }

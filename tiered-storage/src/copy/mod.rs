@@ -3,9 +3,11 @@
 //! A copy is a value. It says where bytes lie and keeps no memory alive, so whoever uses one must
 //! hold a lease, a borrow or a move on its buffer.
 
-use std::{ops::Range, ptr};
+pub(crate) mod coded;
 
-use device_backend::{Address, DevicePtr, SpanCopy};
+use std::{ops::Range, ptr, sync::Arc};
+
+use device_backend::{Address, DevicePtr, SpanCopy, codec::Recipe};
 use smallvec::{SmallVec, smallvec};
 
 use crate::{Tier, file::FileCopy};
@@ -16,7 +18,8 @@ pub(crate) struct BufferCopy {
     /// End to end, they hold the stored bytes. A file keeps its own.
     pub(crate) extents: SmallVec<[Extent; 1]>,
     pub(crate) stored_len: usize,
-    pub(crate) coding: Coding,
+    /// How the stored bytes stand for the buffer's. `None` if they are the same.
+    pub(crate) code: Option<Arc<Recipe>>,
 }
 
 /// Whose memory a copy lies in.
@@ -32,12 +35,6 @@ pub(crate) enum Space {
     File(FileCopy),
     /// Room in a spill file, which is found as the bytes are written.
     Spill,
-}
-
-/// How a copy's stored bytes stand for the buffer's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Coding {
-    Plain,
 }
 
 /// Addresses in a row.
@@ -67,23 +64,43 @@ impl BufferCopy {
     #[inline]
     pub(crate) fn in_one_piece(space: Space, start: u64, len: usize) -> Self {
         let extents = smallvec![Extent { start, len }];
-        Self { space, extents, stored_len: len, coding: Coding::Plain }
+        Self { space, extents, stored_len: len, code: None }
     }
 
     pub(crate) fn in_pieces(space: Space, extents: impl IntoIterator<Item = Extent>) -> Self {
         let extents: SmallVec<_> = extents.into_iter().collect();
         let stored_len = extents.iter().map(|it: &Extent| it.len).sum();
-        Self { space, extents, stored_len, coding: Coding::Plain }
+        Self { space, extents, stored_len, code: None }
     }
 
     pub(crate) fn on_disk(space: Space, stored_len: usize) -> Self {
-        Self { space, extents: SmallVec::new(), stored_len, coding: Coding::Plain }
+        Self { space, extents: SmallVec::new(), stored_len, code: None }
     }
 
     /// Pieces of the caller's device memory.
     pub(crate) fn of_spans(spans: &[(DevicePtr, usize)]) -> Self {
         let extents = spans.iter().map(|&(ptr, len)| Extent { start: ptr.addr(), len });
         Self::in_pieces(Space::LentDevice, extents)
+    }
+
+    /// Host memory that isn't the store's.
+    pub(crate) fn of_host(ptr: *const u8, len: usize) -> Self {
+        Self::in_one_piece(Space::LentHost, address_of(ptr), len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn coded_by(self, code: Option<&Arc<Recipe>>) -> Self {
+        Self { code: code.cloned(), ..self }
+    }
+
+    /// The length of the buffer that it is a copy of.
+    pub(crate) fn plain_len(&self) -> usize {
+        self.code.as_ref().map_or(self.stored_len, |it| it.layout().plain_len())
+    }
+
+    /// The end of this plain copy's memory, where the stored bytes of `source` are expanded from.
+    pub(crate) fn end_for(&self, source: &Self) -> Self {
+        self.part(self.stored_len - source.stored_len..self.stored_len)
     }
 
     pub(crate) fn tier(&self) -> Tier {

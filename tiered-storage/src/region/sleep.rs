@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use device_backend::DevicePtr;
 
 use super::{Region, kept::Kept, slabs::Slab};
-use crate::{Buffer, Error, Result, Sleep, Tier, lock, state::Goal};
+use crate::{Buffer, Error, Result, Sleep, Tier, lock, space::footprint, state::Goal};
 
 /// # Sleep and wake
 ///
@@ -122,24 +122,23 @@ impl Region {
     fn sleep_on_host(&self, slabs: &[&Slab]) -> Result<()> {
         let (store, stats) = (self.store(), self.store().stats());
         let (budget, can_spill) = (stats.budget(Tier::Host), stats.budget(Tier::File) > 0);
-        if size(slabs) > budget && !can_spill {
+        self.drop_stale_copies(slabs)?;
+        if size(slabs) > budget {
+            store.runtime().request(Goal::Survey, buffers(slabs), None, |_, _| Ok(())).wait()?;
+        }
+        let room_of = |it: &Slab| footprint(store.runtime().lock().host_len(it.buffer.id()) as u64);
+        let asked = slabs.iter().map(|it| room_of(it)).sum();
+        if asked > budget && !can_spill {
             let (what, setting) = ("a region with no `spill_dir`".into(), "host_budget");
-            return Err(Error::TooLarge {
-                what,
-                tier: Tier::Host,
-                asked: size(slabs),
-                budget,
-                setting,
-            });
+            return Err(Error::TooLarge { what, tier: Tier::Host, asked, budget, setting });
         }
         // Those that are on the host already have the first claim to it.
         let (first, rest): (Vec<&Slab>, Vec<_>) = slabs.iter().partition(|it| it.is_in(Tier::Host));
         let mut room = budget;
-        let fits = |it: &&Slab| room.checked_sub(it.len() as u64).map(|left| room = left).is_some();
+        let fits = |it: &&Slab| room.checked_sub(room_of(it)).map(|left| room = left).is_some();
         let (mut on_host, mut on_disk): (Vec<_>, Vec<_>) =
             first.into_iter().chain(rest).partition(fits);
 
-        self.drop_stale_copies(slabs)?;
         // Until the device's copies have gone, the store could drop these as spare ones.
         let _pins: Vec<_> = buffers(&on_host).map(|it| it.pin(Tier::Host)).collect();
         match self.copy(&on_host, Tier::Host) {

@@ -1,13 +1,14 @@
 //! What a region holds and has done.
 
 use super::Region;
-use crate::{Tier, lock};
+use crate::{Tier, lock, space::footprint};
 
 /// A region's figures at one moment. Counts run from its creation.
 #[derive(Debug, Clone, Default)]
 pub struct RegionStats {
     size: u64,
     used: [u64; 3],
+    plain: [u64; 3],
     totals: Totals,
 }
 
@@ -28,12 +29,18 @@ impl Region {
         }
         stats.totals = *lock(&self.0.totals);
         let page = self.store().device().page_size().unwrap_or(1);
-        for slab in lock(&self.0.slabs).all() {
-            let (len, state) = (slab.len(), slab.buffer.state());
-            stats.size += len as u64;
-            for tier in [Tier::Device, Tier::Host, Tier::File] {
-                let room = if tier == Tier::Device { len.next_multiple_of(page) } else { len };
-                stats.used[tier as usize] += if state.is_in(tier) { room as u64 } else { 0 };
+        let slabs = lock(&self.0.slabs).all();
+        for slab in &slabs {
+            let (id, scheduler) = (slab.buffer.id(), self.store().runtime().lock());
+            stats.size += slab.len() as u64;
+            for tier in Tier::ALL.into_iter().filter(|&tier| scheduler.state(id).is_in(tier)) {
+                let room = |len: usize| match tier {
+                    Tier::Device => len.next_multiple_of(page) as u64,
+                    Tier::Host => footprint(len as u64),
+                    Tier::File => len as u64,
+                };
+                stats.used[tier as usize] += room(scheduler.len_in(id, tier));
+                stats.plain[tier as usize] += room(slab.len());
             }
         }
         stats
@@ -46,10 +53,15 @@ impl RegionStats {
         self.size
     }
 
-    /// The bytes that the slabs take up in a tier. An awake region keeps its room on the host for
+    /// The bytes that the slabs take up in a tier, as they are stored. An awake region keeps its room on the host for
     /// the next sleep, until its store needs that for something else.
     pub fn used(&self, tier: Tier) -> u64 {
         self.used[tier as usize]
+    }
+
+    /// What [`used`](Self::used) would be if no copy were [coded](crate::Coding).
+    pub fn plain(&self, tier: Tier) -> u64 {
+        self.plain[tier as usize]
     }
 
     /// How many times it has fallen asleep.
@@ -62,12 +74,12 @@ impl RegionStats {
         self.totals.wakes
     }
 
-    /// The bytes that its sleeps have copied.
+    /// The plain bytes that its sleeps have copied.
     pub fn saved(&self) -> u64 {
         self.totals.saved
     }
 
-    /// The bytes that its wakes have copied.
+    /// The plain bytes that its wakes have copied.
     pub fn restored(&self) -> u64 {
         self.totals.restored
     }

@@ -7,6 +7,7 @@ use device_backend::{Event as StreamEvent, Reservation};
 use super::{
     Command, Effect, Mover, RequestId, Scheduler, Via,
     area::AreaId,
+    entry::NextRoom,
     victims::{Purpose, Search},
 };
 use crate::{
@@ -43,6 +44,7 @@ pub(crate) struct Batch {
     pub(crate) from: Option<Tier>,
     pub(crate) to: Tier,
     pub(crate) items: Vec<BufferMove>,
+    /// Plain ones.
     pub(crate) bytes: usize,
     pub(crate) urgency: Urgency,
     pub(crate) via: Option<Via>,
@@ -57,6 +59,7 @@ pub(crate) struct Batch {
     is_unpinned: bool,
     cause: Cause,
     word: &'static str,
+    is_for_host_lease: bool,
 }
 
 impl Batch {
@@ -79,6 +82,24 @@ pub(crate) struct BufferMove {
     pub(crate) to: BufferCopy,
     /// A host copy to fill on the way.
     pub(crate) through: Option<Box<BufferCopy>>,
+}
+
+impl BufferMove {
+    /// Whether one side is coded, and the other plain.
+    #[inline(always)]
+    pub(crate) fn converts(&self) -> bool {
+        self.from.as_ref().is_some_and(|it| it.code.is_some() != self.to.code.is_some())
+    }
+
+    /// Its source, if that is decoded on the way.
+    pub(crate) fn coded_source(&self) -> Option<&BufferCopy> {
+        self.from.as_ref().filter(|it| it.code.is_some() && self.to.code.is_none())
+    }
+
+    /// The bytes that cross its route.
+    fn stored_len(&self) -> usize {
+        self.from.as_ref().map_or(usize::MAX, |it| it.stored_len).min(self.to.stored_len)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -129,6 +150,16 @@ impl Owner {
         let cause = Cause::Prefetch(hint);
         Self { cause, word: "prefetch", urgent: false, shape, caches: true, via: None }
     }
+
+    pub(super) fn is_on_callers_stream(&self) -> bool {
+        matches!(self.via, Some(Via::Stream(_)))
+    }
+
+    /// Whether the move makes a copy that is to be leased on the host, and so must be plain.
+    #[inline(always)]
+    pub(super) fn is_for_host_lease(&self, it: Move) -> bool {
+        it.to() == Tier::Host && self.shape == Shape::OnePiece
+    }
 }
 
 /// The batches that the mover hasn't been given yet.
@@ -160,6 +191,8 @@ impl Batches {
         let takes = |batch: &Batch| {
             (batch.from, batch.to, batch.cause) == (it.from(), it.to(), owner.cause)
                 && batch.urgency.is_demand() == owner.urgent
+                && batch.arrival.is_some() == it.is_promised()
+                && batch.is_for_host_lease == owner.is_for_host_lease(it)
                 && batch.bytes + len <= BATCH_BYTES
                 && batch.items.len() < BATCH_ITEMS
         };
@@ -201,6 +234,7 @@ impl Batches {
             span: None,
             cause: owner.cause,
             word: owner.word,
+            is_for_host_lease: owner.is_for_host_lease(it),
         });
         self.open.len() - 1
     }
@@ -210,14 +244,16 @@ impl Scheduler {
     /// Starts a move that the state machine asked for, if there is room for it.
     #[inline(always)]
     pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
-        if !self.take_room(id, it.to(), owner.shape) {
+        let is_coded = self.codes(&self.entries[id], it, owner);
+        if !self.take_room(id, it.to(), owner.shape, is_coded) {
             return false;
         }
+        self.has_decoded |= owner.is_for_host_lease(it) && self.entries[id].coded.has(Tier::Host);
         let caches = it.passes_host() && owner.caches && self.take_cache_room(id);
         if caches {
             it = it.through_host();
         }
-        if owner.via.is_none() {
+        if owner.via.is_none() && !self.entries[id].is_doubted {
             it = it.promised();
         }
         self.step(id, Event::Start(it));
@@ -260,12 +296,13 @@ impl Scheduler {
 
     /// The copy that a move in flight makes in `tier`. `None` while its memory is being pinned.
     #[inline(always)]
-    fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
+    pub(super) fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
         let entry = &self.entries[id];
         if tier == Tier::Host
-            && let Some(room) = &entry.next_room
+            && let Some(NextRoom { room, is_coded }) = entry.next_room.as_deref()
         {
-            return self.copy_of(room, AreaId::Host, entry.len);
+            let copy = self.copy_of(room, AreaId::Host, entry.stored_len(*is_coded))?;
+            return Some(copy.coded_by(entry.code(*is_coded)));
         }
         self.copy_in(id, tier)
     }
@@ -273,21 +310,19 @@ impl Scheduler {
     /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
     fn take_cache_room(&mut self, id: BufferId) -> bool {
         let (entry, area, shape) = (&self.entries[id], AreaId::Host, Shape::Any);
-        let len = footprint(entry.len as u64);
-        if self.settings.direct.as_ref().is_some_and(|it| it.is_on())
-            || !self.areas[area].line.is_empty()
-            || len > self.spaces.budget(area)
-        {
+        let (len, is_coded) =
+            (footprint(entry.len_in(Tier::File) as u64), entry.coded.has(Tier::File));
+        if self.is_direct() || !self.areas[area].line.is_empty() || len > self.spaces.budget(area) {
             return false;
         }
         let search =
             Search { area, purpose: Purpose::Cache, shape, clean_only: true, preempts: None };
         // In a cycle, keeping what came first hits as often as any other choice, and costs least.
         let may_evict = !entry.is_planned;
-        let found = self.take_room(id, Tier::Host, shape)
+        let found = self.take_room(id, Tier::Host, shape, is_coded)
             || (may_evict
                 && self.evict_for(&[len], search)
-                && self.take_room(id, Tier::Host, shape));
+                && self.take_room(id, Tier::Host, shape, is_coded));
         self.prefetcher.host_is_short |= !found;
         found
     }
@@ -311,13 +346,12 @@ impl Scheduler {
 
     /// Ends the batches that wait for a slab which can't be had. Their owners try again.
     pub(super) fn abandon_batches_in(&mut self, slab: SlabId, error: &Error) {
-        let is_in_slab = |item: &BufferMove| {
-            let entry = &self.entries[item.id];
-            let room = entry.next_room.as_deref().unwrap_or(&entry.rooms[Tier::Host as usize]);
-            room.iter().any(|extent| SlabId::of(extent.offset()) == slab)
-        };
-        let needs_it = |batch: &mut Batch| batch.items.iter().any(is_in_slab);
-        for mut batch in self.batches.unpinned.extract_if(.., needs_it).collect::<Vec<_>>() {
+        let unpinned = mem::take(&mut self.batches.unpinned);
+        let needs_it =
+            |batch: &Batch| batch.items.iter().any(|it| self.is_moving_into(it.id, slab));
+        let (abandoned, others): (Vec<_>, _) = unpinned.into_iter().partition(needs_it);
+        self.batches.unpinned = others;
+        for mut batch in abandoned {
             let ids = self.commit(&mut batch, None);
             if let Cause::Prefetch(hint) = batch.cause {
                 // A hint needs no host copy, so it goes on without. Plans pause.
@@ -361,9 +395,11 @@ impl Scheduler {
         batch.arrival_id.and_then(|id| self.batches.arrivals.remove(&id));
         let (has_moved, mut copies) = (copies.is_some(), copies.into_iter().flatten());
         if let Some(from) = batch.source().filter(|_| has_moved) {
-            let cached = batch.items.iter().filter_map(|it| it.through.as_ref());
-            self.count_moved(from, Tier::Host, cached.map(|it| it.stored_len).sum());
-            self.count_moved(from, batch.to, batch.bytes);
+            for copy in batch.items.iter().filter_map(|it| it.through.as_ref()) {
+                self.count_moved(from, Tier::Host, copy.plain_len(), copy.stored_len);
+            }
+            let stored = batch.items.iter().map(BufferMove::stored_len).sum();
+            self.count_moved(from, batch.to, batch.bytes, stored);
         }
         // Their file copies go too, so that an extent is free by the time its move is reported.
         let ids: Vec<_> = batch.items.drain(..).map(|item| item.id).collect();
@@ -386,6 +422,16 @@ impl Scheduler {
                 self.end_relocation(id, has_moved);
             }
             self.step(id, if has_moved { Event::Finished } else { Event::Failed });
+            if (batch.from, batch.to) == (Some(Tier::Host), Tier::Device) {
+                let entry = &mut self.entries[id];
+                entry.is_doubted = !has_moved && entry.coded.has(Tier::Host);
+                entry.host_uses = entry.host_uses.saturating_sub(1);
+                self.recode_after_read(id);
+            } else if !has_moved && batch.from != Some(Tier::File) {
+                self.forget_finding(id);
+            } else if matches!(batch.from, None | Some(Tier::File)) && !batch.is_for_host_lease {
+                self.recode_soon(id, true);
+            }
         }
         self.changed.extend(ids.iter().rev());
         self.effects.extend(batch.via.take().map(|via| Effect::Drop(Box::new(via))));

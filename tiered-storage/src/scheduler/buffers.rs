@@ -96,6 +96,9 @@ impl Scheduler {
             swap(&mut a.rooms, &mut b.rooms);
             swap(&mut a.file, &mut b.file);
             swap(&mut a.lent, &mut b.lent);
+            swap(&mut a.coded, &mut b.coded);
+            swap(&mut a.finding, &mut b.finding);
+            swap(&mut a.is_doubted, &mut b.is_doubted);
             (a.prefetched, b.prefetched) = (Tiers::NONE, Tiers::NONE);
         }
         for id in ids {

@@ -1,9 +1,11 @@
 //! What the scheduler keeps for each buffer.
 
-use device_backend::Event;
+use std::{num::NonZeroU64, sync::Arc};
+
+use device_backend::{Event, codec::Recipe};
 use smallvec::SmallVec;
 
-use super::{RequestId, area::AreaId, batches::ArrivalId};
+use super::{RequestId, area::AreaId, batches::ArrivalId, coding::Finding};
 use crate::{
     BufferId, State, Tier,
     api::lent::Lent,
@@ -48,20 +50,36 @@ pub(super) struct Entry {
     pub(super) set_aside: Tiers,
     /// The tiers that it was loaded into ahead of a use that hasn't come yet.
     pub(super) prefetched: Tiers,
+    /// The tiers whose copy is coded, or is being made so. All of them follow the one finding.
+    pub(super) coded: Tiers,
+    /// How many more uploads it takes to show that nobody needs its plain bytes on the host.
+    pub(super) host_uses: u8,
+    /// Whether an upload of its coded copy has failed. Leases then wait for the outcome of the next.
+    pub(super) is_doubted: bool,
+    pub(super) was_leased_on_host: bool,
+    /// Whether its host copy waits to be recoded, or is being.
+    pub(super) is_recoding: bool,
 
+    /// What a survey has found in its present bytes.
+    pub(super) finding: Finding,
     pub(super) file: Option<FileCopy>,
     /// Of the disk work that is in flight.
     pub(super) urgency: Option<Urgency>,
     pub(super) name: Option<Box<str>>,
     /// The other room on the host that its copy is moving to.
-    pub(super) next_room: Option<Box<Room>>,
+    pub(super) next_room: Option<Box<NextRoom>>,
     /// How many bytes scatters had read from disk in all, when one last read this buffer there.
-    pub(super) last_miss: Option<u64>,
+    pub(super) last_miss: Option<NonZeroU64>,
 }
 
 /// The bytes at the start of an entry that are worth fetching ahead.
-const HOT: usize = std::mem::offset_of!(Entry, file);
+const HOT: usize = std::mem::offset_of!(Entry, finding);
 const _: () = assert!(HOT <= 3 * 64 && size_of::<Entry>() == 4 * 64);
+
+pub(super) struct NextRoom {
+    pub(super) room: Room,
+    pub(super) is_coded: bool,
+}
 
 /// A buffer is on its way out of a tier, to make room.
 #[derive(Clone, Copy)]
@@ -87,7 +105,7 @@ impl Entry {
         }
     }
 
-    /// The room that it takes in `area`, which neighbours may share if that is a page.
+    /// The room that its plain bytes take in `area`, which neighbours may share if that is a page.
     #[inline]
     pub(super) fn footprint(&self, area: AreaId) -> u64 {
         match &self.slot {
@@ -109,10 +127,27 @@ impl Entry {
         self.lent.as_ref().is_some_and(|lent| lent.tier == tier && !lent.writable)
     }
 
-    /// Whether its copy on the host lies in several extents, which a lease can't use.
+    /// Whether its copy on the host is coded or lies in several extents, so that a lease can't use it.
     #[inline]
-    pub(super) fn is_in_pieces(&self) -> bool {
-        self.rooms[Tier::Host as usize].len() > 1
+    pub(super) fn is_unfit_for_lease(&self) -> bool {
+        self.rooms[Tier::Host as usize].len() > 1 || self.coded.has(Tier::Host)
+    }
+
+    /// The length of a copy of it.
+    #[inline(always)]
+    pub(super) fn stored_len(&self, is_coded: bool) -> usize {
+        self.code(is_coded).map_or(self.len, |it| it.layout().stored_len())
+    }
+
+    #[inline(always)]
+    pub(super) fn code(&self, is_coded: bool) -> Option<&Arc<Recipe>> {
+        if is_coded { self.finding.recipe() } else { None }
+    }
+
+    /// The length of the copy that it has in `tier`.
+    #[inline(always)]
+    pub(super) fn len_in(&self, tier: Tier) -> usize {
+        self.stored_len(self.coded.has(tier))
     }
 
     /// The work of earlier leases that a new one on the device must wait for.

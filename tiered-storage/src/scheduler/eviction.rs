@@ -4,7 +4,7 @@ use super::{
     Scheduler,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
-    entry::{Entry, Eviction},
+    entry::{Entry, Eviction, NextRoom},
     victims::{self, Choice, Purpose, Search, View},
 };
 use crate::{
@@ -54,7 +54,7 @@ impl Scheduler {
         let fenced: u64 = fences.iter().map(pool_alloc::Extent::len).sum();
         for &id in victims {
             let (entry, host) = (&self.entries[id], &self.spaces.host);
-            let len = entry.len as u64;
+            let (len, is_coded) = (entry.len_in(Tier::Host) as u64, entry.coded.has(Tier::Host));
             if !entry.state.is_clean(Tier::Host)
                 && host.used() - fenced + footprint(len) <= host.budget()
                 && self.areas[AreaId::Host].leaving.insert(id)
@@ -62,7 +62,7 @@ impl Scheduler {
                 if let Verdict::Needs(it) = self.step(id, Event::Want(Goal::Relocate))
                     && let Some(room) = self.spaces.host.alloc_in_holes(id, len)
                 {
-                    self.entries[id].next_room = Some(Box::new(room));
+                    self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded }));
                     placed.push((id, it));
                 } else {
                     self.areas[AreaId::Host].leaving.remove(&id);
@@ -86,8 +86,8 @@ impl Scheduler {
             }
             return;
         }
-        let fits_host = footprint(entry.len as u64) <= self.spaces.budget(AreaId::Host);
-        let to = if tier == Tier::Device && fits_host { Tier::Host } else { Tier::File };
+        let has_host = entry.len == 0 || self.spaces.budget(AreaId::Host) > 0;
+        let to = if tier == Tier::Device && has_host { Tier::Host } else { Tier::File };
         self.stats.evictions += 1;
         // A stale copy that streams still read is left to drain, and blocks no other tier.
         if entry.state.is_clean(tier) && !is_arriving {
@@ -103,7 +103,7 @@ impl Scheduler {
         if self.entries[id].eviction.is_some_and(|it| !it.in_line) && !self.try_evicting(id, false)
         {
             self.set_in_line(id, true);
-            let len = footprint(self.entries[id].len as u64);
+            let len = footprint(self.host_len(id) as u64);
             self.join_line(
                 AreaId::Host,
                 Need { waiter: Waiter::Eviction(id), buffer: Some(id), len, shape: Shape::Any },
@@ -115,6 +115,7 @@ impl Scheduler {
     pub(super) fn serve_eviction(&mut self, id: BufferId) -> bool {
         let served = self.try_evicting(id, true);
         self.set_in_line(id, !served);
+        self.areas[AreaId::Host].line[0].len = footprint(self.host_len(id) as u64);
         served
     }
 
@@ -188,6 +189,14 @@ impl Scheduler {
             Verdict::Busy if self.entries[id].state.present().has(tier) => {}
             Verdict::Needs(_) if to == Tier::File && !self.settings.can_spill => {
                 self.fail_eviction(id, Error::NoSpillDir { asked: self.entries[id].len as u64 });
+            }
+            Verdict::Needs(it) if self.survey_first(id, it, &Owner::eviction(urgent)) => {}
+            Verdict::Needs(_)
+                if to == Tier::Host
+                    && footprint(self.host_len(id) as u64) > self.spaces.budget(AreaId::Host) =>
+            {
+                self.entries[id].eviction.iter_mut().for_each(|it| it.to = Tier::File);
+                return self.try_evicting(id, has_turn);
             }
             Verdict::Needs(it) => {
                 let may_try =

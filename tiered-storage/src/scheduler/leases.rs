@@ -38,6 +38,7 @@ impl Scheduler {
         for (index, &id) in buffers.iter().enumerate() {
             self.entries.prefetch(&buffers, index);
             self.step(id, Event::Grant(tier, access));
+            self.note_lease(id, tier, access);
             let entry = &self.entries[id];
             extents.extend(self.leased_extent(id, tier));
             if let Some(arrival) = entry.arrival.filter(|it| arrivals.last() != Some(it)) {
@@ -74,6 +75,9 @@ impl Scheduler {
             if entry.set_aside.has(tier) && !entry.state.is_leased_in(tier) {
                 entry.set_aside = entry.set_aside - Tiers::only(tier);
                 self.rank(id);
+            }
+            if tier == Tier::Host {
+                self.recode_soon(id, self.entries[id].host_uses == 0);
             }
         }
         self.leases_changed(buffers);
@@ -123,7 +127,10 @@ impl Scheduler {
     }
 
     pub(crate) fn buffers_returned(&mut self, buffers: &[BufferId]) {
-        buffers.iter().for_each(|&id| _ = self.step(id, Event::Returned));
+        for &id in buffers {
+            self.step(id, Event::Returned);
+            self.recode_after_read(id);
+        }
         self.borrowed -= buffers.len();
         self.leases_changed(buffers);
         self.unpark();
@@ -134,7 +141,7 @@ impl Scheduler {
         let (mut held, mut any) = (asked, false);
         for (_, entry) in self.entries.iter().take_while(|_| self.borrowed > 0) {
             if entry.is_held(area) {
-                held = held.saturating_add(entry.len as u64);
+                held = held.saturating_add(entry.len_in(area.tier()) as u64);
             } else if entry.state.is_borrowed() && entry.state.holds(area.tier()) {
                 any |= entry.area(area.tier()) == Some(area);
             }

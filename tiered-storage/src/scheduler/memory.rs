@@ -4,12 +4,13 @@ use std::{collections::HashSet, mem, sync::Arc};
 
 use device_backend::Reservation;
 
-use super::{Effect, Scheduler, area::AreaId, plans::Standing};
+use super::{Effect, Scheduler, area::AreaId, entry::NextRoom, plans::Standing};
 use crate::{
     BufferId, Result, Tier,
     copy::{BufferCopy, Extent, Space},
     policy::News,
     space::{
+        footprint,
         room::Room,
         slabs::{Memory, Shape, SlabId},
         stable::{PageId, Slot},
@@ -20,11 +21,20 @@ use crate::{
 impl Scheduler {
     /// Says whether there was room. A copy that is on the host already gets a second room there.
     #[inline(always)]
-    pub(super) fn take_room(&mut self, id: BufferId, tier: Tier, shape: Shape) -> bool {
+    pub(super) fn take_room(
+        &mut self,
+        id: BufferId,
+        tier: Tier,
+        shape: Shape,
+        is_coded: bool,
+    ) -> bool {
         let entry = &mut self.entries[id];
-        let len = entry.len as u64;
+        let len = entry.stored_len(is_coded) as u64;
         match entry.area(tier) {
-            None => return true,
+            None => {
+                self.set_coded(id, tier, is_coded);
+                return true;
+            }
             Some(AreaId::Device) => {
                 let Some(room) = self.spaces.device.alloc(id, len, Shape::OnePiece) else {
                     return false;
@@ -39,21 +49,33 @@ impl Scheduler {
             Some(AreaId::Host) if entry.next_room.is_some() => {}
             Some(AreaId::Host) => {
                 self.spaces.host.growth.forget_old_refusal(|| self.clock.now());
-                let Some(room) = self.spaces.host.alloc(id, len, shape) else { return false };
-                self.spaces.host.grow_ahead(len);
-                match entry.state.holds(tier) {
-                    true => entry.next_room = Some(Box::new(room)),
-                    false => entry.rooms[tier as usize] = room,
+                let host = &mut self.spaces.host;
+                let wanted = footprint(len).saturating_add(self.recoder.reserve());
+                if wanted > host.budget().saturating_sub(host.used()) {
+                    return false;
+                }
+                let Some(room) = host.alloc(id, len, shape) else { return false };
+                host.grow_ahead(len);
+                if entry.state.holds(tier) {
+                    entry.next_room = Some(Box::new(NextRoom { room, is_coded }));
+                } else {
+                    entry.rooms[tier as usize] = room;
+                    self.set_coded(id, tier, is_coded);
                 }
             }
         }
+        self.note_peak(tier);
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn note_peak(&mut self, tier: Tier) {
         let used = match tier {
             Tier::Device => self.spaces.device.used() + self.spaces.stable.used(),
             _ => self.spaces.host.used(),
         };
         let peak = &mut self.stats.tiers[tier as usize].peak;
         *peak = used.max(*peak);
-        true
     }
 
     /// A move within the host has ended. The room that doesn't hold the bytes goes.
@@ -61,17 +83,30 @@ impl Scheduler {
         let entry = &mut self.entries[id];
         let Some(mut other) = entry.next_room.take() else { return };
         if has_moved {
-            mem::swap(&mut *other, &mut entry.rooms[Tier::Host as usize]);
+            mem::swap(&mut other.room, &mut entry.rooms[Tier::Host as usize]);
+            self.set_coded(id, Tier::Host, other.is_coded);
         }
-        self.spaces.host.free(*other);
+        self.spaces.host.free(other.room);
         self.areas[AreaId::Host].leaving.remove(&id);
+    }
+
+    /// Whether some of the host memory that the buffer's bytes are on their way to lies in `slab`.
+    pub(super) fn is_moving_into(&self, id: BufferId, slab: SlabId) -> bool {
+        let entry = &self.entries[id];
+        let room =
+            entry.next_room.as_ref().map_or(&entry.rooms[Tier::Host as usize], |it| &it.room);
+        room.iter().any(|extent| SlabId::of(extent.offset()) == slab)
     }
 
     pub(super) fn release(&mut self, id: BufferId, tiers: Tiers) {
         tiers.iter().for_each(|tier| self.release_in(id, tier));
+        if !self.entries[id].state.has_data() {
+            self.forget_finding(id);
+        }
     }
 
     fn release_in(&mut self, id: BufferId, tier: Tier) {
+        self.set_coded(id, tier, false);
         let entry = &mut self.entries[id];
         let Some(area) = entry.area(tier) else {
             match tier {
@@ -129,9 +164,11 @@ impl Scheduler {
             Ok(memory) => {
                 self.spaces.host.pinned(slab, memory);
                 self.launch_pinned();
+                self.launch_pinned_recodings(None);
             }
             Err(error) => {
                 self.abandon_batches_in(slab, &error);
+                self.launch_pinned_recodings(Some(slab));
                 let (len, host) = (self.spaces.host.remove(slab), &mut self.spaces.host);
                 host.growth.refused(host.taken(), len, error, self.clock.now());
             }
@@ -148,18 +185,21 @@ impl Scheduler {
     #[inline(always)]
     pub(super) fn copy_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
         let entry = &self.entries[id];
+        let (len, code) = (entry.len_in(tier), entry.code(entry.coded.has(tier)));
         match (tier, entry.area(tier)) {
-            (Tier::File, _) => Some(BufferCopy::on_disk(
-                entry.file.clone().map_or(Space::Spill, Space::File),
-                entry.len,
-            )),
+            (Tier::File, _) => {
+                let space = entry.file.clone().map_or(Space::Spill, Space::File);
+                Some(BufferCopy::on_disk(space, len).coded_by(code))
+            }
             (_, None) => entry.lent.as_ref().map(|lent| lent.copy.clone()),
             (_, Some(AreaId::Stable)) => Some(BufferCopy::in_one_piece(
                 Space::Stable,
                 entry.slot.as_ref()?.ptr.addr(),
                 entry.len,
             )),
-            (_, Some(area)) => self.copy_of(&entry.rooms[tier as usize], area, entry.len),
+            (_, Some(area)) => {
+                Some(self.copy_of(&entry.rooms[tier as usize], area, len)?.coded_by(code))
+            }
         }
     }
 
@@ -217,7 +257,7 @@ impl Scheduler {
                 };
                 self.plans.set_standing(id, area, standing);
             } else if tiers.has(tier) && !entry.ranked.has(tier) {
-                self.areas[area].journal.note(News::Entered(id, entry.len));
+                self.areas[area].journal.note(News::Entered(id, entry.len_in(tier)));
                 entry.ranked = entry.ranked | Tiers::only(tier);
             } else if !tiers.has(tier) && entry.ranked.has(tier) {
                 self.areas[area].journal.note(News::Left(id));

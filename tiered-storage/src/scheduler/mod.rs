@@ -13,6 +13,7 @@
 mod area;
 mod batches;
 mod buffers;
+mod coding;
 mod cpu_hints;
 mod entry;
 mod eviction;
@@ -21,6 +22,7 @@ mod memory;
 mod parking;
 mod plans;
 mod prefetch;
+mod recoding;
 mod refusals;
 mod request;
 mod room;
@@ -39,6 +41,7 @@ pub(crate) use self::{
     area::Spaces,
     batches::{Batch, BufferMove},
     buffers::Origin,
+    coding::Survey,
     leases::Grant,
     plans::{PlanId, Use},
     request::{Command, Reply, Via},
@@ -49,11 +52,12 @@ use self::{
     entry::Entries,
     plans::Plans,
     prefetch::Prefetcher,
+    recoding::Recoder,
     request::{Request, RequestId},
     waiting::Waiting,
 };
 use crate::{
-    BufferId, Policy, Result, State, Tier,
+    BufferId, Coding, Policy, Result, State, Tier,
     api::stats::Stats,
     file::DirectSwitch,
     policy::News,
@@ -77,6 +81,9 @@ pub(crate) struct Scheduler {
     changed: Vec<BufferId>,
     plans: Plans,
     prefetcher: Prefetcher,
+    recoder: Recoder,
+    /// Whether a copy on the host has ever been decoded for a lease.
+    has_decoded: bool,
     /// How many borrows of a buffer there are.
     borrowed: usize,
     batches: Batches,
@@ -91,6 +98,9 @@ pub(crate) struct Settings {
     /// On the device and on the host.
     pub(crate) look_ahead: [u64; 2],
     pub(crate) lease_timeout: Duration,
+    pub(crate) coding: Coding,
+    /// Whether the CPU codes faster than a disk reads.
+    pub(crate) is_cpu_quick: bool,
 }
 
 pub(crate) trait Clock: Send {
@@ -107,6 +117,9 @@ pub(crate) trait Mover: Send {
 /// Work for whoever unlocks the scheduler.
 pub(crate) enum Effect {
     Launch(Batch),
+    Survey(Survey),
+    /// Encode or decode within the host, and call [`Scheduler::recoding_ended`].
+    Recode(BufferMove),
     /// Call [`Scheduler::catch_up`], on a thread that nobody waits for.
     CatchUp,
     Reply(Box<dyn Reply>, Result<Grant>),
@@ -147,6 +160,8 @@ impl Scheduler {
             runnable: VecDeque::new(),
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
+            recoder: Recoder::default(),
+            has_decoded: false,
             borrowed: 0,
             batches: Batches::default(),
             effects: Vec::new(),
@@ -156,6 +171,11 @@ impl Scheduler {
 
     pub(crate) fn state(&self, id: BufferId) -> State {
         self.entries[id].state
+    }
+
+    /// The stored length of the buffer's copy in `tier`.
+    pub(crate) fn len_in(&self, id: BufferId, tier: Tier) -> usize {
+        self.entries[id].len_in(tier)
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -170,8 +190,9 @@ impl Scheduler {
     }
 
     /// Counts bytes that were copied out of a buffer, or into one, by other means than a batch.
-    pub(crate) fn count_moved(&mut self, from: Tier, to: Tier, bytes: usize) {
-        self.stats.moved[from as usize][to as usize] += bytes as u64;
+    pub(crate) fn count_moved(&mut self, from: Tier, to: Tier, plain: usize, stored: usize) {
+        self.stats.moved[from as usize][to as usize] += plain as u64;
+        self.stats.moved_stored[from as usize][to as usize] += stored as u64;
     }
 
     /// Takes everything as far as it can go, and returns what must be done about it.
@@ -181,6 +202,8 @@ impl Scheduler {
                 self.review(id);
             } else if let Some(id) = self.runnable.pop_front() {
                 self.advance(id);
+            } else if self.start_recoding() {
+                continue;
             } else if let Some(id) = AreaId::ALL.into_iter().rfind(|&id| self.areas[id].changed) {
                 self.areas[id].changed = false;
                 self.serve_line(id);

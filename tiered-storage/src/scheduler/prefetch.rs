@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
     mem,
+    num::NonZeroU64,
 };
 
 use super::{
@@ -149,6 +150,7 @@ impl Scheduler {
     /// Counts a gather into the buffer, or a scatter from it.
     pub(super) fn note_exchange(&mut self, id: BufferId, goal: Goal) {
         self.areas[AreaId::Host].journal.note(News::Used(id));
+        self.note_spans(id, goal);
         match (goal, self.entries[id].state.tier()) {
             (Goal::Borrow, Some(Tier::File)) => self.note_miss(id),
             (Goal::Borrow, Some(_)) => self.stats.hits += 1,
@@ -164,8 +166,10 @@ impl Scheduler {
         let len = entry.footprint(AreaId::Host);
         self.prefetcher.missed += len;
         let now = self.prefetcher.missed;
-        let is_hot = |last| now - last <= host.budget() / 2 || len <= host.longest(Shape::Any);
-        if entry.last_miss.replace(now).is_some_and(is_hot) {
+        let is_hot = |last: NonZeroU64| {
+            now - last.get() <= host.budget() / 2 || len <= host.longest(Shape::Any)
+        };
+        if mem::replace(&mut entry.last_miss, NonZeroU64::new(now)).is_some_and(is_hot) {
             self.hint(id, Tier::Host, OWN_HINT);
         }
     }

@@ -4,10 +4,10 @@ use std::{cmp::Reverse, collections::HashSet, time::Duration};
 
 use device_backend::ByteSize;
 
-use super::{Request, Scheduler, area::AreaId};
+use super::{Request, Scheduler, area::AreaId, entry::Entry};
 use crate::{
     BufferId, Error, Result,
-    space::stable::PageId,
+    space::{footprint, stable::PageId},
     state::{Access, Goal},
 };
 
@@ -16,6 +16,8 @@ use crate::{
 pub(super) struct Totals {
     areas: [(u64, u64); AreaId::ALL.len()],
     pages: HashSet<PageId>,
+    /// Whether surveys could lessen the host's.
+    pub(super) may_shrink: bool,
 }
 
 impl Scheduler {
@@ -23,13 +25,17 @@ impl Scheduler {
     pub(super) fn add_up(&self, totals: &mut Totals, id: BufferId, goal: Goal) {
         let tier = match goal {
             Goal::Lease(tier, _) | Goal::MoveTo(tier) | Goal::Fill(tier) | Goal::Load(tier) => tier,
-            Goal::Evict { .. } | Goal::Relocate | Goal::Discard | Goal::Borrow | Goal::Idle => {
-                return;
-            }
+            _ => return,
         };
         let entry = &self.entries[id];
         if let Some(area) = entry.area(tier) {
             let (asked, room) = &mut totals.areas[area];
+            if let (AreaId::Host, Goal::MoveTo(_) | Goal::Load(_)) = (area, goal) {
+                let len = self.host_len(id) as u64;
+                (*asked, *room) = (asked.saturating_add(len), room.saturating_add(footprint(len)));
+                totals.may_shrink |= self.may_shrink(entry);
+                return;
+            }
             *asked = asked.saturating_add(entry.len as u64);
             if self.counts(id, area, &mut totals.pages) {
                 *room = room.saturating_add(entry.footprint(area));
@@ -64,12 +70,20 @@ impl Scheduler {
         Ok(())
     }
 
+    /// [`check`](Self::check), with what surveys have found since.
+    pub(super) fn check_again(&self, request: &Request) -> Result<()> {
+        let mut totals = Totals::default();
+        request.members.iter().for_each(|&id| self.add_up(&mut totals, id, request.command.goal));
+        self.check(request, &totals)
+    }
+
     pub(super) fn no_room(&self, area: AreaId, asked: u64, waited: Duration) -> Error {
         const NAMED: usize = 4;
         let mut held: Vec<_> = self.entries.iter().filter(|(_, it)| it.is_held(area)).collect();
-        held.sort_by_key(|(_, entry)| Reverse(entry.len));
+        let len = |entry: &Entry| entry.len_in(area.tier()) as u64;
+        held.sort_by_key(|(_, entry)| Reverse(len(entry)));
         let mut holders: Vec<_> = (held.iter().take(NAMED))
-            .map(|(id, entry)| format!("{} of {}", entry.describe(*id), ByteSize(entry.len as u64)))
+            .map(|(id, entry)| format!("{} of {}", entry.describe(*id), ByteSize(len(entry))))
             .collect();
         if held.len() > NAMED {
             holders.push(format!("and {} more", held.len() - NAMED));
@@ -78,7 +92,7 @@ impl Scheduler {
             tier: area.tier(),
             asked,
             budget: self.spaces.budget(area),
-            held: held.iter().map(|(_, entry)| entry.len as u64).sum(),
+            held: held.iter().map(|(_, entry)| len(entry)).sum(),
             holders: holders.join(", "),
             waited,
             setting: area.setting(),

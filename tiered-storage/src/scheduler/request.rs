@@ -80,7 +80,8 @@ pub(crate) trait Reply: Send {
 
 pub(super) struct Request {
     pub(super) command: Command,
-    /// What it pursues now: a fill first discards, and a failed wake undoes its loads.
+    /// What it pursues now: a fill first discards, a set that fits the host only if it is coded is
+    /// first surveyed, and a failed wake undoes its loads.
     stage: Stage,
     /// The buffers, each once.
     pub(super) members: Vec<BufferId>,
@@ -104,6 +105,7 @@ pub(super) struct Request {
 
 enum Stage {
     Discarding,
+    Surveying,
     Command,
     Undoing(Box<Error>),
 }
@@ -114,6 +116,7 @@ impl Request {
     pub(super) fn goal_for(&self, member: BufferId) -> Option<Goal> {
         match self.stage {
             Stage::Discarding => Some(Goal::Discard),
+            Stage::Surveying => Some(Goal::Survey),
             Stage::Command => Some(self.command.goal),
             Stage::Undoing(_) => self.undo.get(&member).copied(),
         }
@@ -158,7 +161,10 @@ impl Scheduler {
                 _ => {}
             }
         });
-        let checked = self.check(&request, &totals);
+        let mut checked = self.check(&request, &totals);
+        if checked.is_err() && totals.may_shrink {
+            (request.stage, checked) = (Stage::Surveying, Ok(()));
+        }
         self.requests.insert(id, request);
         if let Err(error) = checked {
             self.finish(id, Err(error));
@@ -264,16 +270,19 @@ impl Scheduler {
             return;
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
-        let outcome = self.pursue(id, &mut request, jumps_line);
-        let has_discarded = matches!((&outcome, &request.stage), (Ok(true), Stage::Discarding));
-        if has_discarded {
-            request.stage = Stage::Command;
+        let mut outcome = self.pursue(id, &mut request, jumps_line);
+        let is_prepared =
+            matches!((&outcome, &request.stage), (Ok(true), Stage::Discarding | Stage::Surveying));
+        if is_prepared {
+            if let Stage::Surveying = std::mem::replace(&mut request.stage, Stage::Command) {
+                outcome = self.check_again(&request).map(|()| true).map_err(Stop::Failed);
+            }
         } else if let Ok(false) = outcome {
             request.stalled.get_or_insert_with(|| self.clock.now());
         }
         self.requests.insert(id, request);
         match outcome {
-            Ok(true) if has_discarded => self.rewind(id),
+            Ok(true) if is_prepared => self.rewind(id),
             Ok(true) => self.finish(id, Ok(())),
             Ok(false) => {}
             Err(Stop::Parked(obstacle)) => self.park(id, obstacle),
@@ -339,6 +348,10 @@ impl Scheduler {
     ) -> Result<(), Stop> {
         let Some(goal) = request.goal_for(member) else { return Ok(()) };
         match self.verdict(member, goal) {
+            Verdict::Ready if goal == Goal::Survey && self.can_shrink_now(member) => {
+                self.survey(member, Tier::Device);
+                self.entries[member].watched = true;
+            }
             Verdict::Ready => {
                 return match (goal, &self.entries[member]) {
                     (Goal::Lease(tier, Access::Write), entry) if entry.is_read_only_in(tier) => {
@@ -367,6 +380,11 @@ impl Scheduler {
                 if area.is_none() && !self.settings.can_spill {
                     return Err(Stop::Failed(Error::NoSpillDir { asked: len }));
                 }
+                if self.survey_first(member, it, owner) {
+                    self.entries[member].watched = true;
+                    request.waiting += 1;
+                    return Ok(());
+                }
                 if goal == Goal::Load(Tier::Device) {
                     let evict = Goal::Evict { tier: Tier::Device, to: Tier::Host };
                     request
@@ -382,7 +400,8 @@ impl Scheduler {
                     }
                     entry.watched = true;
                 } else if let Some(area) = area {
-                    let (waiter, len) = (Waiter::Request(id), self.entries[member].footprint(area));
+                    let (waiter, len) =
+                        (Waiter::Request(id), self.room_for(member, area, it, owner));
                     self.join_line(
                         area,
                         Need {
@@ -407,8 +426,13 @@ impl Scheduler {
             return Verdict::Busy;
         }
         match (self.step(member, Event::Want(goal)), goal) {
-            (Verdict::Ready, Goal::Lease(Tier::Host, _)) if self.entries[member].is_in_pieces() => {
+            (Verdict::Ready, Goal::Lease(Tier::Host, _))
+                if self.entries[member].is_unfit_for_lease() =>
+            {
                 self.step(member, Event::Want(Goal::Relocate))
+            }
+            (Verdict::Ready, Goal::MoveTo(Tier::Host)) if self.entries[member].is_recoding => {
+                Verdict::Busy
             }
             (verdict, _) => verdict,
         }
@@ -458,6 +482,11 @@ impl Scheduler {
                 Ok(self.grant(id, buffers, tier, access))
             }
             (Goal::Borrow, _) => Ok(self.lend_to_store(buffers)),
+            // A region asks for this when it has written to its slabs with no lease.
+            (Goal::Evict { .. }, _) => {
+                buffers.iter().for_each(|&id| self.forget_finding(id));
+                Ok(Grant::default())
+            }
             (Goal::Idle, &[a, b]) => {
                 self.swap_contents([a, b]);
                 Ok(Grant::default())

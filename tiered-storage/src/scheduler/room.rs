@@ -3,14 +3,15 @@
 use std::collections::HashSet;
 
 use super::{
-    RequestId, Scheduler,
+    Request, RequestId, Scheduler,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
+    entry::NextRoom,
     victims::{Purpose, Search},
     waiting::Obstacle,
 };
 use crate::{
-    Error, Tier,
+    BufferId, Error, Tier,
     space::{footprint, slabs::Shape},
     state::{Goal, Verdict},
 };
@@ -34,13 +35,14 @@ impl Scheduler {
         while let Some(&head) = self.areas[area].line.front() {
             self.areas[area].refusal.take_if(|(refused, _)| *refused != head.waiter);
             if !self.try_serve(area, head) {
-                return self.make_room(area, head);
+                return self.make_room(area, self.areas[area].line[0]);
             }
         }
         self.areas[area].refusal = None;
     }
 
-    /// Says whether the head has left the line.
+    /// Says whether the head has left the line. If not, its length is brought up to date, since the
+    /// form of a copy is only settled as its move starts.
     fn try_serve(&mut self, area: AreaId, head: Need) -> bool {
         let id = match head.waiter {
             Waiter::Request(id) => id,
@@ -65,7 +67,10 @@ impl Scheduler {
                 // An upload can be leased from its start.
                 self.changed.extend(self.entries[member].arrival.is_some().then_some(member));
             }
-            Verdict::Needs(_) => return false,
+            Verdict::Needs(it) => {
+                self.areas[area].line[0].len = self.room_for(member, area, it, &owner);
+                return false;
+            }
             // Its state has changed while it stood in line.
             _ => self.look_again(id, member),
         }
@@ -76,6 +81,9 @@ impl Scheduler {
 
     /// Evicts for the head and those behind it, or finds out that the head can't be served.
     fn make_room(&mut self, area: AreaId, head: Need) {
+        if area == AreaId::Host && self.recoder.makes_room() {
+            return;
+        }
         // While half of the line's victims are under way, more would leave one at a time.
         let Area { line, leaving, moves, .. } = &self.areas[area];
         if head.len <= SMALL
@@ -142,22 +150,51 @@ impl Scheduler {
         self.spaces.host.growth.refusal().filter(|_| area == AreaId::Host).cloned()
     }
 
-    /// The last ways to a host lease: a slab beyond the budget, or a trip through another tier for a
-    /// copy in pieces that has no room to be joined.
+    /// The last ways to a host lease: a slab a little beyond the budget, a trip through another tier
+    /// for a copy that has no room to be joined or decoded, and [`Self::lease_beyond_budget`].
     fn find_one_piece(&mut self, id: RequestId, head: Need) -> bool {
         if head.shape == Shape::OnePiece && self.spaces.host.grow_as_last_resort(head.len) {
             self.areas[AreaId::Host].changed = true;
             return true;
         }
-        let Some(buffer) = head.buffer.filter(|&it| self.entries[it].is_in_pieces()) else {
+        let Some(buffer) = head.buffer.filter(|_| head.shape == Shape::OnePiece) else {
             return false;
         };
-        if self.requests.get_mut(&id).is_none_or(|it| std::mem::replace(&mut it.cleared, true)) {
+        let is_first_try = |it: &mut Request| !std::mem::replace(&mut it.cleared, true);
+        if self.entries[buffer].is_unfit_for_lease()
+            && self.requests.get_mut(&id).is_some_and(is_first_try)
+        {
+            self.evict(buffer, AreaId::Host, true);
+            self.rewind(id);
+            return true;
+        }
+        self.lease_beyond_budget(buffer, head)
+    }
+
+    /// Coding must not cost a lease that plain copies would have got. But a copy needs room for both
+    /// forms while it is decoded, and it then lies wherever there was room, in the way of others.
+    fn lease_beyond_budget(&mut self, id: BufferId, head: Need) -> bool {
+        let is_coded = self.entries[id].coded.has(Tier::Host);
+        let host = &self.spaces.host;
+        if !is_coded {
+            let has_grown = self.has_decoded
+                && head.len > host.longest(Shape::OnePiece)
+                && head.len <= host.budget().saturating_sub(host.used())
+                && self.spaces.host.grow_for_decoding(head.len);
+            self.areas[AreaId::Host].changed |= has_grown;
+            return has_grown;
+        }
+        let stored = footprint(self.entries[id].len_in(Tier::Host) as u64);
+        if host.used() - stored + head.len > host.budget()
+            || !matches!(self.verdict(id, Goal::Relocate), Verdict::Needs(_))
+        {
             return false;
         }
-        self.evict(buffer, AreaId::Host, true);
-        self.rewind(id);
-        true
+        let Some(room) = self.spaces.host.alloc_beyond_budget(id, head.len) else { return false };
+        self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded: false }));
+        self.note_peak(Tier::Host);
+        self.areas[AreaId::Host].changed = true;
+        self.try_serve(AreaId::Host, head)
     }
 
     /// The lengths that the front of the line needs room of one shape for, the head's first.

@@ -40,6 +40,13 @@ impl Growth {
         self.refusal.as_ref().map_or(most, |it| it.ceiling.min(most))
     }
 
+    /// The limit for leases that decoding has left no hole for. The first slabs may then hold next to
+    /// nothing, while each leased buffer has a slab of its own.
+    pub(crate) fn for_decoding(&self) -> u64 {
+        let most = self.budget.saturating_mul(2);
+        self.refusal.as_ref().map_or(most, |it| it.ceiling.min(most))
+    }
+
     /// The length of the next slab, for a buffer that takes `room` or for whichever come next.
     pub(crate) fn next_slab(&self, taken: u64, room: u64) -> u64 {
         let (shared, left) = (shared_len(taken), self.limit().saturating_sub(taken));

@@ -175,6 +175,33 @@ impl Slabs {
             .then(|| self.take_pieces(id, len, is_in_use))
     }
 
+    /// Room for a copy that replaces another. Such copies would each leave a hole in the slab of the
+    /// one before, so they fill long holes before they take an empty slab.
+    pub(crate) fn alloc_compactly(&mut self, id: BufferId, len: u64) -> Option<Room> {
+        let long = |slab: &Slab| Some(slab.ranges.largest_hole()).filter(|&it| it >= len / 8);
+        let in_holes: u64 = self.live().filter(|it| it.ranges.used() > 0).filter_map(long).sum();
+        match footprint(len) {
+            len if len > self.budget.saturating_sub(self.used) => None,
+            len if len <= in_holes => Some(self.take_pieces(id, len, |it| it.ranges.used() > 0)),
+            len => self.alloc(id, len, Shape::Any),
+        }
+    }
+
+    /// One piece, though the budget has no room. The caller frees as much as makes up for it.
+    pub(crate) fn alloc_beyond_budget(&mut self, id: BufferId, len: u64) -> Option<Room> {
+        let fitting = |this: &Self| this.holes().filter(|&(hole, _)| hole >= len).min();
+        if fitting(self).is_none() {
+            self.grow_for_decoding(len);
+        }
+        self.take(fitting(self)?.1, id, len).map(Room::One)
+    }
+
+    /// Adds a slab of `len`, as far beyond the budget as [`Growth::for_decoding`] allows.
+    pub(crate) fn grow_for_decoding(&mut self, len: u64) -> bool {
+        let is_allowed = len <= self.headroom_under(self.growth.for_decoding());
+        is_allowed.then(|| self.grow(len, self.growth.limit())).is_some()
+    }
+
     /// Adds a slab beyond the budget, if the holes of the others are all that is in a buffer's way.
     pub(crate) fn grow_as_last_resort(&mut self, len: u64) -> bool {
         let limit = self.growth.last_resort();

@@ -22,6 +22,9 @@ pub struct State {
     readers: [u32; 2],
     /// The store's own reads, for a save or a scatter. They end by themselves.
     borrowers: u32,
+    /// The copy that is being surveyed or recoded. That ends by itself, and holds up no reader and
+    /// no upload.
+    coding: Option<Tier>,
     writer: Option<Tier>,
     /// Device leases that were dropped but that their streams haven't passed, by [`Access`].
     draining: [u32; 2],
@@ -29,17 +32,23 @@ pub struct State {
 
 /// A copy between tiers that is in flight.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-// A word, so that copies of it are single loads and stores.
-#[repr(align(8))]
+// Aligned, so that copies of it are single loads and stores.
+#[repr(align(4))]
 pub struct Move {
     from: Option<Tier>,
     to: Tier,
     /// Whether it is a move proper, which gives up what it leaves, or makes one more clean copy.
     leaves: bool,
+    way: Way,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Way {
+    Usual,
     /// A load from file to device that fills a host copy on its way.
-    through_host: bool,
-    /// All that is left of it is a device copy, which a lease's stream can wait for.
-    queued: bool,
+    ThroughHost,
+    /// All that is left of it is work on a stream, which a lease's stream can wait for.
+    Promised,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,6 +78,8 @@ pub(crate) enum Goal {
     Borrow,
     /// Nothing uses the buffer's memory.
     Idle,
+    /// A survey could start, unless there is a writer or no data.
+    Survey,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +103,9 @@ pub(crate) enum Event {
     /// The store starts to read, [`Goal::Borrow`] having been ready.
     Borrowed,
     Returned,
+    /// The store starts to survey or to recode this tier's copy.
+    CodingStarted(Tier),
+    CodingEnded,
 }
 
 /// The answer to an event.
@@ -178,15 +192,28 @@ impl State {
         self.borrowers > 0
     }
 
+    /// The tier whose copy is being surveyed or recoded.
+    pub(crate) fn coding(&self) -> Option<Tier> {
+        self.coding
+    }
+
+    pub(crate) fn can_code(&self, tier: Tier) -> bool {
+        self.is_in(tier)
+            && self.coding.is_none()
+            && self.writer.is_none()
+            && self.draining[Access::Write as usize] == 0
+            && self.moving.is_none_or(|it| it.is_beside_coding())
+    }
+
     /// The tiers in which it can be leased at once.
     #[inline(always)]
     pub(crate) fn present(&self) -> Tiers {
-        self.valid | self.moving.map_or(Tiers::NONE, |it| Tiers::only(it.to).when(it.queued))
+        self.valid | self.moving.map_or(Tiers::NONE, |it| Tiers::only(it.to).when(it.is_promised()))
     }
 
     /// Whether `tier`'s copy can be leased, and is only waiting for its upload to end.
     pub(crate) fn is_arriving_in(&self, tier: Tier) -> bool {
-        self.moving.is_some_and(|it| it.queued && it.to == tier)
+        self.moving.is_some_and(|it| it.is_promised() && it.to == tier)
     }
 
     /// Whether the device memory is stale, and goes once the dropped leases have drained.
@@ -223,7 +250,9 @@ impl State {
                 self.can_start(it).then_some(())?;
                 self.moving = Some(it);
             }
-            Event::Withdrawn => self.moving.as_mut().filter(|it| it.queued)?.queued = false,
+            Event::Withdrawn => {
+                self.moving.as_mut().filter(|it| it.is_promised())?.way = Way::Usual
+            }
             Event::Finished => {
                 let it = self.moving.take()?;
                 self.valid = (self.valid | it.targets()) - self.left_by(it);
@@ -255,6 +284,8 @@ impl State {
                 self.borrowers += 1;
             }
             Event::Returned => count_down(&mut self.borrowers)?,
+            Event::CodingStarted(tier) => self.coding = Some(self.can_code(tier).then_some(tier)?),
+            Event::CodingEnded => _ = self.coding.take()?,
         }
         Some(Verdict::Ready)
     }
@@ -283,8 +314,10 @@ impl State {
             Goal::Borrow if self.has_data() => Verdict::Ready,
             Goal::Borrow => Verdict::Empty,
             Goal::Idle if self.is_leased() => Verdict::Leased,
+            Goal::Idle | Goal::Survey if self.coding.is_some() => Verdict::Busy,
             Goal::Idle if self.is_draining() || self.is_borrowed() => Verdict::Busy,
-            Goal::Idle => Verdict::Ready,
+            Goal::Survey if self.draining[Access::Write as usize] > 0 => Verdict::Busy,
+            Goal::Idle | Goal::Survey => Verdict::Ready,
         }
     }
 
@@ -294,11 +327,13 @@ impl State {
             return Verdict::Leased;
         }
         match self.moving {
-            Some(it) if it.queued && (tier, access) == (Tier::Device, Access::Read) => {
+            Some(it) if it.is_promised() && (tier, access) == (Tier::Device, Access::Read) => {
                 Verdict::Ready
             }
             Some(_) => Verdict::Busy,
-            None if access == Access::Write && self.is_borrowed() => Verdict::Busy,
+            None if access == Access::Write && (self.is_borrowed() || self.coding.is_some()) => {
+                Verdict::Busy
+            }
             None if self.is_in(tier) => Verdict::Ready,
             None if self.valid.is_empty() && access == Access::Read => Verdict::Empty,
             None => self.bring(tier, false),
@@ -309,7 +344,7 @@ impl State {
     #[inline(always)]
     fn bring(&self, to: Tier, leaves: bool) -> Verdict {
         let from = if self.is_in(Tier::Host) { Some(Tier::Host) } else { self.tier() };
-        let it = Move { from, to, leaves, through_host: false, queued: false };
+        let it = Move { from, to, leaves, way: Way::Usual };
         if self.writer.is_some() || self.leased().meets(self.left_by(it) | it.targets()) {
             Verdict::Leased
         } else if self.can_start(it) {
@@ -331,6 +366,7 @@ impl State {
             }
             && !self.leased().meets(self.left_by(it))
             && !(it.leaves && self.is_borrowed())
+            && (self.coding.is_none() || it.is_beside_coding())
     }
 
     /// The copies that a finished move gives up.
@@ -345,7 +381,7 @@ impl State {
         if self.leased().meets(tiers) {
             return Verdict::Leased;
         }
-        if !self.is_borrowed() {
+        if !self.is_borrowed() && !self.coding.is_some_and(|it| tiers.has(it)) {
             self.valid = self.valid - tiers;
         }
         if self.needed().meets(tiers) { Verdict::Busy } else { Verdict::Ready }
@@ -373,16 +409,16 @@ impl Move {
     }
 
     pub(crate) fn through_host(self) -> Self {
-        Self { through_host: true, ..self }
+        Self { way: Way::ThroughHost, ..self }
     }
 
     /// An upload that leases may count on from its start.
     pub(crate) fn promised(self) -> Self {
-        Self { queued: self.is_upload(), ..self }
+        if self.is_upload() { Self { way: Way::Promised, ..self } } else { self }
     }
 
     pub(crate) fn is_promised(&self) -> bool {
-        self.queued
+        self.way == Way::Promised
     }
 
     /// Whether it takes the host's copy to other host memory.
@@ -390,12 +426,17 @@ impl Move {
         (self.from, self.to) == (Some(Tier::Host), Tier::Host)
     }
 
+    /// Whether it can run while the host's copy is being surveyed or recoded.
+    fn is_beside_coding(&self) -> bool {
+        self.is_upload() && !self.leaves
+    }
+
     fn is_upload(&self) -> bool {
         (self.from, self.to) == (Some(Tier::Host), Tier::Device)
     }
 
     pub(crate) fn targets(&self) -> Tiers {
-        Tiers::only(self.to) | Tiers::only(Tier::Host).when(self.through_host)
+        Tiers::only(self.to) | Tiers::only(Tier::Host).when(self.way == Way::ThroughHost)
     }
 
     /// Every tier that it touches.

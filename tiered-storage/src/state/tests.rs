@@ -1,6 +1,6 @@
 //! Every event is tried in every state that can be reached, with up to two leases of a kind.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::LazyLock};
 
 use super::*;
 
@@ -14,7 +14,7 @@ const LEASES: [(Tier, Access); 4] = [
 ];
 
 fn goals() -> Vec<Goal> {
-    let mut goals = vec![Goal::Relocate, Goal::Discard, Goal::Borrow, Goal::Idle];
+    let mut goals = vec![Goal::Relocate, Goal::Discard, Goal::Borrow, Goal::Idle, Goal::Survey];
     goals.extend(LEASES.map(|(tier, access)| Goal::Lease(tier, access)));
     for tier in Tier::ALL {
         goals.extend([Goal::MoveTo(tier), Goal::Fill(tier), Goal::Load(tier)]);
@@ -31,6 +31,8 @@ fn goals() -> Vec<Goal> {
 fn reachable() -> (HashSet<State>, Vec<Event>) {
     let mut events =
         vec![Event::Withdrawn, Event::Finished, Event::Failed, Event::Borrowed, Event::Returned];
+    events.extend([Tier::Device, Tier::Host].map(Event::CodingStarted));
+    events.push(Event::CodingEnded);
     events.extend(goals().into_iter().map(Event::Want));
     events.extend(LEASES.iter().flat_map(|&(t, a)| [Event::Grant(t, a), Event::Dropped(t, a)]));
     for access in ACCESSES {
@@ -67,9 +69,10 @@ fn pairs(states: &HashSet<State>, events: &[Event]) -> Vec<(State, Event)> {
 }
 
 fn for_every_pair(check: impl Fn(State, Event, State, Actions) -> bool) {
-    let (states, events) = reachable();
+    static REACHABLE: LazyLock<(HashSet<State>, Vec<Event>)> = LazyLock::new(reachable);
+    let (states, events) = &*REACHABLE;
     assert!(states.len() > 500 && events.len() > 40, "{} by {}", states.len(), events.len());
-    for (before, event) in pairs(&states, &events) {
+    for (before, event) in pairs(states, events) {
         let (after, actions) = step(before, event);
         assert!(
             check(before, event, after, actions),
@@ -162,7 +165,12 @@ fn an_impossible_event_changes_nothing() {
 #[test]
 fn busy_always_ends_by_itself_and_leased_needs_a_lease() {
     for_every_pair(|_, _, after, actions| match actions.verdict {
-        Verdict::Busy => after.moving.is_some() || after.is_draining() || after.is_borrowed(),
+        Verdict::Busy => {
+            after.moving.is_some()
+                || after.is_draining()
+                || after.is_borrowed()
+                || after.coding.is_some()
+        }
         Verdict::Leased => after.is_leased(),
         _ => true,
     });
@@ -211,6 +219,18 @@ fn a_borrowed_buffer_loses_no_copy_and_is_not_written() {
             || ((before.valid - after.valid).is_empty()
                 && after.has_data()
                 && after.draining[Access::Write as usize] == 0)
+    });
+}
+
+#[test]
+fn a_copy_that_is_being_coded_stays_and_is_not_written() {
+    for_every_pair(|_, _, after, _| {
+        after.coding.is_none_or(|tier| {
+            after.is_in(tier)
+                && after.writer.is_none()
+                && after.draining[Access::Write as usize] == 0
+                && after.moving.is_none_or(|it| it.to == Tier::Device && !it.leaves)
+        })
     });
 }
 

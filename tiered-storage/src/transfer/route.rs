@@ -2,7 +2,7 @@
 
 use crate::{
     Tier,
-    copy::{BufferCopy, Coding, Space},
+    copy::{BufferCopy, Space},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,10 +15,20 @@ pub(crate) enum Route {
     Stream,
     /// A stream copies each piece by itself, since no kernel may touch the host's side.
     StreamWithoutKernels,
+    /// A stream copies the stored bytes to the end of the target, and a kernel expands them.
+    StreamAndExpand,
+    /// A kernel writes the stored bytes to the host.
+    Encode,
     /// The CPU copies.
     WithinHost,
+    /// The CPU encodes or decodes.
+    ConvertOnHost,
     Read,
+    /// The stored bytes are read to the end of the target, and expanded there.
+    ReadAndExpand,
     Write,
+    /// Each chunk is encoded into the ring, by whichever of the device and the CPU has the source.
+    EncodeAndWrite,
 }
 
 impl Route {
@@ -27,7 +37,10 @@ impl Route {
     pub(crate) fn between(from: Option<&BufferCopy>, to: &BufferCopy) -> Option<Self> {
         use Tier::{Device, File, Host};
 
-        let (Coding::Plain, Coding::Plain) = (from.map_or(to.coding, |it| it.coding), to.coding);
+        let (from_code, to_code) = (from.is_some_and(|it| it.code.is_some()), to.code.is_some());
+        if from_code != to_code {
+            return Self::converting(from?, to);
+        }
         let is_lent_host = |it: &BufferCopy| matches!(it.space, Space::LentHost);
         Some(match (from.map(BufferCopy::tier), to.tier()) {
             _ if from.is_some_and(|it| matches!(it.space, Space::Spill)) => return None,
@@ -41,11 +54,30 @@ impl Route {
             _ => Self::Stream,
         })
     }
+
+    /// One of the copies is coded. Only the store's own host memory and spill files ever are.
+    fn converting(from: &BufferCopy, to: &BufferCopy) -> Option<Self> {
+        use Space::{File, Host, Spill};
+
+        let is_one_piece = to.extents.len() == 1;
+        Some(match (&from.space, from.tier(), &to.space, to.tier(), to.code.is_some()) {
+            (Host, _, _, Tier::Device, false) if is_one_piece => Self::StreamAndExpand,
+            (Host, _, _, Tier::Host, false) | (_, Tier::Host, Host, _, true) => Self::ConvertOnHost,
+            (File(_), _, _, Tier::Device | Tier::Host, false) if is_one_piece => {
+                Self::ReadAndExpand
+            }
+            (_, Tier::Device, Host, _, true) => Self::Encode,
+            (_, Tier::Device | Tier::Host, Spill, _, true) => Self::EncodeAndWrite,
+            _ => return None,
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use device_backend::Device;
+    use std::sync::Arc;
+
+    use device_backend::{Device, codec::Recipe};
 
     use super::{Route::*, *};
     use crate::file::{Disk, DiskConfig, FileCopy};
@@ -78,5 +110,19 @@ mod tests {
         assert_eq!(row(Some(&copies[4])), to_memory(routes, Some(Write)));
         assert_eq!(row(Some(&copies[5])), to_memory([Read; 3], None));
         assert_eq!(row(Some(&copies[6])), [None; 7]);
+
+        let recipe = Arc::new(Recipe::survey(&[]));
+        let [host, file, spill] = [3, 5, 6].map(|at| copies[at].clone().coded_by(Some(&recipe)));
+        let mut routes = to_memory([StreamAndExpand, ConvertOnHost, ConvertOnHost], None);
+        assert_eq!(row(Some(&host)), routes);
+        routes = to_memory([ReadAndExpand; 3], None);
+        assert_eq!(row(Some(&file)), routes);
+        let column = |to| copies.each_ref().map(|from| Route::between(Some(from), to));
+        assert_eq!(column(&host), to_memory([Encode, ConvertOnHost, ConvertOnHost], None));
+        assert_eq!(column(&spill), to_memory([EncodeAndWrite; 3], None));
+        let pairs = [(&host, &host), (&host, &spill), (&file, &host)];
+        let routes = pairs.map(|(from, to)| Route::between(Some(from), to));
+        assert_eq!(routes, [WithinHost, Write, Read].map(Some));
+        assert_eq!(Route::between(None, &host), None);
     }
 }

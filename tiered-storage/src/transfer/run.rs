@@ -4,9 +4,9 @@
 //! `batch_ended`, which is only ever called once nothing can touch that memory. Every `unsafe` block
 //! below rests on this.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use device_backend::{Address, Device, Reservation, SpanCopy, Stream, process::contain};
+use device_backend::{Device, Reservation, SpanCopy, Stream, process::contain};
 
 use crate::{
     Error, FallbackKind, Result, Tier,
@@ -14,11 +14,19 @@ use crate::{
     file::{FileCopy, Memory},
     runtime::Runtime,
     scheduler::{Batch, BufferMove, Via},
-    transfer::{route::Route, trace},
+    transfer::{
+        on_cpu,
+        on_device::{Encoder, Work},
+        route::Route,
+        spread::Joint,
+        trace,
+    },
 };
 
 /// How many copies are listed before the first of them are queued.
 const LISTED: usize = 800;
+/// The CPU copies fewer bytes than this on one thread.
+const WORTH_SPREADING: usize = 8 << 20;
 
 /// The streams for moves between host and device.
 pub(crate) struct Streams {
@@ -81,19 +89,20 @@ impl Runtime {
         }
         // The moves of a batch have the same tiers, and so the same kind of route.
         let (this, first) = (self.clone(), &batch.items[0]);
+        let is_on_disk = batch.from == Some(Tier::File) || batch.to == Tier::File;
         match (Route::between(first.from.as_ref(), &first.to), batch.via.clone()) {
             (None, _) => {
                 let error = Error::Invalid(format!("{} has no route to its next copy", first.id));
                 self.end(batch, Err(error));
             }
             // The ring's copies stay on its own streams, or a stalled caller would hold its slots.
-            (Some(Route::Read | Route::Write), Some(Via::Stream(stream))) => {
+            (_, Some(Via::Stream(stream))) if is_on_disk => {
                 stream.after(move |outcome| {
                     this.go_on(batch, outcome.map_err(Into::into), Self::run_on_disk);
                 });
             }
-            (Some(Route::Read | Route::Write), _) => self.run_on_disk(batch),
-            (Some(Route::ZeroHost | Route::WithinHost), _) => {
+            _ if is_on_disk => self.run_on_disk(batch),
+            (Some(Route::ZeroHost | Route::WithinHost | Route::ConvertOnHost), _) => {
                 self.worker.run(move || this.run_on_cpu(batch));
             }
             (Some(Route::ZeroDevice), Some(Via::Nothing)) => self.end(batch, Ok(Vec::new())),
@@ -179,39 +188,78 @@ impl Runtime {
         queued
     }
 
+    /// On the worker's thread, which does small moves itself.
     fn run_on_cpu(self: &Arc<Self>, batch: Batch) {
-        for BufferMove { from, to, .. } in &batch.items {
-            match from {
-                None => {
-                    for extent in &to.extents {
-                        // SAFETY: the batch owns the memory.
-                        unsafe { extent.host_ptr().write_bytes(0, extent.len) };
-                    }
-                }
-                Some(from) => from.spans_to(to, |span| {
-                    if let (Address::Host(src), Address::Host(dst)) = (span.src, span.dst) {
-                        // SAFETY: as above, and two rooms never overlap.
-                        unsafe { dst.copy_from_nonoverlapping(src, span.len) };
-                    }
-                }),
-            }
+        if batch.bytes < WORTH_SPREADING && !batch.items.iter().any(BufferMove::converts) {
+            // SAFETY: the batch owns the memory.
+            batch.items.iter().for_each(|it| unsafe { on_cpu::copy(it.from.as_ref(), &it.to) });
+            return self.end(batch, Ok(Vec::new()));
         }
-        self.end(batch, Ok(Vec::new()));
+        let pairs: Vec<_> = batch.items.iter().map(|it| (it.from.clone(), it.to.clone())).collect();
+        let joint = self.end_with_joint(batch);
+        for (from, to) in pairs {
+            // SAFETY: the batch owns the memory, and the joint owns the batch.
+            unsafe { on_cpu::fill(&self.disk.cores, &joint, from.as_ref(), &to) };
+        }
+    }
+
+    fn end_with_joint(self: &Arc<Self>, batch: Batch) -> Arc<Joint> {
+        let (this, is_urgent) = (self.clone(), batch.urgency.is_demand());
+        Joint::new(is_urgent, move |outcome| this.end(batch, outcome.map(|()| Vec::new())))
     }
 
     fn run_on_stream(self: &Arc<Self>, batch: Batch, stream: &Stream) {
-        let pairs = batch.items.iter().map(|item| (item.from.as_ref(), &item.to));
-        // SAFETY: the batch owns the memory and the spans, and the callback below owns the batch.
+        let as_they_are = batch.items.iter().filter(|it| !it.converts());
+        let pairs = as_they_are.map(|item| (item.from.as_ref(), &item.to));
+        // SAFETY: the batch owns the memory and the spans, and is kept until the stream has passed.
         let queued = unsafe { self.queue_copies(stream, pairs) };
+        if queued.is_err() || !batch.items.iter().any(BufferMove::converts) {
+            return self.end_behind(stream, batch, queued, Work::default());
+        }
+        let coders = self.coders();
+        if batch.to == Tier::Host {
+            // SAFETY: as above.
+            let work = unsafe { coders.encode(stream, &batch.items) };
+            return self.end_behind(stream, batch, Ok(()), work);
+        }
+        let coded = || batch.items.iter().filter_map(|it| Some((it.coded_source()?, &it.to)));
+        // As far as the copy is concerned, both sides hold the same bytes.
+        let ends: Vec<_> =
+            coded().map(|(from, to)| to.end_for(from).coded_by(from.code.as_ref())).collect();
+        // SAFETY: as above.
+        let queued = unsafe { self.queue_copies(stream, coded().map(|it| Some(it.0)).zip(&ends)) };
+        let behind = match batch.via {
+            Some(_) => stream,
+            None => coders.behind_uploads(batch.urgency.is_demand()),
+        };
+        match queued.and_then(|()| behind.wait_event(&stream.record())) {
+            Ok(()) => {
+                // SAFETY: as above, and that stream passes only after the first.
+                let work = unsafe { coders.expand(behind, &batch.items) };
+                self.end_behind(behind, batch, Ok(()), work);
+            }
+            failed => self.end_behind(stream, batch, failed, Work::default()),
+        }
+    }
+
+    /// Ends a batch once `stream` has passed all that was queued for it.
+    fn end_behind(
+        self: &Arc<Self>,
+        stream: &Stream,
+        batch: Batch,
+        queued: device_backend::Result<()>,
+        work: Work,
+    ) {
         let mut kept = None;
-        match (&batch.arrival, &queued) {
-            (Some(arrival), Ok(())) => kept = Some((arrival.clone(), stream.record())),
-            (Some(_), Err(_)) => self.lock().withdraw_promise(&batch),
+        match (&batch.arrival, queued.is_ok() && work.is_queued()) {
+            (Some(arrival), true) => kept = Some((arrival.clone(), stream.record())),
+            (Some(_), false) => self.lock().withdraw_promise(&batch),
             (None, _) => {}
         }
         let this = self.clone();
         stream.after(move |outcome| {
-            this.end(batch, queued.and(outcome).map(|()| Vec::new()).map_err(Into::into));
+            let outcome = queued.and(outcome).and_then(|()| work.outcome());
+            this.end(batch, outcome.map(|()| Vec::new()).map_err(Into::into));
         });
         // Only now: the batch must be in its callback before any waker can block.
         if let Some((arrival, event)) = kept {
@@ -222,22 +270,55 @@ impl Runtime {
     fn run_on_disk(self: &Arc<Self>, mut batch: Batch) {
         let (this, urgency) = (self.clone(), batch.urgency.clone());
         if batch.to == Tier::File {
-            let items =
-                batch.items.iter().filter_map(|it| it.from.as_ref()).map(memory_of).collect();
+            let source = |item: &BufferMove| match (item.from.as_ref()?, &item.to.code) {
+                (plain, Some(recipe)) if item.converts() => {
+                    let (plain, recipe) = (plain.clone(), recipe.clone());
+                    let coder = self.coders().coder.clone();
+                    Some(Memory::Produced(Arc::new(Encoder { plain, recipe, coder })))
+                }
+                (from, _) => Some(memory_of(from)),
+            };
+            let items = batch.items.iter().filter_map(source).collect();
             // SAFETY: the batch owns the memory, and the callback owns the batch.
             unsafe {
                 self.disk.spill(items, urgency, Box::new(move |outcome| this.end(batch, outcome)))
             }
         } else {
-            let load = |item: &mut BufferMove| match (item.from.take()?.space, &item.through) {
-                (Space::File(copy), None) => Some((copy, memory_of(&item.to))),
-                (Space::File(copy), Some(host)) => Some((copy, both(host, &item.to))),
-                _ => None,
+            let load = |item: &mut BufferMove| {
+                let end = item.coded_source().map(|from| item.to.end_for(from));
+                let to = end.as_ref().unwrap_or(&item.to);
+                // The file tier lets go of the extent before it reports.
+                match (mem::replace(&mut item.from.as_mut()?.space, Space::Spill), &item.through) {
+                    (Space::File(copy), None) => Some((copy, memory_of(to))),
+                    (Space::File(copy), Some(host)) => Some((copy, both(host, to))),
+                    _ => None,
+                }
             };
             let items = batch.items.iter_mut().filter_map(load).collect();
-            let done = move |outcome: Result<()>| this.end(batch, outcome.map(|()| Vec::new()));
+            let done = move |outcome| this.go_on(batch, outcome, Self::expand_loaded);
             // SAFETY: as above.
             unsafe { self.disk.load(items, urgency, Box::new(done)) }
+        }
+    }
+
+    /// The stored bytes of each item have been read and verified.
+    fn expand_loaded(self: &Arc<Self>, batch: Batch) {
+        if !batch.items.iter().any(BufferMove::converts) {
+            self.end(batch, Ok(Vec::new()));
+        } else if batch.to == Tier::Device {
+            let coders = self.coders();
+            // SAFETY: the batch owns the memory, and is kept until the stream has passed.
+            let work = unsafe { coders.expand(&coders.at_once, &batch.items) };
+            self.end_behind(&coders.at_once, batch, Ok(()), work);
+        } else {
+            let coded = |it: &BufferMove| Some((it.coded_source()?.code.clone()?, it.to.clone()));
+            let items: Vec<_> = batch.items.iter().filter_map(coded).collect();
+            let joint = self.end_with_joint(batch);
+            for (recipe, memory) in items {
+                // SAFETY: the joint owns the batch, and a plain copy from a coded one is for a
+                // lease, and so in one piece.
+                unsafe { on_cpu::expand(&self.disk.cores, &joint, &recipe, &memory) };
+            }
         }
     }
 }

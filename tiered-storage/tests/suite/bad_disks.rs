@@ -77,7 +77,7 @@ pub(crate) fn every_engine() -> impl Iterator<Item = Fixture> {
 }
 
 /// Flips a bit of the first of these bytes, wherever the store's nameless files hold them.
-fn flip_spilled_bit(dir: &Path, bytes: &[u8]) {
+pub(crate) fn flip_spilled_bit(dir: &Path, bytes: &[u8]) {
     for link in open_files_in(dir) {
         if let Some(at) = fs::read(&link).unwrap().windows(bytes.len()).position(|it| it == bytes) {
             let file = File::options().write(true).open(&link).unwrap();

@@ -201,7 +201,11 @@ fn memory_past_the_cgroups_limit_is_refused_when_it_is_needed() -> Outcome {
         assert!(is_refused(builder.build().unwrap_err()));
     }
 
-    let store = builder().host_budget(1 << 40).ring_size(0).build()?;
+    let store = builder()
+        .host_budget(1 << 40)
+        .ring_size(0)
+        .coding(tiered_storage::Coding::Never)
+        .build()?;
     let buffers = (0..10).map(|_| store.buffer(40 * MIB)).collect::<Result<Vec<_>, _>>()?;
     let error = buffers.iter().try_for_each(|it| it.write_host().map(|mut it| it[0] = 7));
     assert!(is_refused(error.unwrap_err()));

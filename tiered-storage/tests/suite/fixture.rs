@@ -78,6 +78,16 @@ impl Fixture {
         buffer
     }
 
+    /// A buffer that got its bytes in `tier`, and has no other copy.
+    pub(crate) fn holding(&self, tier: Tier, bytes: &[u8]) -> Buffer {
+        let buffer = self.store.buffer(bytes.len()).unwrap();
+        match tier {
+            Tier::Host => buffer.write_host().unwrap().copy_from_slice(bytes),
+            _ => self.stream.write(&mut buffer.write(&self.stream).unwrap(), bytes).unwrap(),
+        }
+        buffer
+    }
+
     /// Device memory of the test's own that holds `bytes`, in pieces of `piece` bytes.
     pub(crate) fn pieces(&self, bytes: &[u8], piece: usize) -> Vec<DeviceMemory> {
         let mut memory = self.device.alloc(bytes.len()).unwrap();

@@ -5,6 +5,7 @@ mod bad_disks;
 mod budgets;
 mod checkpoint;
 mod checksums;
+mod coding;
 mod detached;
 mod direct;
 mod fixture;

@@ -4,10 +4,13 @@
 
 use std::{env, fs, sync::Arc, thread};
 
-use device_backend::testing::{Call, pattern};
+use device_backend::testing::{
+    Call,
+    weights::{self, Float},
+};
 use fastrand::Rng;
 use tiered_storage::{
-    Buffer, DType, DeviceMemory, Error, Plan, Result, Sleep, Stream, Tier,
+    Buffer, Coding, DType, DeviceMemory, Error, FallbackKind, Plan, Result, Sleep, Stream, Tier,
     testing::{Io, IoFaults},
 };
 
@@ -16,8 +19,17 @@ use crate::fixture::{Fixture, MIB, TIERS, eventually};
 const THREADS: u64 = 3;
 const BUFFERS: usize = 12;
 const STEPS: usize = 400;
-const LENGTHS: [usize; 6] = [0, 1, 4097, 70_000, 300_001, MIB + 200_000];
-const LONGEST: usize = LENGTHS[5];
+const LENGTHS: [usize; 7] = [0, 1, 4097, 70_000, 300_001, 600_000, MIB + 200_000];
+const LONGEST: usize = LENGTHS[6];
+
+/// Bytes that shrink throughout, here and there, or not at all.
+fn pattern(len: usize, seed: u64) -> Vec<u8> {
+    match seed % 3 {
+        0 => device_backend::testing::pattern(len, seed),
+        1 => weights::normal(Float::Bf16, len, seed),
+        _ => weights::mixture(len, seed),
+    }
+}
 
 /// What a buffer may hold: no data, or one of these patterns. `Zeros` is what a writer finds.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -216,11 +228,14 @@ fn retry(mut call: impl FnMut() -> Result<()>) {
 fn run(seed: u64) {
     println!("seed {seed}");
     let (io, is_set) = (IoFaults::new(), |bit: u32| seed >> bit & 1 == 1);
+    let coding = [Coding::Always, Coding::Auto, Coding::Always, Coding::Auto, Coding::Never]
+        [(seed % 5) as usize];
     let it = Fixture::build(3 * MIB, 3 * MIB, |builder, dir| {
         let builder = builder.stable_budget(6 << 20).io_faults(&io).ring_size(2 << 20);
         let builder = builder
             .spill_dir(dir.path().join("a"))
             .spill_dir_with_quota(dir.path().join("b"), 3 << 20);
+        let builder = builder.coding(coding);
         builder.io_uring(!is_set(0)).device_direct(is_set(1)).direct_io(!is_set(2))
     });
     let path = it.dir.path().join("lent");
@@ -229,7 +244,7 @@ fn run(seed: u64) {
         it.store.lend_file(&path, Some(7..7 + LONGEST as u64)).unwrap().remove(0),
         it.store.lend_host(it.device.register(pattern(70_000, 1)).unwrap()).unwrap(),
         it.store.lend_device(it.pieces(&pattern(4097, 1), 4097).remove(0), &it.stream).unwrap(),
-        it.filled(300_001, 1),
+        it.holding(Tier::Device, &pattern(300_001, 1)),
     ];
     let worker = |number| {
         let (stream, scratch) =
@@ -266,6 +281,10 @@ fn run(seed: u64) {
     eventually("the driver has the pages back", || it.faults.device_bytes() == 3 * MIB);
     let stats = it.store.stats();
     assert!(stats.peak(Tier::Device) <= 9 << 20 && stats.peak(Tier::Host) <= 3 << 20);
+    assert_eq!(TIERS.map(|tier| stats.plain(tier)), [0; 3]);
+    let has_coded = |(from, to)| stats.moved_stored(from, to) < stats.moved(from, to);
+    let is_on = coding != Coding::Never && !it.took(FallbackKind::Uncoded);
+    assert_eq!([(Tier::Device, Tier::Host), (Tier::Host, Tier::Device)].map(has_coded), [is_on; 2]);
 }
 
 #[test]

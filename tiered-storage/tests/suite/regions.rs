@@ -61,6 +61,10 @@ impl<'a> Model<'a> {
         self.region.wake().unwrap();
     }
 
+    fn plain(&self) -> [usize; 3] {
+        TIERS.map(|tier| usize::try_from(self.region.stats().plain(tier)).unwrap())
+    }
+
     fn used(&self) -> [usize; 3] {
         TIERS.map(|tier| usize::try_from(self.region.stats().used(tier)).unwrap())
     }
@@ -77,11 +81,12 @@ fn every_write_lasts_through_a_sleep_that_gives_the_driver_its_memory() -> Outco
         (Sleep::File, [0, 0, size], [mapped, 0, 0]),
     ] {
         model.region.sleep(to)?;
-        assert_eq!((model.used(), it.used(), it.faults.device_bytes()), (asleep, asleep, 0));
+        assert_eq!((model.plain(), it.faults.device_bytes()), (asleep, 0));
+        assert_eq!(model.used(), it.used());
         assert!(matches!(model.parts[1].lease(), Err(Error::Invalid(_))));
         assert!(matches!(model.region.allocate(1), Err(Error::Invalid(_))));
         model.region.wake()?;
-        assert_eq!((model.used(), it.faults.device_bytes()), (awake, mapped));
+        assert_eq!((model.plain(), it.faults.device_bytes()), (awake, mapped));
         model.assert_intact();
         model.rewrite();
     }

@@ -1,7 +1,7 @@
 //! Streams a header and borrowed buffers into a file, a few segments at a time.
 //!
-//! What is in memory goes straight to the file tier. What is on disk is first loaded, and so
-//! verified, into plain memory that belongs to its segment.
+//! What is in memory goes straight to the file tier. What is on disk or coded is first loaded,
+//! verified and decoded into ordinary memory that belongs to its segment.
 
 use std::{collections::VecDeque, mem, ops::Range};
 
@@ -11,7 +11,7 @@ use crate::{
     Pending, Result, Tier,
     copy::{BufferCopy, Space, address_of},
     file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
-    transfer::{borrow::Borrowed, run::memory_of, trace},
+    transfer::{borrow::Borrowed, run::memory_of, spread::Joint, trace},
 };
 
 /// How much of the file is written at a time.
@@ -33,7 +33,7 @@ pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile
     while !sources.is_empty() {
         let (mut parts, mut len) = (Vec::new(), 0);
         while let Some(source) = sources.front().filter(|_| len < SEGMENT).cloned() {
-            let total = source.stored_len;
+            let total = source.plain_len();
             let end = total.min(at + SEGMENT - len);
             parts.push((source, at..end));
             len += end - at;
@@ -97,6 +97,7 @@ impl Writer<'_> {
         self.drain(if is_staging { IN_FLIGHT_STAGED } else { IN_FLIGHT } - 1)?;
         // A copy on disk can be cut only between its checksums.
         let staged = |(source, part): &(BufferCopy, Range<usize>)| match &source.space {
+            _ if source.code.is_some() => part.len(),
             Space::File(copy) => copy.widen(part).len(),
             _ => 0,
         };
@@ -105,10 +106,17 @@ impl Writer<'_> {
 
         let (mut free, mut loads, mut bytes) =
             (staging.as_mut_ptr(), Vec::<(FileCopy, _)>::new(), [0; 3]);
+        let mut decodes = Vec::new();
         let memory = |(source, part): &(BufferCopy, Range<usize>)| {
             let (at, len) = (part.start, part.len());
             bytes[source.tier() as usize] += len;
             match &source.space {
+                _ if source.code.is_some() => {
+                    let ptr = free;
+                    free = free.wrapping_add(len);
+                    decodes.push((source.clone(), part.clone(), BufferCopy::of_host(ptr, len)));
+                    Memory::Host { ptr, len }
+                }
                 Space::File(copy) => {
                     let (wide, ptr) = (copy.widen(part), free);
                     free = free.wrapping_add(wide.len());
@@ -127,11 +135,19 @@ impl Writer<'_> {
         let _spans = Tier::ALL.into_iter().filter_map(span).collect();
         let mut segment =
             Segment { offset, parts: memories, io: None, staging, bytes, buffers_done, _spans };
-        if !loads.is_empty() {
-            let disk = &self.borrowed.runtime().disk;
+        if !(loads.is_empty() && decodes.is_empty()) {
+            let (runtime, urgency) = (self.borrowed.runtime(), Urgency::background);
             // SAFETY: the ranges lie apart in the staging memory, which the segment keeps until
-            // its I/O has ended.
-            segment.start(|done| unsafe { disk.load(loads, Urgency::background(), done) });
+            // its I/O has ended. The buffers are borrowed for as long.
+            segment.start(|done| unsafe {
+                let joint = Joint::new(false, done);
+                for (source, part, out) in decodes {
+                    runtime.decode_part(&source, part, out, urgency(), &joint);
+                }
+                if !loads.is_empty() {
+                    runtime.disk.load(loads, urgency(), Box::new(move |it| joint.note(it)));
+                }
+            });
         }
         // The one before is written only now, so that this one's load runs beside it.
         let is_loading = segment.io.is_some();
@@ -161,9 +177,9 @@ impl Writer<'_> {
             self.spare.push(mem::take(&mut segment.staging));
             self.borrowed.return_first(segment.buffers_done);
             let mut scheduler = self.borrowed.runtime().lock();
-            Tier::ALL.into_iter().for_each(|from| {
-                scheduler.count_moved(from, Tier::File, segment.bytes[from as usize])
-            });
+            for (from, bytes) in Tier::ALL.into_iter().zip(segment.bytes) {
+                scheduler.count_moved(from, Tier::File, bytes, bytes);
+            }
         }
         Ok(())
     }

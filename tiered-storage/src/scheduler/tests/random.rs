@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::sim::{KIB, MIB, Sim, TIMEOUT};
 use crate::{
-    BufferId, Error, Tier,
+    BufferId, Coding, Error, Tier,
     scheduler::{Grant, PlanId},
     state::{Access, Goal},
 };
@@ -91,6 +91,7 @@ impl Program {
                 self.sim.update(|it| it.next_pass(plan, keeps_last));
             }
             7 => drop(self.sim.update(|it| it.trim())),
+            8 => self.sim.zeros = self.random.usize(..=10),
             _ => {}
         }
     }
@@ -118,7 +119,8 @@ fn run(seed: u64) {
     let unit = [KIB, MIB, 5 * MIB][random.usize(..3)];
     let (device, host) = (random.usize(24..64) * unit, random.usize(24..200) * unit);
     let (can_spill, is_harsh) = (random.bool(), random.u8(..4) == 0);
-    let (sim, next) = (Sim::new(device, host, can_spill), 0);
+    let coding = [Coding::Auto, Coding::Always, Coding::Never][random.usize(..3)];
+    let (sim, next) = (Sim::with_coding(device, host, can_spill, coding), 0);
     let (buffers, open, held, pins, plans) = Default::default();
     let mut it = Program { sim, random, unit, buffers, next, open, held, pins, plans };
     it.buffers = (0..30).map(|_| it.new_buffer()).collect();
@@ -163,17 +165,23 @@ fn run(seed: u64) {
         }
         it.sim.pass_time(if step == STEPS + 150 { TIMEOUT } else { Duration::from_millis(3) });
         let used = it.sim.scheduler.stats().used(Tier::Host);
-        assert!(used <= host as u64 && it.sim.pinned() <= host / 8 * 9, "seed {seed}");
+        let (most_used, most_pinned) = match it.sim.scheduler.has_decoded {
+            true if !can_spill || is_harsh => (host + 12 * unit, 2 * host),
+            true => (host, 2 * host),
+            false => (host, host / 8 * 9),
+        };
+        assert!(used <= most_used as u64 && it.sim.pinned() <= most_pinned, "seed {seed}");
     }
     let Program { mut sim, buffers, open, held, .. } = it;
     assert!(open.is_empty() && held.is_empty(), "seed {seed}: {open:?} never ended");
     sim.settle();
     sim.run(Goal::Discard, &buffers).unwrap();
     sim.update(|it| it.trim());
-    assert_eq!((sim.scheduler.stats().used(Tier::Device), sim.pinned()), (0, 0), "seed {seed}");
+    let held = Tier::ALL.map(|tier| sim.scheduler.stats().plain(tier));
+    assert_eq!((held, sim.pinned()), ([0; 3], 0), "seed {seed}");
 }
 
 #[test]
 fn every_request_ends_and_no_two_copies_overlap() {
-    (0..40).for_each(run);
+    (0..std::env::var("SEEDS").map_or(40, |it| it.parse().unwrap())).for_each(run);
 }

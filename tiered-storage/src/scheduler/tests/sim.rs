@@ -9,15 +9,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use device_backend::codec::{BLOCK, Header, Recipe, survey_block};
+
 use crate::{
-    BufferId, Error, Policy, Result, Tier,
+    BufferId, Coding, Error, Policy, Result, Tier,
     copy::{BufferCopy, Extent},
     lock,
     policy::ReuseDistance,
     runtime::Runtime,
     scheduler::{
-        Batch, Clock, Command, Effect, Grant, Mover, Origin, PlanId, Reply, Scheduler, Settings,
-        Spaces, Use,
+        Batch, BufferMove, Clock, Command, Effect, Grant, Mover, Origin, PlanId, Reply, Scheduler,
+        Settings, Spaces, Use,
     },
     space::{
         slabs::{Memory, SlabId, Slabs},
@@ -93,6 +95,8 @@ impl Policy for Counting {
 pub(super) enum Work {
     Batch(Batch),
     Pin(SlabId, u64),
+    Survey(BufferId, usize),
+    Recode(BufferMove),
 }
 
 pub(super) struct Sim {
@@ -101,6 +105,9 @@ pub(super) struct Sim {
     /// The most that the host will pin in all.
     pub(super) host_memory: u64,
     pub(super) is_disk_full: bool,
+    /// Of every ten blocks, how many a survey finds to be zeros. The others don't shrink.
+    pub(super) zeros: usize,
+    pub(super) surveys: usize,
     pub(super) candidates: Shared<usize>,
     clock: Shared<Instant>,
     pub(super) alarms: Vec<Instant>,
@@ -109,6 +116,8 @@ pub(super) struct Sim {
     requests: Vec<(Goal, Vec<BufferId>)>,
     outcomes: HashMap<usize, Result<Grant>>,
     copies: HashMap<(BufferId, Tier), Vec<Extent>>,
+    /// Where recodings have put buffers, which the scheduler may or may not have taken up yet.
+    recoded: HashMap<BufferId, Vec<Extent>>,
     /// The last buffer that was moved to each address, and the end of that extent.
     written: BTreeMap<u64, (u64, BufferId, Tier)>,
     next_base: u64,
@@ -116,9 +125,15 @@ pub(super) struct Sim {
 
 impl Sim {
     pub(super) fn new(device: usize, host: usize, can_spill: bool) -> Self {
+        Self::with_coding(device, host, can_spill, Coding::Never)
+    }
+
+    pub(super) fn with_coding(device: usize, host: usize, can_spill: bool, coding: Coding) -> Self {
         let budgets = [device as u64, host as u64];
         let look_ahead = budgets.map(|it| (it / 4).min(128 << 20));
-        let settings = Settings { can_spill, direct: None, look_ahead, lease_timeout: TIMEOUT };
+        let (direct, lease_timeout, is_cpu_quick) = (None, TIMEOUT, true);
+        let settings =
+            Settings { can_spill, direct, look_ahead, lease_timeout, coding, is_cpu_quick };
         let memory = Memory { base: 1 << 40, owner: Box::new(()) };
         let spaces = Spaces {
             device: Slabs::new(budgets[0], Some((budgets[0], memory))),
@@ -136,6 +151,9 @@ impl Sim {
             in_flight: VecDeque::new(),
             host_memory: u64::MAX,
             is_disk_full: false,
+            zeros: 3,
+            surveys: 0,
+            recoded: HashMap::new(),
             candidates,
             clock,
             alarms: Vec::new(),
@@ -152,14 +170,33 @@ impl Sim {
     /// Changes the scheduler, and lets it run.
     pub(super) fn update<T>(&mut self, change: impl FnOnce(&mut Scheduler) -> T) -> T {
         let result = change(&mut self.scheduler);
+        self.recoded.retain(|&id, extents| {
+            let entry = &self.scheduler.entries[id];
+            let now =
+                self.scheduler.copy_in(id, Tier::Host).filter(|_| entry.state.holds(Tier::Host));
+            if now.is_some_and(|it| it.extents[..] == extents[..]) {
+                self.copies.insert((id, Tier::Host), extents.clone());
+            }
+            entry.next_room.is_some()
+        });
         let effects = self.scheduler.run();
         let early = std::mem::take(&mut *lock(&self.early));
-        let (mut replies, mut batches) = (Vec::new(), Vec::new());
+        let (mut replies, mut batches, mut coded) = (Vec::new(), Vec::new(), Vec::new());
         for effect in early.into_iter().map(Effect::Launch).chain(effects) {
             match effect {
                 Effect::Launch(batch) => batches.push(batch),
                 Effect::Pin(slabs) => {
                     self.in_flight.extend(slabs.into_iter().map(|(slab, len)| Work::Pin(slab, len)))
+                }
+                Effect::Survey(survey) => {
+                    for (id, copy) in survey.items {
+                        self.in_flight.push_back(Work::Survey(id, copy.stored_len));
+                        coded.push((id, copy, None));
+                    }
+                }
+                Effect::Recode(item) => {
+                    coded.push((item.id, item.from.clone().unwrap(), Some(item.to.clone())));
+                    self.in_flight.push_back(Work::Recode(item));
                 }
                 Effect::Alarm(at) => self.alarms.push(at),
                 Effect::Reply(reply, outcome) => {
@@ -174,10 +211,16 @@ impl Sim {
             }
         }
         batches.into_iter().for_each(|batch| self.launch(batch));
+        for (id, from, to) in coded {
+            assert_eq!(self.copies[&(id, from.tier())], from.extents[..]);
+            assert!(to.as_ref().is_some_and(|it| it.code.is_none()) == from.code.is_some());
+            to.iter().for_each(|to| self.claim(id, to));
+        }
         for (number, outcome) in replies {
             if let (Ok(grant), Goal::Lease(tier, _)) = (&outcome, self.requests[number].0) {
                 assert_eq!(grant.buffers.len(), grant.extents.len());
                 for (id, extent) in grant.buffers.iter().zip(&grant.extents) {
+                    assert_eq!(extent.len, self.scheduler.entries[*id].len);
                     assert_eq!(
                         self.copies[&(*id, tier)],
                         [*extent],
@@ -209,6 +252,7 @@ impl Sim {
 
     fn launch(&mut self, batch: Batch) {
         for item in &batch.items {
+            assert!(item.from.as_ref().is_none_or(|it| it.plain_len() == item.to.plain_len()));
             if let Some(from) = item.from.as_ref().filter(|it| it.tier() != Tier::File) {
                 assert_eq!(self.copies[&(item.id, from.tier())], from.extents[..]);
             }
@@ -233,7 +277,7 @@ impl Sim {
                 let now = self.scheduler.copy_in(old, tier).filter(|_| entry.state.holds(tier));
                 let overlaps =
                     |it: &Extent| it.start < end && extent.start < it.start + it.len as u64;
-                let is_own = old == id && entry.next_room.is_none();
+                let is_own = old == id && (tier == Tier::Device || entry.next_room.is_none());
                 assert!(
                     is_own || !now.is_some_and(|it| it.extents.iter().any(overlaps)),
                     "{id} is moved over {old}"
@@ -255,6 +299,17 @@ impl Sim {
                     false => Err(Error::Invalid("the host is full".into())),
                 };
                 self.update(|it| it.slab_pinned(slab, memory));
+            }
+            Work::Survey(id, len) => {
+                let zeros = survey_block(&[0; BLOCK], &Header::PLAIN);
+                let header = |at| if at % 10 < self.zeros { zeros } else { Header::PLAIN };
+                let recipe = Recipe::new(len, (0..len / BLOCK).map(header).collect());
+                self.surveys += 1;
+                self.update(|it| it.survey_ended(id, Some(recipe)));
+            }
+            Work::Recode(item) => {
+                self.recoded.insert(item.id, item.to.extents.to_vec());
+                self.update(|it| it.recoding_ended(item.id, true));
             }
             Work::Batch(batch) if batch.to == Tier::File && self.is_disk_full => {
                 self.update(|it| {

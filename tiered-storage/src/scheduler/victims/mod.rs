@@ -177,7 +177,7 @@ impl Selection<'_> {
         if entry.state.is_leased_in(self.search.area.tier()) {
             self.choice.leased.push(id);
         } else if self.may_take(entry) && !self.marked.contains(&id) {
-            self.mark(id, entry.len as u64);
+            self.mark(id, entry.len_in(self.search.area.tier()) as u64);
             self.scattered += 1;
             if self.scattered > MOST_SCATTERED {
                 self.mark_neighbours(entry)?;
@@ -200,6 +200,7 @@ impl Selection<'_> {
         (is_resting || is_spent)
             && entry.area(area.tier()) == Some(area)
             && !entry.state.is_borrowed()
+            && entry.state.coding() != Some(area.tier())
             && entry.eviction.is_none()
             && !entry.is_held(area)
             && (entry.state.is_clean(area.tier()) || !(clean_only || entry.state.is_leased()))
@@ -240,7 +241,7 @@ impl Selection<'_> {
                     {
                         break;
                     }
-                    self.mark(id, entries[id].len as u64);
+                    self.mark(id, entries[id].len_in(tier) as u64);
                 }
                 extent = next;
             }

@@ -2,7 +2,7 @@
 
 use device_backend::{Device, Stream};
 use fastrand::Rng;
-use tiered_storage::{Buffer, Error, ReadLease, Sleep, Store, Tier};
+use tiered_storage::{Buffer, Coding, Error, ReadLease, Sleep, Store, Tier};
 
 use super::{
     FOREVER,
@@ -40,6 +40,7 @@ impl Buffers {
         let store = Store::builder(device)
             .device_budget(6 << 20)
             .stable_budget(8 << 20)
+            .coding(if rng.bool() { Coding::Auto } else { Coding::Always })
             .host_budget(3 << 20)
             .ring_size(3 << 20)
             .spill_dir(&assignment.dir)

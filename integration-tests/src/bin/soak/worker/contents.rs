@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, testing::pattern};
+use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, testing::{pattern, weights}};
 use fastrand::Rng;
 
 use crate::Result;
@@ -29,7 +29,12 @@ impl Contents {
     }
 
     pub(super) fn bytes(self) -> Vec<u8> {
-        pattern(self.len, self.seed)
+        // Of a store's buffers, some are to be coded and some not.
+        match self.seed % 3 {
+            0 => pattern(self.len, self.seed),
+            1 => weights::normal(weights::Float::Bf16, self.len, self.seed),
+            _ => weights::mixture(self.len, self.seed),
+        }
     }
 
     pub(super) fn write(self, to: &mut impl DeviceBufferMut, stream: &Stream) -> Result {

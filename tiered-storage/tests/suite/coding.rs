@@ -1,0 +1,258 @@
+//! Coded copies: the same bytes over every route, in less room.
+
+use std::fs;
+
+use device_backend::{
+    codec::BLOCK,
+    testing::{
+        Ability, Faults, pattern,
+        weights::{Float, every_pattern, mixture, normal},
+    },
+};
+use tiered_storage::{
+    Buffer, Coding, DType, Device, Error, FallbackKind, Region, Sleep, Store,
+    Tier::{self, Device as OnDevice, File, Host},
+};
+
+use crate::{
+    bad_disks::{assert_every_route_fails, flip_spilled_bit},
+    fixture::{Fixture, MIB, Outcome, eventually},
+};
+
+/// Returns from a test on a device that can't code.
+macro_rules! coding_or_skip {
+    ($it:expr) => {
+        if $it.took(FallbackKind::Uncoded) {
+            device_backend::testing::skip("the device has no kernels for the code");
+            return Ok(());
+        }
+    };
+}
+
+fn bf16(len: usize, seed: u64) -> Vec<u8> {
+    normal(Float::Bf16, len, seed)
+}
+
+impl Fixture {
+    /// What a tier's copies take, as a share of their plain size.
+    #[expect(clippy::cast_precision_loss)]
+    fn share(&self, tier: Tier) -> f64 {
+        let stats = self.store.stats();
+        stats.used(tier) as f64 / stats.plain(tier) as f64
+    }
+}
+
+type Reader = fn(&Fixture, &Buffer) -> Vec<u8>;
+
+const READERS: [(&str, Reader); 5] = [
+    ("read", Fixture::contents),
+    ("read_host", |_, buffer| buffer.read_host().unwrap().to_vec()),
+    ("move_on", |it, buffer| {
+        buffer.move_on(OnDevice, &it.stream).wait().unwrap();
+        it.contents(buffer)
+    }),
+    ("scatter", |it, buffer| {
+        let spans = vec![it.pieces(&vec![0; buffer.len()], 100_003)];
+        it.joined(&it.store.scatter([buffer], spans, &it.stream).wait().unwrap()[0])
+    }),
+    ("save", |it, buffer| {
+        let path = it.dir.path().join("saved");
+        let save = it.store.save(&path).tensor("w", DType::U8, [buffer.len()], buffer);
+        save.write().wait().unwrap();
+        let file = fs::read(path).unwrap();
+        safetensors::SafeTensors::deserialize(&file).unwrap().tensor("w").unwrap().data().to_vec()
+    }),
+];
+
+/// Each takes the bytes from where they are written to where they are read from.
+const JOURNEYS: [&[Tier]; 7] = [
+    &[OnDevice, Host],
+    &[OnDevice, File],
+    &[OnDevice, Host, File],
+    &[OnDevice, File, Host],
+    &[Host, Host],
+    &[Host, File],
+    &[Host, File, OnDevice, Host],
+];
+
+fn assert_every_route_keeps(bytes: &[u8]) -> Outcome {
+    let it = Fixture::with(8 * MIB, 16 * MIB, |it| it.coding(Coding::Always));
+    coding_or_skip!(it);
+    for (journey, (name, read)) in JOURNEYS.iter().flat_map(|it| READERS.map(|read| (it, read))) {
+        let buffer = it.holding(journey[0], bytes);
+        journey[1..].iter().try_for_each(|&tier| buffer.move_to(tier).wait())?;
+        assert!(it.share(journey[journey.len() - 1]) < 1.0, "{journey:?} left it plain");
+        assert!(read(&it, &buffer) == bytes, "{name} after {journey:?}");
+        buffer.discard().wait()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_bf16_pattern_survives_every_route() -> Outcome {
+    assert_every_route_keeps(&every_pattern(Float::Bf16, 1))
+}
+
+#[test]
+fn the_patterns_of_the_other_types_survive_every_route() -> Outcome {
+    let types = Float::ALL[1..].iter();
+    assert_every_route_keeps(&types.map(|&it| every_pattern(it, 2)).collect::<Vec<_>>().concat())
+}
+
+#[test]
+fn mixtures_and_lengths_that_end_inside_a_block_survive_every_route() -> Outcome {
+    assert_every_route_keeps(&bf16(BLOCK + 1, 1))?;
+    assert_every_route_keeps(&[bf16(BLOCK, 2), mixture(9 * BLOCK - 1, 2)].concat())?;
+    assert_every_route_keeps(&mixture(4 * MIB + BLOCK / 2 + 7, 3))
+}
+
+#[test]
+fn by_default_weights_shrink_zeros_vanish_and_noise_and_small_buffers_stay() -> Outcome {
+    let cases = [
+        (bf16(2 * MIB, 1), 0.6..0.695),
+        (normal(Float::F32, 2 * MIB, 1), 0.8..0.86),
+        (vec![0; 2 * MIB], 0.0..0.001),
+        (pattern(2 * MIB, 1), 1.0..1.1),
+        (bf16(MIB / 4, 1), 1.0..1.1),
+    ];
+    let it = Fixture::new(8 * MIB, 8 * MIB);
+    coding_or_skip!(it);
+    for (bytes, share) in cases {
+        for (from, to) in [(OnDevice, Host), (OnDevice, File), (Host, Host), (Host, File)] {
+            let buffer = it.holding(from, &bytes);
+            buffer.move_to(to).wait()?;
+            assert!(share.contains(&it.share(to)), "{} from {from} to {to}", it.share(to));
+            let (before, used) = (it.store.stats(), it.store.stats().used(to));
+            assert!(it.contents(&buffer) == bytes);
+            eventually("the load ends", || buffer.state().moving().is_none());
+            let after = it.store.stats();
+            assert_eq!(after.moved(to, OnDevice) - before.moved(to, OnDevice), bytes.len() as u64);
+            let crossed = after.moved_stored(to, OnDevice) - before.moved_stored(to, OnDevice);
+            assert!((used.saturating_sub(511)..=used).contains(&crossed));
+            buffer.discard().wait()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn never_leaves_every_copy_plain() -> Outcome {
+    let it = Fixture::with(2 * MIB, 2 * MIB, |it| it.coding("never".parse().unwrap()));
+    let buffer = it.holding(OnDevice, &vec![0; MIB]);
+    for tier in [Host, File] {
+        buffer.move_to(tier).wait()?;
+        assert_eq!(it.store.stats().used(tier), MIB as u64);
+    }
+    assert!("sometimes".parse::<Coding>().unwrap_err().to_string().contains("\"sometimes\""));
+    Ok(())
+}
+
+#[test]
+fn a_host_budget_holds_more_weights_than_its_size_wherever_they_are_written() -> Outcome {
+    for tier in [OnDevice, Host] {
+        let it = Fixture::build(MIB, 12 * MIB, |builder, _| builder);
+        coding_or_skip!(it);
+        let all: Vec<_> = (0..15).map(|seed| it.holding(tier, &bf16(MIB, seed))).collect();
+        (0..).zip(&all).for_each(|(seed, buffer)| assert!(it.contents(buffer) == bf16(MIB, seed)));
+        assert!(it.store.stats().peak(Host) <= 12 << 20);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_is_coded_once_it_is_on_the_host() -> Outcome {
+    let it = Fixture::new(4 * MIB, 8 * MIB);
+    coding_or_skip!(it);
+    let (path, bytes) = (it.dir.path().join("lent"), bf16(2 * MIB + 2, 1));
+    fs::write(&path, [&[0; 3], &bytes[..]].concat())?;
+    let buffer = it.store.lend_file(&path, Some(3..3 + bytes.len() as u64))?.remove(0);
+    assert!(it.contents(&buffer) == bytes);
+    eventually("the host's copy is coded", || it.share(Host) < 0.7);
+    buffer.move_to(Host).wait()?;
+    assert!(it.contents(&buffer) == bytes);
+    assert_eq!(it.moved(File, OnDevice), bytes.len());
+    Ok(())
+}
+
+#[test]
+fn lent_memory_of_any_alignment_is_spilled_whole() -> Outcome {
+    let (it, bytes) = (Fixture::new(4 * MIB, 4 * MIB), bf16(2 * MIB + 4, 1));
+    for (memory, bytes) in it.pieces(&bytes, MIB + 2).into_iter().zip(bytes.chunks(MIB + 2)) {
+        let on_host = it.store.lend_host(it.device.register(bytes.to_vec())?)?;
+        for buffer in [it.store.lend_device(memory, &it.stream)?, on_host] {
+            buffer.move_to(File).wait()?;
+            assert!(it.contents(&buffer) == bytes);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_copy_that_is_scattered_becomes_plain_and_one_that_is_gathered_stays_so() -> Outcome {
+    let (it, bytes) = (Fixture::new(32 * MIB, 64 * MIB), bf16(17 * MIB, 1));
+    coding_or_skip!(it);
+    let buffer = it.holding(OnDevice, &bytes);
+    buffer.move_to(Host).wait()?;
+    assert!(it.share(Host) < 0.7 && READERS[3].1(&it, &buffer) == bytes);
+    eventually("it is decoded", || it.used()[1] == bytes.len());
+    it.store.gather([&buffer], vec![it.pieces(&bytes, MIB)], &it.stream).wait()?;
+    buffer.move_to(Host).wait()?;
+    assert_eq!(it.used()[1], bytes.len());
+    Ok(())
+}
+
+#[test]
+fn a_flipped_bit_in_a_coded_spill_file_is_corrupt_on_every_route() -> Outcome {
+    let (it, bytes) = (Fixture::new(8 * MIB, 8 * MIB), bf16(2 * MIB + 16, 1));
+    coding_or_skip!(it);
+    let buffer = it.holding(OnDevice, &bytes);
+    buffer.move_to(File).wait()?;
+    assert!(it.share(File) < 0.7);
+    // What follows the last block is stored as it is.
+    flip_spilled_bit(it.dir.path(), &bytes[2 * MIB..]);
+    assert_every_route_fails(&it, &buffer, |error| matches!(error, Error::Corrupt { .. }));
+    Ok(())
+}
+
+#[test]
+fn a_region_sleeps_in_a_budget_that_only_its_coded_size_fits() -> Outcome {
+    let it = Fixture::build(0, 12 * MIB, |builder, _| builder.stable_budget(32 << 20));
+    coding_or_skip!(it);
+    let region = Region::new(&it.store)?;
+    let part = region.allocate(16 * MIB)?;
+    let mut found = vec![0; part.len()];
+    // Each sleep must survey anew, whatever came of the one before.
+    let (noise, zeros) = (pattern(16 * MIB, 1), vec![0; 16 * MIB]);
+    let half = [&noise[..8 * MIB], &zeros[..8 * MIB]].concat();
+    for (bytes, fits) in
+        [(&noise, false), (&bf16(16 * MIB, 1), true), (&zeros, true), (&half, true)]
+    {
+        it.stream.write(&mut part.lease()?, bytes)?;
+        match region.sleep(Sleep::Host) {
+            Err(Error::TooLarge { .. }) if !fits => assert!(!region.is_asleep()),
+            outcome => assert!(outcome.is_ok() && fits, "{outcome:?}"),
+        }
+        region.wake()?;
+        it.stream.read(&part.lease()?, &mut found)?;
+        assert!(found == *bytes);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gpu_without_kernels_keeps_copies_plain_and_says_so() -> Outcome {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    if device.is_host() {
+        device_backend::testing::skip("the host backend codes on the CPU");
+        return Ok(());
+    }
+    faults.hide(Ability::Kernels);
+    let store = Store::builder(&device).host_budget(4 << 20).coding(Coding::Always).build()?;
+    let buffer = store.buffer(MIB)?;
+    drop(buffer.write_host()?);
+    buffer.move_to(Host).wait()?;
+    let stats = store.stats();
+    assert!(stats.fallbacks().iter().any(|it| it.kind() == FallbackKind::Uncoded));
+    assert_eq!(stats.used(Host), MIB as u64);
+    Ok(())
+}
