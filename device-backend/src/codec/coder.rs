@@ -3,42 +3,63 @@
 use std::{
     fmt,
     ops::Range,
-    slice,
+    ptr, slice,
     sync::{Arc, Mutex},
 };
 
-use super::{Layout, Recipe};
-use crate::{Device, DevicePtr, Error, Result, Stream, sync::lock};
+use super::{Layout, Recipe, gpu::Gpu};
+use crate::{
+    Device, DevicePtr, Error, Result, Stream, backend::Kernels, contract::ability::CODING,
+    sync::lock,
+};
 
 /// Surveys, encodes and expands device memory, in stream order. Clones are cheap.
 ///
 /// No call waits for the device, or frees anything.
 #[derive(Debug, Clone)]
 pub struct Coder {
-    _device: Device,
+    device: Device,
+    /// `None` on the host backend, where the stream's thread does the work.
+    pub(super) gpu: Option<Gpu>,
 }
 
 /// Work of a [`Coder`] that is on a stream, with the little memory that it reports through.
 ///
 /// Keep it until the stream has passed that work, even if that ends in an error.
 #[must_use]
-pub struct Queued<T>(Box<dyn FnOnce() -> Result<T> + Send>);
+pub struct Queued<T> {
+    queued: Result<()>,
+    outcome: Box<dyn FnOnce() -> Result<T> + Send>,
+}
 
 impl<T> Queued<T> {
+    /// `outcome` owns what the work uses. It is called only if all of the work was queued.
+    pub(super) fn new(
+        queued: Result<()>,
+        outcome: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Self {
+        Self { queued, outcome: Box::new(outcome) }
+    }
+
+    /// For work of which nothing was queued.
+    pub(super) fn refused(error: Error) -> Self {
+        Self::new(Err(error.clone()), || Err(error))
+    }
+
     /// What came of the work, or why not all of it could be queued. The stream must have passed it.
     pub fn outcome(self) -> Result<T> {
-        self.0()
+        self.queued.and_then(|()| (self.outcome)())
     }
 
     /// Whether all of the work is on the stream.
     pub fn is_queued(&self) -> bool {
-        true
+        self.queued.is_ok()
     }
 }
 
 impl<T> fmt::Debug for Queued<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queued").finish_non_exhaustive()
+        f.debug_struct("Queued").field("queued", &self.queued).finish_non_exhaustive()
     }
 }
 
@@ -50,10 +71,12 @@ impl Device {
     ///
     /// [`Error::Unsupported`] if there are no such kernels, or if they get the pattern wrong.
     pub fn coder(&self) -> Result<Coder> {
-        if self.is_host() {
-            return Ok(Coder { _device: self.clone() });
-        }
-        Err(Error::Unsupported { ability: "coding", reason: "the backend has no kernels".into() })
+        let kernels = self.backend().kernels().ok_or_else(|| self.lacks(CODING))?;
+        let gpu = match kernels.codec() {
+            Err(_) if self.is_host() => None,
+            loaded => Some(Gpu::if_trusted(self, loaded?)?),
+        };
+        Ok(Coder { device: self.clone(), gpu })
     }
 }
 
@@ -65,9 +88,16 @@ impl Coder {
     /// The range must be as for the source of [`Stream::copy_raw`], and aligned to 16 bytes. The
     /// stream must be this device's, and the result must be kept until the stream has passed.
     pub unsafe fn survey(&self, stream: &Stream, plain: DevicePtr, len: usize) -> Queued<Recipe> {
+        if let Err(error) = self.check(stream, &[plain]) {
+            return Queued::refused(error);
+        }
+        if let Some(gpu) = &self.gpu {
+            // SAFETY: the caller's promise.
+            return unsafe { gpu.survey(stream, plain, len) };
+        }
         on_host(stream, move || {
             // SAFETY: the CPU can read this device's memory, and the caller vouches for it.
-            Ok(Recipe::survey(unsafe { slice::from_raw_parts(plain.as_ptr(), len) }))
+            Ok(Recipe::survey(unsafe { slice::from_raw_parts(on_the_cpu(plain), len) }))
         })
     }
 
@@ -87,12 +117,21 @@ impl Coder {
         part: Range<usize>,
         out: DevicePtr,
     ) -> Queued<()> {
+        if let Err(error) =
+            self.check(stream, &[plain, out]).and_then(|()| check_cuts(recipe, &part))
+        {
+            return Queued::refused(error);
+        }
+        if let Some(gpu) = &self.gpu {
+            // SAFETY: the caller's promise, and the part has been checked.
+            return unsafe { gpu.encode(stream, plain, recipe, part, out) };
+        }
         let recipe = recipe.clone();
         on_host(stream, move || {
             // SAFETY: the CPU can reach this device's memory, and the caller vouches for it.
             let (plain, out) = unsafe {
-                let plain = slice::from_raw_parts(plain.as_ptr(), recipe.layout().plain_len());
-                (plain, slice::from_raw_parts_mut(out.as_ptr(), part.len()))
+                let plain = slice::from_raw_parts(on_the_cpu(plain), recipe.layout().plain_len());
+                (plain, slice::from_raw_parts_mut(on_the_cpu(out), part.len()))
             };
             recipe.encode(plain, part, out)
         })
@@ -111,12 +150,46 @@ impl Coder {
         memory: DevicePtr,
         layout: &Arc<Layout>,
     ) -> Queued<()> {
+        if let Err(error) = self.check(stream, &[memory]) {
+            return Queued::refused(error);
+        }
+        if let Some(gpu) = &self.gpu {
+            // SAFETY: the caller's promise.
+            return unsafe { gpu.expand(stream, memory, layout) };
+        }
         let layout = layout.clone();
         on_host(stream, move || {
             // SAFETY: the CPU can write this device's memory, and the caller vouches for it.
-            layout.expand(unsafe { slice::from_raw_parts_mut(memory.as_ptr(), layout.plain_len()) })
+            layout.expand(unsafe {
+                slice::from_raw_parts_mut(on_the_cpu(memory), layout.plain_len())
+            })
         })
     }
+
+    /// The host is as strict as a GPU, where a kernel's misaligned access would lose the device.
+    fn check(&self, stream: &Stream, addresses: &[DevicePtr]) -> Result<()> {
+        stream.check_device(&self.device, "the coder")?;
+        match addresses.iter().find(|it| !it.addr().is_multiple_of(16)) {
+            Some(it) => {
+                Err(Error::Invalid(format!("{it:?} must be aligned to 16 bytes to be coded")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn check_cuts(recipe: &Recipe, part: &Range<usize>) -> Result<()> {
+    recipe.check_part(part)?;
+    let is_cut = |at: usize| at.is_multiple_of(16) || at == recipe.layout().stored_len();
+    if is_cut(part.start) && is_cut(part.end) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("a device cuts stored bytes at multiples of 16, and not {part:?}")))
+}
+
+/// Empty memory has the address 0, which no slice may have.
+fn on_the_cpu(ptr: DevicePtr) -> *mut u8 {
+    if ptr.addr() == 0 { ptr::dangling_mut() } else { ptr.as_ptr() }
 }
 
 fn on_host<T: Send + 'static>(
@@ -125,11 +198,15 @@ fn on_host<T: Send + 'static>(
 ) -> Queued<T> {
     let outcome = Arc::new(Mutex::new(None));
     let result = outcome.clone();
-    let queued = stream.call(move || {
-        let outcome = work();
-        *lock(&result) = Some(outcome);
+    // An empty launch goes first, so that a backend which wraps the host can refuse or delay this
+    // work as it would a GPU's.
+    // SAFETY: the stream is alive, and there are no spans.
+    let launch = |kernels: &dyn Kernels| unsafe { kernels.copy_spans(stream.raw(), &[]) };
+    let queued = stream.device().backend().kernels().map_or(Ok(()), launch).and_then(|()| {
+        stream.call(move || {
+            let outcome = work();
+            *lock(&result) = Some(outcome);
+        })
     });
-    Queued(Box::new(move || {
-        queued.and_then(|()| lock(&outcome).take().unwrap_or(Err(Error::Panicked)))
-    }))
+    Queued::new(queued, move || lock(&outcome).take().unwrap_or(Err(Error::Panicked)))
 }

@@ -29,10 +29,13 @@
 
 mod coder;
 mod cpu;
+mod gpu;
 mod header;
 mod layout;
 
 pub use coder::{Coder, Queued};
 pub use cpu::{decode_block, encode_block, is_vectorised, survey_block};
+#[doc(hidden)]
+pub use gpu::arguments::CodecCall;
 pub use header::{BLOCK, Header};
 pub use layout::{Layout, Recipe};

@@ -6,7 +6,8 @@
 use std::os::fd::BorrowedFd;
 
 use crate::{
-    CommunicatorId, DType, DevicePtr, Error, Op, Operation, RawStream, Reduction, Result, SpanCopy,
+    CommunicatorId, DType, Device, DevicePtr, Error, Op, Operation, RawStream, Reduction, Result,
+    SpanCopy, codec::CodecCall,
 };
 
 /// Addresses that are reserved apart from the memory behind them.
@@ -97,6 +98,35 @@ pub unsafe trait Kernels: Send + Sync {
     ) -> Result<usize> {
         let _ = (stream, src, len, sums, room);
         Err(Error::Unsupported { ability: FINGERPRINT, reason: "the backend has none".into() })
+    }
+
+    /// Loads the kernels of the lossless code, which may wait for running kernels the first time.
+    #[doc(hidden)]
+    fn codec(&self) -> Result<&dyn CodecKernels> {
+        Err(Error::Unsupported {
+            ability: CODING,
+            reason: "the backend has no such kernels".into(),
+        })
+    }
+}
+
+/// The kernels of `kernels/gpu/codec.cu`, loaded. Their arguments are no part of the API.
+///
+/// # Safety
+///
+/// A launch runs the kernel of that source in stream order. If it fails, it has queued nothing.
+#[doc(hidden)]
+pub unsafe trait CodecKernels: Send + Sync {
+    /// Queues a kernel on `teams` blocks of threads, with a copy of its one argument.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive, and the kernel sound with that argument on so many teams.
+    unsafe fn launch(&self, stream: RawStream, call: CodecCall<'_>, teams: u32) -> Result<()>;
+
+    /// The device to which launches are only passed on, if any. Its trial and its memory serve.
+    fn wrapped(&self) -> Option<&Device> {
+        None
     }
 }
 
@@ -265,6 +295,7 @@ pub unsafe trait Collectives: Send + Sync {
 pub(crate) const VIRTUAL_MEMORY: &str = "virtual memory";
 pub(crate) const DIRECT_IO: &str = "direct I/O";
 pub(crate) const COLLECTIVES: &str = "the collective library";
+pub(crate) const CODING: &str = "coding";
 pub(crate) const IPC: &str = "IPC";
 pub(crate) const FINGERPRINT: &str = "a fingerprint kernel";
 pub(crate) const REDUCE: &str = "a reduce kernel";

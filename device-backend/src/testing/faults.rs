@@ -7,7 +7,11 @@ use std::{
 };
 
 use super::faulty::Faulty;
-use crate::{Device, Error, MemoryInfo, Result, backend::Collectives, sync::lock};
+use crate::{
+    Device, Error, MemoryInfo, Result,
+    backend::{CodecKernels, Collectives},
+    sync::lock,
+};
 
 /// A kind of driver call that can be made to fail.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,8 +27,8 @@ pub enum Call {
     Record,
     /// Making a stream wait for an event.
     WaitEvent,
-    /// Queueing a copy, a fill, a reduction, or a kernel's spans, of which the first half is queued
-    /// even so.
+    /// Queueing a copy, a fill, a reduction, a coder's work, or a kernel's spans, of which the first
+    /// half is queued even so.
     Copy,
     /// Mapping a piece of a reservation. It fails as out of memory.
     Map,
@@ -40,7 +44,7 @@ pub enum Call {
 pub enum Ability {
     /// Reservations.
     VirtualMemory,
-    /// The kernels that copy spans and reduce.
+    /// The kernels that copy spans, reduce and code.
     Kernels,
     /// Direct files.
     DirectIo,
@@ -83,7 +87,7 @@ impl Faults {
     /// A device that does what `device` does, until told otherwise. Memory and streams of the two
     /// don't mix.
     pub fn wrap(device: &Device) -> (Device, Self) {
-        Self::wrap_parts(device, None)
+        Self::wrap_parts(device, None, None)
     }
 
     /// As [`wrap`](Self::wrap), with a collective library of the test's own.
@@ -91,12 +95,25 @@ impl Faults {
         device: &Device,
         library: impl Collectives + 'static,
     ) -> (Device, Self) {
-        Self::wrap_parts(device, Some(Box::new(library)))
+        Self::wrap_parts(device, Some(Box::new(library)), None)
     }
 
-    fn wrap_parts(device: &Device, collectives: Option<Box<dyn Collectives>>) -> (Device, Self) {
+    /// As [`wrap`](Self::wrap), with the lossless code's kernels replaced by the test's own.
+    #[cfg(test)]
+    pub(crate) fn wrap_with_codec(
+        device: &Device,
+        kernels: impl CodecKernels + 'static,
+    ) -> (Device, Self) {
+        Self::wrap_parts(device, None, Some(Box::new(kernels)))
+    }
+
+    fn wrap_parts(
+        device: &Device,
+        collectives: Option<Box<dyn Collectives>>,
+        codec: Option<Box<dyn CodecKernels>>,
+    ) -> (Device, Self) {
         let faults = Self(Arc::default());
-        let faulty = Faulty { inner: device.clone(), faults: faults.clone(), collectives };
+        let faulty = Faulty { inner: device.clone(), faults: faults.clone(), collectives, codec };
         (Device::on_node(Box::new(faulty), device.node().cloned()), faults)
     }
 

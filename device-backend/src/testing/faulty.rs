@@ -6,9 +6,10 @@ use super::{Ability, Call, Faults};
 use crate::{
     Address, Device, DevicePtr, MemoryInfo, RawStream, Reduction, Result, SpanCopy,
     backend::{
-        AllWork, Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, RawFile,
-        RawIpcHandle, VirtualMemory,
+        AllWork, Backend, CodecKernels, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent,
+        RawFile, RawIpcHandle, VirtualMemory,
     },
+    codec::CodecCall,
 };
 
 pub(super) struct Faulty {
@@ -16,11 +17,18 @@ pub(super) struct Faulty {
     pub(super) faults: Faults,
     /// Stands in for the inner backend's.
     pub(super) collectives: Option<Box<dyn Collectives>>,
+    /// Likewise.
+    pub(super) codec: Option<Box<dyn CodecKernels>>,
 }
 
 impl Faulty {
     fn inner(&self) -> &dyn Backend {
         self.inner.backend()
+    }
+
+    fn inner_codec(&self) -> Result<&dyn CodecKernels> {
+        let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
+        self.codec.as_deref().map_or_else(|| kernels.codec(), Ok)
     }
 
     /// # Safety
@@ -232,6 +240,24 @@ unsafe impl Kernels for Faulty {
         let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
         unsafe { self.before_copy(stream) }?;
         unsafe { kernels.fingerprint(stream, src, len, sums, room) }
+    }
+
+    fn codec(&self) -> Result<&dyn CodecKernels> {
+        self.inner_codec()?;
+        Ok(self)
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl CodecKernels for Faulty {
+    unsafe fn launch(&self, stream: RawStream, call: CodecCall<'_>, teams: u32) -> Result<()> {
+        unsafe { self.before_copy(stream) }?;
+        unsafe { self.inner_codec()?.launch(stream, call, teams) }
+    }
+
+    fn wrapped(&self) -> Option<&Device> {
+        self.codec.is_none().then_some(&self.inner)
     }
 }
 

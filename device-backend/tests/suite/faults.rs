@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use device_backend::{
     Device, Error, Result,
-    testing::{Call, Faults, Gate},
+    testing::{Ability, Call, Faults, Gate},
 };
 
 #[test]
@@ -76,5 +76,32 @@ fn a_panic_that_panics_again_as_it_is_dropped_strands_no_work() -> Result<()> {
 
     stream.call(|| std::panic::panic_any(Bomb))?;
     assert_eq!(stream.synchronize(), Err(Error::Panicked));
+    Ok(())
+}
+
+#[test]
+fn faults_reach_a_coder_as_they_reach_copies() -> Result<()> {
+    const LEN: usize = device_backend::codec::BLOCK;
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    let coder = match device.coder() {
+        Err(error) if device.backend_name() == "rocm" => {
+            device_backend::testing::skip(error);
+            return Ok(());
+        }
+        coder => coder?,
+    };
+    let (stream, mut memory) = (device.stream()?, device.alloc(LEN)?);
+    stream.write(&mut memory, &[0; LEN])?;
+    faults.fail_nth(Call::Copy, 0);
+    // SAFETY: the memory and the results outlive the wait.
+    let [refused, queued] = [(); 2].map(|()| unsafe { coder.survey(&stream, memory.ptr(), LEN) });
+    stream.synchronize()?;
+    assert!(!refused.is_queued() && matches!(refused.outcome(), Err(Error::Driver { .. })));
+    assert!(queued.is_queued());
+    assert_eq!(queued.outcome()?.layout().stored_len(), 16);
+    assert_eq!((faults.injected(), faults.device_bytes()), (1, LEN));
+
+    faults.hide(Ability::Kernels);
+    assert!(matches!(device.coder(), Err(Error::Unsupported { .. })));
     Ok(())
 }

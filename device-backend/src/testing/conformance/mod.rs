@@ -3,6 +3,7 @@
 //! The checks are public only for the macro, and are no part of the API.
 
 mod abilities;
+mod codec;
 mod fingerprint;
 mod ipc;
 mod reduce;
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use abilities::*;
+pub use codec::*;
 pub use fingerprint::*;
 pub use ipc::*;
 pub use reduce::*;
@@ -59,6 +61,16 @@ macro_rules! conformance_tests {
             wrong_reductions_are_refused
             fingerprints_of_any_shape_match_the_hosts
             fingerprints_wait_their_turn
+            every_bit_pattern_survives_the_code
+            mixtures_of_any_length_survive_the_code
+            weights_shrink_and_noise_does_not
+            any_part_is_encoded_alone
+            more_blocks_than_one_launch_takes_are_coded
+            streams_code_at_once
+            damage_stays_inside_the_memory
+            changed_bytes_are_an_error
+            coding_waits_its_turn
+            wrong_coding_is_refused
             direct_files_move_any_range
             imports_share_a_block_and_outlive_it
             wrong_handles_are_refused

@@ -1,0 +1,189 @@
+//! The code in a GPU's kernels: how a call becomes launches. A *team* is a block of threads.
+
+pub(super) mod arguments;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod trial;
+
+use std::{ops::Range, sync::Arc};
+
+use super::{BLOCK, Header, Layout, Queued, Recipe};
+use crate::{DevicePtr, Error, Result, Stream, contract::ability::CODING};
+use arguments::{CodecCall, Encoding, Expansion, MOST_BLOCKS, PIECE, Survey, narrow, piece};
+use slots::{PinnedSlot, Slots};
+
+/// The kind of no header, which shows where a survey has written none.
+const UNWRITTEN: u8 = 0xfe;
+
+/// The most that one launch has.
+#[derive(Debug, Clone, Copy)]
+struct Limits {
+    blocks: usize,
+    survey_teams: usize,
+    encode_teams: usize,
+    expand_teams: usize,
+}
+
+const LIMITS: Limits = Limits {
+    blocks: MOST_BLOCKS,
+    survey_teams: MOST_BLOCKS,
+    // These live as long as the link takes, so they leave most of a card to other work.
+    encode_teams: 64,
+    // About as many as run at once on a large card.
+    expand_teams: 512,
+};
+
+/// Kernels that have passed their trial, with their memory.
+///
+/// The safety of each method is as for that of [`Coder`](super::Coder), which checks the arguments.
+#[derive(Debug, Clone)]
+pub(super) struct Gpu {
+    slots: Arc<Slots>,
+    limits: Limits,
+}
+
+impl Gpu {
+    /// Divides blocks evenly among as few launches as can take them.
+    fn launches(&self, blocks: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (first, len) = (blocks.start, blocks.len());
+        let count = len.div_ceil(self.limits.blocks);
+        (0..count).map(move |it| first + len * it / count..first + len * (it + 1) / count)
+    }
+
+    pub(super) unsafe fn survey(
+        &self,
+        stream: &Stream,
+        plain: DevicePtr,
+        len: usize,
+    ) -> Queued<Recipe> {
+        let mut slots = Vec::new();
+        let queued = self.launches(0..len / BLOCK).try_for_each(|blocks| {
+            let slot = self.slots.pinned(blocks.len() * Header::LEN, UNWRITTEN)?;
+            let (plain, headers) = (plain.add(blocks.start * BLOCK), slot.device_ptr());
+            slots.push(slot);
+            let survey = Survey { plain, headers, blocks: blocks.len() };
+            let teams = blocks.len().min(self.limits.survey_teams);
+            // SAFETY: the caller vouches for the blocks, and the outcome keeps the slot.
+            unsafe { launch(stream, CodecCall::Survey(&survey), teams) }
+        });
+        Queued::new(queued, move || {
+            let mut headers = Vec::with_capacity(len / BLOCK);
+            for bytes in slots.iter_mut().flat_map(|slot| slot.bytes().as_chunks().0) {
+                headers.push(surveyed(bytes)?);
+            }
+            Ok(Recipe::new(len, headers))
+        })
+    }
+
+    pub(super) unsafe fn encode(
+        &self,
+        stream: &Stream,
+        plain: DevicePtr,
+        recipe: &Recipe,
+        part: Range<usize>,
+        out: DevicePtr,
+    ) -> Queued<()> {
+        let changed = match self.flag() {
+            Ok(flag) => flag,
+            Err(error) => return Queued::refused(error),
+        };
+        let layout = recipe.layout();
+        let (whole, mut pieces) = (layout.blocks(), layout.blocks_in(&part));
+        if !part.is_empty() && part.end > layout.start(whole) {
+            pieces.end = whole + 1;
+        }
+        let mut tables = Vec::new();
+        let queued = self.launches(pieces).try_for_each(|pieces| {
+            let from = layout.start(pieces.start).max(part.start);
+            let to =
+                if pieces.end > whole { part.end } else { layout.start(pieces.end).min(part.end) };
+            let mut table = self.slots.pinned(pieces.len() * PIECE, 0)?;
+            for (row, block) in table.bytes().as_chunks_mut().0.iter_mut().zip(pieces.clone()) {
+                let header = recipe.headers().get(block).copied().unwrap_or(Header::PLAIN);
+                *row = piece(header, layout.start(block), from);
+            }
+            let encoding = Encoding {
+                plain: plain.add(pieces.start * BLOCK),
+                pieces: table.device_ptr(),
+                out: out.add(from - part.start),
+                changed: changed.device_ptr(),
+                piece_count: narrow(pieces.len()),
+                len: narrow(to - from),
+            };
+            tables.push(table);
+            let fewest = pieces.len().div_ceil(CodecCall::THREADS as usize);
+            let teams = self.limits.encode_teams.clamp(fewest, pieces.len());
+            // SAFETY: the caller vouches for both ranges, and the outcome keeps the slots.
+            unsafe { launch(stream, CodecCall::Encode(&encoding), teams) }
+        });
+        unless_raised(queued, changed, Error::Changed, tables)
+    }
+
+    pub(super) unsafe fn expand(
+        &self,
+        stream: &Stream,
+        memory: DevicePtr,
+        layout: &Layout,
+    ) -> Queued<()> {
+        let (damaged, mut turns) = match self.flag().and_then(|it| Ok((it, self.slots.turns()?))) {
+            Ok(slots) => slots,
+            Err(error) => return Queued::refused(error),
+        };
+        let queued = self.launches(0..layout.blocks()).try_for_each(|blocks| {
+            let teams = blocks.len().min(self.limits.expand_teams);
+            // SAFETY: the outcome keeps the slots, and the caller vouches for the memory. No plain
+            // bytes cover a later block's stored ones, so the launches go in order.
+            unsafe {
+                let turns = turns.on(stream)?;
+                let expansion = Expansion::new(memory, layout, blocks, turns, damaged.device_ptr());
+                launch(stream, CodecCall::Expand(&expansion), teams)
+            }
+        });
+        unless_raised(queued, damaged, Error::Damaged, turns)
+    }
+
+    /// A word that a kernel sets to report a failure.
+    fn flag(&self) -> Result<PinnedSlot> {
+        self.slots.pinned(size_of::<u32>(), 0)
+    }
+}
+
+/// # Safety
+///
+/// As for [`CodecKernels::launch`](crate::backend::CodecKernels::launch).
+unsafe fn launch(stream: &Stream, call: CodecCall<'_>, teams: usize) -> Result<()> {
+    let device = stream.device();
+    let kernels = device.backend().kernels().ok_or_else(|| device.lacks(CODING))?;
+    // SAFETY: the caller's promise.
+    unsafe { kernels.codec()?.launch(stream.raw(), call, narrow(teams)) }
+}
+
+/// The outcome of work that uses `kept`, and that fails with `error` if it raises `flag`.
+fn unless_raised(
+    queued: Result<()>,
+    mut flag: PinnedSlot,
+    error: Error,
+    kept: impl Send + 'static,
+) -> Queued<()> {
+    Queued::new(queued, move || {
+        drop(kept);
+        if flag.bytes().iter().all(|&byte| byte == 0) { Ok(()) } else { Err(error) }
+    })
+}
+
+/// Refuses what no survey gives, for the CPU's encoder and every layout rest on a header.
+fn surveyed(bytes: &[u8; Header::LEN]) -> Result<Header> {
+    let header = Header::from_bytes(bytes);
+    let is_sound =
+        header.shape().map_or(header == Header::PLAIN || header == Header::ZEROS, |shape| {
+            let [second, third, last] = header.escapes.map(usize::from);
+            [last, third, second, shape.values()].is_sorted() && header.stored_len() < BLOCK
+        });
+    let message = || format!("it gave the impossible header {bytes:02x?}");
+    is_sound.then_some(header).ok_or_else(|| Error::Driver {
+        call: "the kernel that surveys",
+        code: 0,
+        message: message(),
+    })
+}

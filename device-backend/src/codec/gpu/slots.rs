@@ -1,0 +1,150 @@
+//! The little memory that launches need. It grows by pages, and is never freed, since a free would
+//! wait for every kernel on the device.
+
+use std::sync::{Arc, Mutex};
+
+use super::arguments::TURNS;
+use crate::{Device, DeviceMemory, DevicePtr, PinnedMemory, Result, Stream, sync::lock};
+
+/// Pinned slots have a power of two of bytes, from a cache line to a page.
+const SMALLEST: usize = 64;
+const PINNED_PAGE: usize = 2 << 20;
+const SIZES: usize = (PINNED_PAGE / SMALLEST).ilog2() as usize + 1;
+const DEVICE_PAGE: usize = 1024 * TURNS;
+
+/// A page, and an offset in it.
+type Place<T> = (Arc<T>, usize);
+
+/// One device's idle slots. It grows under no lock, since that takes the driver's.
+#[derive(Debug)]
+pub(super) struct Slots {
+    device: Device,
+    /// By size, the smallest first.
+    pinned: Mutex<[Vec<Place<PinnedMemory>>; SIZES]>,
+    /// Each with whether it has been cleared.
+    turns: Mutex<Vec<(Place<DeviceMemory>, bool)>>,
+}
+
+impl Slots {
+    pub(super) fn new(device: &Device) -> Arc<Self> {
+        Arc::new(Self { device: device.clone(), pinned: Mutex::default(), turns: Mutex::default() })
+    }
+
+    /// `len` bytes of pinned memory, at most a page, which all hold `byte`.
+    pub(super) fn pinned(self: &Arc<Self>, len: usize, byte: u8) -> Result<PinnedSlot> {
+        let size = len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize;
+        let idle =
+            (size..SIZES).find_map(|larger| Some((lock(&self.pinned)[larger].pop()?, larger)));
+        let ((page, offset), found) = match idle {
+            Some(idle) => idle,
+            None => ((Arc::new(self.device.pinned(PINNED_PAGE)?), 0), SIZES - 1),
+        };
+        // A larger one is halved until it fits.
+        for half in size..found {
+            lock(&self.pinned)[half].push((page.clone(), offset + (SMALLEST << half)));
+        }
+        let mut slot = PinnedSlot { home: self.clone(), page, offset, size, len };
+        slot.bytes().fill(byte);
+        Ok(slot)
+    }
+
+    pub(super) fn turns(self: &Arc<Self>) -> Result<TurnsSlot> {
+        let idle = lock(&self.turns).pop();
+        let ((page, offset), is_clear) = match idle {
+            Some(idle) => idle,
+            None => {
+                let page = Arc::new(self.device.alloc(DEVICE_PAGE)?);
+                let others = (TURNS..DEVICE_PAGE).step_by(TURNS);
+                lock(&self.turns).extend(others.map(|offset| ((page.clone(), offset), false)));
+                ((page, 0), false)
+            }
+        };
+        Ok(TurnsSlot { home: self.clone(), page, offset, is_clear })
+    }
+}
+
+/// Goes back to the idle ones when it is dropped.
+pub(super) struct PinnedSlot {
+    home: Arc<Slots>,
+    page: Arc<PinnedMemory>,
+    offset: usize,
+    size: usize,
+    len: usize,
+}
+
+impl PinnedSlot {
+    pub(super) fn device_ptr(&self) -> DevicePtr {
+        self.page.device_ptr().add(self.offset)
+    }
+
+    /// Whoever hands the address to a kernel leaves these alone until that has ended.
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the range lies in the page, and no other slot overlaps it.
+        unsafe { std::slice::from_raw_parts_mut(self.page.host_ptr().add(self.offset), self.len) }
+    }
+}
+
+impl Drop for PinnedSlot {
+    fn drop(&mut self) {
+        lock(&self.home.pinned)[self.size].push((self.page.clone(), self.offset));
+    }
+}
+
+/// Device memory for one stream's expansions. Each finds it all zeros and leaves it so, and one
+/// that fails to launch hasn't touched it. It goes back to the idle ones when it is dropped.
+pub(super) struct TurnsSlot {
+    home: Arc<Slots>,
+    page: Arc<DeviceMemory>,
+    offset: usize,
+    is_clear: bool,
+}
+
+impl TurnsSlot {
+    /// Its address, for work that is queued on `stream` from now on.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be kept until the stream, which is its device's, has passed.
+    pub(super) unsafe fn on(&mut self, stream: &Stream) -> Result<DevicePtr> {
+        let ptr = self.page.ptr().add(self.offset);
+        if !self.is_clear {
+            // SAFETY: the range is this slot's alone, and the caller keeps that.
+            unsafe { stream.fill_raw(ptr, 0, TURNS) }?;
+            self.is_clear = true;
+        }
+        Ok(ptr)
+    }
+}
+
+impl Drop for TurnsSlot {
+    fn drop(&mut self) {
+        lock(&self.home.turns).push(((self.page.clone(), self.offset), self.is_clear));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Call, Faults};
+
+    #[test]
+    fn slots_in_use_lie_apart_and_are_used_again() -> Result<()> {
+        let (device, faults) = Faults::wrap(&Device::host());
+        let slots = Slots::new(&device);
+        let mut pages = Vec::new();
+        for _round in 0..3 {
+            let take = |byte: u8| slots.pinned(usize::from(byte).pow(2) / 2 + 1, byte);
+            let mut pinned = (0..=255).map(take).collect::<Result<Vec<_>>>()?;
+            for (slot, byte) in pinned.iter_mut().zip(0..=255) {
+                assert!(slot.bytes().iter().all(|&it| it == byte));
+                assert!(slot.device_ptr().addr().is_multiple_of(64));
+            }
+            let turns = (0..1500).map(|_| slots.turns()).collect::<Result<Vec<_>>>()?;
+            let places = turns.iter().map(|slot| slot.page.ptr().add(slot.offset));
+            assert_eq!(places.collect::<std::collections::HashSet<_>>().len(), 1500);
+            pages.push([Call::Register, Call::Alloc].map(|call| faults.calls(call)));
+        }
+        assert_eq!(pages, [[2, 2]; 3]);
+        Ok(())
+    }
+}
