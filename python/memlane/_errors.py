@@ -47,7 +47,7 @@ class MismatchError(Error):
 
 
 class DataError(Error):
-    """A checkpoint, or spilled data, is damaged or has changed."""
+    """A checkpoint, or a spilled or coded copy, is damaged, or data has changed under a reader."""
 
 
 class IoError(Error, OSError):

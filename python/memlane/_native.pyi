@@ -2,7 +2,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import Any, SupportsFloat, final
 
-from ._stats import Stats, Tier
+from ._stats import Coding, Stats, Tier
 
 __version__: str
 
@@ -24,6 +24,7 @@ class Store:
         spill_dir: str | PathLike[str] | None = None,
         look_ahead: _Size | None = None,
         lease_timeout: float = 10.0,
+        coding: Coding = "auto",
     ) -> Store: ...
     @property
     def device(self) -> str: ...
@@ -90,7 +91,11 @@ class Weights:
 @final
 class Region:
     def __new__(
-        cls, device: str, host_budget: _Size | None, spill_dir: str | PathLike[str] | None
+        cls,
+        device: str,
+        host_budget: _Size | None,
+        spill_dir: str | PathLike[str] | None,
+        coding: Coding = "auto",
     ) -> Region: ...
     @property
     def functions(self) -> tuple[int, int]: ...

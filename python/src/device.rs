@@ -9,7 +9,7 @@ use pyo3::{
 };
 
 use crate::{
-    error::{Result, invalid},
+    error::{Failure, Result, invalid},
     lock,
 };
 
@@ -133,6 +133,20 @@ impl Size {
             #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "in range")]
             it => Ok(Self(it as u64)),
         }
+    }
+}
+
+/// When a store codes its copies.
+#[derive(Default)]
+pub(crate) struct Coding(pub(crate) tiered_storage::Coding);
+
+impl FromPyObject<'_, '_> for Coding {
+    type Error = PyErr;
+
+    fn extract(coding: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        // Whatever isn't a text gets the same error as a wrong one, which lists the choices.
+        let text = coding.extract::<String>().or_else(|_| coding.repr()?.extract())?;
+        Ok(Self(text.parse().map_err(Failure::from)?))
     }
 }
 

@@ -94,6 +94,8 @@ fn of_device(error: &DeviceError, it: &Bound<'_, PyDict>) -> PyResult<&'static s
             class!(DeadlineError, Timeout, it, waited = waited.as_secs_f64())
         }
         Aborted => class!(PeerError, Aborted, it),
+        Damaged => class!(DataError, Damaged, it),
+        Changed => class!(DataError, Changed, it),
         _ => class!(Error, Other, it),
     })
 }

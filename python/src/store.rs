@@ -9,12 +9,12 @@ use std::{
 use device_backend::{DevicePtr, HostBuffer, Stream};
 use pyo3::{
     prelude::*,
-    types::{PyDict, PyTuple},
+    types::{IntoPyDict, PyDict, PyTuple},
 };
-use tiered_storage::Tier;
+use tiered_storage::{Stats, Tier};
 
 use crate::{
-    device::{self, Place, Size},
+    device::{self, Coding, Place, Size},
     dlpack::{Import, Layout},
     dtype::Element,
     error::{Result, invalid},
@@ -125,8 +125,9 @@ impl Store {
     #[new]
     #[pyo3(signature = (
         device = None, *, device_budget = Size(0), host_budget = Size(0), spill_dir = None,
-        look_ahead = None, lease_timeout = 10.0
+        look_ahead = None, lease_timeout = 10.0, coding = Coding::default()
     ))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
         device: Option<Bound<'_, PyAny>>,
@@ -135,11 +136,13 @@ impl Store {
         spill_dir: Option<PathBuf>,
         look_ahead: Option<Size>,
         lease_timeout: f64,
+        coding: Coding,
     ) -> Result<Self> {
         let place = Place::named(py, device.map(|name| name.to_string()).as_deref())?;
         let mut builder = tiered_storage::Store::builder(&place.device)
             .device_budget(device_budget.0)
             .host_budget(host_budget.0)
+            .coding(coding.0)
             .lease_timeout(device::seconds(lease_timeout)?);
         builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         builder = look_ahead.into_iter().fold(builder, |it, size| it.look_ahead(size.0));
@@ -226,23 +229,22 @@ impl Store {
 }
 
 /// A `memlane.Stats`.
-pub(crate) fn stats<'py>(
-    py: Python<'py>,
-    stats: &tiered_storage::Stats,
-) -> Result<Bound<'py, PyAny>> {
-    let (fields, moved) = (PyDict::new(py), PyDict::new(py));
-    let [used, peak, budget] = [(); 3].map(|()| PyDict::new(py));
-    for (tier, name) in TIERS {
-        used.set_item(name, stats.used(tier))?;
-        peak.set_item(name, stats.peak(tier))?;
-        budget.set_item(name, stats.budget(tier))?;
-        for (to, to_name) in TIERS.into_iter().filter(|to| to.0 != tier) {
-            moved.set_item((name, to_name), stats.moved(tier, to))?;
-        }
-    }
-    for (name, table) in [("used", used), ("peak", peak), ("budget", budget), ("moved", moved)] {
-        fields.set_item(name, table)?;
-    }
+pub(crate) fn stats<'py>(py: Python<'py>, stats: &Stats) -> Result<Bound<'py, PyAny>> {
+    let fields = PyDict::new(py);
+    let by_tier = |of: fn(&Stats, Tier) -> u64| {
+        TIERS.map(|(tier, name)| (name, of(stats, tier))).into_py_dict(py)
+    };
+    let by_route = |of: fn(&Stats, Tier, Tier) -> u64| {
+        let routes = TIERS.into_iter().flat_map(|from| TIERS.map(|to| (from, to)));
+        let routes = routes.filter(|(from, to)| from != to);
+        routes.map(|(from, to)| ((from.1, to.1), of(stats, from.0, to.0))).into_py_dict(py)
+    };
+    fields.set_item("used", by_tier(Stats::used)?)?;
+    fields.set_item("plain", by_tier(Stats::plain)?)?;
+    fields.set_item("peak", by_tier(Stats::peak)?)?;
+    fields.set_item("budget", by_tier(Stats::budget)?)?;
+    fields.set_item("moved", by_route(Stats::moved)?)?;
+    fields.set_item("moved_stored", by_route(Stats::moved_stored)?)?;
     fields.set_item("pinned", stats.pinned())?;
     fields.set_item("hits", stats.hits())?;
     fields.set_item("misses", stats.misses())?;

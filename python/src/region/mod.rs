@@ -21,7 +21,7 @@ use pyo3::{
 use tiered_storage::{Sleep, Store, Tier};
 
 use crate::{
-    device::{Place, Size},
+    device::{Coding, Place, Size},
     dlpack::{self, Export, Layout},
     error::{Result, invalid},
     lock,
@@ -138,14 +138,17 @@ impl Region {
 #[pymethods]
 impl Region {
     #[new]
+    #[pyo3(signature = (device, host_budget, spill_dir, coding = Coding::default()))]
     fn new(
         py: Python<'_>,
         device: &str,
         host_budget: Option<Size>,
         spill_dir: Option<PathBuf>,
+        coding: Coding,
     ) -> Result<Self> {
         let place = Place::named(py, Some(device))?;
         let builder = Store::builder(&place.device)
+            .coding(coding.0)
             .stable_budget(u64::MAX)
             .host_budget(host_budget.map_or(u64::MAX, |it| it.0));
         let builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));

@@ -13,7 +13,7 @@ import torch
 
 from ..._errors import InvalidError
 from ..._native import Buffer, Store, Weights, bytes_of
-from ..._stats import Stats
+from ..._stats import Coding, Stats
 from .._devices import DeviceLike, resolve
 from .attributes import Attributes
 from .budgets import share_out
@@ -38,6 +38,7 @@ def offload(
     keep: str | Iterable[str] = (),
     ignore: str | Iterable[str] = (),
     device: DeviceLike | None = None,
+    coding: Coding = "auto",
 ) -> Offload:
     """Makes `model` run inference on `device`, in place, with its weights under a budget.
 
@@ -55,6 +56,8 @@ def offload(
             may have wildcards, as in `"*.lora_*"`.
         ignore: The checkpoint's tensors or modules that the model is meant to lack.
         device: By default the GPU that the model is on, else the current one, else the CPU.
+        coding: Whether weights on the host and on disk are kept in a lossless code: `"auto"` where
+            that pays, `"always"` or `"never"`. The host budget counts them as they are stored.
 
     If it fails, the model is as it was.
     """
@@ -76,6 +79,7 @@ def offload(
         host_budget=on_host,
         spill_dir=spill_dir,
         look_ahead=min(on_device // 4, _LOOK_AHEAD),
+        coding=coding,
     )
     buffers = {} if path is None else store.open_checkpoint(path, variant=variant)
     handle = Offload(store, device, Attributes(model, sources.slots))

@@ -15,6 +15,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ... import _native
 from ..._errors import InvalidError, NoRoomError, UnsupportedError
+from ..._stats import Coding
 from .._devices import DeviceLike, resolve
 from . import adopt as adoption
 from .calls import Calls
@@ -48,6 +49,7 @@ class Region:
     through `capture`.
 
     `host_budget` limits the pinned memory. What a sleep can't fit there goes to `spill_dir`.
+    `coding` says whether the bytes sleep in a lossless code, which they do by default if that pays.
     """
 
     def __init__(
@@ -57,9 +59,10 @@ class Region:
         host_budget: int | str | None = None,
         spill_dir: str | PathLike[str] | None = None,
         frozen: bool = False,
+        coding: Coding = "auto",
     ) -> None:
         self._device = resolve(device)
-        self._memory = _native.Region(str(self._device), host_budget, spill_dir)
+        self._memory = _native.Region(str(self._device), host_budget, spill_dir, coding)
         self._memory.set_frozen(frozen)
         self._tracker = Tracker(self._memory, self._device)
         self._calls = Calls(self._memory)
