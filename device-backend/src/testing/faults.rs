@@ -27,8 +27,8 @@ pub enum Call {
     Record,
     /// Making a stream wait for an event.
     WaitEvent,
-    /// Queueing a copy, a fill, a reduction, a coder's work, or a kernel's spans, of which the first
-    /// half is queued even so.
+    /// Queueing a copy, a fill, a reduction, a coder's work, or a kernel's spans, of which the
+    /// first half is queued even so.
     Copy,
     /// Mapping a piece of a reservation. It fails as out of memory.
     Map,

@@ -14,7 +14,7 @@ use crate::{
     sync::lock,
 };
 
-/// The devices that have been tried, with each one's verdict. Even one that failed keeps its memory.
+/// The devices that have been tried, with their verdicts. Even one that failed keeps its memory.
 static TRIED: Mutex<Vec<(Device, Gpu, Result<()>)>> = Mutex::new(Vec::new());
 
 /// The kind of each block of the pattern.

@@ -1,7 +1,7 @@
 //! A device whose coder runs the kernels' own source, compiled for the CPU.
 //!
-//! `teams.cpp` says what it catches. Besides, a misaligned access, an index past an array or a shift
-//! by too much ends the process with `SIGILL`. It can't show a missing fence between teams.
+//! `teams.cpp` says what it catches. Besides, a misaligned access, an index past an array or a
+//! shift by too much ends the process with `SIGILL`. It can't show a missing fence between teams.
 
 use std::{
     env,
@@ -67,7 +67,7 @@ fn compile(wave: usize) -> Option<Compiled> {
     let checks = "-fsanitize=thread,alignment,bounds,shift -fsanitize-undefined-trap-on-error";
     gxx(&format!("-O1 -DWAVE={wave} {checks} -c kernels.cpp -o"), &[&object]);
     gxx("-O2 -shared -Wl,-Bsymbolic teams.cpp -o", &[&library, &object]);
-    // SAFETY: the library has no constructor that does anything, and `kernels.cpp` has this function.
+    // SAFETY: the library's constructors do nothing, and `kernels.cpp` has this function.
     let compiled = unsafe {
         let loaded = Library::new(&library).expect("the emulator loads");
         (*loaded.get(b"emulate").expect("the emulator has its function"), loaded)

@@ -50,7 +50,7 @@ static Thread* thread;
 static jmp_buf scheduler;
 static Shadow shadows[MOST_SHARED];
 static struct { const char* start; Word len; Access access; } grants[8];
-static struct { void (*kernel)(const void*); const void* argument; unsigned teams, wave; } launch;
+static struct { Kernel kernel; const void* argument; unsigned teams, wave; } launch;
 static unsigned grant_count, epoch, me;
 static Word state, progress;
 
@@ -147,7 +147,7 @@ void grant(const void* start, Word len, Access access) {
     grants[grant_count++] = {static_cast<const char*>(start), len, access};
 }
 
-void run(void (*kernel)(const void*), const void* argument, unsigned count, unsigned wave, Word seed) {
+void run(Kernel kernel, const void* argument, unsigned count, unsigned wave, Word seed) {
     const Word shared = __stop_shared_memory - __start_shared_memory;
     launch = {kernel, argument, count, wave}, state = seed;
     // Nothing promises that teams start in order, or that more than one runs at a time.
