@@ -240,12 +240,8 @@ fn a_region_sleeps_in_a_budget_that_only_its_coded_size_fits() -> Outcome {
 }
 
 #[test]
-fn a_gpu_without_kernels_keeps_copies_plain_and_says_so() -> Outcome {
+fn a_device_without_kernels_keeps_copies_plain_and_says_so() -> Outcome {
     let (device, faults) = Faults::wrap(&Device::auto()?);
-    if device.is_host() {
-        device_backend::testing::skip("the host backend codes on the CPU");
-        return Ok(());
-    }
     faults.hide(Ability::Kernels);
     let store = Store::builder(&device).host_budget(4 << 20).coding(Coding::Always).build()?;
     let buffer = store.buffer(MIB)?;

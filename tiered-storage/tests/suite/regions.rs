@@ -124,7 +124,7 @@ fn a_sleeping_region_only_goes_lower() -> Outcome {
     for to in [Sleep::Host, Sleep::Host, Sleep::File, Sleep::File, Sleep::Host] {
         model.region.sleep(to)?;
     }
-    assert_eq!((model.used(), it.written()), ([0, 0, PAGE], 2 * PAGE));
+    assert_eq!((model.plain(), it.written()), ([0, 0, PAGE], 2 * PAGE));
     model.cycle(&[]);
     model.assert_intact();
     model.cycle(&[Sleep::File, Sleep::Discard, Sleep::File]);
@@ -140,7 +140,7 @@ fn what_exceeds_the_host_budget_goes_to_disk_or_is_refused() -> Outcome {
     for _ in 0..2 {
         model.rewrite();
         model.region.sleep(Sleep::Host)?;
-        assert_eq!(model.used(), [0, 2 * PAGE, PAGE]);
+        assert_eq!(model.plain(), [0, 2 * PAGE, PAGE]);
         model.cycle(&[]);
         model.assert_intact();
     }
@@ -161,7 +161,7 @@ fn what_leases_leave_no_room_for_on_the_host_goes_to_disk() -> Outcome {
     });
     let (model, _lease) = (Model::new(&it, &[PAGE; 2]), it.store.buffer(PAGE)?.write_host()?);
     model.region.sleep(Sleep::Host)?;
-    assert_eq!((model.used()[0], model.used()[1] + model.used()[2]), (0, 2 * PAGE));
+    assert_eq!((model.plain()[0], model.plain()[1] + model.plain()[2]), (0, 2 * PAGE));
     model.cycle(&[]);
     model.assert_intact();
     Ok(())
@@ -243,7 +243,7 @@ fn a_discard_spares_the_spans_that_every_discard_named() -> Outcome {
             before.map(|to| model.region.sleep(to)).transpose()?;
             model.region.discard_except(&first)?;
             model.region.discard_except(&second)?;
-            assert_eq!(model.used(), [0, 0, if before == Some(Sleep::File) { PAGE } else { 0 }]);
+            assert_eq!(model.plain(), [0, 0, if before == Some(Sleep::File) { PAGE } else { 0 }]);
 
             // The last copy of a wake is one that puts a span back.
             it.faults.fail_nth(Call::Copy, if before == Some(Sleep::File) { 7 } else { 3 });
@@ -276,7 +276,7 @@ fn regions_share_a_store_and_an_awake_one_is_never_evicted() -> Outcome {
     assert!(matches!(first.region.wake(), Err(Error::NoRoom { setting: "stable_budget", .. })));
     second.assert_intact();
     second.region.sleep(Sleep::Host)?;
-    assert_eq!((first.used(), second.used()), ([0, 0, 2 * PAGE], [0, 2 * PAGE, 0]));
+    assert_eq!((first.plain(), second.plain()), ([0, 0, 2 * PAGE], [0, 2 * PAGE, 0]));
     for model in [first, second] {
         model.region.wake()?;
         model.assert_intact();

@@ -183,5 +183,5 @@ fn run(seed: u64) {
 
 #[test]
 fn every_request_ends_and_no_two_copies_overlap() {
-    (0..std::env::var("SEEDS").map_or(40, |it| it.parse().unwrap())).for_each(run);
+    (0..40).for_each(run);
 }
