@@ -27,7 +27,7 @@ pub(crate) struct Options {
     #[command(flatten)]
     torch: Torch,
 
-    // The benchmark's own help lists these three.
+    // The benchmark's own help lists these.
     #[arg(long, hide = true)]
     traces: Option<OsString>,
 
@@ -37,15 +37,23 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     ring: Option<OsString>,
 
+    #[arg(long, hide = true)]
+    ram_dir: Option<OsString>,
+
     /// A suite (tiers, pool, coll, channel or torch), and the options that `bench --help` lists
     #[arg(value_name = "ARGUMENT")]
     rest: Vec<OsString>,
 }
 
 impl Options {
-    /// The words for the program in Rust, which has three options that the one in Python lacks.
+    /// The words for the program in Rust, which has options that the one in Python lacks.
     fn for_rust(&self) -> Vec<OsString> {
-        let own = [("--traces", &self.traces), ("--size", &self.size), ("--ring", &self.ring)];
+        let own = [
+            ("--traces", &self.traces),
+            ("--size", &self.size),
+            ("--ring", &self.ring),
+            ("--ram-dir", &self.ram_dir),
+        ];
         let own = own.into_iter().filter_map(|(name, value)| Some([name.into(), value.clone()?]));
         own.flatten().chain(self.rest.iter().cloned()).collect()
     }

@@ -16,6 +16,8 @@ pub(crate) struct Settings {
     pub(crate) device: Device,
     /// Where files go.
     pub(crate) dir: PathBuf,
+    /// A folder on a tmpfs, which stands for an array of disks.
+    pub(crate) ram_dir: PathBuf,
     /// The bytes that a case of `tiers` moves.
     pub(crate) size: usize,
     /// The stores' ring, if not the default.

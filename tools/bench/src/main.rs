@@ -40,9 +40,12 @@ struct Options {
     /// The suite to run [default: all]
     #[arg(value_parser = PossibleValuesParser::new(SUITES.map(|(name, _)| name)))]
     suite: Option<String>,
-    /// Run only the cases with this in their name; may be repeated
+    /// Run only the cases with this in their name; may be repeated, and they run in that order
     #[arg(long = "case", value_name = "NAME")]
     cases: Vec<String>,
+    /// Leave out the cases with this in their name; may be repeated
+    #[arg(long, value_name = "NAME")]
+    skip: Vec<String>,
     /// Also write one JSON object a line to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -55,6 +58,9 @@ struct Options {
     /// Where files go [default: a temporary directory on a real disk]
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// A folder on a tmpfs, for `fast-file-to-device`
+    #[arg(long, value_name = "DIR", default_value = "/dev/shm")]
+    ram_dir: PathBuf,
     /// How much a case of `tiers` moves, rounded up to 64 MiB
     #[arg(long, default_value = "4GiB")]
     size: ByteSize,
@@ -130,8 +136,11 @@ fn choose(options: &Options, settings: &Settings) -> Result<Vec<(&'static str, C
     if let Some(typo) = options.cases.iter().find(|w| !names.iter().any(|name| name.contains(*w))) {
         return Err(format!("no case matches {typo:?}; there are {}", names.join(", ")).into());
     }
+    cases.retain(|(_, case)| !options.skip.iter().any(|unwanted| case.name.contains(unwanted)));
     if !options.cases.is_empty() {
-        cases.retain(|(_, case)| options.cases.iter().any(|wanted| case.name.contains(wanted)));
+        let turn = |case: &Case| options.cases.iter().position(|wanted| case.name.contains(wanted));
+        cases.retain(|(_, case)| turn(case).is_some());
+        cases.sort_by_key(|(_, case)| turn(case));
     }
     Ok(cases)
 }
@@ -150,6 +159,7 @@ fn settings(options: &Options) -> Result<Settings> {
     Ok(Settings {
         device: Device::auto()?,
         dir,
+        ram_dir: options.ram_dir.clone(),
         size,
         ring: options.ring.map(|it| it.0),
         traces: options.traces.clone(),

@@ -48,31 +48,53 @@ impl Card {
     }
 
     pub(crate) fn write_input(&self, bytes: &[u8]) -> Result {
-        let Self { ref library, input, stream, .. } = *self;
-        let (from, len) = (bytes.as_ptr(), self.checked(bytes.len()));
+        self.checked(bytes.len());
+        // SAFETY: the block is at least as long.
+        unsafe { self.write(self.input, bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// `to` must start as many bytes of a live block.
+    pub(super) unsafe fn write(&self, to: u64, bytes: &[u8]) -> Result {
+        let Self { ref library, stream, .. } = *self;
+        let (from, len) = (bytes.as_ptr(), bytes.len());
         // SAFETY: both ranges have that length, and the borrow outlasts the copy.
         unsafe {
             call!(library, cuMemcpyHtoDAsync_v2(
-                input => u64, from => *const u8, len => usize, stream => usize
+                to => u64, from => *const u8, len => usize, stream => usize
             ))
         }?;
         self.wait()
     }
 
     pub(crate) fn read_output(&self, bytes: &mut [u8]) -> Result {
-        let Self { ref library, output, stream, .. } = *self;
-        let (len, to) = (self.checked(bytes.len()), bytes.as_mut_ptr());
-        // SAFETY: as above.
+        self.checked(bytes.len());
+        // SAFETY: the block is at least as long.
+        unsafe { self.read(self.output, bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// `from` must start as many bytes of a live block.
+    pub(super) unsafe fn read(&self, from: u64, bytes: &mut [u8]) -> Result {
+        let Self { ref library, stream, .. } = *self;
+        let (len, to) = (bytes.len(), bytes.as_mut_ptr());
+        // SAFETY: both ranges have that length, and the borrow outlasts the copy.
         unsafe {
             call!(library, cuMemcpyDtoHAsync_v2(
-                to => *mut u8, output => u64, len => usize, stream => usize
+                to => *mut u8, from => u64, len => usize, stream => usize
             ))
         }?;
         self.wait()
     }
 
     pub(super) fn new_block(&self) -> Result<u64> {
-        let (mut block, len) = (0, self.capacity);
+        self.allocate(self.capacity)
+    }
+
+    pub(super) fn allocate(&self, len: usize) -> Result<u64> {
+        let mut block = 0;
         // SAFETY: the signature is that of cuda.h, and the result goes to a live variable.
         unsafe { call!(self.library, cuMemAlloc_v2(&raw mut block => *mut u64, len => usize)) }?;
         Ok(block)

@@ -1,14 +1,10 @@
 //! Allreduce through libnccl, on a blocking communicator.
 
-use std::{
-    env,
-    ffi::{OsString, c_int},
-    mem::ManuallyDrop,
-};
+use std::{ffi::c_int, mem::ManuallyDrop};
 
 use libloading::Library;
 
-use super::{Flags, card::Card, cuda::call};
+use super::{Flags, card::Card, cuda::call, library};
 use crate::Result;
 
 /// The libraries read it too, so that one setting serves the whole workspace.
@@ -81,15 +77,6 @@ impl Drop for Nccl {
     }
 }
 
-/// It starts threads of its own, so it is never unloaded.
 fn load() -> Result<ManuallyDrop<Library>> {
-    let named = env::var_os(SETTING).filter(|path| !path.is_empty());
-    let path = named.unwrap_or_else(|| OsString::from("libnccl.so.2"));
-    // SAFETY: the library's initialisers ask nothing of the process.
-    let library = unsafe { Library::new(&path) }.map_err(|error| {
-        // The loader's own words are the source.
-        let why = std::error::Error::source(&error).unwrap_or(&error).to_string();
-        format!("NCCL can't be loaded ({why}); set {SETTING} to the path of libnccl.so.2")
-    })?;
-    Ok(ManuallyDrop::new(library))
+    library::load("NCCL", "libnccl.so.2", SETTING)
 }

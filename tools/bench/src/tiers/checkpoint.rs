@@ -1,4 +1,5 @@
-//! Our side of `checkpoint-to-device`: open a cold safetensors file and load all of it.
+//! Our side of `checkpoint-to-device` and `cached-to-device`: open a safetensors file and load all
+//! of it.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
@@ -6,7 +7,7 @@ use memlane_cli::scratch::Generated;
 use safetensors::tensor::Metadata;
 use tiered_storage::{Checkpoint, Tier};
 
-use super::rig::Rig;
+use super::rig::{Rig, need_ram};
 use crate::{
     Result,
     harness::{Settings, Side},
@@ -19,21 +20,33 @@ struct Expected {
     crc: u32,
 }
 
-pub(super) struct ColdLoad {
+/// What the page cache has of the file when a round starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cached {
+    Nothing,
+    /// It has just been written and read, as after a download.
+    All,
+}
+
+pub(super) struct OpenAndLoad {
     /// What the last round loaded.
     model: Option<Checkpoint>,
     rig: Rig,
     file: Generated,
+    cached: Cached,
     tensors: Vec<Expected>,
 }
 
-impl ColdLoad {
-    pub(super) fn new(settings: &Settings) -> Result<Self> {
+impl OpenAndLoad {
+    pub(super) fn new(settings: &Settings, cached: Cached) -> Result<Self> {
         let rig = Rig::new(settings, Tier::File)?;
+        if cached == Cached::All {
+            need_ram(settings.size.saturating_mul(if settings.device.is_host() { 2 } else { 1 }))?;
+        }
         let dir = &settings.dir;
         let file = Generated::write(dir, settings.size as u64, 1)
             .map_err(|error| format!("can't write a checkpoint in {}: {error}", dir.display()))?;
-        Ok(Self { model: None, rig, tensors: checksums(file.file())?, file })
+        Ok(Self { model: None, rig, tensors: checksums(file.file())?, file, cached })
     }
 
     pub(super) fn file(&self) -> &File {
@@ -41,12 +54,14 @@ impl ColdLoad {
     }
 }
 
-impl Side for ColdLoad {
+impl Side for OpenAndLoad {
     fn round(&mut self) -> Result<f64> {
-        let Self { model, rig, file, tensors } = self;
+        let Self { model, rig, file, cached, tensors } = self;
         *model = None;
         rig.wipe_device()?;
-        drop_from_cache(file.file())?;
+        if *cached == Cached::Nothing {
+            drop_from_cache(file.file())?;
+        }
         let path = file.path();
         let bytes = tensors.iter().map(|tensor| tensor.len).sum();
         rig.time(&[(Tier::File, Tier::Device)], bytes, || {

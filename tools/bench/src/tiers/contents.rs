@@ -1,4 +1,4 @@
-//! Giving buffers random bytes at the speed of device memory, and checking them.
+//! Giving buffers a pattern's bytes at the speed of device memory, and checking them.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,10 @@ pub(super) struct Contents {
 
 impl Contents {
     pub(super) fn new(rig: &Rig) -> Result<Self> {
-        let pattern = Pattern::new();
+        Self::of(rig, Pattern::new())
+    }
+
+    pub(super) fn of(rig: &Rig, pattern: Pattern) -> Result<Self> {
         let mut on_device = rig.stream.device().alloc(pattern.block().len())?;
         rig.stream.write(&mut on_device, pattern.block())?;
         Ok(Self { pattern, on_device, pieces: HashMap::new(), next: 0 })

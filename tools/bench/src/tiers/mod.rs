@@ -1,6 +1,7 @@
 //! Suite `tiers`: the store's moves beside the raw speed of the link that they cross.
 
 mod checkpoint;
+mod code;
 mod contents;
 mod kv_pages;
 mod layers;
@@ -18,13 +19,14 @@ use tiered_storage::Tier;
 use crate::{
     Result,
     harness::{Case, Comparison, Settings, Side, Unit, compare},
+    pattern::Pattern,
     raw::{
         Access, DirectIo,
         Direction::{Down, Up},
         Link, Work,
     },
 };
-use checkpoint::ColdLoad;
+use checkpoint::{Cached, OpenAndLoad};
 use kv_pages::KvPages;
 use layers::{LAYERS, Scan, Swap, Wake, layer_len};
 pub(crate) use million::print_cost_of_buffers;
@@ -33,17 +35,12 @@ use small_pages::{PAGES, SmallPages};
 
 pub(crate) fn cases() -> Vec<Case> {
     let link = SharedLink::default();
+    let [up, down] = [Up, Down].map(|way| move |s: &Settings| Work::in_a_row(way, 1, s.size));
     let mut cases = vec![
-        link.case(
-            "host-to-device",
-            |s| Load::new(s, Tier::Host),
-            |s| Work::in_a_row(Up, 1, s.size),
-        ),
-        link.case(
-            "device-to-host",
-            |s| Offload::new(s, Tier::Host),
-            |s| Work::in_a_row(Down, 1, s.size),
-        ),
+        link.case("host-to-device", |s| Load::new(s, Tier::Host, Pattern::new()), up),
+        link.case("device-to-host", |s| Offload::new(s, Tier::Host, Pattern::new()), down),
+        link.case("coded-to-device", |s| Load::new(s, Tier::Host, Pattern::weights()), up),
+        link.case("coded-to-host", |s| Offload::new(s, Tier::Host, Pattern::weights()), down),
         link.case("swap-both-ways", Swap::new, |s| Work::both_ways(LAYERS / 2 * layer_len(s))),
         link.case("wake-stable", Wake::new, |s| Work::in_a_row(Up, 1, LAYERS * layer_len(s))),
         link.case("cyclic-scan", Scan::new, |s| Work::in_a_row(Up, LAYERS, layer_len(s))),
@@ -56,11 +53,18 @@ pub(crate) fn cases() -> Vec<Case> {
         link.case("kv-pages", KvPages::new, |s| {
             Work::out_and_back(kv_pages::pieces(s), kv_pages::PIECE_LEN)
         }),
-        Case::new("file-to-device", |s| spill(s, Load::new(s, Tier::File)?, Access::Read)),
-        Case::new("device-to-file", |s| spill(s, Offload::new(s, Tier::File)?, Access::Write)),
+        link.case("cached-to-device", |s| OpenAndLoad::new(s, Cached::All), up),
+        link.case("fast-file-to-device", Load::from_ram, up),
+        Case::new("file-to-device", |s| from_spill(s, Pattern::new())),
+        Case::new("coded-file-to-device", |s| from_spill(s, Pattern::weights())),
+        Case::new("device-to-file", |s| {
+            spill(s, Offload::new(s, Tier::File, Pattern::new())?, Access::Write)
+        }),
         Case::new("checkpoint-to-device", checkpoint),
         Case::new("save", save),
+        Case::new("coded-size", moves::stored_size),
     ]);
+    cases.extend(code::cases());
     cases.extend(one_by_one::cases());
     cases.extend(million::cases());
     cases.extend(tenfold::cases());
@@ -98,6 +102,10 @@ impl SharedLink {
     }
 }
 
+fn from_spill(settings: &Settings, pattern: Pattern) -> Result<Comparison> {
+    spill(settings, Load::new(settings, Tier::File, pattern)?, Access::Read)
+}
+
 fn spill(settings: &Settings, mut ours: impl Side, access: Access) -> Result<Comparison> {
     let mut peer = DirectIo::scratch(&settings.dir, settings.size, access, settings.quick)?;
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
@@ -111,7 +119,7 @@ fn save(settings: &Settings) -> Result<Comparison> {
 }
 
 fn checkpoint(settings: &Settings) -> Result<Comparison> {
-    let mut ours = ColdLoad::new(settings)?;
+    let mut ours = OpenAndLoad::new(settings, Cached::Nothing)?;
     let mut peer = DirectIo::reading(ours.file(), settings.quick)?;
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
 }

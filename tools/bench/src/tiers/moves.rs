@@ -2,14 +2,18 @@
 
 use std::fs;
 
+use device_backend::ByteSize;
 use tempfile::TempDir;
 use tiered_storage::{Buffer, DType, Tier};
 
-use super::{contents::Contents, rig::Rig};
+use super::{
+    contents::Contents,
+    rig::{Budgets, Rig, need_ram, settles},
+};
 use crate::{
     Result,
-    harness::{Settings, Side},
-    pattern::PIECE,
+    harness::{Comparison, Samples, Settings, Side, Skipped, Unit},
+    pattern::{PIECE, Pattern},
 };
 
 /// A case's size in buffers whose content is known.
@@ -20,10 +24,9 @@ struct Data {
 }
 
 impl Data {
-    fn new(settings: &Settings, other: Tier) -> Result<Self> {
-        let rig = Rig::new(settings, other)?;
-        let buffers = rig.buffers(settings.size / PIECE, PIECE)?;
-        Ok(Self { buffers, contents: Contents::new(&rig)?, rig })
+    fn new(rig: Rig, size: usize, pattern: Pattern) -> Result<Self> {
+        let buffers = rig.buffers(size / PIECE, PIECE)?;
+        Ok(Self { buffers, contents: Contents::of(&rig, pattern)?, rig })
     }
 
     fn len(&self) -> usize {
@@ -50,8 +53,27 @@ pub(super) struct Load {
 }
 
 impl Load {
-    pub(super) fn new(settings: &Settings, from: Tier) -> Result<Self> {
-        let mut data = Data::new(settings, from)?;
+    pub(super) fn new(settings: &Settings, from: Tier, pattern: Pattern) -> Result<Self> {
+        Self::of(Data::new(Rig::new(settings, from)?, settings.size, pattern)?, from)
+    }
+
+    /// From spill on a tmpfs.
+    pub(super) fn from_ram(settings: &Settings) -> Result<Self> {
+        let (dir, size) = (&settings.ram_dir, settings.size);
+        let has_room = |free| free >= size as u64;
+        if !tiered_storage::probe(dir)
+            .is_ok_and(|it| it.in_ram() && it.free_bytes().is_none_or(has_room))
+        {
+            let (dir, size) = (dir.display(), ByteSize(size as u64));
+            let why = format!("{dir} is no tmpfs with {size} free; set --ram-dir or lower --size");
+            return Err(Skipped(why).into());
+        }
+        need_ram(size.saturating_mul(if settings.device.is_host() { 2 } else { 1 }))?;
+        let rig = Rig::spilling_to(settings, Tier::File, dir)?;
+        Self::of(Data::new(rig, size, Pattern::new())?, Tier::File)
+    }
+
+    fn of(mut data: Data, from: Tier) -> Result<Self> {
         data.rewrite()?;
         Ok(Self { data, from })
     }
@@ -78,8 +100,8 @@ pub(super) struct Offload {
 }
 
 impl Offload {
-    pub(super) fn new(settings: &Settings, to: Tier) -> Result<Self> {
-        Ok(Self { data: Data::new(settings, to)?, to })
+    pub(super) fn new(settings: &Settings, to: Tier, pattern: Pattern) -> Result<Self> {
+        Ok(Self { data: Data::new(Rig::new(settings, to)?, settings.size, pattern)?, to })
     }
 }
 
@@ -97,6 +119,24 @@ impl Side for Offload {
     }
 }
 
+/// What weights take of the host's budget once they have left the device. One round tells.
+pub(super) fn stored_size(settings: &Settings) -> Result<Comparison> {
+    let size = settings.size.min(1 << 30);
+    let rig = Rig::with(settings, Budgets { device: size, host: size, stable: 0 }, |it| it)?;
+    let mut data = Data::new(rig, size, Pattern::weights())?;
+    data.rewrite()?;
+    data.move_to(Tier::Host)?;
+    let stats = || data.rig.store.stats();
+    if !settles(|| stats().used(Tier::Device) == 0 && stats().plain(Tier::Host) >= size as u64) {
+        return Err("the weights aren't on the host alone".into());
+    }
+    let [ours, theirs] =
+        [stats().used(Tier::Host), size as u64].map(|bytes| Samples::new(vec![bytes as f64]));
+    data.rig.wipe(size / PIECE, PIECE)?;
+    data.verify_on_device()?;
+    Ok(Comparison { unit: Unit::BYTES, ours, peer: "their plain size".into(), theirs })
+}
+
 /// From the device to a new safetensors file, until that is durable.
 pub(super) struct Save {
     data: Data,
@@ -107,7 +147,7 @@ impl Save {
     const NAME: &str = "saved.safetensors";
 
     pub(super) fn new(settings: &Settings) -> Result<Self> {
-        let mut data = Data::new(settings, Tier::File)?;
+        let mut data = Data::new(Rig::new(settings, Tier::File)?, settings.size, Pattern::new())?;
         data.rewrite()?;
         Ok(Self { data, dir: tempfile::tempdir_in(&settings.dir)? })
     }

@@ -1,6 +1,7 @@
 //! A store with room for a whole case, and the steps that our sides share.
 
 use std::{
+    path::Path,
     thread,
     time::{Duration, Instant},
 };
@@ -33,11 +34,15 @@ impl Rig {
     /// A store that moves between the device and `other`. Its host tier has room only if that is
     /// `other`, so no file case can be served from memory.
     pub(super) fn new(settings: &Settings, other: Tier) -> Result<Self> {
+        Self::spilling_to(settings, other, &settings.dir)
+    }
+
+    pub(super) fn spilling_to(settings: &Settings, other: Tier, dir: &Path) -> Result<Self> {
         // One piece more, for the padding between a checkpoint's tensors.
         let device = settings.size.saturating_add(PIECE);
         let host = if other == Tier::Host { settings.size } else { 0 };
         let budgets = Budgets { device, host, stable: 0 };
-        Self::with(settings, budgets, |builder| builder.spill_dir(&settings.dir))
+        Self::with(settings, budgets, |builder| builder.spill_dir(dir))
     }
 
     /// It has no spill directory, unless `configure` sets one.
@@ -152,8 +157,19 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        for fallback in self.store.stats().fallbacks() {
+        let stats = self.store.stats();
+        for fallback in stats.fallbacks() {
             eprintln!("note: in the next case, the store fell back: {fallback}");
+        }
+        for from in [Tier::Host, Tier::File] {
+            let (stored, plain) =
+                (stats.moved_stored(from, Tier::Device), stats.moved(from, Tier::Device));
+            if (1..plain).contains(&stored) {
+                let share = stored as f64 / plain as f64;
+                eprintln!(
+                    "note: in the next case, loads from {from} took {share:.3} of their size"
+                );
+            }
         }
     }
 }
