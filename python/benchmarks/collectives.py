@@ -14,10 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from harness import Row, Settings, take_turns
+from jobs import ALLREDUCE_RANKS, ALLREDUCE_SIZES
 
 import memlane.torch  # noqa: F401
-
-SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 
 # From here up, it matters whose cache the data is in.
 TOUCHED_FROM = 16 << 10
@@ -27,8 +26,8 @@ def cases(settings: Settings) -> Iterator[Row]:
     cores = len(os.sched_getaffinity(0))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
-    for ranks in [count for count in (2, 4, 8, 16) if count <= max(cores, 2)]:
-        sizes = [size for size in SIZES if settings.wants(f"allreduce/{ranks}/{size}")]
+    for ranks in [count for count in ALLREDUCE_RANKS if count <= max(cores, 2)]:
+        sizes = [size for size in ALLREDUCE_SIZES if settings.wants(f"allreduce/{ranks}/{size}")]
         if not sizes:
             continue
         rows, pipe = context.Pipe(duplex=False)

@@ -1,143 +1,94 @@
 """A forward pass of a Llama that is larger than the device budget, beside accelerate."""
 
-import itertools
 import json
-import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import accelerate
 import torch
-import transformers
-from harness import Row, Settings, Skipped, take_turns
+from harness import Outcome, Row, Settings, attempt, beside_the_fastest
+from passes import Passes, narrow
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from weights import copy_into, drop_from_cache, packed_size, pinned, places_in, size_of
 
-import memlane.torch
-
-CASES = ("offload-host", "offload-ceiling", "offload-disk")
 DEVICE_BUDGET = 2 << 30
 HOST_BUDGET = 1 << 30
 TOKENS = 128
-# Its defaults are those of the 7B model, which has 13.5 GB in bf16.
-CONFIG = transformers.LlamaConfig(use_cache=False)
-
-Tensors = dict[str, torch.Tensor]
+LAYERS = 32
 
 
-def cases(settings: Settings) -> Iterator[Row | Skipped]:
-    wanted = [case for case in CASES if settings.wants(case)]
-    if not torch.cuda.is_available():
-        yield from (Skipped(case, "it needs a GPU") for case in wanted)
-    elif wanted:
-        with torch.no_grad():
-            bench = Bench(rounds=2 if settings.quick else 3)
-            if set(wanted) - {"offload-disk"}:
-                yield from (row for row in bench.from_host() if row.case in wanted)
-            if "offload-disk" in wanted:
-                yield bench.from_disk(settings.dir)
+class Llama(Passes):
+    """At full scale it is the 7B model, which has 13.5 GB in bf16."""
+
+    def __init__(self, scale: float, device: str) -> None:
+        heads, share = narrow(32, scale)
+        self.device_budget, self.host_budget = int(DEVICE_BUDGET * share), int(HOST_BUDGET * share)
+        config = LlamaConfig(
+            num_hidden_layers=LAYERS,
+            num_attention_heads=heads,
+            hidden_size=128 * heads,
+            intermediate_size=344 * heads,
+            vocab_size=1000 * heads,
+            use_cache=False,
+        )
+        tokens = torch.randint(config.vocab_size, (1, TOKENS), device=device)
+        super().__init__(partial(skeleton, config), lambda model: model(tokens).logits, device)
 
 
-def skeleton() -> Any:
+def skeleton(config: LlamaConfig) -> LlamaForCausalLM:
     """A model whose weights are on the meta device."""
     with accelerate.init_empty_weights(include_buffers=False):
-        return transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def model_of(weights: Tensors) -> Any:
-    model = skeleton()
-    model.load_state_dict(weights, assign=True)
-    return model
+def from_host(settings: Settings) -> Iterator[Outcome]:
+    llama = Llama(max(map(settings.scale, settings.wanted)), settings.device)
+    ours = llama.ours(llama.model_of(llama.weights), llama.device_budget)
+
+    def beside(case: str) -> Row:
+        if case == "offload-ceiling":
+            peer, model = "a pinned, double-buffered loop", PinnedLoop(llama).model
+        else:
+            peer = f"cpu_offload of accelerate {accelerate.__version__}"
+            model = llama.model_of({name: it.cpu() for name, it in llama.weights.items()})
+            model = accelerate.cpu_offload(model, llama.expected.device)
+        return beside_the_fastest(case, 3 if settings.quick else 5, ours, {peer: llama.side(model)})
+
+    yield from (attempt(case, partial(beside, case)) for case in settings.wanted)
 
 
-def drop_from_cache(folder: Path) -> None:
-    for path in folder.iterdir():
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def from_disk(settings: Settings) -> Iterator[Row]:
+    """Both read the same safetensors files, and may keep as much in each memory."""
+    llama, folder = Llama(settings.scale("offload-disk"), settings.device), settings.dir
+    files: dict[str, str] = {}
+    names = list(llama.weights)
+    for start in range(0, len(names), 60):
+        shard, file = names[start : start + 60], f"model-{start}.safetensors"
+        save_file({name: llama.weights.pop(name).cpu() for name in shard}, folder / file)
+        files |= dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+    chill = partial(drop_from_cache, *folder.iterdir())
+    ours = llama.ours(
+        llama.skeleton(),
+        llama.device_budget,
+        chill,
+        checkpoint=folder,
+        host_budget=llama.host_budget,
+    )
+    peer = f"disk offload of accelerate {accelerate.__version__}"
+    theirs = llama.side(dispatched(llama, folder, files), chill)
+    yield beside_the_fastest("offload-disk", 2 if settings.quick else 3, ours, {peer: theirs})
 
 
-class Bench:
-    def __init__(self, rounds: int) -> None:
-        self.rounds = rounds
-        self.tokens = torch.randint(CONFIG.vocab_size, (1, TOKENS), device="cuda")
-        weights = {
-            name: torch.empty_like(it, device="cuda").normal_(it.dim() == 1, 0.02)
-            for name, it in skeleton().state_dict().items()
-        }
-        self.expected = model_of(weights).cuda()(self.tokens).logits
-        self.weights = {name: it.cpu() for name, it in weights.items()}
-        self.size = sum(it.nbytes for it in weights.values())
-        del weights
-        torch.cuda.empty_cache()
-
-    def side(self, model: Any, prepare: Callable[[], None] = lambda: None) -> Callable[[], float]:
-        def timed() -> float:
-            prepare()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            logits = model(self.tokens).logits
-            torch.cuda.synchronize()
-            seconds = time.perf_counter() - start
-            if not torch.equal(logits, self.expected):
-                raise RuntimeError("the logits differ from the resident model's")
-            return self.size / 1e9 / seconds
-
-        return timed
-
-    def ours(self, model: Any, **options: Any) -> tuple[Callable[[], float], memlane.torch.Offload]:
-        handle = memlane.torch.offload(model, DEVICE_BUDGET, **options)
-        # The first pass learns the order, and the second settles what stays.
-        for _ in range(2):
-            self.side(model)()
-        # A prefetch for the next pass ends before that pass's clock starts, and not on the peer's.
-        side = self.side(model)
-        return lambda: (side(), time.sleep(0.3))[0], handle  # type: ignore[func-returns-value]
-
-    def from_host(self) -> Iterator[Row]:
-        ours, handle = self.ours(model_of(self.weights))
-        theirs = self.side(accelerate.cpu_offload(model_of(self.weights), torch.device("cuda", 0)))
-        loop = self.side(PinnedLoop(self.weights).model)
-        loop()
-        figures = take_turns(self.rounds, ours, theirs, loop)
-        check_budget(handle)
-        peer = f"cpu_offload of accelerate {accelerate.__version__}"
-        yield Row("offload-host", "GB/s", figures[0], peer, figures[1])
-        yield Row(
-            "offload-ceiling", "GB/s", figures[0], "a pinned, double-buffered loop", figures[2]
-        )
-
-    def from_disk(self, folder: Path) -> Row:
-        """Both read the same safetensors files, and may keep as much in each memory."""
-        folder = folder / "llama"
-        folder.mkdir()
-        files: dict[str, str] = {}
-        names = list(self.weights)
-        for start in range(0, len(names), 60):
-            shard, file = names[start : start + 60], f"model-{start}.safetensors"
-            save_file({name: self.weights.pop(name) for name in shard}, folder / file)
-            files |= dict.fromkeys(shard, file)
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-
-        ours, handle = self.ours(skeleton(), checkpoint=folder, host_budget=HOST_BUDGET)
-        theirs = self.side(dispatched(folder, files), partial(drop_from_cache, folder))
-        figures = take_turns(self.rounds, lambda: (drop_from_cache(folder), ours())[1], theirs)  # type: ignore[func-returns-value]
-        check_budget(handle)
-        peer = f"disk offload of accelerate {accelerate.__version__}"
-        return Row("offload-disk", "GB/s", figures[0], peer, figures[1])
-
-
-def check_budget(handle: memlane.torch.Offload) -> None:
-    if (peak := handle.stats().peak["device"]) > DEVICE_BUDGET:
-        raise RuntimeError(f"the weights took {peak} bytes of the device")
-
-
-def dispatched(folder: Path, files: dict[str, str]) -> Any:
+def dispatched(llama: Llama, folder: Path, files: dict[str, str]) -> Any:
     """As `from_pretrained(device_map="auto")` sets accelerate up for a safetensors checkpoint."""
-    model = skeleton()
-    budgets: dict[int | str, int | str] = {0: DEVICE_BUDGET, "cpu": HOST_BUDGET}
+    model = llama.skeleton()
+    budgets: dict[int | str, int | str] = {0: llama.device_budget} if llama.device == "cuda" else {}
+    budgets["cpu"] = llama.host_budget
     places = accelerate.infer_auto_device_map(model, budgets, model._no_split_modules)
     index = {}
     for file in set(files.values()):
@@ -158,36 +109,34 @@ class PinnedLoop:
     before it runs. What is left of the budget stays resident.
     """
 
-    def __init__(self, weights: Tensors) -> None:
-        self.model, self.stream = skeleton(), torch.cuda.Stream()
+    def __init__(self, llama: Llama) -> None:
+        weights, device = llama.weights, llama.device
+        self.queues = torch.get_device_module(device)
+        self.model, self.stream = llama.skeleton(), self.queues.Stream()
         layers = [
             {name: it for name, it in weights.items() if name.startswith(f"model.layers.{number}.")}
-            for number in range(CONFIG.num_hidden_layers)
+            for number in range(LAYERS)
         ]
-        length = sum(it.numel() for it in layers[0].values())
-        outside = sum(it.nbytes for name, it in weights.items() if ".layers." not in name)
-        resident = (DEVICE_BUDGET - outside) // (2 * length) - 2
-        self.blocks = torch.empty(2, length, dtype=torch.bfloat16, device="cuda")
-        self.pinned: list[torch.Tensor] = []
-        self.filled, self.used = ([torch.cuda.Event() for _ in range(2)] for _ in range(2))
+        length = packed_size(layers[0])
+        outside = size_of(weights) - sum(map(size_of, layers))
+        resident = max(0, (llama.device_budget - outside) // length - 2)
+        self.blocks = torch.empty(2, length, dtype=torch.uint8, device=device)
+        self.pinned = pinned((LAYERS - resident) * length, device).split(length)
+        self.filled, self.used = ([self.queues.Event() for _ in range(2)] for _ in range(2))
 
-        placed: Tensors = {}
+        placed = dict(weights)
         for turn, layer in enumerate(layers[resident:]):
-            self.pinned.append(torch.empty(length, dtype=torch.bfloat16, pin_memory=True))
-            torch.cat([it.flatten() for it in layer.values()], out=self.pinned[-1])
-            ends = itertools.accumulate(it.numel() for it in layer.values())
-            for (name, it), end in zip(layer.items(), ends, strict=True):
-                placed[name] = self.blocks[turn % 2, end - it.numel() : end].view(it.shape)
+            copy_into(self.pinned[turn], layer)
+            placed |= places_in(self.blocks[turn % 2], layer)
             module = self.model.model.layers[resident + turn]
             module.register_forward_pre_hook(partial(self.before, turn))
             module.register_forward_hook(partial(self.after, turn))
-        placed |= {name: it.cuda() for name, it in weights.items() if name not in placed}
         self.model.load_state_dict(placed, assign=True)
-        self.model.cuda().register_forward_pre_hook(self.begin)
+        self.model.to(device).register_forward_pre_hook(self.begin)
 
     def load(self, turn: int) -> None:
         if turn < len(self.pinned):
-            with torch.cuda.stream(self.stream):
+            with self.queues.stream(self.stream):
                 self.used[turn % 2].wait()
                 self.blocks[turn % 2].copy_(self.pinned[turn], non_blocking=True)
                 self.filled[turn % 2].record()
