@@ -85,7 +85,7 @@ def contest(case: str, settings: Settings, checkpoint: Checkpoint, load: Loader)
     is_cold, device, trial = case == "load-cold", settings.device, checkpoint
     if is_cold:
         trial = Checkpoint(settings.dir / "trial.safetensors", size_of(trial.weights) // 8, device)
-    trial.speed(load, is_cold)
+    note(f"in {case}, our first load runs at {trial.speed(load, is_cold):.2f} GB/s")
 
     finalists = fastest(safetensors_loaders(device), partial(trial.speed, is_cold=is_cold))
     try:

@@ -19,16 +19,25 @@ enum Peer {
 
 const MPI: Peer = Rival("the faster of Open MPI and MPICH");
 /// Suite, cases, label and peer.
-const BARS: [(&str, &str, &str, Peer); 11] = [
+const BARS: [(&str, &str, &str, Peer); 15] = [
     ("tiers", "host-to-device", "Host to device", Ceiling("one raw pinned copy")),
+    ("tiers", "coded-to-device", "Weights to the device, coded", Rival("one raw pinned copy")),
     ("tiers", "file-to-device", "Disk to device, with checksums", Ceiling("raw io_uring reads")),
     ("tiers", "small-pages/", "Scattered pages to the device", Rival("a loop of raw copies")),
     ("pool", "same-stream", "Allocate and free on a stream", Rival("the driver's own pool")),
     ("coll", "allreduce/", "Allreduce", MPI),
     ("coll", "allreduce-shared/", "Allreduce in group buffers", MPI),
     ("channel", "host-round-trip/", "Message round trip", MPI),
+    ("torch", "load-warm", "PyTorch: load a cached file", Rival("the fastest other loader")),
+    (
+        "torch",
+        "offload-ceiling",
+        "PyTorch: offload to the host",
+        Rival("a loop written for the model"),
+    ),
     ("torch", "offload-host", "PyTorch: offload to the host", Rival("accelerate")),
     ("torch", "offload-disk", "PyTorch: offload to disk", Rival("accelerate")),
+    ("torch", "diffusion-step", "PyTorch: a diffusion step", Rival("diffusers' group offload")),
     (
         "torch",
         "sleep-wake-host",

@@ -125,7 +125,7 @@ impl<'a> Ans<'a> {
     pub(crate) fn name(&self) -> String {
         let Tuning { chunk, states, sampling } = self.tuning;
         let (chunk, step) = (chunk / KIB, 1 << sampling);
-        format!("ANS, float16, chunks of {chunk} KiB, {states} states, histogram of 1 in {step}")
+        format!("ANS, float16, chunks of {chunk} KiB, states {states}, histogram of 1 in {step}")
     }
 
     /// More is better.
