@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from harness import Row, Settings
+from torch.utils.dlpack import from_dlpack
 from weights import Tensors, draw, seconds_for, size_of
 
 import memlane
@@ -44,7 +45,7 @@ class Uploads:
                 torch.cuda.current_stream().synchronize()
             seconds = time.perf_counter() - start
             # The default, a pass over the bytes of each lease, isn't a part of an upload.
-            return seconds, [torch.from_dlpack(it.read(check=False)) for it in self.buffers]
+            return seconds, [from_dlpack(it.read(check=False)) for it in self.buffers]
 
         together, (alone, found) = seconds_for(both, self.device)
         if not all(map(torch.equal, found, self.weights)):

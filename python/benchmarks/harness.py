@@ -3,7 +3,7 @@
 import statistics
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,7 +86,7 @@ def take_turns(rounds: int, *sides: Callable[[], float]) -> list[list[float]]:
 
 
 def beside_the_fastest(
-    case: str, rounds: int, ours: Callable[[], float], peers: dict[str, Callable[[], float]]
+    case: str, rounds: int, ours: Callable[[], float], peers: Mapping[str, Callable[[], float]]
 ) -> Row:
     """All take turns, in GB/s. The peers that lose get a note."""
     figures, *theirs = take_turns(rounds, ours, *peers.values())

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from harness import Outcome, Settings, Skipped, attempt, beside_the_fastest, describe, note
 from safetensors.torch import load_file, save_file
+from torch.utils.dlpack import from_dlpack
 from weights import Tensors, draw, drop_from_cache, seconds_for, size_of, wait_until
 
 import memlane
@@ -129,7 +130,7 @@ def ours(store: memlane.Store, path: Path, afterwards: ExitStack) -> Tensors:
     before, buffers = moved(), store.open_checkpoint(path)
     store.prefetch(buffers.values())
     size = sum(it.nbytes for it in buffers.values())
-    tensors = {name: torch.from_dlpack(it.read()) for name, it in buffers.items()}
+    tensors = {name: from_dlpack(it.read()) for name, it in buffers.items()}
     afterwards.callback(check)
     return tensors
 

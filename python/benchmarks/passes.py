@@ -67,7 +67,7 @@ class Passes:
         self.forward(model)
         rest(handle)
         stats = handle.stats()
-        note(f"of {self.size} bytes of weights, ours keeps {stats.used['host']} on the host")
+        note(f"ours keeps {stats.plain['host']} bytes on the host, in {stats.used['host']}")
         for fallback in stats.fallbacks:
             note(f"the store fell back: {fallback}")
 
