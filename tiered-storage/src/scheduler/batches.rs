@@ -1,25 +1,12 @@
-//! Starting moves, gathering them into batches for the mover, and committing them.
+//! Gathering moves into batches for the mover.
 
-use std::{collections::BTreeMap, mem, num::NonZeroU64, sync::Arc};
+use std::{collections::BTreeMap, num::NonZeroU64, sync::Arc};
 
 use device_backend::{Event as StreamEvent, Reservation};
 
-use super::{
-    Command, Effect, Mover, RequestId, Scheduler, Via,
-    area::AreaId,
-    entry::NextRoom,
-    victims::{Purpose, Search},
-};
+use super::{Command, Mover, RequestId, Via, area::AreaId};
 use crate::{
-    BufferId, Error, Move, Result, Tier,
-    copy::{BufferCopy, Space},
-    file::{FileCopy, Urgency},
-    space::{
-        footprint,
-        slabs::{Shape, SlabId},
-    },
-    state::{Event, Goal},
-    tier::Tiers,
+    BufferId, Move, Tier, copy::BufferCopy, file::Urgency, space::slabs::Shape, state::Goal,
     transfer::once::OnceResult,
 };
 
@@ -54,12 +41,12 @@ pub(crate) struct Batch {
     pub(crate) pages: Vec<Arc<Reservation>>,
     /// The mover opens and closes it, since a subscriber must not run under the lock.
     pub(crate) span: Option<tracing::Span>,
-    arrival_id: Option<ArrivalId>,
+    pub(super) arrival_id: Option<ArrivalId>,
     /// Whether some of its host memory is still being pinned, and so has no address yet.
-    is_unpinned: bool,
-    cause: Cause,
+    pub(super) is_unpinned: bool,
+    pub(super) cause: Cause,
     word: &'static str,
-    is_for_host_lease: bool,
+    pub(super) is_for_host_lease: bool,
 }
 
 impl Batch {
@@ -97,7 +84,7 @@ impl BufferMove {
     }
 
     /// The bytes that cross its route.
-    fn stored_len(&self) -> usize {
+    pub(super) fn stored_len(&self) -> usize {
         self.from.as_ref().map_or(usize::MAX, |it| it.stored_len).min(self.to.stored_len)
     }
 }
@@ -112,14 +99,14 @@ pub(super) enum Cause {
 
 /// On whose behalf a move runs.
 pub(super) struct Owner {
-    cause: Cause,
+    pub(super) cause: Cause,
     word: &'static str,
-    urgent: bool,
+    pub(super) urgent: bool,
     /// Of the room that it takes on the host.
-    shape: Shape,
+    pub(super) shape: Shape,
     /// Whether a load from disk may leave a copy on the host.
-    caches: bool,
-    via: Option<Via>,
+    pub(super) caches: bool,
+    pub(super) via: Option<Via>,
 }
 
 impl Owner {
@@ -168,9 +155,9 @@ pub(super) struct Batches {
     /// Those that are still being gathered.
     open: Vec<Batch>,
     /// Those that wait for their host memory.
-    unpinned: Vec<Batch>,
+    pub(super) unpinned: Vec<Batch>,
     /// Of the uploads in flight, and how many there have been.
-    arrivals: BTreeMap<ArrivalId, Arrival>,
+    pub(super) arrivals: BTreeMap<ArrivalId, Arrival>,
     uploads: u64,
 }
 
@@ -187,7 +174,13 @@ impl Batches {
 
     /// The open batch that takes a move of `len`.
     #[inline(always)]
-    fn for_move(&mut self, it: Move, len: usize, owner: &Owner, mover: &dyn Mover) -> &mut Batch {
+    pub(super) fn for_move(
+        &mut self,
+        it: Move,
+        len: usize,
+        owner: &Owner,
+        mover: &dyn Mover,
+    ) -> &mut Batch {
         let takes = |batch: &Batch| {
             (batch.from, batch.to, batch.cause) == (it.from(), it.to(), owner.cause)
                 && batch.urgency.is_demand() == owner.urgent
@@ -237,204 +230,5 @@ impl Batches {
             is_for_host_lease: owner.is_for_host_lease(it),
         });
         self.open.len() - 1
-    }
-}
-
-impl Scheduler {
-    /// Starts a move that the state machine asked for, if there is room for it.
-    #[inline(always)]
-    pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
-        let is_coded = self.codes(&self.entries[id], it, owner);
-        if !self.take_room(id, it.to(), owner.shape, is_coded) {
-            return false;
-        }
-        self.has_decoded |= owner.is_for_host_lease(it) && self.entries[id].coded.has(Tier::Host);
-        let caches = it.passes_host() && owner.caches && self.take_cache_room(id);
-        if caches {
-            it = it.through_host();
-        }
-        if owner.via.is_none() && !self.entries[id].is_doubted {
-            it = it.promised();
-        }
-        self.step(id, Event::Start(it));
-        for tier in [Tier::Device, Tier::Host] {
-            if let Some(area) = self.entries[id].area(tier).filter(|_| it.tiers().has(tier)) {
-                self.areas[area].moves += 1;
-            }
-        }
-
-        let (len, to) = (self.entries[id].len, self.target_in(id, it.to()));
-        let through = caches.then(|| self.target_in(id, Tier::Host));
-        let is_unpinned = to.is_none() || matches!(through, Some(None));
-        let unpinned = || BufferCopy::in_pieces(Space::Host, []);
-        let item = BufferMove {
-            id,
-            from: match it.from() {
-                Some(from) => self.copy_in(id, from),
-                None => None,
-            },
-            to: to.unwrap_or_else(unpinned),
-            through: through.map(|copy| Box::new(copy.unwrap_or_else(unpinned))),
-        };
-        let entry = &mut self.entries[id];
-        let batch = self.batches.for_move(it, len, owner, &*self.mover);
-        if it.tiers().has(Tier::File) && !owner.urgent {
-            entry.urgency = Some(batch.urgency.clone());
-        }
-        if let Some(slot) = entry.slot.as_ref().filter(|_| it.to() == Tier::Device) {
-            let page = self.spaces.stable.addresses(slot.page);
-            if !batch.pages.last().is_some_and(|last| Arc::ptr_eq(last, page)) {
-                batch.pages.push(page.clone());
-            }
-        }
-        entry.arrival = batch.arrival_id;
-        batch.is_unpinned |= is_unpinned;
-        batch.bytes += len;
-        batch.items.push(item);
-        true
-    }
-
-    /// The copy that a move in flight makes in `tier`. `None` while its memory is being pinned.
-    #[inline(always)]
-    pub(super) fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
-        let entry = &self.entries[id];
-        if tier == Tier::Host
-            && let Some(NextRoom { room, is_coded }) = entry.next_room.as_deref()
-        {
-            let copy = self.copy_of(room, AreaId::Host, entry.stored_len(*is_coded))?;
-            return Some(copy.coded_by(entry.code(*is_coded)));
-        }
-        self.copy_in(id, tier)
-    }
-
-    /// Room on the host for a copy of what comes from disk, if it costs nothing that is better.
-    fn take_cache_room(&mut self, id: BufferId) -> bool {
-        let (entry, area, shape) = (&self.entries[id], AreaId::Host, Shape::Any);
-        let (len, is_coded) =
-            (footprint(entry.len_in(Tier::File) as u64), entry.coded.has(Tier::File));
-        if self.is_direct() || !self.areas[area].line.is_empty() || len > self.spaces.budget(area) {
-            return false;
-        }
-        let search =
-            Search { area, purpose: Purpose::Cache, shape, clean_only: true, preempts: None };
-        // In a cycle, keeping what came first hits as often as any other choice, and costs least.
-        let may_evict = !entry.is_planned;
-        let found = self.take_room(id, Tier::Host, shape, is_coded)
-            || (may_evict
-                && self.evict_for(&[len], search)
-                && self.take_room(id, Tier::Host, shape, is_coded));
-        self.prefetcher.host_is_short |= !found;
-        found
-    }
-
-    /// Launches the batches whose host memory is all there now.
-    pub(super) fn launch_pinned(&mut self) {
-        for mut batch in mem::take(&mut self.batches.unpinned) {
-            let fill_in = |item: &mut BufferMove| {
-                let copy = item.through.as_deref_mut().unwrap_or(&mut item.to);
-                if copy.tier() == Tier::Host && copy.extents.is_empty() {
-                    *copy = self.target_in(item.id, Tier::Host)?;
-                }
-                Some(())
-            };
-            match batch.items.iter_mut().try_for_each(fill_in) {
-                Some(()) => self.effects.push(Effect::Launch(batch)),
-                None => self.batches.unpinned.push(batch),
-            }
-        }
-    }
-
-    /// Ends the batches that wait for a slab which can't be had. Their owners try again.
-    pub(super) fn abandon_batches_in(&mut self, slab: SlabId, error: &Error) {
-        let unpinned = mem::take(&mut self.batches.unpinned);
-        let needs_it =
-            |batch: &Batch| batch.items.iter().any(|it| self.is_moving_into(it.id, slab));
-        let (abandoned, others): (Vec<_>, _) = unpinned.into_iter().partition(needs_it);
-        self.batches.unpinned = others;
-        for mut batch in abandoned {
-            let ids = self.commit(&mut batch, None);
-            if let Cause::Prefetch(hint) = batch.cause {
-                // A hint needs no host copy, so it goes on without. Plans pause.
-                hint.into_iter().for_each(|hint| self.hint_again(&ids, batch.to, hint));
-                let error = hint.is_none().then(|| error.clone());
-                self.prefetch_ended(hint, ids.len(), batch.bytes, error);
-            }
-        }
-    }
-
-    /// An upload's copies couldn't all be queued, so no further lease may count on it.
-    pub(crate) fn withdraw_promise(&mut self, batch: &Batch) {
-        for item in &batch.items {
-            self.step(item.id, Event::Withdrawn);
-            self.entries[item.id].arrival = None;
-        }
-    }
-
-    /// Nothing touches the batch's memory any more. A batch to a file brings a copy for each item.
-    pub(crate) fn batch_ended(&mut self, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
-        let error = outcome.as_ref().err().cloned();
-        let ids = self.commit(&mut batch, outcome.ok());
-        match (batch.cause, error) {
-            (Cause::Prefetch(hint), error) => {
-                self.prefetch_ended(hint, ids.len(), batch.bytes, error)
-            }
-            // A wake that is being undone has its error, and must wait for its other loads.
-            (Cause::Request(id), _)
-                if batch.to == Tier::Device
-                    && self.requests.get(&id).is_some_and(|it| it.is_undoing()) => {}
-            (Cause::Request(id), Some(error)) => self.finish(id, Err(error)),
-            (Cause::Eviction, Some(error)) => {
-                ids.into_iter().for_each(|id| self.fail_eviction(id, error.clone()));
-            }
-            (_, None) => {}
-        }
-    }
-
-    /// Ends each move, as a success if there is a list of file copies. Returns the buffers.
-    fn commit(&mut self, batch: &mut Batch, copies: Option<Vec<FileCopy>>) -> Vec<BufferId> {
-        batch.arrival_id.and_then(|id| self.batches.arrivals.remove(&id));
-        let (has_moved, mut copies) = (copies.is_some(), copies.into_iter().flatten());
-        if let Some(from) = batch.source().filter(|_| has_moved) {
-            for copy in batch.items.iter().filter_map(|it| it.through.as_ref()) {
-                self.count_moved(from, Tier::Host, copy.plain_len(), copy.stored_len);
-            }
-            let stored = batch.items.iter().map(BufferMove::stored_len).sum();
-            self.count_moved(from, batch.to, batch.bytes, stored);
-        }
-        // Their file copies go too, so that an extent is free by the time its move is reported.
-        let ids: Vec<_> = batch.items.drain(..).map(|item| item.id).collect();
-        let is_within_host = (batch.from, batch.to) == (Some(Tier::Host), Tier::Host);
-        for (index, &id) in ids.iter().enumerate() {
-            self.entries.prefetch(&ids, index);
-            let entry = &mut self.entries[id];
-            (entry.arrival, entry.urgency) = (None, None);
-            if let Some(copy) = copies.next() {
-                entry.file = Some(copy);
-            }
-            let tiers = entry.state.moving().map_or(Tiers::NONE, |it| it.tiers());
-            for tier in [Tier::Device, Tier::Host] {
-                if let Some(area) = entry.area(tier).filter(|_| tiers.has(tier)) {
-                    self.areas[area].moves -= 1;
-                    self.areas[area].changed = true;
-                }
-            }
-            if is_within_host {
-                self.end_relocation(id, has_moved);
-            }
-            self.step(id, if has_moved { Event::Finished } else { Event::Failed });
-            if (batch.from, batch.to) == (Some(Tier::Host), Tier::Device) {
-                let entry = &mut self.entries[id];
-                entry.is_doubted = !has_moved && entry.coded.has(Tier::Host);
-                entry.host_uses = entry.host_uses.saturating_sub(1);
-                self.recode_after_read(id);
-            } else if !has_moved && batch.from != Some(Tier::File) {
-                self.forget_finding(id);
-            } else if matches!(batch.from, None | Some(Tier::File)) && !batch.is_for_host_lease {
-                self.recode_soon(id, true);
-            }
-        }
-        self.changed.extend(ids.iter().rev());
-        self.effects.extend(batch.via.take().map(|via| Effect::Drop(Box::new(via))));
-        ids
     }
 }

@@ -14,11 +14,13 @@ mod area;
 mod batches;
 mod buffers;
 mod coding;
+mod command;
 mod cpu_hints;
 mod entry;
 mod eviction;
 mod leases;
 mod memory;
+mod moves;
 mod parking;
 mod plans;
 mod prefetch;
@@ -42,9 +44,9 @@ pub(crate) use self::{
     batches::{Batch, BufferMove},
     buffers::Origin,
     coding::Survey,
+    command::{Command, Reply, Via},
     leases::Grant,
     plans::{PlanId, Use},
-    request::{Command, Reply, Via},
 };
 use self::{
     area::{Area, AreaId},

@@ -3,9 +3,12 @@
 //! It knows nothing of addresses, budgets, threads or other buffers. The scheduler feeds it events
 //! and carries out what it answers.
 
+mod moves;
 #[cfg(test)]
 mod tests;
 
+pub use self::moves::Move;
+use self::moves::Way;
 use crate::tier::{Tier, Tiers};
 
 /// Where a buffer's bytes are, and what is being done with them, at one moment.
@@ -28,27 +31,6 @@ pub struct State {
     writer: Option<Tier>,
     /// Device leases that were dropped but that their streams haven't passed, by [`Access`].
     draining: [u32; 2],
-}
-
-/// A copy between tiers that is in flight.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-// Aligned, so that copies of it are single loads and stores.
-#[repr(align(4))]
-pub struct Move {
-    from: Option<Tier>,
-    to: Tier,
-    /// Whether it is a move proper, which gives up what it leaves, or makes one more clean copy.
-    leaves: bool,
-    way: Way,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Way {
-    Usual,
-    /// A load from file to device that fills a host copy on its way.
-    ThroughHost,
-    /// All that is left of it is work on a stream, which a lease's stream can wait for.
-    Promised,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -390,57 +372,4 @@ impl State {
 
 fn count_down(count: &mut u32) -> Option<()> {
     count.checked_sub(1).map(|less| *count = less)
-}
-
-impl Move {
-    /// The tier that it reads, or `None` if it gives a buffer with no data its first bytes.
-    pub fn from(&self) -> Option<Tier> {
-        self.from
-    }
-
-    /// The tier that it fills.
-    pub fn to(&self) -> Tier {
-        self.to
-    }
-
-    /// Whether it could fill a host copy on its way.
-    pub(crate) fn passes_host(&self) -> bool {
-        (self.from, self.to, self.leaves) == (Some(Tier::File), Tier::Device, false)
-    }
-
-    pub(crate) fn through_host(self) -> Self {
-        Self { way: Way::ThroughHost, ..self }
-    }
-
-    /// An upload that leases may count on from its start.
-    pub(crate) fn promised(self) -> Self {
-        if self.is_upload() { Self { way: Way::Promised, ..self } } else { self }
-    }
-
-    pub(crate) fn is_promised(&self) -> bool {
-        self.way == Way::Promised
-    }
-
-    /// Whether it takes the host's copy to other host memory.
-    pub(crate) fn is_within_host(&self) -> bool {
-        (self.from, self.to) == (Some(Tier::Host), Tier::Host)
-    }
-
-    /// Whether it can run while the host's copy is being surveyed or recoded.
-    fn is_beside_coding(&self) -> bool {
-        self.is_upload() && !self.leaves
-    }
-
-    fn is_upload(&self) -> bool {
-        (self.from, self.to) == (Some(Tier::Host), Tier::Device)
-    }
-
-    pub(crate) fn targets(&self) -> Tiers {
-        Tiers::only(self.to) | Tiers::only(Tier::Host).when(self.way == Way::ThroughHost)
-    }
-
-    /// Every tier that it touches.
-    pub(crate) fn tiers(&self) -> Tiers {
-        self.targets() | self.from.map_or(Tiers::NONE, Tiers::only)
-    }
 }

@@ -5,6 +5,7 @@ pub(crate) mod decoded;
 pub(crate) mod exchange;
 pub(crate) mod on_cpu;
 pub(crate) mod on_device;
+pub(crate) mod on_disk;
 pub(crate) mod once;
 pub(crate) mod route;
 pub(crate) mod run;

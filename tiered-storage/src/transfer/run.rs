@@ -4,23 +4,17 @@
 //! `batch_ended`, which is only ever called once nothing can touch that memory. Every `unsafe` block
 //! below rests on this.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
 use device_backend::{Device, Reservation, SpanCopy, Stream, process::contain};
 
 use crate::{
     Error, FallbackKind, Result, Tier,
-    copy::{BufferCopy, Space},
-    file::{FileCopy, Memory},
+    copy::BufferCopy,
+    file::FileCopy,
     runtime::Runtime,
     scheduler::{Batch, BufferMove, Via},
-    transfer::{
-        on_cpu,
-        on_device::{Encoder, Work},
-        route::Route,
-        spread::Joint,
-        trace,
-    },
+    transfer::{on_cpu, on_device::Work, route::Route, spread::Joint, trace},
 };
 
 /// How many copies are listed before the first of them are queued.
@@ -74,7 +68,12 @@ impl Runtime {
         }
     }
 
-    fn go_on(self: &Arc<Self>, batch: Batch, so_far: Result<()>, next: fn(&Arc<Self>, Batch)) {
+    pub(super) fn go_on(
+        self: &Arc<Self>,
+        batch: Batch,
+        so_far: Result<()>,
+        next: fn(&Arc<Self>, Batch),
+    ) {
         match so_far {
             Ok(()) => next(self, batch),
             Err(error) => self.end(batch, Err(error)),
@@ -114,7 +113,7 @@ impl Runtime {
         }
     }
 
-    fn end(self: &Arc<Self>, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
+    pub(super) fn end(self: &Arc<Self>, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
         (batch.span, batch.pages) = Default::default();
         // Those who were promised the upload hear of its failure once the buffers are at rest.
         let broken = batch.arrival.take().zip(outcome.as_ref().err().cloned());
@@ -203,7 +202,7 @@ impl Runtime {
         }
     }
 
-    fn end_with_joint(self: &Arc<Self>, batch: Batch) -> Arc<Joint> {
+    pub(super) fn end_with_joint(self: &Arc<Self>, batch: Batch) -> Arc<Joint> {
         let (this, is_urgent) = (self.clone(), batch.urgency.is_demand());
         Joint::new(is_urgent, move |outcome| this.end(batch, outcome.map(|()| Vec::new())))
     }
@@ -243,7 +242,7 @@ impl Runtime {
     }
 
     /// Ends a batch once `stream` has passed all that was queued for it.
-    fn end_behind(
+    pub(super) fn end_behind(
         self: &Arc<Self>,
         stream: &Stream,
         batch: Batch,
@@ -265,85 +264,5 @@ impl Runtime {
         if let Some((arrival, event)) = kept {
             arrival.open(Ok(event));
         }
-    }
-
-    fn run_on_disk(self: &Arc<Self>, mut batch: Batch) {
-        let (this, urgency) = (self.clone(), batch.urgency.clone());
-        if batch.to == Tier::File {
-            let source = |item: &BufferMove| match (item.from.as_ref()?, &item.to.code) {
-                (plain, Some(recipe)) if item.converts() => {
-                    let (plain, recipe) = (plain.clone(), recipe.clone());
-                    let coder = self.coders().coder.clone();
-                    Some(Memory::Produced(Arc::new(Encoder { plain, recipe, coder })))
-                }
-                (from, _) => Some(memory_of(from)),
-            };
-            let items = batch.items.iter().filter_map(source).collect();
-            // SAFETY: the batch owns the memory, and the callback owns the batch.
-            unsafe {
-                self.disk.spill(items, urgency, Box::new(move |outcome| this.end(batch, outcome)))
-            }
-        } else {
-            let load = |item: &mut BufferMove| {
-                let end = item.coded_source().map(|from| item.to.end_for(from));
-                let to = end.as_ref().unwrap_or(&item.to);
-                // The file tier lets go of the extent before it reports.
-                match (mem::replace(&mut item.from.as_mut()?.space, Space::Spill), &item.through) {
-                    (Space::File(copy), None) => Some((copy, memory_of(to))),
-                    (Space::File(copy), Some(host)) => Some((copy, both(host, to))),
-                    _ => None,
-                }
-            };
-            let items = batch.items.iter_mut().filter_map(load).collect();
-            let done = move |outcome| this.go_on(batch, outcome, Self::expand_loaded);
-            // SAFETY: as above.
-            unsafe { self.disk.load(items, urgency, Box::new(done)) }
-        }
-    }
-
-    /// The stored bytes of each item have been read and verified.
-    fn expand_loaded(self: &Arc<Self>, batch: Batch) {
-        if !batch.items.iter().any(BufferMove::converts) {
-            self.end(batch, Ok(Vec::new()));
-        } else if batch.to == Tier::Device {
-            let coders = self.coders();
-            // SAFETY: the batch owns the memory, and is kept until the stream has passed.
-            let work = unsafe { coders.expand(&coders.at_once, &batch.items) };
-            self.end_behind(&coders.at_once, batch, Ok(()), work);
-        } else {
-            let coded = |it: &BufferMove| Some((it.coded_source()?.code.clone()?, it.to.clone()));
-            let items: Vec<_> = batch.items.iter().filter_map(coded).collect();
-            let joint = self.end_with_joint(batch);
-            for (recipe, memory) in items {
-                // SAFETY: the joint owns the batch, and a plain copy from a coded one is for a
-                // lease, and so in one piece.
-                unsafe { on_cpu::expand(&self.disk.cores, &joint, &recipe, &memory) };
-            }
-        }
-    }
-}
-
-/// A copy in memory, as the file tier takes it.
-pub(crate) fn memory_of(copy: &BufferCopy) -> Memory {
-    match (copy.tier(), &copy.extents[..]) {
-        (Tier::Device, &[it]) => Memory::Device { ptr: it.device_ptr(), len: it.len },
-        (Tier::Device, extents) => {
-            Memory::Spans(extents.iter().map(|it| (it.device_ptr(), it.len)).collect())
-        }
-        (_, &[it]) => Memory::Host { ptr: it.host_ptr(), len: it.len },
-        (_, extents) => Memory::Pieces {
-            host: extents.iter().map(|it| (it.host_ptr(), it.len)).collect(),
-            device: None,
-        },
-    }
-}
-
-/// For a load to the device that fills a host copy on its way.
-fn both(host: &BufferCopy, device: &BufferCopy) -> Memory {
-    let device = device.extents[0].device_ptr();
-    match memory_of(host) {
-        Memory::Host { ptr, len } => Memory::Both { host: ptr, device, len },
-        Memory::Pieces { host, .. } => Memory::Pieces { host, device: Some(device) },
-        _ => unreachable!("the copy is on the host"),
     }
 }

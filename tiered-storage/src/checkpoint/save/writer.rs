@@ -11,7 +11,7 @@ use crate::{
     Pending, Result, Tier,
     copy::{BufferCopy, Space, address_of},
     file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
-    transfer::{borrow::Borrowed, run::memory_of, spread::Joint, trace},
+    transfer::{borrow::Borrowed, on_disk::memory_of, spread::Joint, trace},
 };
 
 /// How much of the file is written at a time.
