@@ -1,6 +1,13 @@
 //! A file of the caller's that is written from its start to its end.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path, sync::Arc};
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    path::Path,
+    sync::Arc,
+};
 
 use super::{data_file::DataFile, spill::write_error, sums::Tally, syscalls};
 use crate::{Result, fallback::Fallbacks};
@@ -23,7 +30,7 @@ impl TargetFile {
         direct: bool,
         fallbacks: &Arc<Fallbacks>,
     ) -> Result<Self> {
-        let data = Arc::new(DataFile::new(file, path, direct, fallbacks));
+        let data = Arc::new(DataFile::new(mappable(file), path, direct, fallbacks));
         let (file, padded) = (data.file(), len.next_multiple_of(data.alignment().block as u64));
         let reserved = if padded > syscalls::room(file, 0) {
             Err(io::ErrorKind::StorageFull.into())
@@ -54,4 +61,13 @@ impl TargetFile {
             .and_then(|()| file.sync_all());
         synced.map_err(|error| write_error(&self.data, self.len, error))
     }
+}
+
+/// Many cores write a file in RAM through a mapping, for which it must be open for reading too.
+fn mappable(file: File) -> File {
+    if !syscalls::file_system(&file).is_ok_and(|system| system.in_ram) {
+        return file;
+    }
+    let link = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options().read(true).write(true).open(link).unwrap_or(file)
 }

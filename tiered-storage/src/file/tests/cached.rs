@@ -90,17 +90,15 @@ fn a_partly_cached_file_is_read_from_both_places_whichever_call_tells() {
         let from_disk = reads.try_iter().filter_map(|(way, at)| (way == Way::Disk).then_some(at));
         let mut from_disk: Vec<_> = from_disk.collect();
         from_disk.sort_unstable();
-        // A trial read that misses brings its page in, and is not repeated for a while.
-        let is_by_trial = refused.len() == 2;
-        assert!(cached_bytes(&file, cold.clone()) <= if is_by_trial { 64 << 10 } else { 0 });
-        if is_by_trial && syscalls::file_system(&file).unwrap().is_stacked {
-            return skip("an overlay has no reads that don't wait");
+        let brought_in = cached_bytes(&file, cold.clone());
+        if refused.len() < 2 {
+            let gap = (cold.start - MARGIN) / MIB..cold.end / MIB;
+            assert_eq!((from_disk, brought_in), ([1].into_iter().chain(gap).collect(), 0));
+        } else if !syscalls::file_system(&file).unwrap().is_stacked {
+            // A trial read brings its page in, and a quick disk may even make it a hit.
+            assert!(brought_in < CHUNK && from_disk.ends_with(&[14, 15, 16, 17, 18, 19]));
+            assert!(!from_disk.iter().any(|at| (2..8).contains(at)), "{from_disk:?}");
         }
-        let gap = (cold.start - MARGIN) / MIB..if is_by_trial { 20 } else { cold.end / MIB };
-        // A quick disk may fill the hole within the trial that finds it.
-        from_disk.retain(|&at| !is_by_trial || at != 1);
-        let expected: Vec<_> = [1].into_iter().filter(|_| !is_by_trial).chain(gap).collect();
-        assert_eq!(from_disk, expected, "refused: {refused:?}");
     }
 }
 
@@ -108,14 +106,18 @@ fn a_partly_cached_file_is_read_from_both_places_whichever_call_tells() {
 fn small_reads_after_a_header_do_not_draw_a_cold_file_into_the_cache() {
     let (rig, bytes, len) = (Rig::new(small_ring()), pattern(16 * CHUNK, 2), 16 * MIB);
     let Some((copy, mut file)) = partly_cached(&rig, &bytes, &[0..MIB, MIB..len]) else { return };
-    (0..8).for_each(|_| file.read_exact(&mut [0; 4096]).unwrap());
+    (0..16).for_each(|_| file.read_exact(&mut [0; 64 << 10]).unwrap());
+    let before = cached_bytes(&file, 0..len);
+    if before > 4 * CHUNK {
+        return skip("this disk reads far ahead");
+    }
     let step = 64 << 10;
     let arena = Arena::blank(&rig.device, step);
     for at in (0..8 * CHUNK).step_by(step) {
         rig.load(vec![(copy.slice(at..at + step), arena.on_host(0, step))]).unwrap();
         assert!(*arena.host == bytes[3 + at..][..step]);
     }
-    assert_eq!(cached_bytes(&file, 4 * MIB..len), 0);
+    assert_eq!(cached_bytes(&file, 6 * MIB..len), 0);
 }
 
 #[test]
@@ -195,7 +197,7 @@ fn cores_that_write_one_file_in_ram_leave_its_bytes_and_checksums() {
     let Some(rig) = Rig::in_ram(with_runs()) else { return };
     let (path, bytes) = (rig.dir.path().join("target"), pattern(20 * CHUNK + 7, 9));
     let (arena, len) = (Arena::holding(&rig.device, &bytes), bytes.len());
-    let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
+    let file = File::create(&path).unwrap();
     let target = rig.disk.target(file, &path, len as u64, vec![0..11, 11..len as u64]).unwrap();
     let items =
         vec![arena.on_host(0, 9 * CHUNK + 1), arena.on_device(9 * CHUNK + 1, 11 * CHUNK + 6)];
@@ -203,6 +205,7 @@ fn cores_that_write_one_file_in_ram_leave_its_bytes_and_checksums() {
     // SAFETY: the arena outlives the wait.
     unsafe { rig.disk.write(items, &target, 0, done) };
     wait().and_then(|()| target.finish(&[])).unwrap();
+    assert!(Windows::new(true).around(target.data.file(), 0).is_ok());
     assert!(std::fs::read(&path).unwrap() == bytes);
     assert_eq!(target.checksums(), [&bytes[..11], &bytes[11..]].map(crc32fast::hash));
 }

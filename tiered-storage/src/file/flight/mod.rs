@@ -4,9 +4,10 @@
 //! finished; a job finishes only once its every [`Flight`] is back; and a plan keeps each piece
 //! inside both its item and its chunk, and gives no two pieces the same bytes of an item.
 
-use std::{ops::Range, ptr, slice, sync::Arc};
+mod packing;
 
-use crc32fast::Hasher;
+use std::{ops::Range, sync::Arc};
+
 use device_backend::{Address, SpanCopy, Stream, codec::Queued};
 use smallvec::SmallVec;
 
@@ -16,7 +17,7 @@ use super::{
     file_copy::FileCopy,
     job::JobId,
     memory::IndexedMemory,
-    pace::{RUN, STEP, Stage, TINY_FLIGHT, TINY_JOB},
+    pace::{RUN, Stage, TINY_FLIGHT, TINY_JOB},
     plan::{Chunk, Piece, distance},
     ring::Slots,
     sums::Tally,
@@ -143,61 +144,6 @@ impl Flight {
         }
     }
 
-    /// Does the CPU's work between the flight's two hops, and sets its outcome.
-    pub(super) fn process(&mut self) {
-        let outcome = device_backend::process::contain(|| match self.direction() {
-            Direction::Read => {
-                let mut unpacker = self.unpacker();
-                let mut ends = (STEP..self.len + STEP).step_by(STEP);
-                // SAFETY: the read has ended, and covered every piece.
-                ends.try_for_each(|end| unsafe { unpacker.advance(end) })
-            }
-            Direction::Write => self.pack().map(|sums| self.sums = sums),
-        });
-        self.outcome = Some(outcome.unwrap_or(Err(device_backend::Error::Panicked.into())));
-    }
-
-    pub(super) fn unpacker(&self) -> Unpacker<'_, impl Iterator<Item = Piece>> {
-        let mut pieces = self.pieces();
-        Unpacker { flight: self, piece: pieces.next(), pieces, done: 0, sum: Hasher::new() }
-    }
-
-    /// Readies the flight for its write, once its downloads have ended: adds the items that are in
-    /// host memory, takes checksums, and clears the padding, which holds an earlier flight's bytes.
-    fn pack(&self) -> Result<SmallVec<[u32; RUN]>> {
-        let (mut sums, mut pieces) = (SmallVec::new(), self.pieces().peekable());
-        while let Some(Piece { item, in_item, in_chunk, len }) = pieces.next() {
-            let (item, start) = (&self.work.items[item], self.ptr.wrapping_add(in_chunk));
-            if let Some(producer) = item.producer().filter(|it| !it.is_on_device()) {
-                // SAFETY: see the module's comment; such a piece always lies in a slot.
-                unsafe {
-                    producer.write(in_item..in_item + len, slice::from_raw_parts_mut(start, len))
-                }?;
-            }
-            let mut sum = Hasher::new();
-            for (at, len) in (0..len).step_by(STEP).map(|at| (at, STEP.min(len - at))) {
-                let mut to = start.wrapping_add(at);
-                for (host, len) in item.on_host(in_item + at, len).filter(|_| self.slots.is_some())
-                {
-                    // SAFETY: see the module's comment; a slot overlaps no item.
-                    unsafe { ptr::copy_nonoverlapping(host, to, len) };
-                    to = to.wrapping_add(len);
-                }
-                // SAFETY: see the module's comment; nothing writes to these bytes any more.
-                let bytes = unsafe { slice::from_raw_parts(start.add(at), len) };
-                match &self.work.sums {
-                    Sums::Tally(tally) => tally.add(self.offset() + (in_chunk + at) as u64, bytes),
-                    _ => sum.update(bytes),
-                }
-            }
-            sums.push(sum.finalize());
-            let padding = pieces.peek().map_or(self.len, |next| next.in_chunk) - in_chunk - len;
-            // SAFETY: extents are disjoint, so no piece lies there, and a flight in place has none.
-            unsafe { start.add(len).write_bytes(0, padding) };
-        }
-        Ok(sums)
-    }
-
     /// Its pieces, with those that follow each other in an item as one.
     fn joined(&self) -> SmallVec<[Piece; 2]> {
         let mut joined = SmallVec::<[Piece; 2]>::new();
@@ -263,49 +209,5 @@ impl Flight {
     /// What came of the producers' work, once the stream has passed it.
     pub(super) fn check_queued(&mut self) -> Result<()> {
         Ok(self.queued.drain(..).try_for_each(Queued::outcome)?)
-    }
-}
-
-/// Verifies the bytes of a load as they arrive, and copies them to the items in host memory.
-pub(super) struct Unpacker<'a, I> {
-    flight: &'a Flight,
-    piece: Option<Piece>,
-    pieces: I,
-    /// How much of `piece` it has been through, and the checksum of that.
-    done: usize,
-    sum: Hasher,
-}
-
-impl<I: Iterator<Item = Piece>> Unpacker<'_, I> {
-    /// # Safety
-    ///
-    /// Every piece's bytes before byte `end` of the flight must have been read.
-    pub(super) unsafe fn advance(&mut self, end: usize) -> Result<()> {
-        let Flight { work, ptr, slots, .. } = self.flight;
-        let Sums::Verify(copies) = &work.sums else { return Ok(()) };
-        while let Some(piece) = self.piece {
-            let from = piece.in_chunk + self.done;
-            let len = end.saturating_sub(from).min(piece.len - self.done);
-            // SAFETY: see the module's comment, and the caller's promise.
-            let mut bytes = unsafe { slice::from_raw_parts(ptr.add(from), len) };
-            let copy = &copies[piece.item];
-            if copy.checksum(piece.in_item).is_some() {
-                self.sum.update(bytes);
-            }
-            let hosts = work.items[piece.item].on_host(piece.in_item + self.done, len);
-            for (host, len) in hosts.filter(|_| slots.is_some()) {
-                // SAFETY: see the module's comment; a slot overlaps no item.
-                unsafe { host.copy_from_nonoverlapping(bytes[..len].as_ptr(), len) };
-                bytes = &bytes[len..];
-            }
-            self.done += len;
-            if self.done < piece.len {
-                break;
-            }
-            copy.verify(piece.in_item, self.sum.clone().finalize())?;
-            self.sum.reset();
-            (self.piece, self.done) = (self.pieces.next(), 0);
-        }
-        Ok(())
     }
 }
