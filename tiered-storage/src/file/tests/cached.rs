@@ -131,12 +131,12 @@ fn neighbouring_chunks_share_their_call_and_their_copy() {
     let counts = || [rig.calls.lock().unwrap().len() as u64, faults.calls(Call::Copy)];
     // The chunks that wait for a slow link are what makes the disk busy enough for runs.
     faults.delay_copies(std::time::Duration::from_millis(1));
-    eventually(|| {
+    let is_shared = (0..10).any(|_| {
         let before = counts();
         rig.load(vec![(copy.clone(), arena.on_device(0, copy.len()))]).unwrap();
         counts().iter().zip(before).all(|(now, before)| now - before < 40)
     });
-    assert!(arena.device_bytes() == bytes[5..]);
+    assert!(is_shared && arena.device_bytes() == bytes[5..]);
 }
 
 #[test]
