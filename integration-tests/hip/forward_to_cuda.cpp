@@ -1,6 +1,6 @@
-// A libamdhip64 with AMD's ABI that does its work on an NVIDIA card, so that real DMA, pinning, IPC
-// and virtual memory can pass through the ROCm backend. `cargo xtask test-gpu --backend rocm`
-// builds it.
+// A libamdhip64 with AMD's ABI that does its work on an NVIDIA card, so that real DMA, pinning, IPC,
+// virtual memory and kernels can pass through the ROCm backend.
+// `cargo xtask test-gpu --backend rocm` builds it.
 //
 // In this file HIP's type and flag names stand for CUDA's. Each is either asserted to have AMD's
 // value, or translated.
@@ -179,6 +179,26 @@ EXPORT hipError_t hipStreamAddCallback(hipStream_t stream, hipStreamCallback_t f
     cudaError_t code = cudaLaunchHostFunc(stream, run_callback, boxed);
     if (code != cudaSuccess) free(boxed);
     return hipCUDAErrorTohipError(code);
+}
+
+// The image is PTX, from `forward_compiler.cpp`.
+EXPORT hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
+    if (hipError_t code = bind_context()) return code;
+    return mappedModuleLoadData(module, image);
+}
+
+EXPORT hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
+    if (hipError_t code = bind_context()) return code;
+    return mappedModuleGetFunction(function, module, name);
+}
+
+EXPORT hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z,
+                                        unsigned threads_x, unsigned threads_y, unsigned threads_z,
+                                        unsigned shared, hipStream_t stream, void **arguments,
+                                        void **extra) {
+    if (hipError_t code = bind_context()) return code;
+    return mappedModuleLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared,
+                                    stream, arguments, extra);
 }
 
 // Calls that HIP 5's headers don't map.

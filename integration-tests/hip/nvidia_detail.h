@@ -69,6 +69,9 @@ struct OldDeviceProp : cudaDeviceProp {
 #define hipMemUnmap mappedMemUnmap
 #define hipMemcpyAsync mappedMemcpyAsync
 #define hipMemsetAsync mappedMemsetAsync
+#define hipModuleGetFunction mappedModuleGetFunction
+#define hipModuleLaunchKernel mappedModuleLaunchKernel
+#define hipModuleLoadData mappedModuleLoadData
 #define hipRuntimeGetVersion mappedRuntimeGetVersion
 #define hipSetDevice mappedSetDevice
 #define hipStreamAddCallback mappedStreamAddCallback
@@ -121,6 +124,9 @@ struct OldDeviceProp : cudaDeviceProp {
 #undef hipMemUnmap
 #undef hipMemcpyAsync
 #undef hipMemsetAsync
+#undef hipModuleGetFunction
+#undef hipModuleLaunchKernel
+#undef hipModuleLoadData
 #undef hipRuntimeGetVersion
 #undef hipSetDevice
 #undef hipStreamAddCallback

@@ -4,11 +4,12 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
+    time::SystemTime,
 };
 
 use crate::{
-    Result,
-    tool::{draft_of, pip, run, target_folder},
+    Result, ptx,
+    tool::{checkout, draft_of, pip, run, target_folder},
 };
 
 pub(crate) const LIBRARY: &str = "libamdhip64.so";
@@ -19,6 +20,17 @@ const SOURCES: &str = "../integration-tests/hip";
 /// The libraries start threads, so they must never be unloaded.
 const SHARED: [&str; 7] =
     ["-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete"];
+/// For the kernels in the stand-in, which need no C++ library.
+const FOR_THE_CPU: [&str; 8] = [
+    "-std=c++17",
+    "-O1",
+    "-c",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",
+];
 /// NVIDIA's own. The forwarder then needs a driver for CUDA 13.0 or later.
 const CUDA_WHEELS: [&str; 3] = [
     "nvidia-cuda-runtime==13.0.96",
@@ -49,7 +61,36 @@ pub(crate) fn build_stand_in() -> Result<PathBuf> {
     for entry in fs::read_dir(source("stand_in"))? {
         cc.args(Some(entry?.path()).filter(|path| path.extension().is_some_and(|it| it == "c")));
     }
-    link(&mut cc, &folder("stand-in")?.join(LIBRARY))
+    link(cc.args(kernels_for_the_cpu()?), &folder("stand-in")?.join(LIBRARY))
+}
+
+/// They take some seconds to compile, so each object is kept until a source changes.
+fn kernels_for_the_cpu() -> Result<Vec<PathBuf>> {
+    let backend = checkout().join("device-backend/src");
+    let emulator = backend.join("codec/gpu/tests");
+    let inputs = [&ptx::folder(), &emulator, &source("stand_in")];
+    let newest = inputs.into_iter().filter_map(|folder| last_change(folder)).max();
+    let compile = |file: PathBuf| {
+        let name = file.file_name().unwrap_or_default();
+        let object = folder("stand-in")?.join(name).with_extension("o");
+        if last_change(&object) > newest {
+            return Ok(object);
+        }
+        let mut cxx = Command::new("c++");
+        cxx.args(FOR_THE_CPU).arg("-I").arg(ptx::folder()).arg("-I").arg(&backend);
+        link(cxx.arg(&file), &object).map_err(|error| {
+            format!("can't build HIP's stand-in, which needs g++ 12 or later: {error}").into()
+        })
+    };
+    let [kernels, codec] = ["stand_in/kernels.cpp", "stand_in/codec.cpp"].map(source);
+    [kernels, codec, emulator.join("teams.cpp")].into_iter().map(compile).collect()
+}
+
+/// Of a file, or of anything in a folder.
+fn last_change(path: &Path) -> Option<SystemTime> {
+    let inside = fs::read_dir(path).into_iter().flatten().flatten();
+    let own = fs::metadata(path).and_then(|it| it.modified()).ok();
+    inside.filter_map(|entry| last_change(&entry.path())).chain(own).max()
 }
 
 /// Builds the library that hands HIP's calls to CUDA. It needs only the driver beside it.
@@ -74,10 +115,28 @@ fn compile_forwarder(headers: &Path) -> Result<PathBuf> {
     let mut cxx = Command::new("c++");
     cxx.args(["-std=c++17", "-fvisibility=hidden", "-Wno-deprecated-declarations"]).args(SHARED);
     cxx.arg("-I").arg(headers).arg("-isystem").arg(cuda.join("include"));
-    cxx.arg(source("forward_to_cuda.cpp")).arg(runtime).args(["-ldl", "-lrt"]);
+    cxx.arg(source("forward_to_cuda.cpp")).arg(source("forward_compiler.cpp"));
+    cxx.arg(kernel_files()?).arg(runtime).args(["-ldl", "-lrt"]);
     cxx.args(["-static-libstdc++", "-static-libgcc", "-Wl,--exclude-libs,ALL"]);
     cxx.arg("-Wl,--push-state,--no-as-needed").arg(driver).arg("-Wl,--pop-state");
     link(&mut cxx, &folder("forwarded")?.join(LIBRARY))
+}
+
+/// Writes the table in which the forwarder's compiler looks sources up, as assembly.
+fn kernel_files() -> Result<PathBuf> {
+    let mut lines = vec![
+        ".section .note.GNU-stack,\"\",@progbits".to_owned(),
+        ".section .rodata\n.globl KERNEL_FILES\n.hidden KERNEL_FILES\nKERNEL_FILES:".to_owned(),
+    ];
+    for source in ptx::sources()? {
+        lines.push(format!(".asciz \"{}\"", source.file_name().unwrap_or_default().display()));
+        let files = [source.clone(), source.with_extension("ptx")];
+        lines.extend(files.map(|file| format!(".incbin \"{}\"\n.byte 0", file.display())));
+    }
+    let table = folder("forwarded")?.join("kernel_files.s");
+    fs::write(draft_of(&table), lines.join("\n") + "\n.byte 0\n")?;
+    fs::rename(draft_of(&table), &table)?;
+    Ok(table)
 }
 
 fn installed_cuda() -> Option<(PathBuf, PathBuf)> {

@@ -1,5 +1,6 @@
 //! Runs the project's commands: `cargo xtask help` lists them.
 
+mod amdgcn;
 mod backend;
 mod bench;
 mod bundle;
@@ -47,6 +48,7 @@ fn run(command: Command) -> Result {
         Command::Doctor { rest } => launch::doctor(&rest),
         Command::Lint(options) => lint::run(&options),
         Command::Package(options) => package::run(&options),
+        Command::Amdgcn => amdgcn::run(),
         Command::Ptx(options) => ptx::run(&options),
     }
 }

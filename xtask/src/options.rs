@@ -60,6 +60,8 @@ pub(crate) enum Command {
     Package(package::Options),
     /// Compile the kernels to the PTX that is embedded; needs nvcc
     Ptx(ptx::Options),
+    /// Check that the kernels compile for AMD's cards; needs clang-22, or another in CLANG
+    Amdgcn,
 }
 
 /// `--bundle`, and how a bundle's copy of xtask knows where it is.

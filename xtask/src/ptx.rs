@@ -1,6 +1,10 @@
 //! `cargo xtask ptx`: compiles each kernel's source to the PTX that is embedded beside it.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use clap::Args;
 
@@ -18,6 +22,21 @@ pub(crate) struct Options {
     check: bool,
 }
 
+pub(crate) fn folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(KERNELS)
+}
+
+/// The files that are compiled, each on its own.
+pub(crate) fn sources() -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(folder())? {
+        sources
+            .extend(Some(entry?.path()).filter(|it| it.extension().is_some_and(|it| it == "cu")));
+    }
+    sources.sort();
+    Ok(sources)
+}
+
 pub(crate) fn run(&Options { check }: &Options) -> Result {
     let nvcc = || Command::new(env::var_os("NVCC").unwrap_or_else(|| "nvcc".into()));
     let version = nvcc().arg("--version").output().map(|output| output.stdout).unwrap_or_default();
@@ -28,11 +47,7 @@ pub(crate) fn run(&Options { check }: &Options) -> Result {
         )
         .into());
     }
-    for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(KERNELS))? {
-        let source = entry?.path();
-        if source.extension().is_none_or(|extension| extension != "cu") {
-            continue;
-        }
+    for source in sources()? {
         let target = source.with_extension("ptx");
         let output = nvcc()
             .args(["--ptx", "-arch=compute_60", "-o", "/dev/stdout"])

@@ -71,7 +71,7 @@ impl Device {
     ///
     /// [`Error::Unsupported`] if there are no such kernels, or if they get the pattern wrong.
     pub fn coder(&self) -> Result<Coder> {
-        let kernels = self.backend().kernels().ok_or_else(|| self.lacks(CODING))?;
+        let kernels = self.kernels_for(CODING)?;
         let gpu = match kernels.codec() {
             Err(_) if self.is_host() => None,
             loaded => Some(Gpu::if_trusted(self, loaded?)?),

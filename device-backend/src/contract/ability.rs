@@ -297,5 +297,6 @@ pub(crate) const DIRECT_IO: &str = "direct I/O";
 pub(crate) const COLLECTIVES: &str = "the collective library";
 pub(crate) const CODING: &str = "coding";
 pub(crate) const IPC: &str = "IPC";
+pub(crate) const KERNELS: &str = "running kernels";
 pub(crate) const FINGERPRINT: &str = "a fingerprint kernel";
 pub(crate) const REDUCE: &str = "a reduce kernel";

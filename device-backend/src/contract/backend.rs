@@ -3,7 +3,7 @@
 use std::{fmt, ptr::NonNull};
 
 use super::ability::{Collectives, DirectIo, Ipc, Kernels, VirtualMemory};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// An address in a device's memory. The CPU can't dereference it, except on the host backend.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -196,6 +196,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Kernels, if the device has them.
     fn kernels(&self) -> Option<&dyn Kernels> {
+        None
+    }
+
+    /// What kept the device from having [`kernels`](Self::kernels), if it should have had them.
+    fn why_no_kernels(&self) -> Option<Error> {
         None
     }
 

@@ -60,7 +60,7 @@ impl Stream {
     /// Queues a reduction, element by element, whose bits are those that [`Op`] describes. On an
     /// error nothing was queued.
     ///
-    /// A device's first may load its kernel, which takes the driver lock and may wait for every
+    /// A device's first may compile and load its kernel, which takes the driver lock and may wait for every
     /// kernel that is running.
     ///
     /// # Errors
@@ -77,8 +77,7 @@ impl Stream {
         if reduction.count == 0 {
             return Ok(());
         }
-        let device = self.device();
-        let kernels = device.backend().kernels().ok_or_else(|| device.lacks(REDUCE))?;
+        let kernels = self.device().kernels_for(REDUCE)?;
         // SAFETY: the stream is alive, and the caller vouches for the arrays.
         unsafe { kernels.reduce(self.raw(), reduction) }
     }

@@ -1,6 +1,6 @@
 //! Many copies in one call.
 
-use crate::{Address, Device, Result, Stream};
+use crate::{Address, Device, Error, Result, Stream, backend::Kernels, contract::ability::KERNELS};
 
 /// Spans of this length and more go to the copy engine, which leaves the device's cores alone but
 /// costs microseconds for each copy.
@@ -31,6 +31,19 @@ impl Device {
     /// copy for each, which is many times slower for spans of a few KiB.
     pub fn has_kernels(&self) -> bool {
         self.backend().kernels().is_some()
+    }
+
+    /// As [`has_kernels`](Self::has_kernels), with the cause if it has none.
+    pub fn check_kernels(&self) -> Result<()> {
+        self.kernels_for(KERNELS).map(drop)
+    }
+
+    pub(crate) fn kernels_for(&self, ability: &'static str) -> Result<&dyn Kernels> {
+        self.backend().kernels().ok_or_else(|| match self.backend().why_no_kernels() {
+            Some(Error::Unsupported { reason, .. }) => Error::Unsupported { ability, reason },
+            Some(other) => Error::Unsupported { ability, reason: other.to_string() },
+            None => self.lacks(ability),
+        })
     }
 }
 

@@ -10,6 +10,7 @@ mod faults;
 mod memory_limit;
 mod nccl;
 mod rocm;
+mod rocm_kernels;
 mod second_gpu;
 mod selection;
 

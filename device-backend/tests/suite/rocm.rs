@@ -58,6 +58,9 @@ fn the_suites_run_on_the_library_that_was_meant() -> Result<()> {
     assert_eq!(device.description().contains("NVIDIA"), kind == "forwarded");
     // Or the suites would skip them.
     assert!(device.page_size().is_some());
+    device.check_kernels().and(device.check_fingerprint_kernel())?;
+    device.coder()?;
+    crate::rocm_kernels::reduce_a_byte(&device)?;
     device.alloc_exported(1).map(drop)
 }
 
@@ -122,6 +125,15 @@ pub(crate) fn on_stand_in(
     quirks: &str,
     test: impl FnOnce(&Device, &StandIn) -> Result<()>,
 ) -> Result<()> {
+    on_stand_in_with(version, &[("HIP_STAND_IN_QUIRKS", quirks)], test)
+}
+
+/// The same, with any variables.
+pub(crate) fn on_stand_in_with(
+    version: u32,
+    settings: &[(&str, &str)],
+    test: impl FnOnce(&Device, &StandIn) -> Result<()>,
+) -> Result<()> {
     let Some(path) = env::var_os("MEMLANE_TEST_HIP_STAND_IN") else {
         skip("MEMLANE_TEST_HIP_STAND_IN doesn't name the stand-in for HIP");
         return Ok(());
@@ -132,7 +144,7 @@ pub(crate) fn on_stand_in(
             .env("MEMLANE_RCCL_LIBRARY", &path)
             .env("MEMLANE_BACKEND", "rocm")
             .env_remove("MEMLANE_TEST_GPU")
-            .env("HIP_STAND_IN_QUIRKS", quirks);
+            .envs(settings.iter().copied());
         command.env("HIP_STAND_IN_VERSION", (version * 100_000).to_string());
     });
     if !is_inside {

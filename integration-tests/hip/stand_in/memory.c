@@ -133,21 +133,12 @@ hipError_t hipHostGetDevicePointer(void **result, void *host, unsigned flags) {
     ANSWER_LOCKED(get_device_pointer(result, host, flags));
 }
 
-// What a copy or a fill has found out about its ranges.
-typedef struct {
-    int device; // That of its stream.
-    hipError_t code;
-    bool is_pageable, is_of_peer;
-} Reach;
-
-// Work is queued only on a stream of the current device.
-static Reach begin_reach(hipStream_t stream) {
+Reach begin_reach(hipStream_t stream) {
     int device = device_of(stream);
     return (Reach){.device = device, .code = device == current_device ? 0 : hipErrorInvalidHandle};
 }
 
-// Where the CPU finds a range. An unknown one is pageable.
-static char *resolve(const char *start, size_t len, Reach *reach) {
+char *resolve(const char *start, size_t len, Reach *reach) {
     Region *region = containing(&regions, start);
     if (!region) {
         reach->is_pageable = true;

@@ -40,6 +40,11 @@ static void read_quirks(const char *list) {
         else if (!strcmp(name, "lossy-peers")) settings.lossy_peers = true;
         else if (!strcmp(name, "gfx12")) settings.gfx12 = true;
         else if (!strcmp(name, "slow-exit")) settings.slow_exit = true;
+        else if (!strcmp(name, "bad-compiler")) settings.bad_compiler = true;
+        else if (!strcmp(name, "wrong-copies")) settings.wrong_copies = true;
+        else if (!strcmp(name, "wrong-sums")) settings.wrong_sums = true;
+        else if (!strcmp(name, "idle-coder")) settings.idle_coder = true;
+        else if (!strcmp(name, "no-subnormals")) settings.no_subnormals = true;
         else {
             // A misspelt quirk would let its test pass without testing anything.
             fprintf(stderr, "HIP_STAND_IN_QUIRKS: there is no quirk %s\n", name);

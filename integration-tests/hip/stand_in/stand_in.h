@@ -1,9 +1,7 @@
 // A stand-in for libamdhip64 that runs on the CPU, for tests. Where HIP's versions differ, or HIP
 // differs from CUDA, it behaves in the way that is hardest on its caller.
 //
-//     cc -std=c11 -O2 -shared -fPIC -pthread -Wl,-z,nodelete *.c -o libamdhip64.so
-//
-// It reads these settings at its first call:
+// `xtask/src/hip.rs` builds it. It reads these settings at its first call:
 //
 //     HIP_VISIBLE_DEVICES    Empty or -1 hides both devices.
 //     HIP_STAND_IN_VERSION   What hipRuntimeGetVersion reports; 70000000 by default.
@@ -47,6 +45,11 @@ extern struct Settings {
     bool no_peers;     // Neither device can reach the other's memory.
     bool lossy_peers;  // A copy that reaches the other device's memory succeeds and moves nothing.
     bool no_ipc;       // hipIpcGetMemHandle fails.
+    bool bad_compiler;  // hipRTC refuses every source.
+    bool wrong_copies;  // The last thread of each block of the copy kernel does nothing.
+    bool wrong_sums;    // The same in the fingerprint kernel.
+    bool idle_coder;    // The coding kernels do nothing.
+    bool no_subnormals; // Kernels flush them to zero.
 } settings;
 
 extern _Thread_local int current_device;
@@ -120,6 +123,20 @@ static inline bool holds(const Region *region, const void *start, size_t len) {
     return len <= region->len - (size_t)((const char *)start - region->start);
 }
 
+// memory.c
+
+// What a copy, a fill or a launch has found out about its ranges.
+typedef struct {
+    int device; // That of its stream.
+    hipError_t code;
+    bool is_pageable, is_of_peer;
+} Reach;
+
+// Work is queued only on a stream of the current device. The regions must not be locked.
+Reach begin_reach(hipStream_t stream);
+// Where the CPU finds a range. An unknown one is pageable. Needs the lock.
+char *resolve(const char *start, size_t len, Reach *reach);
+
 // virtual_memory.c
 
 // Whether one copy by `device` may touch this part of a reservation. Needs the lock.
@@ -136,6 +153,7 @@ void check_is_closed(const Region *region);
 int device_of(hipStream_t stream);
 hipError_t queue_copy(hipStream_t stream, void *to, const void *from, size_t len, bool wait);
 hipError_t queue_fill(hipStream_t stream, void *to, int byte, size_t len);
+hipError_t queue_kernel(hipStream_t stream, hipStreamCallback_t run, void *data);
 enum { EVERY_DEVICE = -1 };
 hipError_t wait_for_streams(int device);
 

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct Work {
     struct Work *next;
-    enum { COPY, FILL, CALL, PASS, AWAIT } kind;
+    enum { COPY, FILL, KERNEL, CALL, PASS, AWAIT } kind;
     int64_t queued_at;
     void *to;
     const void *from;
@@ -79,6 +79,7 @@ static void perform(const Work *work, int64_t resumed_at) {
     struct timespec time = {.tv_sec = due / SECOND_NS, .tv_nsec = due % SECOND_NS};
     if (now() < due) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
     if (work->kind == COPY) memmove(work->to, work->from, work->len);
+    else if (work->kind == KERNEL) work->callback(work->handle, hipSuccess, work->to);
     else memset(work->to, work->byte, work->len);
 }
 
@@ -169,6 +170,11 @@ hipError_t queue_copy(hipStream_t handle, void *to, const void *from, size_t len
 hipError_t queue_fill(hipStream_t handle, void *to, int byte, size_t len) {
     pthread_mutex_lock(&lock);
     return unlock(push(find(handle), (Work){.kind = FILL, .to = to, .byte = byte, .len = len}));
+}
+
+hipError_t queue_kernel(hipStream_t handle, hipStreamCallback_t run, void *data) {
+    pthread_mutex_lock(&lock);
+    return unlock(push(find(handle), (Work){.kind = KERNEL, .callback = run, .to = data}));
 }
 
 hipError_t wait_for_streams(int device) {

@@ -15,15 +15,16 @@ use crate::{
         checked,
         kernels::{Function, Grid, Launcher, Loaded, Module, Source},
     },
+    contract::ability::KERNELS,
 };
 
 pub(super) fn load_kernels(context: &Arc<Context>) -> Result<Loaded> {
     use CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM as SAME;
     if !context.has(SAME) {
         let reason = "the device sees pinned memory at other addresses than the host".into();
-        return Err(Error::Unsupported { ability: "kernels", reason });
+        return Err(Error::Unsupported { ability: KERNELS, reason });
     }
-    Loaded::new(context.clone())
+    Loaded::new(context.clone(), None)
 }
 
 // SAFETY: the driver makes the trait's promises.

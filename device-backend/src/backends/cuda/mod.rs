@@ -42,7 +42,7 @@ const PER_THREAD_STREAM: RawStream = RawStream(2);
 pub(crate) struct Cuda {
     context: Arc<Context>,
     mapper: Option<virtual_memory::CudaMapper>,
-    kernels: Option<Loaded>,
+    kernels: Result<Loaded>,
     ipc: ByHandle<Context>,
     nccl: Nccl<Arc<Context>>,
 }
@@ -62,7 +62,7 @@ impl Cuda {
             .inspect_err(|error| tracing::warn!(%error, "small spans will be copied one by one"));
         Ok(Self {
             mapper: virtual_memory::CudaMapper::new(&context),
-            kernels: kernels.ok(),
+            kernels,
             ipc: ByHandle(context.clone()),
             nccl: Nccl(context.clone()),
             context,
@@ -250,7 +250,11 @@ unsafe impl Backend for Cuda {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
-        Some(self.kernels.as_ref()?)
+        Some(self.kernels.as_ref().ok()?)
+    }
+
+    fn why_no_kernels(&self) -> Option<Error> {
+        self.kernels.as_ref().err().cloned()
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {
@@ -259,7 +263,7 @@ unsafe impl Backend for Cuda {
 
     fn collectives(&self) -> Option<&dyn Collectives> {
         // Later, loading would wait for a receive whose peer may take for ever.
-        self.kernels.as_ref().inspect(|kernels| kernels.load_all());
+        self.kernels.iter().for_each(Loaded::load_all);
         Some(&self.nccl)
     }
 

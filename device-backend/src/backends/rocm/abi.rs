@@ -9,7 +9,9 @@ use std::{
 use hip_sys::hiprt::*;
 
 use super::{
-    ANY_DIRECTION, EVENT_FLAGS, LEGACY_STREAM, PER_THREAD_STREAM, gpu, ipc, pinned,
+    ANY_DIRECTION, EVENT_FLAGS, LEGACY_STREAM, PER_THREAD_STREAM,
+    compiler::{Compiler, RtcCode},
+    gpu, ipc, pinned,
     runtime::{self, CaptureMode, HipCode, Runtime},
     virtual_memory::{self, SINCE},
 };
@@ -45,6 +47,8 @@ macro_rules! variants {
 fn facts_of_every_version() -> Vec<Fact> {
     let constants = facts! {
         "hipSuccess" => 0,
+        "HIPRTC_SUCCESS" => 0,
+        "sizeof(hiprtcResult)" => size_of::<RtcCode>(),
         "hipErrorInvalidValue" => runtime::INVALID_VALUE,
         "hipErrorOutOfMemory" => runtime::OUT_OF_MEMORY,
         "hipErrorNotReady" => runtime::NOT_READY,
@@ -91,6 +95,8 @@ fn c_type(rust: &str) -> String {
         "" | "HipCode" => "hipError_t",
         "CaptureMode" => "hipStreamCaptureMode",
         "HipCallback" => "hipStreamCallback_t",
+        "RtcCode" => "hiprtcResult",
+        "Program" => "hiprtcProgram",
         "usize" => "size_t",
         "c_uint" => "unsigned",
         "c_ulonglong" => "unsigned long long",
@@ -103,11 +109,12 @@ fn signatures() -> Vec<Fact> {
     let is = |value: &str, c_type: &str| {
         (format!("__builtin_types_compatible_p(__typeof__({value}), {c_type})"), 1)
     };
-    let functions = Runtime::SIGNATURES.iter().map(|(name, arguments, result)| {
-        let arguments: Vec<_> = arguments.iter().map(|argument| c_type(argument)).collect();
-        let arguments = if arguments.is_empty() { "void".into() } else { arguments.join(", ") };
-        is(name, &format!("{} ({arguments})", c_type(result)))
-    });
+    let functions =
+        Runtime::SIGNATURES.iter().chain(Compiler::SIGNATURES).map(|(name, arguments, result)| {
+            let arguments: Vec<_> = arguments.iter().map(|argument| c_type(argument)).collect();
+            let arguments = if arguments.is_empty() { "void".into() } else { arguments.join(", ") };
+            is(name, &format!("{} ({arguments})", c_type(result)))
+        });
     let callback = is("hipStreamCallback_t", "void (*)(hipStream_t, hipError_t, void *)");
     functions.chain([callback]).collect()
 }
@@ -122,7 +129,8 @@ fn evaluate<'a>(expressions: impl Iterator<Item = &'a str>, test: &str) -> Optio
     let body: String = expressions.map(print).collect();
     let program = env::temp_dir().join(format!("memlane-hip-{test}-{}", process::id()));
     let source = program.with_extension("c");
-    let head = "#include <hip/hip_runtime_api.h>\n#include <stddef.h>\n#include <stdio.h>";
+    let head = "#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>\n\
+                #include <stddef.h>\n#include <stdio.h>";
     fs::write(&source, format!("{head}\nint main(void) {{\n{body}}}\n")).unwrap();
     let mut cc = Command::new("cc");
     cc.args(["-D__HIP_PLATFORM_AMD__", "-w", "-I"]).arg(headers).arg(&source);

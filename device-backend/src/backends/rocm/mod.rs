@@ -3,9 +3,12 @@
 #[cfg(test)]
 mod abi;
 mod all_work;
+mod bench;
 mod collectives;
+mod compiler;
 mod gpu;
 mod ipc;
+mod launcher;
 mod pinned;
 mod runtime;
 mod virtual_memory;
@@ -27,8 +30,8 @@ use virtual_memory::HipMapper;
 
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
-    backend::{AllWork, Backend, Collectives, HostFn, Ipc, RawEvent, VirtualMemory},
-    backends::vendor::{ByHandle, Handles, checked, nccl::Nccl, outlast_exit},
+    backend::{AllWork, Backend, Collectives, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
+    backends::vendor::{ByHandle, Handles, checked, kernels::Loaded, nccl::Nccl, outlast_exit},
     sync::{self, lock},
 };
 
@@ -48,6 +51,7 @@ const ANY_DIRECTION: hipMemcpyKind = hipMemcpyKind::hipMemcpyDefault;
 pub(crate) struct Rocm {
     gpu: Arc<Gpu>,
     mapper: OnceLock<Option<HipMapper>>,
+    kernels: Result<Loaded>,
     ipc: ByHandle<Gpu>,
     rccl: Nccl<Arc<Gpu>>,
     /// `hipStreamDestroy` waits for the stream's work, so a busy stream waits here instead.
@@ -75,7 +79,10 @@ impl Rocm {
     pub(crate) fn new(ordinal: usize) -> Result<Self> {
         let gpu = Arc::new(Gpu::open(ordinal)?);
         let (ipc, rccl) = (ByHandle(gpu.clone()), Nccl(gpu.clone()));
-        Ok(Self { gpu, mapper: OnceLock::new(), ipc, rccl, retired: Mutex::default() })
+        let kernels = launcher::load_kernels(&gpu).inspect_err(
+            |error| tracing::warn!(%error, "copies and the CPU will do the kernels' work"),
+        );
+        Ok(Self { gpu, mapper: OnceLock::new(), kernels, ipc, rccl, retired: Mutex::default() })
     }
 
     /// Runs a wait. It can fail while the work runs on, so a failure waits for the whole device.
@@ -260,11 +267,21 @@ unsafe impl Backend for Rocm {
         Some(self.mapper.get_or_init(try_out).as_ref()?)
     }
 
+    fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self.kernels.as_ref().ok()?)
+    }
+
+    fn why_no_kernels(&self) -> Option<Error> {
+        self.kernels.as_ref().err().cloned()
+    }
+
     fn ipc(&self) -> Option<&dyn Ipc> {
         Some(&self.ipc)
     }
 
     fn collectives(&self) -> Option<&dyn Collectives> {
+        // Later, a trial could wait behind a receive whose peer may take for ever.
+        self.kernels.iter().for_each(Loaded::load_all);
         Some(&self.rccl)
     }
 }

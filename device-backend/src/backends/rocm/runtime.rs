@@ -10,9 +10,9 @@ use std::{
 };
 
 use hip_sys::hiprt::{
-    hipDeviceAttribute_t, hipError_t, hipEvent_t, hipIpcMemHandle_t, hipMemAccessDesc,
-    hipMemAllocationGranularity_flags, hipMemAllocationProp, hipMemGenericAllocationHandle_t,
-    hipMemcpyKind, hipStream_t,
+    hipDeviceAttribute_t, hipError_t, hipEvent_t, hipFunction_t, hipIpcMemHandle_t,
+    hipMemAccessDesc, hipMemAllocationGranularity_flags, hipMemAllocationProp,
+    hipMemGenericAllocationHandle_t, hipMemcpyKind, hipModule_t, hipStream_t,
 };
 
 use crate::{
@@ -92,6 +92,12 @@ functions!(Runtime {
     hipMemMap(*mut c_void, usize, usize, hipMemGenericAllocationHandle_t, c_ulonglong);
     hipMemSetAccess(*mut c_void, usize, *const hipMemAccessDesc, usize);
     hipMemUnmap(*mut c_void, usize);
+    hipModuleLoadData(*mut hipModule_t, *const c_void);
+    hipModuleGetFunction(*mut hipFunction_t, hipModule_t, *const c_char);
+    hipModuleLaunchKernel(
+        hipFunction_t, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, hipStream_t,
+        *mut *mut c_void, *mut *mut c_void
+    );
 });
 
 /// The major and the minor number.

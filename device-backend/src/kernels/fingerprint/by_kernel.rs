@@ -20,12 +20,15 @@ const PAGE: usize = 2 << 20;
 /// A device's idle slots, each as a page and an offset.
 pub(super) struct Slots(Mutex<Vec<(Arc<PinnedMemory>, usize)>>);
 
-/// The devices that have been tried, with slots for those whose kernel passed.
-static TRIED: Mutex<Vec<(Device, Option<Arc<Slots>>)>> = Mutex::new(Vec::new());
+/// The slots of a device whose kernel passed, or else why it isn't used.
+type Verdict = Result<Arc<Slots>>;
+
+/// The devices that have been tried.
+static TRIED: Mutex<Vec<(Device, Verdict)>> = Mutex::new(Vec::new());
 
 impl Slots {
-    /// `None` if the device has no such kernel, or one that gets a known pattern wrong.
-    pub(super) fn if_trusted(device: &Device, kernels: &dyn Kernels) -> Result<Option<Arc<Self>>> {
+    /// A refusal if the device has no such kernel, or one that gets a known pattern wrong.
+    pub(super) fn if_trusted(device: &Device, kernels: &dyn Kernels) -> Result<Verdict> {
         if let Some((_, slots)) = lock(&TRIED).iter().find(|(tried, _)| tried == device) {
             return Ok(slots.clone());
         }
@@ -33,9 +36,9 @@ impl Slots {
         let slots = match Self::after_trial(device, kernels) {
             Err(error @ Error::Unsupported { .. }) => {
                 tracing::warn!(%error, "fingerprints will be taken through copies to the host");
-                None
+                Err(error)
             }
-            other => Some(other?),
+            other => Ok(other?),
         };
         lock(&TRIED).push((device.clone(), slots.clone()));
         Ok(slots)
@@ -162,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_kernel_that_gets_the_pattern_wrong_is_not_used() -> Result<()> {
-        assert!(Slots::if_trusted(&Device::host(), &Blocks { is_faulty: true })?.is_none());
+        assert!(Slots::if_trusted(&Device::host(), &Blocks { is_faulty: true })?.is_err());
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Fingerprints of device memory, which tell whether its bytes have changed.
 //!
-//! The pinned memory that a GPU needs for them is kept, with its [`Device`](crate::Device), for
+//! The pinned memory that a GPU needs for them is kept, with its [`Device`], for
 //! the life of the process. The host backend needs none, and so takes no lock that a forked child
 //! could inherit.
 
@@ -16,11 +16,25 @@ use std::{
     },
 };
 
-use crate::{DeviceBuffer, DevicePtr, Failed, Pending, Result, Stream};
+use crate::{
+    Device, DeviceBuffer, DevicePtr, Failed, Pending, Result, Stream,
+    contract::ability::FINGERPRINT,
+};
 pub use sum::fingerprint;
 
 /// Gives the sum of a range's terms. It is called, or dropped, only once the queued work has ended.
 type Outcome = Box<dyn FnOnce() -> Result<u64> + Send>;
+
+impl Device {
+    /// Whether [`Stream::fingerprint`] works where the bytes lie, or else why they pass through the
+    /// host. It may try the kernel, as a first fingerprint does.
+    pub fn check_fingerprint_kernel(&self) -> Result<()> {
+        if self.is_host() {
+            return Ok(());
+        }
+        by_kernel::Slots::if_trusted(self, self.kernels_for(FINGERPRINT)?)?.map(drop)
+    }
+}
 
 impl Stream {
     /// The [`fingerprint`] of device memory, as it is when the work queued so far has ended. Later
@@ -101,7 +115,7 @@ impl Stream {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(kernels) = device.backend().kernels()
-                && let Some(slots) = by_kernel::Slots::if_trusted(device, kernels)?
+                && let Ok(slots) = by_kernel::Slots::if_trusted(device, kernels)?
             {
                 return slots.queue(self, kernels, src, len);
             }

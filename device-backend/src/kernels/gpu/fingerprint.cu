@@ -6,7 +6,6 @@
 using Word = unsigned long long;
 
 constexpr unsigned THREADS = 256;
-constexpr unsigned WARP = 32;
 
 __device__ Word term(Word index, Word word) {
     Word x = word + (index + 1) * 0x9e3779b97f4a7c15;
@@ -59,12 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         sum += term(index, word_at(src, len, index));
     }
 
-    __shared__ Word of_warp[THREADS / WARP];
-    for (unsigned step = WARP / 2; step > 0; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
-    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = sum;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        for (unsigned warp = 1; warp < THREADS / WARP; warp++) sum += of_warp[warp];
-        sums[blockIdx.x] = sum;
+    // Through shared memory, so that nothing depends on how many threads run in step.
+    __shared__ Word partial[THREADS];
+    partial[threadIdx.x] = sum;
+    for (unsigned reach = THREADS / 2; reach > 0; reach /= 2) {
+        __syncthreads();
+        if (threadIdx.x < reach) partial[threadIdx.x] = sum += partial[threadIdx.x + reach];
     }
+    if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }

@@ -1,8 +1,8 @@
 // Folds arrays in order, element by element. After a change, run `cargo xtask ptx`.
 //
 // The bits must be those that `Op` describes. So float arithmetic uses the `_rn` intrinsics, which
-// are never fused or approximated. The constants and the table have twins in
-// `backends/vendor/kernels/reduce.rs`.
+// CUDA never fuses or approximates. On HIP they are the plain operators, and the compiler's options
+// see to that. The constants and the table have twins in `backends/vendor/kernels/reduce.rs`.
 
 constexpr unsigned SOURCES = 256;
 constexpr unsigned THREADS = 256;
@@ -81,6 +81,7 @@ struct F16 {
     using Held = float;
     static constexpr Bits QUIET_NAN = 0x7e00;
 
+#ifdef __CUDACC__
     static INLINE float widen(Bits bits) {
         float value;
         asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -92,6 +93,10 @@ struct F16 {
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
         return bits;
     }
+#else
+    static INLINE float widen(Bits bits) { return __builtin_bit_cast(_Float16, bits); }
+    static INLINE Bits narrow(float value) { return __builtin_bit_cast(Bits, _Float16(value)); }
+#endif
 };
 
 struct BF16 {

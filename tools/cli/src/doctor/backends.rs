@@ -111,11 +111,9 @@ fn abilities(findings: &mut Findings, device: &Device) {
             .problem(format!("buffers can't have stable addresses: {error}"), "Update the driver.");
     }
     findings.ability("virtual memory", mapped.map_err(reason));
-    let kernels = device.has_kernels().then_some(()).ok_or("small spans are copied one by one");
-    findings.ability("gather and scatter", kernels);
     findings
         .ability("export to processes", device.alloc_exported(TRIAL_LEN).map(drop).map_err(reason));
-    reduce_kernel(findings, device);
+    kernels(findings, device);
     collective_library(findings, device);
 }
 
@@ -127,18 +125,35 @@ fn reason(error: Error) -> String {
     }
 }
 
-fn reduce_kernel(findings: &mut Findings, device: &Device) {
-    if !device.has_kernels() {
-        return findings.ability("reduce kernel", Err("reductions pass through the host"));
+/// Each kernel, with what it costs to be without it.
+fn kernels(findings: &mut Findings, device: &Device) {
+    let remedy = match device.backend_name() {
+        "rocm" => "Install ROCm's hipRTC and comgr, in the version of its runtime.",
+        _ => "Update the driver.",
+    };
+    let all = device.check_kernels().map_err(reason);
+    let tried = |outcome: Result<(), Error>| outcome.map_err(reason);
+    let reduced = sum(device).map_err(|error| match error.downcast() {
+        Ok(error) => reason(*error),
+        Err(other) => other.to_string(),
+    });
+    let outcomes = [
+        ("gather and scatter", all.clone(), "copies and the CPU do the work of every kernel"),
+        ("reduce kernel", reduced, "collectives can't reduce on the device"),
+        (
+            "fingerprint kernel",
+            tried(device.check_fingerprint_kernel()),
+            "fingerprints pass through the host",
+        ),
+        ("coding kernels", tried(device.coder().map(drop)), "host and disk copies stay plain"),
+    ];
+    for (at, (name, outcome, cost)) in outcomes.into_iter().enumerate() {
+        // Without the first there are none, which is one problem.
+        if let (Err(error), true) = (&outcome, at == 0 || all.is_ok()) {
+            findings.problem(format!("{cost}: {error}"), remedy);
+        }
+        findings.ability(name, outcome);
     }
-    let outcome = sum(device);
-    if let Err(error) = &outcome {
-        findings.problem(
-            format!("collectives can't reduce on the device: {error}"),
-            "Update the driver.",
-        );
-    }
-    findings.ability("reduce kernel", outcome);
 }
 
 fn collective_library(findings: &mut Findings, device: &Device) {

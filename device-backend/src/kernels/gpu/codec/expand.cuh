@@ -278,7 +278,15 @@ INLINE bool expand_block(
 }
 
 // With registers for four teams on a multiprocessor, some decode while others wait for memory.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) codec_expand(const Expansion expansion) {
+#ifdef __CUDACC__
+constexpr unsigned TEAMS_AT_ONCE = 4;
+#else
+// Most of AMD's compute units have shared memory for only one, which may then have every register.
+constexpr unsigned TEAMS_AT_ONCE = 1;
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, TEAMS_AT_ONCE)
+    codec_expand(const Expansion expansion) {
     __shared__ Expander team;
     team.steps[threadIdx.x] = step_of(threadIdx.x);
 #pragma unroll 1
