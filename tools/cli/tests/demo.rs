@@ -107,6 +107,8 @@ fn no_argument_streams_a_generated_model_within_smaller_budgets_and_leaves_nothi
     assert!(device + host < size("Model"), "{report}");
     assert!(size("device tier") <= device && size("host tier") <= host, "{report}");
     assert!(size("file -> device") > size("Model"), "{report}");
+    let (_, held) = report.split_once("Held").unwrap();
+    assert!(size_after(held, "plain,") < size("on the host"), "{report}");
     if !report.contains("GPU, by driver") {
         let overhead = 32 << 20;
         assert!(size("process RSS") < device + host + size("budget and a") + overhead, "{report}");
@@ -135,6 +137,19 @@ fn rewrite_spills_and_leaves_the_checkpoint_alone() {
     assert!(fs::read(dir.path().join(MODEL)).unwrap() == before);
     assert_eq!(entries(dir.path().join("new/spill")), 0);
     assert_checksums_match(&dir);
+}
+
+#[test]
+fn the_report_shows_what_coding_saves_in_every_rank() {
+    let dir = folder_with_model(16 << 20);
+    for (coding, ranks, shares) in [("always", "2", 66..85), ("never", "1", 100..101)] {
+        let arguments = [MODEL, "--rewrite", "--passes", "2", "--crc", "crc.json"];
+        let report = report(demo(&dir, &arguments).args(["--coding", coding, "--ranks", ranks]));
+        let (_, line) = report.split_once("device -> ").unwrap();
+        let share = size_after(line, "plain,") * 100 / size_after(line, " ");
+        assert!(shares.contains(&share), "{report}");
+        assert_checksums_match(&dir);
+    }
 }
 
 #[test]
