@@ -16,6 +16,9 @@ pub(crate) enum Preference {
     Nearest,
     /// To the device if that evicts nothing, and else to the host.
     FreeDevice,
+    /// To the host, by way of the device. They then take only the room that they need when coded,
+    /// which a lease on the host can't do.
+    CodedHost,
 }
 
 pub(crate) fn fill(
@@ -35,6 +38,7 @@ pub(crate) fn fill(
             is_at_home && matches!(from, Address::Device(_)) && fits(Tier::Device, 0)
         }
         Preference::FreeDevice => fits(Tier::Device, stats.used(Tier::Device)),
+        Preference::CodedHost => true,
     };
 
     if fits(Tier::Host, 0) && !wants_device {
@@ -51,7 +55,12 @@ pub(crate) fn fill(
             Address::Device(from) if !is_at_home => through_host((ours, to), (theirs, from), len),
             _ => copy(ours, Address::Device(to), from, len),
         }
-    })
+    })?;
+    drop(lease);
+    match preference {
+        Preference::CodedHost => wait(py, buffer.move_to(Tier::Host)),
+        Preference::Nearest | Preference::FreeDevice => Ok(()),
+    }
 }
 
 /// # Safety

@@ -33,9 +33,11 @@ impl Weights {
     }
 
     /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
-    fn put(&self, tensor: Bound<'_, PyAny>, name: String) -> Result<Buffer> {
+    /// With `to_host` it goes there at once, coded if that pays, or fails if it doesn't fit.
+    fn put(&self, tensor: Bound<'_, PyAny>, name: String, to_host: bool) -> Result<Buffer> {
         let store = Store(Local::new(self.0.get()?.0.clone()));
-        store.put_with(&tensor, Some(name), Preference::FreeDevice)
+        let preference = if to_host { Preference::CodedHost } else { Preference::FreeDevice };
+        store.put_with(&tensor, Some(name), preference)
     }
 
     /// Starts to learn the order of use, from a guess.

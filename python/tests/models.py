@@ -1,7 +1,9 @@
 """Small models, and what the tests of offloading ask of them."""
 
 import copy
+import os
 
+import pytest
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -9,6 +11,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 def size_of(model):
     return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def downloaded(name):
+    """The model's folder in the hub's cache. Some mirrors can't list a snapshot's files."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return os.path.dirname(hf_hub_download(name, "model.safetensors"))
+    except OSError as error:
+        if os.environ.get("HF_HUB_OFFLINE") == "1":
+            pytest.skip(f"{name} isn't in the cache, and the hub is off: {type(error).__name__}")
+        raise
 
 
 def llama(dtype=torch.float32, **changes):

@@ -1,6 +1,5 @@
 import copy
 import io
-import os
 import subprocess
 import sys
 import threading
@@ -10,7 +9,7 @@ import numpy
 import pytest
 import torch
 import transformers
-from models import llama, logits, on_meta, resident_logits, size_of, tokens
+from models import downloaded, llama, logits, on_meta, resident_logits, size_of, tokens
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import memlane
@@ -21,18 +20,6 @@ REAL_MODELS = {
     "google/flan-t5-small": AutoModelForSeq2SeqLM,
 }
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
-
-
-def downloaded(name):
-    """The model's folder in the hub's cache. Some mirrors can't list a snapshot's files."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return os.path.dirname(hf_hub_download(name, "model.safetensors"))
-    except OSError as error:
-        if os.environ.get("HF_HUB_OFFLINE") == "1":
-            pytest.skip(f"{name} isn't in the cache, and the hub is off: {type(error).__name__}")
-        raise
 
 
 @pytest.mark.parametrize("name", REAL_MODELS)

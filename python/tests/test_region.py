@@ -21,7 +21,10 @@ def test_tensors_wake_with_their_addresses_and_latest_values(device, tmp_path, t
         region.sleep(to)
         stats = region.stats()
         assert region.asleep and stats.device == 0
-        assert getattr(stats, to) == stats.host + stats.disk == stats.size >= 36 * MIB
+        plain = stats.plain_host + stats.plain_disk
+        assert getattr(stats, f"plain_{to}") == plain == stats.size >= 36 * MIB
+        # The free room in the slabs may shrink, and random integers hardly do.
+        assert 32 * MIB < getattr(stats, to) == stats.host + stats.disk <= plain
         region.wake()
         assert same(tensors, expected) and [it.data_ptr() for it in tensors] == addresses
         for tensor in (*tensors, *expected):
@@ -29,7 +32,7 @@ def test_tensors_wake_with_their_addresses_and_latest_values(device, tmp_path, t
     stats = region.stats()
     assert (stats.sleeps, stats.wakes) == (2, 2)
     assert stats.saved == stats.restored == 2 * stats.size
-    assert (stats.host, stats.disk) == (stats.size if to == "host" else 0, 0)
+    assert (stats.plain_host, stats.disk) == (stats.size if to == "host" else 0, 0)
 
 
 def test_a_discarded_region_wakes_as_zeros(device):
@@ -79,7 +82,7 @@ def test_sleeping_and_waking_twice_are_harmless(device, tmp_path):
     for to in ["host", "host", "disk", "disk", "host"]:
         region.sleep(to)
     stats = region.stats()
-    assert (stats.host, stats.disk, stats.saved) == (0, stats.size, 2 * stats.size)
+    assert (stats.host, stats.plain_disk, stats.saved) == (0, stats.size, 2 * stats.size)
     region.wake()
     tensors[0] += 1
     region.wake()

@@ -25,7 +25,7 @@ def limit(kind, most):
 
 
 def test_a_refused_sleep_leaves_the_region_awake(device):
-    region = Region(device, host_budget="1MiB")
+    region = Region(device, host_budget="1MiB", coding="never")
     both = filled(region, 2 * MIB)
     with pytest.raises(memlane.NoRoomError, match="host_budget") as caught:
         region.sleep("host")

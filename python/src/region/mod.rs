@@ -256,6 +256,8 @@ impl Region {
             ("device", stats.used(Tier::Device)),
             ("host", stats.used(Tier::Host)),
             ("disk", stats.used(Tier::File)),
+            ("plain_host", stats.plain(Tier::Host)),
+            ("plain_disk", stats.plain(Tier::File)),
             ("sleeps", stats.sleeps()),
             ("wakes", stats.wakes()),
             ("saved", stats.saved()),

@@ -1,6 +1,8 @@
 """Shares a model's budgets out between its resident tensors and its store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -8,6 +10,16 @@ from ..._errors import NoRoomError
 from .checkpoint import Saved
 from .slots import Slots
 from .weight import GRAIN, room_for
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The store's budgets. Neither is more than the model can use."""
+
+    device: int
+    host: int
+    refusal: Callable[[], NoRoomError] | None = None
+    """If the weights fit the host only by shrinking: the error to raise if they don't."""
 
 
 def share_out(
@@ -18,9 +30,8 @@ def share_out(
     host: int | None,
     *,
     can_spill: bool,
-) -> tuple[int, int]:
-    """The store's device and host budgets. Neither is more than the model can use."""
-
+    can_code: bool,
+) -> Shares:
     def in_use(it: Slots) -> int:
         return room_for(it.get().numel() * (saved.get(it) or it.get()).dtype.itemsize)
 
@@ -41,16 +52,20 @@ def share_out(
     own, most = sum(size for it, size in stored.items() if it not in saved), sum(stored.values())
     device = min((device - resident) // GRAIN * GRAIN, most)
     if most == device:
-        return device, 0
+        return Shares(device, 0)
     if host is None:
-        return device, 0 if can_spill else own
+        return Shares(device, 0 if can_spill else own)
+    refusal = None
     if host < own and not can_spill:
+        coded = ", which doesn't hold them coded either" if can_code else ""
         message = (
-            f"the weights take {own} bytes, and the host budget is {host}; raise `host_budget`, "
-            "or pass `spill_dir` or `checkpoint`"
+            f"the weights take {own} bytes, and the host budget is {host}{coded}; "
+            "raise `host_budget`, or pass `spill_dir` or `checkpoint`"
         )
-        raise NoRoomError(message, "TooLarge", tier="host", asked=own, budget=host)
-    return device, min(host // GRAIN * GRAIN, most)
+        refusal = partial(NoRoomError, message, "TooLarge", tier="host", asked=own, budget=host)
+        if not can_code:
+            raise refusal()
+    return Shares(device, min(host // GRAIN * GRAIN, most), refusal)
 
 
 def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[Slots]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import InvalidError
+from ..._errors import InvalidError, NoRoomError
 from ..._native import Buffer, Store, Weights, bytes_of
 from ..._stats import Coding, Stats
 from .._devices import DeviceLike, resolve
@@ -70,19 +70,24 @@ def offload(
     path = None if checkpoint is None else Path(checkpoint).expanduser()
     sources = _sources_of(model, path, variant, _names(keep), _names(ignore))
 
-    on_device, on_host = share_out(
-        model, sources.slots, sources.saved, *budgets, can_spill=spill_dir is not None
+    shares = share_out(
+        model,
+        sources.slots,
+        sources.saved,
+        *budgets,
+        can_spill=spill_dir is not None,
+        can_code=coding != "never",
     )
     store = Store(
         device,
-        device_budget=on_device,
-        host_budget=on_host,
+        device_budget=shares.device,
+        host_budget=shares.host,
         spill_dir=spill_dir,
-        look_ahead=min(on_device // 4, _LOOK_AHEAD),
+        look_ahead=min(shares.device // 4, _LOOK_AHEAD),
         coding=coding,
     )
     buffers = {} if path is None else store.open_checkpoint(path, variant=variant)
-    handle = Offload(store, device, Attributes(model, sources.slots))
+    handle = Offload(store, device, Attributes(model, sources.slots), shares.refusal)
     try:
         with torch.inference_mode(False), torch.no_grad():
             handle._take_all(model, sources, buffers)
@@ -172,10 +177,17 @@ class Offload:
     As a context manager, it undoes the offload at its end.
     """
 
-    def __init__(self, store: Store, device: torch.device, attributes: Attributes) -> None:
+    def __init__(
+        self,
+        store: Store,
+        device: torch.device,
+        attributes: Attributes,
+        refusal: Callable[[], NoRoomError] | None,
+    ) -> None:
         self._store: Store | None = store
         self._lender = Lender(Weights(store), device, store.stats().budget["device"])
         self._attributes = attributes
+        self._refusal = refusal
         self._changes: list[_Change] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._last_stats = store.stats()
@@ -228,7 +240,6 @@ class Offload:
         dtype: torch.dtype,
     ) -> None:
         """With no `value`, the tensor keeps its own."""
-        assert self._lender.weights is not None
         old, name = slots.get(), slots.names[0]
         original = (lambda: old) if old.is_meta else weakref.ref(old)
         change = _Change(slots, old.device, original, attributes=dict(vars(old)))
@@ -248,7 +259,7 @@ class Offload:
             strides = torch.empty_like(value, device="meta").stride()
             dense = value if value.stride() == strides else value.clone()
             flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
-            value = stand_in(self._lender.weights.put(flat, name), dtype, strides)
+            value = stand_in(self._put(flat, name), dtype, strides)
 
         if isinstance(value, Weight) and slots.is_offloaded:
             change.source = value._memlane_source
@@ -257,6 +268,16 @@ class Offload:
             value = _like(old, value.to(self.device, copy=isinstance(value, Weight)))
         self._changes.append(change)
         slots.set(value)
+
+    def _put(self, tensor: torch.Tensor, name: str) -> Buffer:
+        assert self._lender.weights is not None
+        try:
+            # A weight that stayed on the device might find no room on the host in mid-pass.
+            return self._lender.weights.put(tensor, name, to_host=self._refusal is not None)
+        except NoRoomError as error:
+            if self._refusal is None or error.kind == "OutOfMemory":
+                raise
+            raise self._refusal() from None
 
     def _learn_from(self, model: torch.nn.Module) -> None:
         """A pass is a call of the model, or of a part that is called alone, such as an encoder."""

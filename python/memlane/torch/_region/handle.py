@@ -34,12 +34,15 @@ class RegionStats:
     host: int
     """Pinned memory, which is kept from one sleep to the next."""
     disk: int
+    plain_host: int
+    """What `host` would be if nothing were coded."""
+    plain_disk: int
     sleeps: int
     wakes: int
     saved: int
-    """Copied by all sleeps."""
+    """Copied by all sleeps, at the plain size."""
     restored: int
-    """Copied by all wakes."""
+    """Copied by all wakes, at the plain size."""
 
 
 class Region:
