@@ -4,13 +4,16 @@
 pub(crate) type Choice = (&'static str, &'static [&'static str]);
 
 /// The backend itself, and what the other crates ask of it beyond allocations and copies: IPC,
-/// virtual memory, pinning, the order of streams, and a second GPU.
+/// virtual memory, pinning, kernels, the order of streams, and a second GPU.
 pub(crate) const ON_ROCM: &[Choice] = &[
     ("device-backend.lib", &[]),
     ("device-backend.suite", &[]),
     ("shm-core.suite", &["access::"]),
     ("pool-alloc.suite", &["growth::", "shared::", "stream_order::"]),
-    ("tiered-storage.suite", &["second_gpu::", "spans::", "stable::"]),
+    (
+        "tiered-storage.suite",
+        &["coding::by_default", "coding::a_flipped_bit", "second_gpu::", "spans::", "stable::"],
+    ),
     ("local-coll.device", &[]),
     ("local-coll.channels", &["devices::"]),
     ("integration-tests.suite", &["sent_buffer::"]),

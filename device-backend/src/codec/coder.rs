@@ -137,6 +137,27 @@ impl Coder {
         })
     }
 
+    /// As [`encode`](Self::encode), into pinned memory that is named by the host's address. A
+    /// kernel may see it at another.
+    ///
+    /// # Safety
+    ///
+    /// As for [`encode`](Self::encode).
+    pub unsafe fn encode_to_host(
+        &self,
+        stream: &Stream,
+        plain: DevicePtr,
+        recipe: &Arc<Recipe>,
+        part: Range<usize>,
+        out: *mut u8,
+    ) -> Queued<()> {
+        match self.device.backend().address_of_pinned(out) {
+            // SAFETY: the caller's promise.
+            Ok(out) => unsafe { self.encode(stream, plain, recipe, part, out) },
+            Err(error) => Queued::refused(error),
+        }
+    }
+
     /// Queues what [`Layout::expand`] does. Whatever the stored bytes are, nothing outside the
     /// memory is touched.
     ///

@@ -140,6 +140,12 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Undoes a [`register`](Self::register) of memory that no queued work touches.
     unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()>;
 
+    /// The address at which the device sees a byte of pinned memory, whoever pinned it. Only a
+    /// backend whose [`register`](Self::register) gives other addresses than the host's needs it.
+    fn address_of_pinned(&self, host: *mut u8) -> Result<DevicePtr> {
+        Ok(DevicePtr::of_host(host))
+    }
+
     /// Makes a stream that is ordered against no other.
     fn create_stream(&self) -> Result<RawStream>;
 

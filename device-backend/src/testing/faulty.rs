@@ -94,6 +94,10 @@ unsafe impl Backend for Faulty {
         unsafe { self.inner().unregister(host) }
     }
 
+    fn address_of_pinned(&self, host: *mut u8) -> Result<DevicePtr> {
+        self.inner().address_of_pinned(host)
+    }
+
     fn create_stream(&self) -> Result<RawStream> {
         self.faults.attempt(Call::CreateStream)?;
         self.inner().create_stream()

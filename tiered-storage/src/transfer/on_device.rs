@@ -3,14 +3,14 @@
 use std::{ops::Range, sync::Arc};
 
 use device_backend::{
-    Device, DevicePtr, Stream,
+    Device, Stream,
     codec::{Coder, Queued, Recipe},
 };
 
 use crate::{
     FallbackKind, Result,
     copy::{
-        BufferCopy, address_of,
+        BufferCopy,
         coded::{self, Form},
     },
     fallback::Fallbacks,
@@ -68,11 +68,11 @@ impl Coders {
             let (Some(from), Some(recipe)) = (from, &to.code) else { continue };
             let (plain, mut at) = (from.extents[0].device_ptr(), 0);
             for extent in &to.extents {
-                let (part, out) = (at..at + extent.len, extent.device_ptr());
+                let (part, out) = (at..at + extent.len, extent.host_ptr());
                 at = part.end;
                 // SAFETY: the caller's promise. Only aligned sources are surveyed, and each extent
-                // lies aligned in one pinned slab, which kernels see at the host's address.
-                work.push(unsafe { self.coder.encode(stream, plain, recipe, part, out) });
+                // lies aligned in one pinned slab.
+                work.push(unsafe { self.coder.encode_to_host(stream, plain, recipe, part, out) });
             }
         }
         Work(work)
@@ -111,9 +111,9 @@ impl Producer for Encoder {
     }
 
     unsafe fn queue(&self, stream: &Stream, part: Range<usize>, out: *mut u8) -> Queued<()> {
-        let (plain, out) = (self.plain.extents[0].device_ptr(), DevicePtr::new(address_of(out)));
+        let plain = self.plain.extents[0].device_ptr();
         // SAFETY: the caller's promise, and only aligned sources are surveyed.
-        unsafe { self.coder.encode(stream, plain, &self.recipe, part, out) }
+        unsafe { self.coder.encode_to_host(stream, plain, &self.recipe, part, out) }
     }
 
     unsafe fn write(&self, part: Range<usize>, out: &mut [u8]) -> Result<()> {

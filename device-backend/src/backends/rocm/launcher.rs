@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex, OnceLock},
 };
 
-use super::{bench::PinnedBench, compiler::Compiler, device_ptr, gpu::Gpu, hip_stream};
+use super::{bench::PinnedBench, compiler::Compiler, gpu::Gpu, hip_stream, pinned};
 use crate::{
     Address, RawStream, Result, SpanCopy,
     backends::vendor::{
@@ -92,15 +92,11 @@ unsafe impl Launcher for HipLauncher {
         })
     }
 
-    /// The runtime is asked, since each GPU may have its own address, and others pin memory too.
     fn as_kernels_see<'a>(&self, spans: &'a [SpanCopy]) -> Result<Cow<'a, [SpanCopy]>> {
         self.gpu.enter(|hip| {
-            let on_device = |address| {
-                let Address::Host(host) = address else { return Ok(address) };
-                let mut ptr = ptr::null_mut();
-                // SAFETY: the address is only looked up, and the result is a local.
-                unsafe { checked!(hip, hipHostGetDevicePointer(&raw mut ptr, host.cast(), 0)) }
-                    .map(|()| Address::Device(device_ptr(ptr)))
+            let on_device = |address| match address {
+                Address::Host(host) => pinned::on_device(hip, host).map(Address::Device),
+                Address::Device(_) => Ok(address),
             };
             let translate = |&SpanCopy { dst, src, len }| {
                 Ok(SpanCopy { dst: on_device(dst)?, src: on_device(src)?, len })

@@ -145,6 +145,10 @@ unsafe impl Backend for Rocm {
         unsafe { self.gpu.unregister(host) }
     }
 
+    fn address_of_pinned(&self, host: *mut u8) -> Result<DevicePtr> {
+        self.gpu.enter(|hip| pinned::on_device(hip, host))
+    }
+
     fn create_stream(&self) -> Result<RawStream> {
         let mut stream = ptr::null_mut();
         self.gpu.enter(|hip| unsafe {

@@ -15,7 +15,7 @@ use hip_sys::hiprt::{hipHostRegisterMapped, hipHostRegisterPortable};
 use super::{
     device_ptr,
     gpu::Gpu,
-    runtime::{INVALID_VALUE, OUT_OF_MEMORY, advise},
+    runtime::{INVALID_VALUE, OUT_OF_MEMORY, Runtime, advise},
 };
 use crate::{DevicePtr, Error, Result, backends::vendor::checked, process::limits, sync::lock};
 
@@ -31,6 +31,14 @@ fn claim(start: usize, len: usize) -> Result<()> {
     }
     all.insert(start, end);
     Ok(())
+}
+
+/// Where the current GPU sees a byte of pinned memory. Each GPU may have its own address for it.
+pub(super) fn on_device(hip: &Runtime, host: *mut u8) -> Result<DevicePtr> {
+    let mut ptr = ptr::null_mut();
+    // SAFETY: the address is only looked up, and the result is a local.
+    unsafe { checked!(hip, hipHostGetDevicePointer(&raw mut ptr, host.cast(), 0)) }?;
+    Ok(device_ptr(ptr))
 }
 
 impl Gpu {
