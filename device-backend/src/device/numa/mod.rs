@@ -13,9 +13,9 @@ use std::{collections::BTreeSet, path::Path, ptr::NonNull};
 
 use crate::Device;
 
-/// Filling a link from files takes about this many cores. With fewer, distant ones are worth more
-/// than the distance costs.
-const LEAST_CPUS: usize = 8;
+/// Filling a link from files takes sixteen cores that copy, and two that feed them and the device.
+/// With fewer, distant ones are worth more than the distance costs.
+const LEAST_CPUS: usize = 18;
 
 type Cpus = BTreeSet<usize>;
 
@@ -80,7 +80,7 @@ impl Device {
     /// [node](Self::numa_node). memlane calls this only on threads of its own.
     ///
     /// The thread's affinity mask is only ever narrowed, and stays as it is if it allows fewer than
-    /// eight of those CPUs.
+    /// eighteen of those CPUs.
     pub fn keep_thread_near(&self) {
         if let Some(node) = self.node() {
             node.take_this_thread();

@@ -64,14 +64,16 @@ fn mutated_lists_give_only_numbers_that_linux_has() {
 
 #[test]
 fn a_mask_is_only_narrowed_and_never_to_too_few() {
-    let node = Node { id: 1, cpus: cpus("16-31"), least_cpus: LEAST_CPUS };
+    let node = Node { id: 1, cpus: cpus("32-63"), least_cpus: LEAST_CPUS };
     for (allowed, kept) in [
-        ("0-31", Some("16-31")),
-        ("0-23", Some("16-23")),
-        ("0-22", None),
-        ("0-15", None),
-        ("16-31", None),
-        ("20", None),
+        ("0-63", Some("32-63")),
+        ("0-49", Some("32-49")),
+        ("0-48", None),
+        // Sixteen cores, of which half would have to do the work of all.
+        ("24-39", None),
+        ("0-31", None),
+        ("32-63", None),
+        ("40", None),
     ] {
         assert_eq!(node.cpus_within(&cpus(allowed)), kept.map(cpus), "{allowed}");
     }
