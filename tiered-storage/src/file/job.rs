@@ -13,7 +13,7 @@ use super::{
     pace::{RUN, Stage, Start},
     plan::{self, Chunk, Limits},
     ring::Ring,
-    spill::{self, Spill, Stripes},
+    spill::{self, Stripes},
 };
 use crate::{Error, Result};
 
@@ -64,10 +64,14 @@ impl Job {
         Self::new(Kind::Load { done }, work, error)
     }
 
-    pub(super) fn spill(items: Vec<Memory>, spill: &Arc<Spill>, done: Done<Vec<FileCopy>>) -> Self {
+    pub(super) fn spill(
+        items: Vec<Memory>,
+        rooms: Result<Vec<Stripes>>,
+        done: Done<Vec<FileCopy>>,
+    ) -> Self {
         let items: Vec<_> = items.into_iter().map(IndexedMemory::new).collect();
         let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
-        let (rooms, error) = match spill.reserve(&lens) {
+        let (rooms, error) = match rooms {
             Ok(rooms) => (rooms, None),
             Err(error) => (Vec::new(), Some(error)),
         };

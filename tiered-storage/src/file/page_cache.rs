@@ -10,7 +10,8 @@
 
 use std::{
     collections::VecDeque,
-    fs::File,
+    env,
+    fs::{self, File},
     io::{self, ErrorKind},
     num::NonZero,
     ops::Range,
@@ -84,7 +85,9 @@ impl PageCache {
         }
         let own = buffered.as_ref().unwrap_or(file);
         let beyond = size.next_multiple_of(WINDOW) + WINDOW;
-        let witness = if !system.is_stacked && syscalls::cached_pages(own, 0..1).is_ok() {
+        let witness = if is_filtered_service() {
+            Witness::Trial(Mutex::default())
+        } else if !system.is_stacked && syscalls::cached_pages(own, 0..1).is_ok() {
             Witness::Cachestat
         } else if is_resident(&Windows::new(false), own, beyond..beyond + 1).is_ok_and(|it| !it) {
             Witness::Mincore(Windows::new(false))
@@ -160,6 +163,14 @@ impl PageCache {
             }
         }
     }
+}
+
+/// Whether systemd has started us under a seccomp filter. Its usual list lacks `cachestat` and
+/// `mincore`, and its filters kill where those of containers refuse. No call tells which a filter does.
+pub(super) fn is_filtered_service() -> bool {
+    let is_unfiltered = |status: String| status.lines().any(|line| line == "Seccomp:\t0");
+    env::var_os("INVOCATION_ID").is_some()
+        && !fs::read_to_string("/proc/self/status").is_ok_and(is_unfiltered)
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "a range is a few MiB")]

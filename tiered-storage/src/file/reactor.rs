@@ -14,7 +14,7 @@ use std::{
     time::Instant,
 };
 
-use device_backend::{Device, PinnedMemory, Stream};
+use device_backend::{Device, PinnedMemory, Stream, process::contain};
 
 use super::{
     CHUNK, Done, Memory, TargetFile,
@@ -26,7 +26,7 @@ use super::{
     pace::{Pace, RUN, Stage},
     request::{self, Request},
     ring::Ring,
-    spill::Spill,
+    spill::{Spill, Stripes},
     urgency::{Urgency, UrgencyQueue},
 };
 use crate::{Error, Result, cores::Cores};
@@ -38,6 +38,8 @@ pub(super) enum Message {
     Load(request::Load),
     Spill(request::Spill),
     Write(Vec<Memory>, TargetFile, u64, Done<()>),
+    /// A core has taken room for the first spill that lacks it.
+    Reserved(Result<Vec<Stripes>>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
     Direct(JobId, Urgency, bool),
     /// A stream has passed the copies of these flights.
@@ -88,6 +90,8 @@ pub(super) struct Reactor {
     /// Small requests that are yet to be merged into jobs.
     small_loads: Vec<request::Load>,
     small_spills: Vec<request::Spill>,
+    /// The spills that wait for room, in order. A core is taking the first one's.
+    roomless: VecDeque<request::Spill>,
     jobs: BTreeMap<JobId, Job>,
     next_id: JobId,
     /// The jobs that may have chunks to begin.
@@ -124,6 +128,7 @@ impl Reactor {
             direct,
             small_loads: Vec::new(),
             small_spills: Vec::new(),
+            roomless: VecDeque::new(),
             jobs: BTreeMap::new(),
             next_id: 0,
             waiting: UrgencyQueue::default(),
@@ -146,7 +151,7 @@ impl Reactor {
             }
             self.begin_flights();
             self.write_packed();
-            if self.jobs.is_empty() {
+            if self.jobs.is_empty() && self.roomless.is_empty() {
                 if self.closed && self.mailbox.is_empty() {
                     return;
                 }
@@ -187,6 +192,10 @@ impl Reactor {
             Message::Write(items, file, offset, done) => {
                 self.admit_small();
                 self.admit(Job::write(items, file, offset, done), &[Urgency::background()]);
+            }
+            Message::Reserved(rooms) => {
+                self.admit_with_room(rooms);
+                self.reserve();
             }
             Message::Direct(id, _, true) => {
                 self.jobs.remove(&id).into_iter().for_each(Job::finish_directly)
@@ -246,8 +255,37 @@ impl Reactor {
         self.admit(Job::load(items, done), &urgencies);
     }
 
-    fn admit_spill(&mut self, Request { items, urgencies, done, .. }: request::Spill) {
-        self.admit(Job::spill(items, &self.spill, done), &urgencies);
+    fn admit_spill(&mut self, spill: request::Spill) {
+        self.roomless.push_back(spill);
+        self.wants_trim = false;
+        if self.roomless.len() == 1 {
+            self.reserve();
+        }
+    }
+
+    /// Takes room for each spill in turn, until one is better left to a core.
+    fn reserve(&mut self) {
+        while let Some(first) = self.roomless.front() {
+            let lens: Vec<_> = first.items.iter().map(Memory::len).collect();
+            if self.spill.is_slow_to_reserve(&lens) {
+                let (spill, mailbox) = (Arc::clone(&self.spill), Arc::clone(&self.mailbox));
+                return self.cores.spawn_first(move || {
+                    let rooms = contain(|| spill.reserve(&lens));
+                    let rooms = rooms.unwrap_or(Err(device_backend::Error::Panicked.into()));
+                    mailbox.post(Message::Reserved(rooms));
+                });
+            }
+            self.admit_with_room(self.spill.reserve(&lens));
+        }
+    }
+
+    fn admit_with_room(&mut self, rooms: Result<Vec<Stripes>>) {
+        let Request { items, urgencies, done, .. } =
+            self.roomless.pop_front().expect("room is taken for a spill that waits");
+        // A trim that came after the spill still holds.
+        let wants_trim = self.wants_trim;
+        self.admit(Job::spill(items, rooms, done), &urgencies);
+        self.wants_trim = wants_trim;
     }
 
     /// The job stands in line once for each urgency, so that raising any of them brings it forward.

@@ -41,12 +41,13 @@ const MOST_PUNCHED: u64 = 256 << 20;
 pub(in crate::file) struct SpillFile {
     data: Arc<DataFile>,
     preallocates: bool,
+    in_ram: bool,
     /// The quota, in whole blocks.
     limit: u64,
     /// A leaf lock: nothing is called and no I/O is done under it.
     space: Mutex<Space>,
     /// Held while disk space is taken or given back, so that no hole is punched in a new extent.
-    backing: Mutex<()>,
+    pub(in crate::file) backing: Mutex<()>,
     /// Tells the trimming thread of idle space.
     trimmer: mpsc::SyncSender<()>,
 }
@@ -78,7 +79,8 @@ impl SpillFile {
     ) -> Result<Arc<Self>> {
         let file = nameless::create(dir, fallbacks)
             .map_err(|error| Error::io("create a spill file in", dir, error))?;
-        if syscalls::file_system(&file).is_ok_and(|system| system.in_ram) {
+        let in_ram = syscalls::file_system(&file).is_ok_and(|system| system.in_ram);
+        if in_ram {
             fallbacks.note(FallbackKind::SpillInRam, format!("{} is in RAM", dir.display()));
         }
         let data = Arc::new(DataFile::new(file, dir, direct, fallbacks));
@@ -107,8 +109,8 @@ impl SpillFile {
             Ranges::with_alignment(0..limit, block).map_err(io::Error::other).map_err(failed)?;
         let space = Mutex::new(Space { ranges, slabs: Slabs::default() });
         let (trimmer, calls) = mpsc::sync_channel(1);
-        let this =
-            Arc::new(Self { data, preallocates, limit, space, backing: Mutex::new(()), trimmer });
+        let backing = Mutex::new(());
+        let this = Arc::new(Self { data, preallocates, in_ram, limit, space, backing, trimmer });
         let file = Arc::downgrade(&this);
         let trim =
             move || trim_when_idle(&calls, || file.upgrade().is_some_and(|it| it.trim_stale()));
@@ -127,12 +129,26 @@ impl SpillFile {
             let space = lock(&self.space);
             (space.slabs.backed_bytes(), space.ranges.used())
         };
-        let block = self.data.alignment().block as u64;
-        let padded = lens.iter().map(|&len| (len as u64).next_multiple_of(block));
-        let has_space = padded.fold(used, u64::saturating_add) <= backed;
+        let has_space = self.with_items(used, lens) <= backed;
         let free = if has_space { 0 } else { syscalls::room(self.data.file(), 0) };
         let limit = self.limit.min(device_backend::process::file_size_limit());
         limit.min(free.saturating_add(backed)).saturating_sub(used)
+    }
+
+    /// Whether items of `lens` may make the file grow by much, and in RAM. A disk only notes which
+    /// blocks are taken, but a tmpfs fetches every page.
+    pub(super) fn is_slow_to_back(&self, lens: &[usize]) -> bool {
+        self.in_ram && {
+            let space = lock(&self.space);
+            let (needed, backed) =
+                (self.with_items(space.ranges.used(), lens), space.slabs.backed_bytes());
+            needed > backed.max(MIN_GROWTH)
+        }
+    }
+
+    fn with_items(&self, used: u64, lens: &[usize]) -> u64 {
+        let block = self.data.alignment().block as u64;
+        lens.iter().map(|&len| (len as u64).next_multiple_of(block)).fold(used, u64::saturating_add)
     }
 
     /// Takes an extent, which must be passed to [`back`](Self::back) before it is written.

@@ -59,7 +59,12 @@ impl Spill {
         }))
     }
 
-    /// Takes room for each length, or for none. Only the reactor calls this.
+    /// Whether [`reserve`](Self::reserve) may take longer than the reactor can wait.
+    pub(super) fn is_slow_to_reserve(&self, lens: &[usize]) -> bool {
+        self.files.iter().any(|file| file.is_slow_to_back(lens))
+    }
+
+    /// Takes room for each length, or for none. The reactor sees to it that calls don't overlap.
     pub(super) fn reserve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<Stripes>> {
         let asked = lens.iter().map(|&len| len as u64).fold(0, u64::saturating_add);
         if self.files.is_empty() && asked > 0 {

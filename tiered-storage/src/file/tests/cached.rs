@@ -1,6 +1,7 @@
 //! Bytes come from the page cache if it has them, and only then, on cores that rest afterwards.
 
 use std::{
+    env,
     fs::File,
     io::{Read, Write},
     ops::Range,
@@ -11,8 +12,9 @@ use std::{
 
 use device_backend::{
     Device,
-    testing::{Call, Faults, pattern, skip},
+    testing::{Call, Faults, pattern, rerun_current_test, skip},
 };
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use super::{
     faults::refuse,
@@ -21,9 +23,9 @@ use super::{
 use crate::{
     Error,
     file::{
-        CHUNK, Disk, DiskConfig, FileCopy,
+        CHUNK, Disk, DiskConfig, FileCopy, Urgency,
         engine::Way,
-        page_cache::MARGIN,
+        page_cache::{MARGIN, is_filtered_service},
         syscalls::{self, SYS_CACHESTAT},
         windows::Windows,
     },
@@ -48,6 +50,10 @@ fn cached_bytes(file: &File, range: Range<u64>) -> usize {
 
 /// A file of which all but `cold` is cached, unless the file system can't show that.
 fn partly_cached(rig: &Rig, bytes: &[u8], cold: &[Range<u64>]) -> Option<(FileCopy, File)> {
+    if is_filtered_service() {
+        skip("a filter of systemd's may kill for a look at the cache");
+        return None;
+    }
     let path = rig.dir.path().join("a");
     // Small writes make small folios, which can be dropped one by one.
     let mut file = File::create(&path).unwrap();
@@ -148,6 +154,51 @@ fn only_large_jobs_wake_cores_and_all_sleep_again() {
     assert!(rig.load_bytes(&rig.spill_bytes(&large).unwrap()).unwrap() == large);
     assert!(rig.disk.cores.threads().0 > 0);
     eventually(|| rig.disk.cores.threads().1 == 0);
+}
+
+#[test]
+fn loads_go_on_while_a_file_in_ram_grows_and_a_drop_strands_no_spill() {
+    let Some(rig) = Rig::in_ram(small_ring()) else { return };
+    let (small, large) = (pattern(999, 10), pattern(17 * CHUNK, 11));
+    let (copy, arena) = (rig.spill_bytes(&small).unwrap(), Arena::holding(&rig.device, &large));
+    let file = rig.disk.spill.files[0].clone();
+    let growing = file.backing.lock().unwrap();
+    let waits = [large.len(), 5, large.len()].map(|len| {
+        let (done, wait) = outcome();
+        // SAFETY: the arena outlives the waits.
+        unsafe { rig.disk.spill(vec![arena.on_host(0, len)], Urgency::demand(), done) };
+        wait
+    });
+    assert!(rig.load_bytes(&copy).unwrap() == small);
+    drop((rig.disk, growing));
+    for copy in waits.map(|wait| wait().unwrap().remove(0)) {
+        let ((data, offset, len), mut found) = (copy.locate(0).unwrap(), vec![0; copy.len()]);
+        data.file().read_exact_at(&mut found, offset).unwrap();
+        assert!(found == large[..len]);
+    }
+}
+
+#[test]
+fn a_service_is_not_killed_for_a_look_at_the_cache() {
+    const CHILD: &str = "MEMLANE_TEST_SERVICE";
+    if env::var_os(CHILD).is_none() {
+        let output = rerun_current_test().envs([(CHILD, "1"), ("INVOCATION_ID", "1")]).output();
+        let output = output.unwrap();
+        return assert!(output.status.success(), "{output:?}");
+    }
+    let filter = SeccompFilter::new(
+        [(SYS_CACHESTAT, Vec::new()), (libc::SYS_mincore, Vec::new())].into(),
+        SeccompAction::Allow,
+        SeccompAction::KillProcess,
+        env::consts::ARCH.try_into().unwrap(),
+    );
+    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    if seccompiler::apply_filter_all_threads(&program).is_err() {
+        return skip("seccomp filters are refused");
+    }
+    let (rig, bytes) = (Rig::new(small_ring()), pattern(2 * CHUNK, 12));
+    let copy = FileCopy::lent(rig.cached_source("a", &bytes).0, 0, bytes.len());
+    assert!(rig.load_bytes(&copy).unwrap() == bytes);
 }
 
 #[test]
