@@ -4,6 +4,13 @@ use std::ops::Range;
 
 use device_backend::{Address, DevicePtr, Result, Stream};
 
+use crate::{
+    Buffer, Pending, Tier,
+    copy::BufferCopy,
+    file::Urgency,
+    transfer::{on_cpu, spread::Joint},
+};
+
 /// Ranges of one slab, in ascending order and apart, and their bytes once those have been taken.
 #[derive(Default)]
 pub(super) struct Kept {
@@ -59,8 +66,33 @@ impl Kept {
         !self.is_empty() && self.bytes.is_empty()
     }
 
-    pub(super) fn take_from_host(&mut self, copy: &[u8]) {
-        self.bytes = self.ranges.iter().map(|it| &copy[it.clone()]).collect::<Vec<_>>().concat();
+    /// Says whether the slab was still on the host. Unlike a lease, this needs no room there.
+    pub(super) fn take_from_host(&mut self, slab: &Buffer) -> crate::Result<bool> {
+        let (runtime, (borrowed, completer)) = (slab.runtime(), Pending::channel());
+        runtime.borrow(vec![slab.id()], None, |it| completer.complete(it));
+        let borrowed = borrowed.wait()?;
+        let copy = &borrowed.copies[0];
+        if copy.tier() != Tier::Host {
+            return Ok(false);
+        }
+        let mut bytes = vec![0; self.ranges.iter().map(Range::len).sum()];
+        let ((taken, completer), mut next) = (Pending::channel(), bytes.as_mut_ptr());
+        let joint = Joint::new(true, |it| completer.complete(it));
+        for range in self.ranges.iter().cloned() {
+            let out = BufferCopy::of_host(next, range.len());
+            next = next.wrapping_add(range.len());
+            // SAFETY: the borrow and the bytes are kept until the joint has ended.
+            unsafe {
+                match copy.code {
+                    Some(_) => runtime.decode_part(copy, range, out, Urgency::demand(), &joint),
+                    None => on_cpu::copy(Some(&copy.part(range)), &out),
+                }
+            }
+        }
+        drop(joint);
+        taken.wait()?;
+        self.bytes = bytes;
+        Ok(true)
     }
 
     /// # Safety

@@ -181,7 +181,7 @@ impl Region {
             _ if kept.is_empty() => {}
             // SAFETY: the slab is mapped, and a region that falls asleep is idle.
             Some(Tier::Device) => unsafe { kept.take_from_device(&self.0.stream, slab.ptr) }?,
-            Some(Tier::Host) => kept.take_from_host(&slab.buffer.read_host()?),
+            Some(Tier::Host) if kept.take_from_host(&slab.buffer)? => {}
             // The host budget may have no room to read the file, so that waits for the wake.
             Some(_) if earlier.is_empty() => {}
             _ => kept = earlier.within(&kept),

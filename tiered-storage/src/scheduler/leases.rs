@@ -129,7 +129,10 @@ impl Scheduler {
     pub(crate) fn buffers_returned(&mut self, buffers: &[BufferId]) {
         for &id in buffers {
             self.step(id, Event::Returned);
-            self.recode_after_read(id);
+            if !self.entries[id].state.is_borrowed() && !self.old_rooms.is_empty() {
+                let rooms = self.old_rooms.remove(&id).unwrap_or_default();
+                rooms.into_iter().for_each(|room| self.spaces.host.free(room));
+            }
         }
         self.borrowed -= buffers.len();
         self.leases_changed(buffers);
@@ -139,9 +142,10 @@ impl Scheduler {
     /// Whether the end of a borrow could make room that leases and pins alone would leave.
     pub(super) fn borrows_block(&self, area: AreaId, asked: u64) -> bool {
         let (mut held, mut any) = (asked, false);
-        for (_, entry) in self.entries.iter().take_while(|_| self.borrowed > 0) {
+        for (id, entry) in self.entries.iter().take_while(|_| self.borrowed > 0) {
             if entry.is_held(area) {
                 held = held.saturating_add(entry.len_in(area.tier()) as u64);
+                any |= area == AreaId::Host && self.old_rooms.contains_key(&id);
             } else if entry.state.is_borrowed() && entry.state.holds(area.tier()) {
                 any |= entry.area(area.tier()) == Some(area);
             }

@@ -10,7 +10,6 @@ use crate::{
     copy::{BufferCopy, Extent, Space},
     policy::News,
     space::{
-        footprint,
         room::Room,
         slabs::{Memory, Shape, SlabId},
         stable::{PageId, Slot},
@@ -50,10 +49,6 @@ impl Scheduler {
             Some(AreaId::Host) => {
                 self.spaces.host.growth.forget_old_refusal(|| self.clock.now());
                 let host = &mut self.spaces.host;
-                let wanted = footprint(len).saturating_add(self.recoder.reserve());
-                if wanted > host.budget().saturating_sub(host.used()) {
-                    return false;
-                }
                 let Some(room) = host.alloc(id, len, shape) else { return false };
                 host.grow_ahead(len);
                 if entry.state.holds(tier) {
@@ -78,7 +73,8 @@ impl Scheduler {
         *peak = used.max(*peak);
     }
 
-    /// A move within the host has ended. The room that doesn't hold the bytes goes.
+    /// A move within the host has ended. The room that doesn't hold the bytes goes, once no borrow
+    /// can be reading it.
     pub(super) fn end_relocation(&mut self, id: BufferId, has_moved: bool) {
         let entry = &mut self.entries[id];
         let Some(mut other) = entry.next_room.take() else { return };
@@ -86,7 +82,10 @@ impl Scheduler {
             mem::swap(&mut other.room, &mut entry.rooms[Tier::Host as usize]);
             self.set_coded(id, Tier::Host, other.is_coded);
         }
-        self.spaces.host.free(other.room);
+        match has_moved && self.entries[id].state.is_borrowed() {
+            true => self.old_rooms.entry(id).or_default().push(other.room),
+            false => self.spaces.host.free(other.room),
+        }
         self.areas[AreaId::Host].leaving.remove(&id);
     }
 

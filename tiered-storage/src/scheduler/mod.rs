@@ -63,7 +63,7 @@ use crate::{
     api::stats::Stats,
     file::DirectSwitch,
     policy::News,
-    space::slabs::SlabId,
+    space::{room::Room, slabs::SlabId},
     state::{self, Event, Goal, Verdict},
 };
 
@@ -88,6 +88,8 @@ pub(crate) struct Scheduler {
     has_decoded: bool,
     /// How many borrows of a buffer there are.
     borrowed: usize,
+    /// Rooms on the host that copies have moved out of, and that a borrow may still read.
+    old_rooms: BTreeMap<BufferId, Vec<Room>>,
     batches: Batches,
     effects: Vec<Effect>,
     stats: Stats,
@@ -165,6 +167,7 @@ impl Scheduler {
             recoder: Recoder::default(),
             has_decoded: false,
             borrowed: 0,
+            old_rooms: BTreeMap::new(),
             batches: Batches::default(),
             effects: Vec::new(),
             stats: Stats::new(),

@@ -26,7 +26,8 @@ impl Scheduler {
     #[inline(always)]
     pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
         let is_coded = self.codes(&self.entries[id], it, owner);
-        if !self.take_room(id, it.to(), owner.shape, is_coded) {
+        let is_put_off = it.to() == Tier::Host && self.takes_reserve(id, is_coded);
+        if is_put_off || !self.take_room(id, it.to(), owner.shape, is_coded) {
             return false;
         }
         self.has_decoded |= owner.is_for_host_lease(it) && self.entries[id].coded.has(Tier::Host);
@@ -94,6 +95,10 @@ impl Scheduler {
         let (len, is_coded) =
             (footprint(entry.len_in(Tier::File) as u64), entry.coded.has(Tier::File));
         if self.is_direct() || !self.areas[area].line.is_empty() || len > self.spaces.budget(area) {
+            return false;
+        }
+        // A load can't wait to see whether the reserve is needed, so the last survey decides.
+        if self.recoder.has_paid && self.takes_reserve(id, is_coded) {
             return false;
         }
         let search =
@@ -207,7 +212,7 @@ impl Scheduler {
                 let entry = &mut self.entries[id];
                 entry.is_doubted = !has_moved && entry.coded.has(Tier::Host);
                 entry.host_uses = entry.host_uses.saturating_sub(1);
-                self.recode_after_read(id);
+                self.recode_after_upload(id);
             } else if !has_moved && batch.from != Some(Tier::File) {
                 self.forget_finding(id);
             } else if matches!(batch.from, None | Some(Tier::File)) && !batch.is_for_host_lease {

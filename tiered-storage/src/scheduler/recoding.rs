@@ -13,6 +13,7 @@ use super::{BufferMove, Effect, Scheduler, area::AreaId, coding::Finding, entry:
 use crate::{
     BufferId, Coding, Tier,
     space::{footprint, slabs::SlabId},
+    state::{Access, Goal},
 };
 
 /// Enough to keep many cores busy. A write or a move of a buffer that is among them waits.
@@ -28,6 +29,8 @@ pub(super) struct Recoder {
     /// How many are new, and the room of the longest since there was none.
     new: usize,
     reserve: u64,
+    /// Whether the last one that was surveyed shrinks.
+    pub(super) has_paid: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +39,7 @@ struct Recoding {
     len: usize,
     /// Whether the copy has only just got its room.
     is_new: bool,
-    /// Whether the second room has the bytes, and waits for the store's reads of the first to end.
+    /// Whether the second room has the bytes, and waits for an upload from the first to end.
     is_filled: bool,
 }
 
@@ -46,16 +49,20 @@ impl Recoder {
     pub(super) fn makes_room(&self) -> bool {
         self.new > 0
     }
-
-    /// The part of the host's budget that others must leave, or plain copies that come quickly
-    /// would fill it and have no room to shrink.
-    #[inline(always)]
-    pub(super) fn reserve(&self) -> u64 {
-        self.reserve
-    }
 }
 
 impl Scheduler {
+    /// Whether new room on the host would leave the new copies none to be recoded into. Plain copies
+    /// that come quickly would otherwise fill the budget, and stay plain.
+    #[inline(always)]
+    pub(super) fn takes_reserve(&self, id: BufferId, is_coded: bool) -> bool {
+        let (entry, host, reserve) = (&self.entries[id], &self.spaces.host, self.recoder.reserve);
+        let wanted = || footprint(entry.stored_len(is_coded) as u64).saturating_add(reserve);
+        reserve > 0
+            && entry.next_room.is_none()
+            && wanted() > host.budget().saturating_sub(host.used())
+    }
+
     /// Queues the buffer, unless its host copy is as it should be.
     #[inline(always)]
     pub(super) fn recode_soon(&mut self, id: BufferId, is_new: bool) {
@@ -105,7 +112,19 @@ impl Scheduler {
 
     fn can_recode(&self, id: BufferId) -> bool {
         let entry = &self.entries[id];
+        let goal =
+            entry.queue.first().and_then(|it| self.requests.get(it)).map(|it| it.command.goal);
+        let is_doomed = matches!(
+            goal,
+            Some(
+                Goal::Lease(_, Access::Write)
+                    | Goal::Discard
+                    | Goal::Fill(_)
+                    | Goal::MoveTo(Tier::Device)
+            )
+        );
         self.should_recode(id)
+            && !is_doomed
             && entry.references > 0
             && entry.state.can_code(Tier::Host)
             && !entry.state.is_leased_in(Tier::Host)
@@ -118,6 +137,7 @@ impl Scheduler {
             return;
         }
         let entry = &self.entries[id];
+        self.recoder.has_paid = entry.finding.recipe().is_some();
         let is_coded = !entry.coded.has(Tier::Host);
         let len = entry.stored_len(is_coded) as u64;
         let room = self.can_recode(id).then(|| self.spaces.host.alloc_compactly(id, len));
@@ -149,12 +169,12 @@ impl Scheduler {
     /// Nothing touches the second room any more.
     pub(crate) fn recoding_ended(&mut self, id: BufferId, is_filled: bool) {
         let state = self.entries[id].state;
-        let it = self.recoder.in_flight.get_mut(&id).expect("it is in flight");
-        // The host's line waits for a new copy, and so must not wait for one borrow after another.
-        let is_in_the_way = state.is_leased_in(Tier::Host) || (it.is_new && state.is_borrowed());
-        let is_wanted = is_filled && !is_in_the_way;
-        if is_wanted && (state.moving().is_some() || state.is_borrowed()) {
-            it.is_filled = true;
+        let is_wanted = is_filled
+            && state.is_in(Tier::Host)
+            && !state.is_leased_in(Tier::Host)
+            && state.moving().is_none_or(|it| !it.leaves());
+        if is_wanted && state.moving().is_some() {
+            self.recoder.in_flight.entry(id).and_modify(|it| it.is_filled = true);
             return;
         }
         self.end_relocation(id, is_wanted);
@@ -165,9 +185,9 @@ impl Scheduler {
         self.finish_recoding(id);
     }
 
-    /// An upload or a borrow has ended, well or not.
+    /// An upload has ended, well or not.
     #[inline(always)]
-    pub(super) fn recode_after_read(&mut self, id: BufferId) {
+    pub(super) fn recode_after_upload(&mut self, id: BufferId) {
         if self.entries[id].state.coding().is_none() {
             self.recode_soon(id, false);
         } else if self.recoder.in_flight.get(&id).is_some_and(|it| it.is_filled) {

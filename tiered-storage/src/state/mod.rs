@@ -26,7 +26,7 @@ pub struct State {
     /// The store's own reads, for a save or a scatter. They end by themselves.
     borrowers: u32,
     /// The copy that is being surveyed or recoded. That ends by itself, and holds up no reader and
-    /// no upload.
+    /// no upload. If an upload leaves the copy, its memory stays until then.
     coding: Option<Tier>,
     writer: Option<Tier>,
     /// Device leases that were dropped but that their streams haven't passed, by [`Access`].
@@ -184,7 +184,7 @@ impl State {
             && self.coding.is_none()
             && self.writer.is_none()
             && self.draining[Access::Write as usize] == 0
-            && self.moving.is_none_or(|it| it.is_beside_coding())
+            && self.moving.is_none_or(|it| it.is_upload() && !it.leaves)
     }
 
     /// The tiers in which it can be leased at once.
@@ -220,7 +220,12 @@ impl State {
     #[inline(always)]
     fn needed(&self) -> Tiers {
         let moving = self.moving.map_or(Tiers::NONE, |it| it.tiers());
-        self.valid | self.leased() | moving | Tiers::only(Tier::Device).when(self.is_draining())
+        let coding = self.coding.map_or(Tiers::NONE, Tiers::only);
+        self.valid
+            | self.leased()
+            | moving
+            | coding
+            | Tiers::only(Tier::Device).when(self.is_draining())
     }
 
     /// `None` if the event is impossible.
@@ -343,12 +348,12 @@ impl State {
             && self.draining[Access::Write as usize] == 0
             && it.from.map_or(self.valid.is_empty(), |from| self.is_in(from))
             && match it.is_within_host() {
-                true => !self.is_leased_in(Tier::Host) && !self.is_borrowed(),
+                true => !self.is_leased_in(Tier::Host),
                 false => !self.held.meets(it.targets()),
             }
             && !self.leased().meets(self.left_by(it))
             && !(it.leaves && self.is_borrowed())
-            && (self.coding.is_none() || it.is_beside_coding())
+            && (self.coding.is_none() || it.is_upload())
     }
 
     /// The copies that a finished move gives up.

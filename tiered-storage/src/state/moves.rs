@@ -57,12 +57,12 @@ impl Move {
         (self.from, self.to) == (Some(Tier::Host), Tier::Host)
     }
 
-    /// Whether it can run while the host's copy is being surveyed or recoded.
-    pub(super) fn is_beside_coding(&self) -> bool {
-        self.is_upload() && !self.leaves
+    /// Whether it gives up its source.
+    pub(crate) fn leaves(&self) -> bool {
+        self.leaves
     }
 
-    fn is_upload(&self) -> bool {
+    pub(super) fn is_upload(&self) -> bool {
         (self.from, self.to) == (Some(Tier::Host), Tier::Device)
     }
 

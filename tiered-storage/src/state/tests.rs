@@ -117,6 +117,7 @@ fn memory_in_use_is_never_released_and_none_is_leaked() {
             let used = after.is_in(tier)
                 || after.readers.get(tier as usize).is_some_and(|&count| count > 0)
                 || after.writer == Some(tier)
+                || after.coding == Some(tier)
                 || after.moving.is_some_and(|it| it.from == Some(tier) || it.targets().has(tier))
                 || (tier == Tier::Device && after.is_draining());
             after.holds(tier) == used && actions.release.has(tier) == (before.holds(tier) && !used)
@@ -186,7 +187,8 @@ fn one_move_reaches_any_goal() {
         start.verdict == Verdict::Ready
             && (again == Verdict::Ready
                 || event == Event::Want(Goal::Relocate)
-                || (again == Verdict::Busy && finished.is_draining()))
+                || (again == Verdict::Busy
+                    && (finished.is_draining() || finished.coding.is_some())))
     });
 }
 
@@ -226,19 +228,18 @@ fn a_borrowed_buffer_loses_no_copy_and_is_not_written() {
 fn a_copy_that_is_being_coded_stays_and_is_not_written() {
     for_every_pair(|_, _, after, _| {
         after.coding.is_none_or(|tier| {
-            after.is_in(tier)
+            after.holds(tier)
                 && after.writer.is_none()
                 && after.draining[Access::Write as usize] == 0
-                && after.moving.is_none_or(|it| it.to == Tier::Device && !it.leaves)
+                && after.moving.is_none_or(|it| it.is_upload())
         })
     });
 }
 
 #[test]
-fn a_host_copy_moves_within_the_host_only_while_nobody_reads_it() {
+fn a_host_copy_moves_within_the_host_only_while_it_is_not_leased_there() {
     for_every_pair(|_, _, after, _| {
-        !after.moving.is_some_and(|it| it.is_within_host())
-            || !(after.is_leased_in(Tier::Host) || after.is_borrowed())
+        !after.moving.is_some_and(|it| it.is_within_host()) || !after.is_leased_in(Tier::Host)
     });
 }
 

@@ -114,22 +114,42 @@ pub(crate) unsafe fn decode(
     }
 }
 
-/// Decodes in place: `memory` is one piece, and ends with the stored bytes.
+/// Decodes in place from block `first` on: `memory` is one piece, and ends with the stored bytes.
+///
+/// The blocks that lie before all stored bytes that are left can be decoded side by side, and doing
+/// so makes way for the next such wave. The last few go in order.
 ///
 /// # Safety
 ///
 /// As for the target of [`fill`].
 pub(crate) unsafe fn expand(
-    cores: &Cores,
-    joint: &Arc<Joint>,
-    recipe: &Recipe,
-    memory: &BufferCopy,
+    cores: &Arc<Cores>,
+    joint: Arc<Joint>,
+    recipe: Arc<Recipe>,
+    memory: BufferCopy,
+    first: usize,
 ) {
-    let (layout, extent) = (recipe.layout().clone(), memory.extents[0]);
-    joint.spawn(cores, move || {
-        // SAFETY: the caller's promise.
-        Ok(layout.expand(unsafe { slice::from_raw_parts_mut(extent.host_ptr(), extent.len) })?)
+    let (layout, len) = (recipe.layout(), memory.stored_len);
+    let end = ((layout.saved() + layout.start(first)) / BLOCK).min(layout.blocks());
+    if (end - first) * BLOCK <= TASK {
+        let (_, layout) = layout.slice(first * BLOCK..len).expect("it starts at a block");
+        let rest = memory.part(first * BLOCK..len).extents.first().copied();
+        return joint.spawn(cores, move || {
+            // SAFETY: the caller's promise.
+            let rest = rest.map(|it| unsafe { slice::from_raw_parts_mut(it.host_ptr(), it.len) });
+            Ok(layout.expand(rest.unwrap_or_default())?)
+        });
+    }
+    let part = first * BLOCK..end * BLOCK;
+    let (stored, target) = (memory.part(layout.saved()..len), memory.part(part.clone()));
+    let (same_cores, same_recipe) = (cores.clone(), recipe.clone());
+    let wave = Joint::new(joint.is_urgent, move |outcome| match outcome {
+        // SAFETY: the caller's promise, and this wave has ended.
+        Ok(()) => unsafe { expand(&same_cores, joint, same_recipe, memory, end) },
+        failed => joint.note(failed),
     });
+    // SAFETY: as above, and the wave reads only what lies behind all that it writes.
+    unsafe { decode(cores, &wave, &recipe, (&stored, 0), part, &target) };
 }
 
 /// Calls `done` with a recipe, or with none after a panic.

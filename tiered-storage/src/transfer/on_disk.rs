@@ -62,7 +62,7 @@ impl Runtime {
             for (recipe, memory) in items {
                 // SAFETY: the joint owns the batch, and a plain copy from a coded one is for a
                 // lease, and so in one piece.
-                unsafe { on_cpu::expand(&self.disk.cores, &joint, &recipe, &memory) };
+                unsafe { on_cpu::expand(&self.disk.cores, joint.clone(), recipe, memory, 0) };
             }
         }
     }

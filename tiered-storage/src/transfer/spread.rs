@@ -13,7 +13,7 @@ pub(crate) struct Joint {
     /// The first error.
     outcome: Mutex<Result<()>>,
     done: Mutex<Option<Done>>,
-    is_urgent: bool,
+    pub(crate) is_urgent: bool,
 }
 
 impl Joint {

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use device_backend::{codec::Queued, process::contain};
+
 use super::{on_cpu, spread::Joint};
 use crate::{
-    Tier,
+    FallbackKind, Tier,
     runtime::Runtime,
     scheduler::{BufferMove, Survey},
 };
@@ -31,8 +33,15 @@ impl Runtime {
         }
         let this = self.clone();
         stream.after(move |passed| {
-            let found = |(id, it): (_, device_backend::codec::Queued<_>)| {
-                (id, passed.clone().and_then(|()| it.outcome()).ok())
+            let found = |(id, it): (_, Queued<_>)| {
+                let found = passed.clone().and_then(|()| it.outcome());
+                let note = |error| {
+                    this.disk
+                        .fallbacks
+                        .note(FallbackKind::Uncoded, format!("a survey failed: {error}"))
+                };
+                // A subscriber's panic would leave the buffers waiting for their survey.
+                (id, found.map_err(|error| contain(|| note(error))).ok())
             };
             let found: Vec<_> = queued.into_iter().map(found).collect();
             this.update(|it| {

@@ -5,7 +5,7 @@ use std::fs;
 use device_backend::{
     codec::BLOCK,
     testing::{
-        Ability, Faults, pattern,
+        Ability, Call, Faults, pattern,
         weights::{Float, every_pattern, mixture, normal},
     },
 };
@@ -202,6 +202,35 @@ fn a_copy_that_is_scattered_becomes_plain_and_one_that_is_gathered_stays_so() ->
 }
 
 #[test]
+fn a_failed_kernel_or_copy_keeps_the_source_and_a_failed_survey_leaves_it_plain() -> Outcome {
+    let (it, bytes) = (Fixture::new(4 * MIB, 4 * MIB), bf16(MIB, 1));
+    coding_or_skip!(it);
+    // Down, a survey and the encoder. Up, a copy and the decoder.
+    let failures = [
+        (OnDevice, Host, 1),
+        (OnDevice, File, 1),
+        (Host, OnDevice, 0),
+        (Host, OnDevice, 1),
+        (File, OnDevice, 1),
+    ];
+    for (from, to, nth) in failures {
+        let buffer = it.holding(OnDevice, &bytes);
+        buffer.move_to(from).wait()?;
+        it.faults.fail_nth(Call::Copy, nth);
+        assert!(matches!(buffer.move_to(to).wait(), Err(Error::Device(_))), "{from} to {to}");
+        assert_eq!(buffer.state().tier(), Some(from));
+        buffer.move_to(to).wait()?;
+        assert!(it.contents(&buffer) == bytes);
+        buffer.discard().wait()?;
+    }
+    let buffer = it.holding(OnDevice, &bytes);
+    it.faults.fail_nth(Call::Copy, 0);
+    buffer.move_to(Host).wait()?;
+    assert!(it.used()[1] == MIB && it.took(FallbackKind::Uncoded) && it.contents(&buffer) == bytes);
+    Ok(())
+}
+
+#[test]
 fn a_flipped_bit_in_a_coded_spill_file_is_corrupt_on_every_route() -> Outcome {
     let (it, bytes) = (Fixture::new(8 * MIB, 8 * MIB), bf16(2 * MIB + 16, 1));
     coding_or_skip!(it);
@@ -235,6 +264,27 @@ fn a_region_sleeps_in_a_budget_that_only_its_coded_size_fits() -> Outcome {
         region.wake()?;
         it.stream.read(&part.lease()?, &mut found)?;
         assert!(found == *bytes);
+    }
+
+    let (bytes, kept) = (bf16(16 * MIB, 2), 5 * MIB + 3..5 * MIB + 70_000);
+    it.stream.write(&mut part.lease()?, &bytes)?;
+    region.sleep(Sleep::Host)?;
+    region.discard_except(&[(part.ptr().add(kept.start), kept.len())])?;
+    region.wake()?;
+    it.stream.read(&part.lease()?, &mut found)?;
+    assert!(found[kept.clone()] == bytes[kept]);
+    Ok(())
+}
+
+#[test]
+fn a_large_copy_from_disk_is_expanded_on_the_host_in_waves() -> Outcome {
+    let it = Fixture::new(48 * MIB, 48 * MIB);
+    let (zeros, weights) = (vec![0; 10 * MIB], bf16(20 * MIB, 1));
+    for parts in [[&zeros[..], &weights, &[7]], [&weights, &zeros, &zeros]] {
+        let bytes = parts.concat();
+        let buffer = it.holding(OnDevice, &bytes);
+        buffer.move_to(File).wait()?;
+        assert!(*buffer.read_host()? == bytes);
     }
     Ok(())
 }

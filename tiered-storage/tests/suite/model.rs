@@ -238,6 +238,7 @@ fn run(seed: u64) {
         let builder = builder.coding(coding);
         builder.io_uring(!is_set(0)).device_direct(is_set(1)).direct_io(!is_set(2))
     });
+    let is_on = coding != Coding::Never && !it.took(FallbackKind::Uncoded);
     let path = it.dir.path().join("lent");
     fs::write(&path, [vec![0; 7], pattern(LONGEST, 1)].concat()).unwrap();
     let shared = [
@@ -283,7 +284,6 @@ fn run(seed: u64) {
     assert!(stats.peak(Tier::Device) <= 9 << 20 && stats.peak(Tier::Host) <= 3 << 20);
     assert_eq!(TIERS.map(|tier| stats.plain(tier)), [0; 3]);
     let has_coded = |(from, to)| stats.moved_stored(from, to) < stats.moved(from, to);
-    let is_on = coding != Coding::Never && !it.took(FallbackKind::Uncoded);
     assert_eq!([(Tier::Device, Tier::Host), (Tier::Host, Tier::Device)].map(has_coded), [is_on; 2]);
 }
 

@@ -159,7 +159,7 @@ fn a_move_is_a_future_that_needs_only_a_waker() -> Outcome {
 
 #[test]
 fn a_failed_copy_keeps_the_source_and_can_be_tried_again() -> Outcome {
-    let it = Fixture::new(4 * MIB, 4 * MIB);
+    let it = Fixture::with(4 * MIB, 4 * MIB, |it| it.coding(tiered_storage::Coding::Never));
     for (from, to) in [(Device, Host), (Host, Device), (Device, File), (File, Device)] {
         let buffer = it.filled_in(from, 3 * MIB, 7);
         let before = (buffer.state(), it.used());

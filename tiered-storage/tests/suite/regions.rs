@@ -173,8 +173,10 @@ fn a_failed_sleep_unmaps_nothing_and_keeps_no_stale_copy() -> Outcome {
     let it = Fixture::with(0, 20 * MIB, |it| it.stable_budget(1 << 30).io_faults(&io));
     // Each is a batch of its own, so some are saved before one fails.
     let mut model = Model::new(&it, &[9 * MIB; 3]);
+    // Those of the two that go to the host come first.
+    let surveys = if it.took(tiered_storage::FallbackKind::Uncoded) { 0 } else { 2 };
     let troubles: [(_, &dyn Fn()); 3] = [
-        (Sleep::Host, &|| it.faults.fail_nth(Call::Copy, 1)),
+        (Sleep::Host, &|| it.faults.fail_nth(Call::Copy, 1 + surveys)),
         (Sleep::Host, &|| io.fail_nth(Io::Write, 1)),
         (Sleep::File, &|| io.fail_nth(Io::Write, 25)),
     ];

@@ -126,7 +126,9 @@ impl Gpu {
         memory: DevicePtr,
         layout: &Layout,
     ) -> Queued<()> {
-        let (damaged, mut turns) = match self.flag().and_then(|it| Ok((it, self.slots.turns()?))) {
+        // SAFETY: the outcome keeps the slot.
+        let turns = || unsafe { self.slots.turns(stream) };
+        let (damaged, turns) = match self.flag().and_then(|it| Ok((it, turns()?))) {
             Ok(slots) => slots,
             Err(error) => return Queued::refused(error),
         };
@@ -135,8 +137,8 @@ impl Gpu {
             // SAFETY: the outcome keeps the slots, and the caller vouches for the memory. No plain
             // bytes cover a later block's stored ones, so the launches go in order.
             unsafe {
-                let turns = turns.on(stream)?;
-                let expansion = Expansion::new(memory, layout, blocks, turns, damaged.device_ptr());
+                let expansion =
+                    Expansion::new(memory, layout, blocks, turns.ptr(), damaged.device_ptr());
                 launch(stream, CodecCall::Expand(&expansion), teams)
             }
         });

@@ -1,10 +1,13 @@
 //! The little memory that launches need. It grows by pages, and is never freed, since a free would
 //! wait for every kernel on the device.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
 
 use super::arguments::TURNS;
-use crate::{Device, DeviceMemory, DevicePtr, PinnedMemory, Result, Stream, sync::lock};
+use crate::{Device, DeviceMemory, DevicePtr, PinnedMemory, Result, Stream, StreamId, sync::lock};
 
 /// Pinned slots have a power of two of bytes, from a cache line to a page.
 const SMALLEST: usize = 64;
@@ -23,11 +26,17 @@ pub(super) struct Slots {
     pinned: Mutex<[Vec<Place<PinnedMemory>>; SIZES]>,
     /// Each with whether it has been cleared.
     turns: Mutex<Vec<(Place<DeviceMemory>, bool)>>,
+    by_stream: Mutex<HashMap<StreamId, Weak<TurnsSlot>>>,
 }
 
 impl Slots {
     pub(super) fn new(device: &Device) -> Arc<Self> {
-        Arc::new(Self { device: device.clone(), pinned: Mutex::default(), turns: Mutex::default() })
+        Arc::new(Self {
+            device: device.clone(),
+            pinned: Mutex::default(),
+            turns: Mutex::default(),
+            by_stream: Mutex::default(),
+        })
     }
 
     /// `len` bytes of pinned memory, at most a page, which all hold `byte`.
@@ -48,7 +57,30 @@ impl Slots {
         Ok(slot)
     }
 
-    pub(super) fn turns(self: &Arc<Self>) -> Result<TurnsSlot> {
+    /// The slot for expansions that are queued on `stream` from now on. They run one after another,
+    /// so they share one, and any number of them takes no more of the device's memory.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be kept until the stream, which is this device's, has passed.
+    pub(super) unsafe fn turns(self: &Arc<Self>, stream: &Stream) -> Result<Arc<TurnsSlot>> {
+        let in_use = lock(&self.by_stream).get(&stream.id()).and_then(Weak::upgrade);
+        if let Some(slot) = in_use {
+            return Ok(slot);
+        }
+        let mut slot = self.idle_turns()?;
+        if !slot.is_clear {
+            // SAFETY: the range is this slot's alone, and the caller keeps that.
+            unsafe { stream.fill_raw(slot.ptr(), 0, TURNS) }?;
+            slot.is_clear = true;
+        }
+        let (slot, mut by_stream) = (Arc::new(slot), lock(&self.by_stream));
+        by_stream.retain(|_, it| it.strong_count() > 0);
+        by_stream.insert(stream.id(), Arc::downgrade(&slot));
+        Ok(slot)
+    }
+
+    pub(super) fn idle_turns(self: &Arc<Self>) -> Result<TurnsSlot> {
         let idle = lock(&self.turns).pop();
         let ((page, offset), is_clear) = match idle {
             Some(idle) => idle,
@@ -100,19 +132,8 @@ pub(super) struct TurnsSlot {
 }
 
 impl TurnsSlot {
-    /// Its address, for work that is queued on `stream` from now on.
-    ///
-    /// # Safety
-    ///
-    /// The slot must be kept until the stream, which is its device's, has passed.
-    pub(super) unsafe fn on(&mut self, stream: &Stream) -> Result<DevicePtr> {
-        let ptr = self.page.ptr().add(self.offset);
-        if !self.is_clear {
-            // SAFETY: the range is this slot's alone, and the caller keeps that.
-            unsafe { stream.fill_raw(ptr, 0, TURNS) }?;
-            self.is_clear = true;
-        }
-        Ok(ptr)
+    pub(super) fn ptr(&self) -> DevicePtr {
+        self.page.ptr().add(self.offset)
     }
 }
 
@@ -139,12 +160,24 @@ mod tests {
                 assert!(slot.bytes().iter().all(|&it| it == byte));
                 assert!(slot.device_ptr().addr().is_multiple_of(64));
             }
-            let turns = (0..1500).map(|_| slots.turns()).collect::<Result<Vec<_>>>()?;
-            let places = turns.iter().map(|slot| slot.page.ptr().add(slot.offset));
+            let turns = (0..1500).map(|_| slots.idle_turns()).collect::<Result<Vec<_>>>()?;
+            let places = turns.iter().map(TurnsSlot::ptr);
             assert_eq!(places.collect::<std::collections::HashSet<_>>().len(), 1500);
             pages.push([Call::Register, Call::Alloc].map(|call| faults.calls(call)));
         }
         assert_eq!(pages, [[2, 2]; 3]);
+        Ok(())
+    }
+
+    #[test]
+    fn a_streams_expansions_share_a_slot_with_no_other_streams() -> Result<()> {
+        let device = Device::host();
+        let (slots, streams) = (Slots::new(&device), [device.stream()?, device.stream()?]);
+        // SAFETY: the slots are kept until both streams have passed.
+        let [first, other, again] =
+            [0, 1, 0].map(|at| unsafe { slots.turns(&streams[at]) }.unwrap());
+        streams.iter().try_for_each(Stream::synchronize)?;
+        assert!(first.ptr() == again.ptr() && first.ptr() != other.ptr());
         Ok(())
     }
 }

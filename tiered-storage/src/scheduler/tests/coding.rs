@@ -69,6 +69,49 @@ fn a_recoding_holds_up_no_upload_and_no_eviction_from_the_device() {
 }
 
 #[test]
+fn a_move_to_the_device_starts_beside_a_survey_and_spares_the_encoding() {
+    let mut sim = auto(LEN, 4 * LEN, false);
+    let id = sim.empty(LEN);
+    sim.run(Goal::Lease(Host, Write), &[id]).unwrap();
+    sim.release(&[id], Host, Write);
+    let request = sim.submit(Goal::MoveTo(Device), &[id]);
+    let Some(upload @ Work::Batch(_)) = sim.in_flight.pop_back() else { panic!("no upload") };
+    sim.end(upload);
+    assert_eq!(sim.scheduler.stats().used(Host), LEN as u64, "the survey still reads it");
+    sim.settle();
+    assert!(
+        sim.outcome(request).unwrap().is_ok() && sim.scheduler.stats().peak(Host) == LEN as u64
+    );
+}
+
+#[test]
+fn a_borrow_holds_up_no_decoding_and_keeps_the_room_that_it_reads() {
+    let mut sim = auto(0, 4 * LEN, false);
+    let id = sim.buffer_in(Host, LEN);
+    let (borrow, coded) = (sim.run(Goal::Borrow, &[id]).unwrap(), sim.scheduler.stats().used(Host));
+    sim.touch(id, Host, Read).unwrap();
+    assert_eq!(sim.scheduler.stats().used(Host), coded + LEN as u64);
+    sim.update(|it| it.buffers_returned(&borrow.buffers));
+    assert_eq!(sim.scheduler.stats().used(Host), LEN as u64);
+}
+
+#[test]
+fn loads_that_do_not_shrink_fill_the_host_while_they_are_surveyed() {
+    let mut sim = auto(4 * LEN, 3 * LEN, true);
+    sim.zeros = 0;
+    for id in [(); 3].map(|()| sim.buffer_in(File, LEN)) {
+        // As for a checkpoint's tensor, nothing is known of it.
+        sim.update(|it| it.forget_finding(id));
+        sim.submit(Goal::Lease(Device, Read), &[id]);
+        while let Some(at) = sim.in_flight.iter().position(|it| !matches!(it, Work::Survey(..))) {
+            let work = sim.in_flight.remove(at).unwrap();
+            sim.end(work);
+        }
+    }
+    assert_eq!(sim.scheduler.stats().used(Host), 3 * LEN as u64);
+}
+
+#[test]
 fn bytes_that_do_not_shrink_are_surveyed_once() {
     let mut sim = auto(LEN, 4 * LEN, true);
     sim.zeros = 0;

@@ -239,7 +239,10 @@ impl Sim {
         for (&id, copy) in grant.buffers.iter().zip(&grant.copies) {
             if copy.tier() != Tier::File {
                 assert!(self.scheduler.state(id).is_in(copy.tier()), "{id} has left");
-                assert_eq!(self.copies[&(id, copy.tier())], copy.extents[..], "{id} has moved");
+                for it in copy.extents.iter().filter(|it| it.len > 0) {
+                    let written = (it.start + it.len as u64, id, copy.tier());
+                    assert_eq!(self.written.get(&it.start), Some(&written), "{id} is overwritten");
+                }
             }
         }
     }

@@ -120,7 +120,7 @@ fn a_launch_that_fails_is_reported_and_harms_no_later_one() -> Result<()> {
     let (coder, stream, layout) = (&bench.coder, &bench.stream, recipe.layout());
     let out = device.alloc(bytes.len())?;
     // The first slot for turns has been cleared by the trial, and the second hasn't.
-    let _first = coder.gpu.as_ref().expect("the device has kernels").slots.turns()?;
+    let _first = coder.gpu.as_ref().expect("the device has kernels").slots.idle_turns()?;
     for launch in [0, 2] {
         faults.fail_nth(Call::Copy, launch);
         // SAFETY: the memory outlives the wait.
