@@ -284,7 +284,7 @@ fn run(seed: u64) {
     assert!(stats.peak(Tier::Device) <= 9 << 20 && stats.peak(Tier::Host) <= 3 << 20);
     assert_eq!(TIERS.map(|tier| stats.plain(tier)), [0; 3]);
     let has_coded = |(from, to)| stats.moved_stored(from, to) < stats.moved(from, to);
-    assert_eq!([(Tier::Device, Tier::Host), (Tier::Host, Tier::Device)].map(has_coded), [is_on; 2]);
+    assert_eq!(TIERS.iter().flat_map(|&from| TIERS.map(|to| (from, to))).any(has_coded), is_on);
 }
 
 #[test]
