@@ -6,7 +6,11 @@ mod findings;
 mod groups;
 mod limits;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
 
 use clap::Args;
 
@@ -36,6 +40,12 @@ pub(crate) fn run(Options { dir, join }: Options) -> ExitCode {
     disk::examine(&mut findings, &dir);
     groups::examine(&mut findings);
     limits::examine(&mut findings);
-    print!("{findings}");
+    // A reader such as `head` may leave early.
+    if let Err(error) = write!(io::stdout(), "{findings}")
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        eprintln!("error: can't print the report: {error}");
+        return ExitCode::FAILURE;
+    }
     if findings.is_fatal() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
