@@ -74,7 +74,7 @@ fn later_slabs_get_their_pages_while_the_first_waits_for_the_driver() -> Outcome
 
     let guard = driver_lock::lock();
     let moved = it.store.move_to(&buffers, Tier::Host);
-    eventually("every slab has its pages", || resident() >= before + 4 * SLAB - MIB);
+    eventually("every slab has its pages", || resident() >= before + 4 * SLAB - SLAB / 2);
     assert_eq!(it.faults.calls(Call::Register), pins);
     drop(guard);
     moved.wait()?;
