@@ -2,7 +2,7 @@
 //!
 //! Bytes that come from a file or through a host lease arrive plain. They are surveyed, and encoded
 //! into a second room while uploads go on from the first. A coded copy that is scattered goes the
-//! other way. Whatever stands in a recoding's way only cancels it.
+//! other way. A recoding waits only for other recodings: whatever else stands in its way cancels it.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -24,6 +24,9 @@ pub(super) struct Recoder {
     queue: VecDeque<Recoding>,
     in_flight: HashMap<BufferId, Recoding>,
     in_flight_bytes: usize,
+    /// How many have a second room, and whether the queue waits for one of them to free its first.
+    with_room: usize,
+    is_short: bool,
     /// Those whose second room is still being pinned.
     unpinned: Vec<BufferId>,
     /// How many are new, and the room of the longest since there was none.
@@ -48,6 +51,13 @@ impl Recoder {
     /// can't keep that line waiting for ever.
     pub(super) fn makes_room(&self) -> bool {
         self.new > 0
+    }
+
+    fn put_back(&mut self, id: BufferId) {
+        let it = self.in_flight.remove(&id).expect("it is in flight");
+        self.in_flight_bytes -= it.len;
+        self.queue.push_front(it);
+        self.is_short = true;
     }
 }
 
@@ -91,8 +101,8 @@ impl Scheduler {
     /// Starts the next in the queue, and says whether there was one and its turn had come.
     #[inline]
     pub(super) fn start_recoding(&mut self) -> bool {
-        let Recoder { queue, in_flight, in_flight_bytes, .. } = &mut self.recoder;
-        let is_full = in_flight.len() >= 2 && *in_flight_bytes >= IN_FLIGHT_BYTES;
+        let Recoder { queue, in_flight, in_flight_bytes, is_short, .. } = &mut self.recoder;
+        let is_full = *is_short || (in_flight.len() >= 2 && *in_flight_bytes >= IN_FLIGHT_BYTES);
         let Some(it) = queue.front().copied().filter(|_| !is_full) else { return false };
         queue.pop_front();
         let entry = &self.entries[it.id];
@@ -141,7 +151,12 @@ impl Scheduler {
         let is_coded = !entry.coded.has(Tier::Host);
         let len = entry.stored_len(is_coded) as u64;
         let room = self.can_recode(id).then(|| self.spaces.host.alloc_compactly(id, len));
-        let Some(room) = room.flatten() else { return self.finish_recoding(id) };
+        let room = match room {
+            Some(Some(room)) => room,
+            Some(None) if self.recoder.with_room > 0 => return self.recoder.put_back(id),
+            _ => return self.finish_recoding(id),
+        };
+        self.recoder.with_room += 1;
         self.note_peak(Tier::Host);
         self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded }));
         self.start_coding(id, Tier::Host);
@@ -178,6 +193,7 @@ impl Scheduler {
             return;
         }
         self.end_relocation(id, is_wanted);
+        (self.recoder.with_room, self.recoder.is_short) = (self.recoder.with_room - 1, false);
         if !is_filled {
             self.forget_finding(id);
         }

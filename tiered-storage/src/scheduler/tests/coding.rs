@@ -38,6 +38,16 @@ fn a_writer_that_outruns_the_coder_waits_and_the_budget_holds_more() {
 }
 
 #[test]
+fn room_for_one_recoding_serves_them_all_in_turn() {
+    let mut sim = auto(0, 5 * LEN, false);
+    let all = [(); 4].map(|()| sim.empty(LEN));
+    all.iter().for_each(|&id| drop(sim.run(Goal::Lease(Host, Write), &[id]).unwrap()));
+    sim.release(&all, Host, Write);
+    sim.settle();
+    assert_eq!(all.map(|id| is_coded(&sim, id)), [true; 4]);
+}
+
+#[test]
 fn copies_that_are_coded_one_by_one_pin_little_more_than_they_take() {
     let mut sim = auto(0, 1 << 40, false);
     (0..100).for_each(|_| _ = sim.buffer_in(Host, LEN));
