@@ -62,6 +62,9 @@ class Checkpoint:
     def speed(self, load: Loader, is_cold: bool) -> float:
         if is_cold:
             drop_from_cache(self.path)
+            # The kernel keeps pages that are mapped.
+            if str(self.path.resolve()) in Path("/proc/self/maps").read_text():
+                raise RuntimeError(f"a loader still maps {self.path}, so it isn't cold")
         with ExitStack() as afterwards:
             seconds, found = seconds_for(lambda: load(self.path, afterwards), self.device)
             afterwards.callback(found.clear)
@@ -73,10 +76,11 @@ class Checkpoint:
 
 def cases(settings: Settings) -> Iterator[Outcome]:
     size = int(SIZE * max(map(settings.scale, settings.wanted)))
-    checkpoint = Checkpoint(settings.dir / "model.safetensors", size, settings.device)
     store = memlane.Store(settings.device, device_budget=size + 64 * MIB)
-    # The file is in the page cache from its writing, as after a download, until the cold case.
     for case in filter(settings.wants, ("load-warm", "load-cold")):
+        # It is in the page cache from its writing, as after a download. Each case has its own,
+        # since a peer may keep its mapping of the warm one.
+        checkpoint = Checkpoint(settings.dir / f"{case}.safetensors", size, settings.device)
         yield attempt(case, partial(contest, case, settings, checkpoint, partial(ours, store)))
     for fallback in store.stats().fallbacks:
         note(f"the store fell back: {fallback}")

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{Layout, Recipe, gpu::Gpu};
+use super::{Layout, Recipe, gpu::Gpu, on_host};
 use crate::{
     Device, DevicePtr, Error, Result, Stream, backend::Kernels, contract::ability::CODING,
     sync::lock,
@@ -95,9 +95,9 @@ impl Coder {
             // SAFETY: the caller's promise.
             return unsafe { gpu.survey(stream, plain, len) };
         }
-        on_host(stream, move || {
+        on_its_thread(stream, move || {
             // SAFETY: the CPU can read this device's memory, and the caller vouches for it.
-            Ok(Recipe::survey(unsafe { slice::from_raw_parts(on_the_cpu(plain), len) }))
+            on_host::survey(unsafe { slice::from_raw_parts(on_the_cpu(plain), len) })
         })
     }
 
@@ -127,13 +127,13 @@ impl Coder {
             return unsafe { gpu.encode(stream, plain, recipe, part, out) };
         }
         let recipe = recipe.clone();
-        on_host(stream, move || {
+        on_its_thread(stream, move || {
             // SAFETY: the CPU can reach this device's memory, and the caller vouches for it.
             let (plain, out) = unsafe {
                 let plain = slice::from_raw_parts(on_the_cpu(plain), recipe.layout().plain_len());
                 (plain, slice::from_raw_parts_mut(on_the_cpu(out), part.len()))
             };
-            recipe.encode(plain, part, out)
+            on_host::encode(&recipe, plain, part, out)
         })
     }
 
@@ -179,9 +179,9 @@ impl Coder {
             return unsafe { gpu.expand(stream, memory, layout) };
         }
         let layout = layout.clone();
-        on_host(stream, move || {
+        on_its_thread(stream, move || {
             // SAFETY: the CPU can write this device's memory, and the caller vouches for it.
-            layout.expand(unsafe {
+            on_host::expand(&layout, unsafe {
                 slice::from_raw_parts_mut(on_the_cpu(memory), layout.plain_len())
             })
         })
@@ -213,7 +213,7 @@ fn on_the_cpu(ptr: DevicePtr) -> *mut u8 {
     if ptr.addr() == 0 { ptr::dangling_mut() } else { ptr.as_ptr() }
 }
 
-fn on_host<T: Send + 'static>(
+fn on_its_thread<T: Send + 'static>(
     stream: &Stream,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Queued<T> {

@@ -62,6 +62,12 @@ impl Layout {
         Some((starts[0]..starts[0] + part.stored_len(), part))
     }
 
+    /// The blocks from `first` on that can be expanded side by side once those before have been: their
+    /// plain bytes lie before all stored bytes that are left. It is empty near the end.
+    pub fn wave(&self, first: usize) -> Range<usize> {
+        first..((self.saved() + self.start(first)) / BLOCK).min(self.blocks())
+    }
+
     /// Decodes in place. `memory` has the plain length, and ends with the stored bytes.
     ///
     /// # Errors

@@ -32,6 +32,7 @@ mod cpu;
 mod gpu;
 mod header;
 mod layout;
+mod on_host;
 
 pub use coder::{Coder, Queued};
 pub use cpu::{decode_block, encode_block, is_vectorised, survey_block};

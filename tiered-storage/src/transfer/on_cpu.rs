@@ -116,8 +116,7 @@ pub(crate) unsafe fn decode(
 
 /// Decodes in place from block `first` on: `memory` is one piece, and ends with the stored bytes.
 ///
-/// The blocks that lie before all stored bytes that are left can be decoded side by side, and doing
-/// so makes way for the next such wave. The last few go in order.
+/// It goes a [wave](device_backend::codec::Layout::wave) at a time, and the last few blocks in order.
 ///
 /// # Safety
 ///
@@ -130,7 +129,7 @@ pub(crate) unsafe fn expand(
     first: usize,
 ) {
     let (layout, len) = (recipe.layout(), memory.stored_len);
-    let end = ((layout.saved() + layout.start(first)) / BLOCK).min(layout.blocks());
+    let end = layout.wave(first).end;
     if (end - first) * BLOCK <= TASK {
         let (_, layout) = layout.slice(first * BLOCK..len).expect("it starts at a block");
         let rest = memory.part(first * BLOCK..len).extents.first().copied();
