@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use device_backend::{DeviceBuffer, DeviceBufferMut, Stream, testing::{pattern, weights}};
+use device_backend::{
+    DeviceBuffer, DeviceBufferMut, Stream,
+    testing::{pattern, weights},
+};
 use fastrand::Rng;
 
 use crate::Result;
