@@ -354,8 +354,14 @@ def losses(rank, device, group, hook):
     return found
 
 
+# A hook's last callback holds its group. If one of Gloo's threads drops it last, that thread joins
+# itself, which aborts the process.
+GLOO_GROUPS = []
+
+
 def beside_gloo(rank, device, hook):
     ours, gloo = dist.new_group([0, 1]), dist.new_group([0, 1], backend="gloo")
+    GLOO_GROUPS.append(gloo)
     if rank < 2:
         found, expected = (losses(rank, device, group, hook) for group in (ours, gloo))
         # A sum of two has the same bits in either order.
