@@ -12,7 +12,10 @@ use crate::{
     Result,
     copy::address_of,
     runtime::Runtime,
-    space::slabs::{Memory, SlabId},
+    space::{
+        in_memory,
+        slabs::{Memory, SlabId},
+    },
     worker::Worker,
 };
 
@@ -51,8 +54,4 @@ fn contained<T>(call: impl FnOnce() -> device_backend::Result<T>) -> Result<T> {
 
 fn into_memory(pinned: PinnedMemory) -> Memory {
     Memory { base: address_of(pinned.host_ptr()), owner: Box::new(pinned) }
-}
-
-fn in_memory(len: u64) -> usize {
-    usize::try_from(len).unwrap_or(usize::MAX)
 }

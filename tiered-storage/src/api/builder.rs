@@ -17,7 +17,7 @@ use crate::{
     runtime::{Runtime, SystemClock},
     scheduler::{Scheduler, Settings, Spaces},
     space::{
-        footprint,
+        footprint, in_memory,
         slabs::{Memory, Slabs},
         stable::Pages,
     },
@@ -283,8 +283,4 @@ impl fmt::Debug for StoreBuilder {
             .field("disk", &self.disk)
             .finish_non_exhaustive()
     }
-}
-
-fn in_memory(bytes: u64) -> usize {
-    usize::try_from(bytes).unwrap_or(usize::MAX)
 }

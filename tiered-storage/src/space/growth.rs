@@ -30,20 +30,22 @@ impl Growth {
 
     /// The most that the slabs may take now.
     pub(crate) fn limit(&self) -> u64 {
-        self.refusal.as_ref().map_or(self.budget, |it| it.ceiling.min(self.budget))
+        self.unless_refused(self.budget)
     }
 
     /// The limit for a buffer that fits the budget, but none of the holes that other slabs have.
     /// Each shared slab is left with less than an eighth unused, so that much more always does.
     pub(crate) fn last_resort(&self) -> u64 {
-        let most = self.budget.saturating_add(self.budget / 8);
-        self.refusal.as_ref().map_or(most, |it| it.ceiling.min(most))
+        self.unless_refused(self.budget.saturating_add(self.budget / 8))
     }
 
     /// The limit for leases that decoding has left no hole for. The first slabs may then hold next to
     /// nothing, while each leased buffer has a slab of its own.
     pub(crate) fn for_decoding(&self) -> u64 {
-        let most = self.budget.saturating_mul(2);
+        self.unless_refused(self.budget.saturating_mul(2))
+    }
+
+    fn unless_refused(&self, most: u64) -> u64 {
         self.refusal.as_ref().map_or(most, |it| it.ceiling.min(most))
     }
 

@@ -12,3 +12,8 @@ pub(crate) const ALIGNMENT: u64 = 512;
 pub(crate) fn footprint(len: u64) -> u64 {
     len.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
 }
+
+/// A length as an allocator takes it. One that no address space holds stays too long.
+pub(crate) fn in_memory(len: u64) -> usize {
+    usize::try_from(len).unwrap_or(usize::MAX)
+}

@@ -1,29 +1,25 @@
 //! One gather or scatter: the caller's spans, and who still uses them.
 
-use std::{
-    mem,
-    sync::{Arc, Mutex},
-};
+use std::sync::Arc;
 
 use device_backend::{DevicePtr, Stream};
 
-use crate::{BufferId, Error, Result, lock, transfer::once::OnceResult};
+use crate::{
+    BufferId, Error, Result,
+    transfer::{once::OnceResult, spread::Joint},
+};
 
 /// One buffer's bytes in the caller's device memory, end to end.
 pub(crate) type Spans = Arc<[(DevicePtr, usize)]>;
 
-type Finish = Box<dyn FnOnce(Result<()>) + Send>;
-
 /// Whatever can touch the spans holds this, so its drop is when the caller gets them back.
 pub(crate) struct Exchange {
+    joint: Arc<Joint>,
     /// Sorted by buffer.
     spans: Vec<(BufferId, Spans)>,
     /// Copies wait here, on the host, for the caller's stream. Making one of the store's own
     /// streams wait for it would let one stalled caller stall every other.
     pub(crate) ready: OnceResult<()>,
-    /// The first error.
-    outcome: Mutex<Result<()>>,
-    finish: Mutex<Option<Finish>>,
 }
 
 impl Exchange {
@@ -34,12 +30,8 @@ impl Exchange {
         finish: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Arc<Self> {
         spans.sort_unstable_by_key(|&(id, _)| id);
-        let this = Arc::new(Self {
-            spans,
-            ready: OnceResult::new(),
-            outcome: Mutex::new(Ok(())),
-            finish: Mutex::new(Some(Box::new(finish))),
-        });
+        let this =
+            Arc::new(Self { joint: Joint::new(true, finish), spans, ready: OnceResult::new() });
         let ready = stream.record();
         if ready.is_done() {
             this.ready.open(ready.wait().map_err(Into::into));
@@ -60,21 +52,6 @@ impl Exchange {
     }
 
     pub(crate) fn fail(&self, error: Error) {
-        let mut outcome = lock(&self.outcome);
-        if outcome.is_ok() {
-            *outcome = Err(error);
-        }
-    }
-}
-
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.fail(device_backend::Error::Panicked.into());
-        }
-        let outcome = mem::replace(&mut *lock(&self.outcome), Ok(()));
-        if let Some(finish) = lock(&self.finish).take() {
-            finish(outcome);
-        }
+        self.joint.note(Err(error));
     }
 }

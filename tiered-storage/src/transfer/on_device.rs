@@ -50,7 +50,7 @@ impl Coders {
     /// touch the targets meanwhile.
     pub(crate) unsafe fn expand(&self, stream: &Stream, items: &[BufferMove]) -> Work {
         let expand = |item: &BufferMove| {
-            let layout = item.from.as_ref()?.code.as_ref()?.layout();
+            let layout = item.coded_source()?.code.as_ref()?.layout();
             // SAFETY: the caller's promise. The store's device memory is in one piece, and aligned.
             Some(unsafe { self.coder.expand(stream, item.to.extents[0].device_ptr(), layout) })
         };

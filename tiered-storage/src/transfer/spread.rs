@@ -1,4 +1,4 @@
-//! Work that is spread over the store's cores, and ends as one.
+//! Work that is spread over streams, the disk or the store's cores, and ends as one.
 
 use std::sync::{Arc, Mutex};
 

@@ -9,7 +9,7 @@ use device_backend::Pending as Handle;
 
 use crate::{
     Pending, Result, Tier,
-    copy::{BufferCopy, Space, address_of},
+    copy::{BufferCopy, Space},
     file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
     transfer::{borrow::Borrowed, on_disk::memory_of, spread::Joint, trace},
 };
@@ -25,8 +25,7 @@ pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile
     // Each is dropped once it has been used, since a copy on disk keeps its extent.
     let mut sources = VecDeque::from(mem::take(&mut borrowed.copies));
     let buffers = sources.len();
-    let start = address_of(header.as_mut_ptr());
-    sources.push_front(BufferCopy::in_one_piece(Space::LentHost, start, header.len()));
+    sources.push_front(BufferCopy::of_host(header.as_mut_ptr(), header.len()));
     // Declared after what its segments point into, so that it is dropped before.
     let mut writer = Writer { segments: VecDeque::new(), spare: Vec::new(), borrowed, file };
     let (mut at, mut offset) = (0, 0);
