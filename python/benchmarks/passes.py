@@ -62,8 +62,16 @@ class Passes:
         self, model: Any, budget: int, prepare: Callable[[], None] = lambda: None, **options: Any
     ) -> Side:
         handle = memlane.torch.offload(model, budget, device=self.device, **options)
+
+        def lead_in() -> None:
+            # A pass ends by loading ahead for the next, which a pause would let it do off the
+            # clock. So the timed pass follows another at once.
+            prepare()
+            self.forward(model)
+            prepare()
+
         # The first pass learns the order, and the second settles what stays.
-        side = self.side(model, prepare)
+        side = self.side(model, lead_in)
         self.forward(model)
         rest(handle)
         stats = handle.stats()
