@@ -58,6 +58,8 @@ def cases(settings: Settings) -> Iterator[Row]:
     rows = math.ceil(BUFFER_SIZE * scale / 2 / SIDE)
     weights = draw({str(number): (rows, SIDE) for number in range(BUFFERS)}, device)
     coded, plain = Uploads(weights, device), Uploads(weights, device, coding="never")
+    if (stats := coded.store.stats()).used["host"] >= stats.plain["host"]:
+        raise RuntimeError(f"the weights weren't coded; the store's fallbacks: {stats.fallbacks}")
 
     side = 64 * math.ceil(SIDE * math.sqrt(scale) / 64)
     left, right, out = draw(dict.fromkeys(("left", "right", "out"), (side, side)), device).values()
