@@ -273,6 +273,7 @@ impl Buffer {
         let is_on_gpu = tier == Tier::Device && !shared.place.device.is_host();
         let stream = is_on_gpu.then(|| shared.lease_stream()).transpose()?;
         let on = stream.as_ref().unwrap_or(&shared.stream);
+        let mut arrived = None;
         let (address, _lease) = match (tier, access) {
             (Tier::Device, Access::Write) => {
                 let lease = wait(py, shared.store.acquire_mut([buffer], on))?;
@@ -280,6 +281,7 @@ impl Buffer {
             }
             (Tier::Device, _) => {
                 let lease = wait(py, shared.store.acquire([buffer], on))?;
+                arrived = Some(lease.arrived());
                 on_device(lease.ptr(0), lease)
             }
             (_, Access::Write) => on_host(wait(py, buffer.write_host_async())?),
@@ -287,6 +289,7 @@ impl Buffer {
         };
         if tier == Tier::Device && !is_on_gpu {
             wait::synchronize(py, on)?;
+            arrived.take().map(|it| wait(py, it)).transpose()?;
         }
         if access == Access::Write {
             self.watch.before_write(py)?;
@@ -294,7 +297,7 @@ impl Buffer {
         let (len, watch, shared) = (buffer.len(), self.watch.clone(), shared.clone());
         let memory =
             Memory { address, len, stream, watch, is_watched: false.into(), _lease, shared };
-        Ok(Lease::new(memory, self.layout.clone(), access))
+        Ok(Lease::new(memory, self.layout.clone(), access, arrived))
     }
 }
 

@@ -233,9 +233,9 @@ pub(crate) fn reply_with<T: Send + 'static>(
     {
         fn send(self: Box<Self>, runtime: &Arc<Runtime>, outcome: Result<Grant>) {
             let mut arrivals = outcome.iter().flat_map(|grant| &grant.arrivals);
-            if let Some(unqueued) = arrivals.rfind(|it| it.outcome().is_none()).cloned() {
+            if let Some(unqueued) = arrivals.rfind(|it| it.queued.outcome().is_none()).cloned() {
                 let runtime = runtime.clone();
-                return unqueued.when_open(move |_| self.send(&runtime, outcome));
+                return unqueued.queued.when_open(move |_| self.send(&runtime, outcome));
             }
             let Self(completer, finish) = *self;
             completer.complete(outcome.and_then(|grant| finish(runtime, grant)));

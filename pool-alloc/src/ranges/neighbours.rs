@@ -40,6 +40,12 @@ impl Ranges {
         })
     }
 
+    /// Allocates `len` at `offset`, if that is aligned and free. It may look at every hole.
+    pub fn alloc_at(&mut self, offset: u64, len: u64) -> Option<Extent> {
+        let end = offset.checked_add(len).filter(|_| len > 0 && offset & self.mask == 0)?;
+        self.carve(&(offset..end))
+    }
+
     fn below(&self, id: Id) -> Id {
         self.spans[id].before
     }
@@ -66,5 +72,10 @@ mod tests {
         assert_eq!(taken(ranges.alloc_beside(&middle, 1100..8192)), [Some(1024..2560), None]);
         assert_eq!(taken(ranges.alloc_beside(&high, 0..4000)), [None, Some(3584..4096)]);
         assert_eq!((ranges.used(), ranges.largest_hole()), (3584, 4096));
+
+        for (offset, len) in [(4097, 512), (3584, 1024), (7680, 1024), (4096, 0), (512, u64::MAX)] {
+            assert!(ranges.alloc_at(offset, len).is_none(), "{len} at {offset}");
+        }
+        assert_eq!(ranges.alloc_at(5120, 1).unwrap().range(), 5120..5632);
     }
 }

@@ -12,6 +12,7 @@ use pyo3::{
     prelude::*,
     types::{PyCapsule, PyTuple},
 };
+use tiered_storage::Pending;
 
 use self::held::Held;
 pub(crate) use self::{held::Memory, reaper::Reaper, watch::Watch};
@@ -20,7 +21,7 @@ use crate::{
     error::{Result, invalid},
     lock,
     process::Local,
-    wait,
+    wait::{self, wait},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,16 +41,24 @@ pub(crate) struct Lease {
     location: Location,
     layout: Layout,
     access: Access,
+    /// The end of the upload that it may have been handed out ahead of.
+    arrived: Local<Mutex<Option<Pending<()>>>>,
 }
 
 impl Lease {
-    pub(crate) fn new(memory: Memory, layout: Layout, access: Access) -> Self {
+    pub(crate) fn new(
+        memory: Memory,
+        layout: Layout,
+        access: Access,
+        arrived: Option<Pending<()>>,
+    ) -> Self {
         let location = match memory.stream {
             Some(_) => dlpack::location(&memory.shared.place),
             None => dlpack::CPU,
         };
         let held = Arc::new(Held { memory: Arc::new(memory), is_idle: true.into() });
-        Self { held: Local::new(Mutex::new(Some(held))), location, layout, access }
+        let (held, arrived) = (Local::new(Mutex::new(Some(held))), Local::new(Mutex::new(arrived)));
+        Self { held, location, layout, access, arrived }
     }
 
     fn held(&self) -> Result<Arc<Held>> {
@@ -79,7 +88,7 @@ impl Lease {
     /// Ends the lease, once no tensor that was made from it is left.
     ///
     /// On the host it waits for the GPUs' copies that are queued. A read lease raises if its memory
-    /// has been written to.
+    /// has been written to, or if its upload has failed.
     fn release(&self, py: Python<'_>) -> Result<()> {
         let Some(held) = self.take().filter(|held| !held.is_idle.load(SeqCst)) else {
             return Ok(());
@@ -90,6 +99,9 @@ impl Lease {
         held.is_idle.store(is_last, SeqCst);
         let watch = held.memory.is_watched.load(SeqCst).then(|| held.memory.watch.clone());
         drop(held);
+        // A checked lease waits for its stream anyway. An unchecked one must not.
+        let arrived = lock(self.arrived.get()?).take_if(|it| watch.is_some() || it.is_done());
+        arrived.map(|it| wait(py, it)).transpose()?;
         watch.map_or(Ok(()), |watch| watch.check(py))
     }
 

@@ -9,15 +9,15 @@ use std::{
 };
 
 use device_backend::{
-    Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
+    Completer, Device, DeviceBuffer, DeviceBufferMut, DevicePtr, HostBuffer, HostBufferMut, Stream,
     in_host_function,
 };
 
 use crate::{
-    Buffer, BufferId, Pending, Result, Tier,
+    Buffer, BufferId, Error, Pending, Result, Tier,
     copy::Extent,
     runtime::Runtime,
-    scheduler::Grant,
+    scheduler::{Arrival, Grant},
     state::{Access, Goal},
 };
 
@@ -29,6 +29,8 @@ struct Held {
     access: Access,
     /// `None` on the host.
     stream: Option<Stream>,
+    /// The uploads that were in flight when they were granted.
+    arrivals: Option<Arc<[Arrival]>>,
 }
 
 impl Held {
@@ -52,16 +54,31 @@ impl Held {
             buffers,
             None,
             move |runtime, Grant { buffers, extents, after, arrivals, .. }| {
-                let held = Self { runtime: runtime.clone(), buffers, extents, access, stream };
+                let (runtime, arrivals) =
+                    (runtime.clone(), (!arrivals.is_empty()).then(|| arrivals.into()));
+                let held = Self { runtime, buffers, extents, access, stream, arrivals };
                 if let Some(stream) = &held.stream {
                     after.iter().try_for_each(|event| stream.wait_event(event))?;
-                    for outcome in arrivals.iter().filter_map(|arrival| arrival.outcome()) {
+                    for outcome in held.arrivals().iter().filter_map(|it| it.queued.outcome()) {
                         stream.wait_event(&outcome?)?;
                     }
                 }
                 Ok(wrap(held))
             },
         )
+    }
+
+    fn arrivals(&self) -> &[Arrival] {
+        self.arrivals.as_deref().unwrap_or_default()
+    }
+
+    fn arrived(&self) -> Pending<()> {
+        if let Err(error) = self.runtime.check_process() {
+            return Pending::ready(Err(error));
+        }
+        let (pending, completer) = Pending::channel();
+        complete_after(self.arrivals().to_vec(), completer);
+        pending
     }
 
     fn device_span(&self, index: usize) -> Option<(DevicePtr, usize)> {
@@ -82,6 +99,7 @@ impl Held {
             extents: vec![self.extents[index]],
             access: self.access,
             stream: self.stream.clone(),
+            arrivals: self.arrivals.clone(),
         })
     }
 
@@ -91,6 +109,18 @@ impl Held {
             _ => Ok(()),
         }
     }
+}
+
+/// Completes once all have ended, or with the error of one.
+fn complete_after(mut arrivals: Vec<Arrival>, completer: Completer<(), Error>) {
+    while let Some(last) = arrivals.last().cloned() {
+        match last.ended.outcome() {
+            None => return last.ended.when_open(move |_| complete_after(arrivals, completer)),
+            Some(Ok(())) => drop(arrivals.pop()),
+            Some(failed) => return completer.complete(failed),
+        }
+    }
+    completer.complete(Ok(()));
 }
 
 impl Drop for Held {
@@ -198,6 +228,18 @@ device_lease! {
 device_lease! {
     /// Keeps a buffer on the device, for reading and writing by its holder alone.
     WriteLease
+}
+
+impl ReadLease {
+    /// Resolves once the upload that the lease was handed out ahead of has ended, if there was one.
+    /// The stream waits for that by itself, so this only serves to hear of a failure.
+    ///
+    /// # Errors
+    ///
+    /// `Device`, if the upload failed or met a damaged coded copy. The lease's bytes may then be wrong.
+    pub fn arrived(&self) -> Pending<()> {
+        self.0.arrived()
+    }
 }
 
 // SAFETY: a write lease excludes every other lease and every move.
@@ -308,6 +350,13 @@ lease_set! {
 lease_set! {
     /// Keeps several buffers on the device for its holder alone, as a [`WriteLease`] on each would.
     WriteLeaseSet of WriteLease, Access::Write
+}
+
+impl LeaseSet {
+    /// As [`ReadLease::arrived`], for all of them.
+    pub fn arrived(&self) -> Pending<()> {
+        self.0.arrived()
+    }
 }
 
 impl WriteLeaseSet {

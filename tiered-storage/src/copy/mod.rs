@@ -4,6 +4,7 @@
 //! hold a lease, a borrow or a move on its buffer.
 
 pub(crate) mod coded;
+pub(crate) mod shuffle;
 
 use std::{ops::Range, ptr, sync::Arc};
 

@@ -72,7 +72,7 @@ impl Spaces {
     }
 
     pub(super) fn used(&self, area: AreaId) -> u64 {
-        self.slabs(area).map_or(self.stable.used(), Slabs::used)
+        self.slabs(area).map_or(self.stable.used(), Slabs::in_rooms)
     }
 
     /// The longest buffer of that shape that would get room now.

@@ -18,8 +18,14 @@ const BATCH_ITEMS: usize = 1000;
 /// A full batch of at least this many buffers starts while the rest of its request is placed.
 const WORTH_HANDING_OVER: usize = 256;
 
-/// Opens once an upload's copies are on a stream, with their end, or once it has failed.
-pub(crate) type Arrival = Arc<OnceResult<StreamEvent>>;
+pub(crate) type Arrival = Arc<Upload>;
+
+/// What the leases that count on an upload hear of it.
+pub(crate) struct Upload {
+    /// Opens once its copies are on a stream, with their end, or once it has failed.
+    pub(crate) queued: OnceResult<StreamEvent>,
+    pub(crate) ended: OnceResult<()>,
+}
 
 /// What entries keep in its place. A reference count would cost each an atomic operation, which
 /// waits for all the cache misses before it.
@@ -41,6 +47,10 @@ pub(crate) struct Batch {
     pub(crate) pages: Vec<Arc<Reservation>>,
     /// The mover opens and closes it, since a subscriber must not run under the lock.
     pub(crate) span: Option<tracing::Span>,
+    /// Whether its copies trade places on the host, so that sources and targets overlap.
+    pub(crate) is_in_place: bool,
+    /// Of such a batch, the memory that its copies leave and none of them gets.
+    pub(super) vacated: Vec<pool_alloc::Extent>,
     pub(super) arrival_id: Option<ArrivalId>,
     /// Whether some of its host memory is still being pinned, and so has no address yet.
     pub(super) is_unpinned: bool,
@@ -186,6 +196,7 @@ impl Batches {
                 && batch.urgency.is_demand() == owner.urgent
                 && batch.arrival.is_some() == it.is_promised()
                 && batch.is_for_host_lease == owner.is_for_host_lease(it)
+                && !batch.is_in_place
                 && batch.bytes + len <= BATCH_BYTES
                 && batch.items.len() < BATCH_ITEMS
         };
@@ -193,6 +204,13 @@ impl Batches {
         let open = self.open.len();
         let index = (open.saturating_sub(4)..open).rev().find(|&at| takes(&self.open[at]));
         let index = index.unwrap_or_else(|| self.add(it, owner, mover));
+        &mut self.open[index]
+    }
+
+    /// A batch of its own, for copies that trade places.
+    pub(super) fn in_place(&mut self, it: Move, owner: &Owner, mover: &dyn Mover) -> &mut Batch {
+        let index = self.add(it, owner, mover);
+        self.open[index].is_in_place = true;
         &mut self.open[index]
     }
 
@@ -206,7 +224,8 @@ impl Batches {
         let items = Vec::with_capacity(full.as_ref().map_or(1, |batch| batch.items.len()));
         full.into_iter().for_each(|batch| mover.launch_early(batch));
 
-        let arrival = it.is_promised().then(|| Arc::new(OnceResult::new()));
+        let arrival = (it.is_promised())
+            .then(|| Arc::new(Upload { queued: OnceResult::new(), ended: OnceResult::new() }));
         let arrival_id = arrival.clone().map(|arrival| {
             let id = ArrivalId(NonZeroU64::MIN.saturating_add(self.uploads));
             self.uploads += 1;
@@ -223,6 +242,8 @@ impl Batches {
             arrival,
             arrival_id,
             is_unpinned: false,
+            is_in_place: false,
+            vacated: Vec::new(),
             pages: Vec::new(),
             span: None,
             cause: owner.cause,

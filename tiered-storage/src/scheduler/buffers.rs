@@ -94,6 +94,7 @@ impl Scheduler {
         if let Some([a, b]) = self.entries.pair(ids) {
             swap(&mut a.state, &mut b.state);
             swap(&mut a.rooms, &mut b.rooms);
+            swap(&mut a.is_seated, &mut b.is_seated);
             swap(&mut a.file, &mut b.file);
             swap(&mut a.lent, &mut b.lent);
             swap(&mut a.coded, &mut b.coded);

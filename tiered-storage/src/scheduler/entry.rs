@@ -59,6 +59,8 @@ pub(super) struct Entry {
     pub(super) was_leased_on_host: bool,
     /// Whether its host copy waits to be recoded, or is being.
     pub(super) is_recoding: bool,
+    /// Whether its host copy was [seated](super::seating) where it lies.
+    pub(super) is_seated: bool,
 
     /// What a survey has found in its present bytes.
     pub(super) finding: Finding,
@@ -79,6 +81,7 @@ const _: () = assert!(HOT <= 3 * 64 && size_of::<Entry>() == 4 * 64);
 pub(super) struct NextRoom {
     pub(super) room: Room,
     pub(super) is_coded: bool,
+    pub(super) is_seat: bool,
 }
 
 /// A buffer is on its way out of a tier, to make room.
@@ -173,6 +176,11 @@ pub(super) struct Entries {
 impl Entries {
     pub(super) fn has_vacancy(&self) -> bool {
         !self.vacant.is_empty() || self.slots.len() < u32::MAX as usize
+    }
+
+    /// Vacant slots count too.
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
     }
 
     /// There must be a vacancy.

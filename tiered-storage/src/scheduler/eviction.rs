@@ -62,7 +62,8 @@ impl Scheduler {
                 if let Verdict::Needs(it) = self.step(id, Event::Want(Goal::Relocate))
                     && let Some(room) = self.spaces.host.alloc_in_holes(id, len)
                 {
-                    self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded }));
+                    self.entries[id].next_room =
+                        Some(Box::new(NextRoom { room, is_coded, is_seat: false }));
                     placed.push((id, it));
                 } else {
                     self.areas[AreaId::Host].leaving.remove(&id);

@@ -49,12 +49,17 @@ impl Scheduler {
             Some(AreaId::Host) => {
                 self.spaces.host.growth.forget_old_refusal(|| self.clock.now());
                 let host = &mut self.spaces.host;
-                let Some(room) = host.alloc(id, len, shape) else { return false };
-                host.grow_ahead(len);
+                // Most stable buffers are a region's, which are never leased on the host.
+                let room = match is_coded && entry.slot.is_none() {
+                    true => host.alloc_compactly(id, len, entry.len as u64),
+                    false => host.alloc(id, len, shape),
+                };
+                let Some(room) = room else { return false };
+                host.grow_ahead(entry.len as u64);
                 if entry.state.holds(tier) {
-                    entry.next_room = Some(Box::new(NextRoom { room, is_coded }));
+                    entry.next_room = Some(Box::new(NextRoom { room, is_coded, is_seat: false }));
                 } else {
-                    entry.rooms[tier as usize] = room;
+                    (entry.rooms[tier as usize], entry.is_seated) = (room, false);
                     self.set_coded(id, tier, is_coded);
                 }
             }
@@ -67,7 +72,7 @@ impl Scheduler {
     pub(super) fn note_peak(&mut self, tier: Tier) {
         let used = match tier {
             Tier::Device => self.spaces.device.used() + self.spaces.stable.used(),
-            _ => self.spaces.host.used(),
+            _ => self.spaces.host.in_rooms(),
         };
         let peak = &mut self.stats.tiers[tier as usize].peak;
         *peak = used.max(*peak);
@@ -80,6 +85,7 @@ impl Scheduler {
         let Some(mut other) = entry.next_room.take() else { return };
         if has_moved {
             mem::swap(&mut other.room, &mut entry.rooms[Tier::Host as usize]);
+            entry.is_seated = other.is_seat;
             self.set_coded(id, Tier::Host, other.is_coded);
         }
         match has_moved && self.entries[id].state.is_borrowed() {

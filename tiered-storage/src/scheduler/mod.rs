@@ -28,6 +28,7 @@ mod recoding;
 mod refusals;
 mod request;
 mod room;
+mod seating;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -41,7 +42,7 @@ use std::{
 
 pub(crate) use self::{
     area::Spaces,
-    batches::{Batch, BufferMove},
+    batches::{Arrival, Batch, BufferMove},
     buffers::Origin,
     coding::Survey,
     command::{Command, Reply, Via},
@@ -50,7 +51,7 @@ pub(crate) use self::{
 };
 use self::{
     area::{Area, AreaId},
-    batches::{Arrival, Batches},
+    batches::Batches,
     entry::Entries,
     plans::Plans,
     prefetch::Prefetcher,
@@ -84,8 +85,8 @@ pub(crate) struct Scheduler {
     plans: Plans,
     prefetcher: Prefetcher,
     recoder: Recoder,
-    /// Whether a copy on the host has ever been decoded for a lease.
-    has_decoded: bool,
+    /// Whether a coded copy has ever been [seated](seating), which may have displaced plain ones.
+    has_seated: bool,
     /// How many borrows of a buffer there are.
     borrowed: usize,
     /// Rooms on the host that copies have moved out of, and that a borrow may still read.
@@ -165,7 +166,7 @@ impl Scheduler {
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
             recoder: Recoder::default(),
-            has_decoded: false,
+            has_seated: false,
             borrowed: 0,
             old_rooms: BTreeMap::new(),
             batches: Batches::default(),

@@ -7,6 +7,7 @@ use super::{
     area::AreaId,
     batches::{Cause, Owner},
     entry::NextRoom,
+    seating::Seating,
     victims::{Purpose, Search},
 };
 use crate::{
@@ -25,12 +26,18 @@ impl Scheduler {
     /// Starts a move that the state machine asked for, if there is room for it.
     #[inline(always)]
     pub(super) fn try_start(&mut self, id: BufferId, mut it: Move, owner: &Owner) -> bool {
+        if it.is_within_host() && self.wants_seat(id, owner) {
+            match self.seat(id, it, owner, false) {
+                Seating::Moves => return true,
+                Seating::Waits => return false,
+                Seating::Stays => {}
+            }
+        }
         let is_coded = self.codes(&self.entries[id], it, owner);
         let is_put_off = it.to() == Tier::Host && self.takes_reserve(id, is_coded);
         if is_put_off || !self.take_room(id, it.to(), owner.shape, is_coded) {
             return false;
         }
-        self.has_decoded |= owner.is_for_host_lease(it) && self.entries[id].coded.has(Tier::Host);
         let caches = it.passes_host() && owner.caches && self.take_cache_room(id);
         if caches {
             it = it.through_host();
@@ -81,7 +88,7 @@ impl Scheduler {
     pub(super) fn target_in(&self, id: BufferId, tier: Tier) -> Option<BufferCopy> {
         let entry = &self.entries[id];
         if tier == Tier::Host
-            && let Some(NextRoom { room, is_coded }) = entry.next_room.as_deref()
+            && let Some(NextRoom { room, is_coded, .. }) = entry.next_room.as_deref()
         {
             let copy = self.copy_of(room, AreaId::Host, entry.stored_len(*is_coded))?;
             return Some(copy.coded_by(entry.code(*is_coded)));
@@ -160,6 +167,9 @@ impl Scheduler {
     pub(crate) fn batch_ended(&mut self, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
         let error = outcome.as_ref().err().cloned();
         let ids = self.commit(&mut batch, outcome.ok());
+        if batch.is_in_place && error.is_some() {
+            self.drop_half_decoded(ids[0]);
+        }
         match (batch.cause, error) {
             (Cause::Prefetch(hint), error) => {
                 self.prefetch_ended(hint, ids.len(), batch.bytes, error)
@@ -189,6 +199,9 @@ impl Scheduler {
         }
         // Their file copies go too, so that an extent is free by the time its move is reported.
         let ids: Vec<_> = batch.items.drain(..).map(|item| item.id).collect();
+        if batch.is_in_place {
+            self.spaces.host.give_back(mem::take(&mut batch.vacated));
+        }
         let is_within_host = (batch.from, batch.to) == (Some(Tier::Host), Tier::Host);
         for (index, &id) in ids.iter().enumerate() {
             self.entries.prefetch(&ids, index);

@@ -149,8 +149,8 @@ impl Scheduler {
         let entry = &self.entries[id];
         self.recoder.has_paid = entry.finding.recipe().is_some();
         let is_coded = !entry.coded.has(Tier::Host);
-        let len = entry.stored_len(is_coded) as u64;
-        let room = self.can_recode(id).then(|| self.spaces.host.alloc_compactly(id, len));
+        let (len, plain) = (entry.stored_len(is_coded) as u64, entry.len as u64);
+        let room = self.can_recode(id).then(|| self.spaces.host.alloc_compactly(id, len, plain));
         let room = match room {
             Some(Some(room)) => room,
             Some(None) if self.recoder.with_room > 0 => return self.recoder.put_back(id),
@@ -158,7 +158,7 @@ impl Scheduler {
         };
         self.recoder.with_room += 1;
         self.note_peak(Tier::Host);
-        self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded }));
+        self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded, is_seat: false }));
         self.start_coding(id, Tier::Host);
         self.launch_recoding(id);
     }

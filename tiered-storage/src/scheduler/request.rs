@@ -299,6 +299,14 @@ impl Scheduler {
                 self.survey(member, Tier::Device);
                 self.entries[member].watched = true;
             }
+            // Only at its first look: a copy that was made for it has only just got its room.
+            Verdict::Ready
+                if matches!(goal, Goal::Lease(Tier::Host, _))
+                    && request.stalled.is_none()
+                    && self.seat_plain(member, owner) =>
+            {
+                self.entries[member].watched = true;
+            }
             Verdict::Ready => {
                 return match (goal, &self.entries[member]) {
                     (Goal::Lease(tier, Access::Write), entry) if entry.is_read_only_in(tier) => {

@@ -6,12 +6,11 @@ use super::{
     Request, RequestId, Scheduler,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
-    entry::NextRoom,
     victims::{Purpose, Search},
     waiting::Obstacle,
 };
 use crate::{
-    BufferId, Error, Tier,
+    Error, Tier,
     space::{footprint, slabs::Shape},
     state::{Goal, Verdict},
 };
@@ -81,7 +80,7 @@ impl Scheduler {
 
     /// Evicts for the head and those behind it, or finds out that the head can't be served.
     fn make_room(&mut self, area: AreaId, head: Need) {
-        if area == AreaId::Host && self.recoder.makes_room() {
+        if area == AreaId::Host && (self.recoder.makes_room() || self.awaits_seat(head)) {
             return;
         }
         // While half of the line's victims are under way, more would leave one at a time.
@@ -150,9 +149,12 @@ impl Scheduler {
         self.spaces.host.growth.refusal().filter(|_| area == AreaId::Host).cloned()
     }
 
-    /// The last ways to a host lease: a slab a little beyond the budget, a trip through another tier
-    /// for a copy that has no room to be joined or decoded, and [`Self::lease_beyond_budget`].
+    /// The last ways to a host lease: a seat, a slab a little beyond the budget, and a trip through
+    /// another tier for a copy that has no room to be joined or decoded.
     fn find_one_piece(&mut self, id: RequestId, head: Need) -> bool {
+        if self.seat_as_last_resort(id, head) {
+            return true;
+        }
         if head.shape == Shape::OnePiece && self.spaces.host.grow_as_last_resort(head.len) {
             self.areas[AreaId::Host].changed = true;
             return true;
@@ -168,33 +170,7 @@ impl Scheduler {
             self.rewind(id);
             return true;
         }
-        self.lease_beyond_budget(buffer, head)
-    }
-
-    /// Coding must not cost a lease that plain copies would have got. But a copy needs room for both
-    /// forms while it is decoded, and it then lies wherever there was room, in the way of others.
-    fn lease_beyond_budget(&mut self, id: BufferId, head: Need) -> bool {
-        let is_coded = self.entries[id].coded.has(Tier::Host);
-        let host = &self.spaces.host;
-        if !is_coded {
-            let has_grown = self.has_decoded
-                && head.len > host.longest(Shape::OnePiece)
-                && head.len <= host.budget().saturating_sub(host.used())
-                && self.spaces.host.grow_for_decoding(head.len);
-            self.areas[AreaId::Host].changed |= has_grown;
-            return has_grown;
-        }
-        let stored = footprint(self.entries[id].len_in(Tier::Host) as u64);
-        if host.used() - stored + head.len > host.budget()
-            || !matches!(self.verdict(id, Goal::Relocate), Verdict::Needs(_))
-        {
-            return false;
-        }
-        let Some(room) = self.spaces.host.alloc_beyond_budget(id, head.len) else { return false };
-        self.entries[id].next_room = Some(Box::new(NextRoom { room, is_coded: false }));
-        self.note_peak(Tier::Host);
-        self.areas[AreaId::Host].changed = true;
-        self.try_serve(AreaId::Host, head)
+        false
     }
 
     /// The lengths that the front of the line needs room of one shape for, the head's first.

@@ -39,12 +39,6 @@ impl Growth {
         self.unless_refused(self.budget.saturating_add(self.budget / 8))
     }
 
-    /// The limit for leases that decoding has left no hole for. The first slabs may then hold next to
-    /// nothing, while each leased buffer has a slab of its own.
-    pub(crate) fn for_decoding(&self) -> u64 {
-        self.unless_refused(self.budget.saturating_mul(2))
-    }
-
     fn unless_refused(&self, most: u64) -> u64 {
         self.refusal.as_ref().map_or(most, |it| it.ceiling.min(most))
     }

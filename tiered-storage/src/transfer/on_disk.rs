@@ -46,8 +46,8 @@ impl Runtime {
         }
     }
 
-    /// The stored bytes of each item have been read and verified.
-    fn expand_loaded(self: &Arc<Self>, batch: Batch) {
+    /// The stored bytes of each item lie at the end of its target.
+    pub(super) fn expand_loaded(self: &Arc<Self>, batch: Batch) {
         if !batch.items.iter().any(BufferMove::converts) {
             self.end(batch, Ok(Vec::new()));
         } else if batch.to == Tier::Device {

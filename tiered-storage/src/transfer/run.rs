@@ -10,7 +10,7 @@ use device_backend::{Device, Reservation, SpanCopy, Stream, process::contain};
 
 use crate::{
     Error, FallbackKind, Result, Tier,
-    copy::BufferCopy,
+    copy::{BufferCopy, shuffle::shuffle},
     file::FileCopy,
     runtime::Runtime,
     scheduler::{Batch, BufferMove, Via},
@@ -101,6 +101,7 @@ impl Runtime {
                 });
             }
             _ if is_on_disk => self.run_on_disk(batch),
+            _ if batch.is_in_place => self.run_in_place(batch),
             (Some(Route::ZeroHost | Route::WithinHost | Route::ConvertOnHost), _) => {
                 self.worker.run(move || this.run_on_cpu(batch));
             }
@@ -116,10 +117,11 @@ impl Runtime {
     pub(super) fn end(self: &Arc<Self>, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
         (batch.span, batch.pages) = Default::default();
         // Those who were promised the upload hear of its failure once the buffers are at rest.
-        let broken = batch.arrival.take().zip(outcome.as_ref().err().cloned());
+        let promised = batch.arrival.take().map(|it| (it, outcome.as_ref().err().cloned()));
         self.update(|scheduler| scheduler.batch_ended(batch, outcome));
-        if let Some((arrival, error)) = broken {
-            arrival.open(Err(error));
+        if let Some((arrival, error)) = promised {
+            error.iter().for_each(|error| arrival.queued.open(Err(error.clone())));
+            arrival.ended.open(error.map_or(Ok(()), Err));
         }
     }
 
@@ -202,6 +204,19 @@ impl Runtime {
         }
     }
 
+    fn run_in_place(self: &Arc<Self>, batch: Batch) {
+        let pair = |it: &BufferMove| Some((it.from.clone()?, it.to.clone()));
+        let pairs: Vec<_> = batch.items.iter().filter_map(pair).collect();
+        let (this, is_urgent) = (self.clone(), batch.urgency.is_demand());
+        let joint = Joint::new(is_urgent, move |done| this.go_on(batch, done, Self::expand_loaded));
+        joint.spawn(&self.disk.cores, move || {
+            // SAFETY: the joint owns the batch. Its sources and targets are whole rooms, and the
+            // scheduler gives what is left of the sources to nobody until it has ended.
+            unsafe { shuffle(&pairs) };
+            Ok(())
+        });
+    }
+
     pub(super) fn end_with_joint(self: &Arc<Self>, batch: Batch) -> Arc<Joint> {
         let (this, is_urgent) = (self.clone(), batch.urgency.is_demand());
         Joint::new(is_urgent, move |outcome| this.end(batch, outcome.map(|()| Vec::new())))
@@ -262,7 +277,7 @@ impl Runtime {
         });
         // Only now: the batch must be in its callback before any waker can block.
         if let Some((arrival, event)) = kept {
-            arrival.open(Ok(event));
+            arrival.queued.open(Ok(event));
         }
     }
 }

@@ -160,6 +160,77 @@ fn a_host_budget_holds_more_weights_than_its_size_wherever_they_are_written() ->
 }
 
 #[test]
+fn weights_that_fill_the_host_plain_are_all_leased_there_within_its_budget() -> Outcome {
+    let lens = [3 * MIB, 4096, MIB + 512, 2 * MIB, 512, 5 * MIB, MIB];
+    let budget: usize = lens.iter().sum();
+    for (seed, tier) in (0..).zip([OnDevice, Host, OnDevice]) {
+        let it = Fixture::build(5 * MIB, budget, |builder, _| builder);
+        coding_or_skip!(it);
+        let mut all = Vec::new();
+        for len in lens {
+            let bytes = bf16(len, len as u64);
+            all.push((it.holding(tier, &bytes), bytes));
+            all[all.len() - 1].0.move_to(Host).wait()?;
+        }
+        assert!(it.share(Host) < 0.85);
+        // No copy can pass through the device, or a disk.
+        let on_device = it.store.buffer(5 * MIB)?;
+        let _full = on_device.write(&it.stream)?;
+        fastrand::Rng::with_seed(seed).shuffle(&mut all);
+        let mut leases = Vec::new();
+        for (buffer, _) in &all {
+            leases.push(buffer.read_host()?);
+            assert_eq!(it.store.stats().pinned(), budget as u64);
+        }
+        assert!(leases.iter().zip(&all).all(|(lease, (_, bytes))| **lease == **bytes));
+        assert_eq!(it.store.stats().peak(Host), budget as u64);
+    }
+    Ok(())
+}
+
+/// A coded copy on a host of 2 MiB, in which the first block contradicts itself.
+fn damaged(it: &Fixture) -> Buffer {
+    let buffer = it.store.buffer(MIB).unwrap();
+    let mut lease = buffer.write_host().unwrap();
+    lease.copy_from_slice(&bf16(MIB, 1));
+    let slab = lease.as_mut_ptr().expose_provenance();
+    drop(lease);
+    buffer.move_to(Host).wait().unwrap();
+    assert!(it.share(Host) < 0.7);
+    // SAFETY: the host is one slab, whose second half has the coded copy. Nothing is using it.
+    unsafe { std::ptr::with_exposed_provenance_mut::<u8>(slab + MIB).write_bytes(0xff, BLOCK) };
+    buffer
+}
+
+fn is_damaged<T>(outcome: &Result<T, Error>) -> bool {
+    matches!(outcome, Err(Error::Device(device_backend::Error::Damaged)))
+}
+
+#[test]
+fn a_lease_that_is_handed_out_ahead_of_a_damaged_upload_hears_of_it() -> Outcome {
+    let it = Fixture::new(4 * MIB, 2 * MIB);
+    coding_or_skip!(it);
+    let buffer = damaged(&it);
+    assert!(is_damaged(&buffer.read(&it.stream)?.arrived().wait()));
+    assert!(is_damaged(&buffer.read(&it.stream)));
+    buffer.discard().wait()?;
+    let sound = it.holding(OnDevice, &bf16(MIB, 2));
+    sound.move_to(Host).wait()?;
+    Ok(it.store.acquire([&sound], &it.stream).wait()?.arrived().wait()?)
+}
+
+#[test]
+fn a_damaged_copy_that_is_decoded_in_place_fails_its_lease_and_is_dropped() -> Outcome {
+    let it = Fixture::build(MIB, 2 * MIB, |builder, _| builder);
+    coding_or_skip!(it);
+    let (buffer, other) = (damaged(&it), it.filled_in(Host, MIB, 1));
+    assert!(is_damaged(&buffer.read_host()));
+    assert!(matches!(buffer.read_host(), Err(Error::Empty { .. })));
+    assert!(it.used()[1] == MIB && it.contents(&other) == pattern(MIB, 1));
+    Ok(())
+}
+
+#[test]
 fn a_checkpoint_is_coded_once_it_is_on_the_host() -> Outcome {
     let it = Fixture::new(4 * MIB, 8 * MIB);
     coding_or_skip!(it);

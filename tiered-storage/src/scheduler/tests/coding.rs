@@ -162,22 +162,6 @@ fn a_set_is_held_against_the_budget_at_its_coded_size_before_anything_moves() {
 }
 
 #[test]
-fn buffers_that_fit_the_host_plain_can_all_be_leased_there_at_once() {
-    for (count, device, can_spill) in
-        (1..6).flat_map(|n| [(n, 0, false), (n, LEN, false), (n, 0, true)])
-    {
-        let mut sim = auto(device, count * LEN, can_spill);
-        let all: Vec<_> = (0..count).map(|_| sim.buffer_in(Host, LEN)).collect();
-        all.iter().for_each(|&id| drop(sim.run(Goal::Lease(Host, Read), &[id]).unwrap()));
-        let (stats, budget) = (sim.scheduler.stats(), (count * LEN) as u64);
-        assert_eq!(stats.used(Host), budget);
-        assert!(
-            stats.peak(Host) <= budget + if device == 0 && !can_spill { LEN as u64 } else { 0 }
-        );
-    }
-}
-
-#[test]
 fn after_a_coded_upload_has_failed_a_lease_waits_for_the_outcome_of_the_next() {
     let mut sim = auto(LEN, 4 * LEN, false);
     let id = sim.buffer_in(Host, LEN);

@@ -5,5 +5,6 @@ mod costs;
 mod plans;
 mod random;
 mod room;
+mod seating;
 mod sim;
 mod turns;

@@ -164,13 +164,8 @@ fn run(seed: u64) {
             it.let_go();
         }
         it.sim.pass_time(if step == STEPS + 150 { TIMEOUT } else { Duration::from_millis(3) });
-        let used = it.sim.scheduler.stats().used(Tier::Host);
-        let (most_used, most_pinned) = match it.sim.scheduler.has_decoded {
-            true if !can_spill || is_harsh => (host + 12 * unit, 2 * host),
-            true => (host, 2 * host),
-            false => (host, host / 8 * 9),
-        };
-        assert!(used <= most_used as u64 && it.sim.pinned() <= most_pinned, "seed {seed}");
+        let peak = it.sim.scheduler.stats().peak(Tier::Host);
+        assert!(peak <= host as u64 && it.sim.pinned() <= host / 8 * 9, "seed {seed}");
     }
     let Program { mut sim, buffers, open, held, .. } = it;
     assert!(open.is_empty() && held.is_empty(), "seed {seed}: {open:?} never ended");

@@ -108,6 +108,7 @@ pub(super) struct Sim {
     /// Of every ten blocks, how many a survey finds to be zeros. The others don't shrink.
     pub(super) zeros: usize,
     pub(super) surveys: usize,
+    pub(super) most_pinned: usize,
     pub(super) candidates: Shared<usize>,
     clock: Shared<Instant>,
     pub(super) alarms: Vec<Instant>,
@@ -153,6 +154,7 @@ impl Sim {
             is_disk_full: false,
             zeros: 3,
             surveys: 0,
+            most_pinned: 0,
             recoded: HashMap::new(),
             candidates,
             clock,
@@ -180,6 +182,7 @@ impl Sim {
             entry.next_room.is_some()
         });
         let effects = self.scheduler.run();
+        self.most_pinned = self.most_pinned.max(self.pinned());
         let early = std::mem::take(&mut *lock(&self.early));
         let (mut replies, mut batches, mut coded) = (Vec::new(), Vec::new(), Vec::new());
         for effect in early.into_iter().map(Effect::Launch).chain(effects) {

@@ -4,6 +4,8 @@
 //! another, since a driver refuses a copy that does. Room in a slab can be handed out before its
 //! memory is there.
 
+mod seats;
+
 use std::ops::Range;
 
 use pool_alloc::{Extent, Ranges};
@@ -51,11 +53,26 @@ struct Slab {
     memory: Option<Memory>,
     /// Whether it stays when it is empty.
     is_reserved: bool,
+    /// Whether it was made as long as one buffer's plain bytes.
+    is_single: bool,
 }
 
 impl Slab {
     fn is_spare(&self) -> bool {
         self.ranges.used() == 0 && self.memory.is_some() && !self.is_reserved
+    }
+
+    /// Whether a plain copy of `len` would waste none of it.
+    fn suits(&self, len: u64) -> bool {
+        !self.is_single || self.ranges.capacity() == len
+    }
+
+    #[inline(always)]
+    fn note_owner(&mut self, extent: &Extent, id: BufferId) {
+        if extent.index() >= self.owners.len() {
+            self.owners.resize(extent.index() + 1, id);
+        }
+        self.owners[extent.index()] = id;
     }
 }
 
@@ -65,6 +82,8 @@ pub(crate) struct Slabs {
     latest: usize,
     budget: u64,
     used: u64,
+    /// The part of that which copies are leaving as they [trade places](Self::rearrange).
+    vacated: Vec<Range<u64>>,
     /// The sum of the slabs' lengths.
     taken: u64,
     pub(crate) growth: Growth,
@@ -82,6 +101,7 @@ impl Slabs {
             latest: 0,
             budget,
             used: 0,
+            vacated: Vec::new(),
             taken: 0,
             growth: Growth::new(budget),
             to_pin: Vec::new(),
@@ -175,31 +195,32 @@ impl Slabs {
             .then(|| self.take_pieces(id, len, is_in_use))
     }
 
-    /// Room for a copy that replaces another. Such copies would each leave a hole in the slab of the
-    /// one before, so they fill long holes before they take an empty slab.
-    pub(crate) fn alloc_compactly(&mut self, id: BufferId, len: u64) -> Option<Room> {
+    /// Room for a copy that is coded, or replaces another. It fills long holes before it takes an
+    /// empty slab. A new slab holds `plain_len`, so that the copy can be decoded where it lies.
+    pub(crate) fn alloc_compactly(
+        &mut self,
+        id: BufferId,
+        len: u64,
+        plain_len: u64,
+    ) -> Option<Room> {
         let long = |slab: &Slab| Some(slab.ranges.largest_hole()).filter(|&it| it >= len / 8);
         let in_holes: u64 = self.live().filter(|it| it.ranges.used() > 0).filter_map(long).sum();
-        match footprint(len) {
-            len if len > self.budget.saturating_sub(self.used) => None,
-            len if len <= in_holes => Some(self.take_pieces(id, len, |it| it.ranges.used() > 0)),
-            len => self.alloc(id, len, Shape::Any),
+        match (footprint(len), footprint(plain_len)) {
+            (len, _) if len > self.budget.saturating_sub(self.used) => None,
+            (len, _) if len <= in_holes => {
+                Some(self.take_pieces(id, len, |it| it.ranges.used() > 0))
+            }
+            (len, plain) => {
+                let suits = |it: &Slab| it.suits(plain) && it.ranges.largest_hole() >= len;
+                match self.slabs.iter().position(|it| it.as_ref().is_some_and(suits)) {
+                    None if self.headroom() < plain => self.alloc(id, len, Shape::Any),
+                    slab => {
+                        let slab = slab.unwrap_or_else(|| self.grow(plain, self.growth.limit()));
+                        self.take(slab, id, len).map(Room::One)
+                    }
+                }
+            }
         }
-    }
-
-    /// One piece, though the budget has no room. The caller frees as much as makes up for it.
-    pub(crate) fn alloc_beyond_budget(&mut self, id: BufferId, len: u64) -> Option<Room> {
-        let fitting = |this: &Self| this.holes().filter(|&(hole, _)| hole >= len).min();
-        if fitting(self).is_none() {
-            self.grow_for_decoding(len);
-        }
-        self.take(fitting(self)?.1, id, len).map(Room::One)
-    }
-
-    /// Adds a slab of `len`, as far beyond the budget as [`Growth::for_decoding`] allows.
-    pub(crate) fn grow_for_decoding(&mut self, len: u64) -> bool {
-        let is_allowed = len <= self.headroom_under(self.growth.for_decoding());
-        is_allowed.then(|| self.grow(len, self.growth.limit())).is_some()
     }
 
     /// Adds a slab beyond the budget, if the holes of the others are all that is in a buffer's way.
@@ -221,7 +242,10 @@ impl Slabs {
 
     fn grow(&mut self, len: u64, limit: u64) -> usize {
         while self.taken + len > limit && self.release_one() {}
-        self.add(self.growth.next_slab(self.taken, len).max(len), None)
+        let slab_len = self.growth.next_slab(self.taken, len).max(len);
+        let at = self.add(slab_len, None);
+        self.slab_mut(SlabId(at).start()).is_single = slab_len == len;
+        at
     }
 
     fn add(&mut self, len: u64, memory: Option<Memory>) -> usize {
@@ -230,7 +254,8 @@ impl Slabs {
         let start = SlabId(at).start();
         self.to_pin.extend(memory.is_none().then_some((SlabId(at), len)));
         let (ranges, is_reserved) = (Ranges::new(start..start + len), memory.is_some());
-        self.slabs[at] = Some(Slab { ranges, owners: Vec::new(), memory, is_reserved });
+        self.slabs[at] =
+            Some(Slab { ranges, owners: Vec::new(), memory, is_reserved, is_single: false });
         self.taken += len;
         at
     }
@@ -239,10 +264,7 @@ impl Slabs {
     fn take(&mut self, slab: usize, id: BufferId, len: u64) -> Option<Extent> {
         let slab = self.slabs.get_mut(slab)?.as_mut()?;
         let extent = slab.ranges.alloc(len).ok()?;
-        if extent.index() >= slab.owners.len() {
-            slab.owners.resize(extent.index() + 1, id);
-        }
-        slab.owners[extent.index()] = id;
+        slab.note_owner(&extent, id);
         self.used += len;
         Some(extent)
     }
@@ -263,6 +285,12 @@ impl Slabs {
 
     #[inline]
     pub(crate) fn free(&mut self, room: Room) {
+        self.free_extents(room);
+        while self.taken > self.budget && self.release_one() {}
+    }
+
+    #[inline]
+    fn free_extents(&mut self, room: Room) {
         let mut free = |extent: Extent| {
             self.used -= extent.len();
             self.slab_mut(extent.offset()).ranges.free(extent);
@@ -271,7 +299,6 @@ impl Slabs {
             Room::One(extent) => free(extent),
             Room::Other(extents) => extents.into_iter().for_each(free),
         }
-        while self.taken > self.budget && self.release_one() {}
     }
 
     /// The room has passed to another buffer.
