@@ -6,8 +6,12 @@ use device_backend::{Event as StreamEvent, Reservation};
 
 use super::{Command, Mover, RequestId, Via, area::AreaId};
 use crate::{
-    BufferId, Move, Tier, copy::BufferCopy, file::Urgency, space::slabs::Shape, state::Goal,
-    transfer::once::OnceResult,
+    BufferId, Move, Tier,
+    copy::BufferCopy,
+    file::Urgency,
+    space::slabs::Shape,
+    state::Goal,
+    transfer::{once::OnceResult, route::Route},
 };
 
 /// A batch commits as one. These keep it large enough to hide its own cost, and small enough for
@@ -86,6 +90,10 @@ impl BufferMove {
     #[inline(always)]
     pub(crate) fn converts(&self) -> bool {
         self.from.as_ref().is_some_and(|it| it.code.is_some() != self.to.code.is_some())
+    }
+
+    pub(crate) fn route(&self) -> Option<Route> {
+        Route::between(self.from.as_ref(), &self.to)
     }
 
     /// Its source, if that is decoded on the way.

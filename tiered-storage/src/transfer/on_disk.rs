@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc};
 
-use super::{on_cpu, on_device::Encoder};
+use super::{on_cpu, on_device::Encoder, route::Route};
 use crate::{
     Tier,
     copy::{BufferCopy, Space},
@@ -15,13 +15,13 @@ impl Runtime {
     pub(super) fn run_on_disk(self: &Arc<Self>, mut batch: Batch) {
         let (this, urgency) = (self.clone(), batch.urgency.clone());
         if batch.to == Tier::File {
-            let source = |item: &BufferMove| match (item.from.as_ref()?, &item.to.code) {
-                (plain, Some(recipe)) if item.converts() => {
-                    let (plain, recipe) = (plain.clone(), recipe.clone());
+            let source = |item: &BufferMove| match (item.route(), item.from.as_ref()?) {
+                (Some(Route::EncodeAndWrite), plain) => {
+                    let (plain, recipe) = (plain.clone(), item.to.code.clone()?);
                     let coder = self.coders().coder.clone();
                     Some(Memory::Produced(Arc::new(Encoder { plain, recipe, coder })))
                 }
-                (from, _) => Some(memory_of(from)),
+                (_, from) => Some(memory_of(from)),
             };
             let items = batch.items.iter().filter_map(source).collect();
             // SAFETY: the batch owns the memory, and the callback owns the batch.
@@ -30,7 +30,10 @@ impl Runtime {
             }
         } else {
             let load = |item: &mut BufferMove| {
-                let end = item.coded_source().map(|from| item.to.end_for(from));
+                let end = match (item.route(), &item.from) {
+                    (Some(Route::ReadAndExpand), Some(from)) => Some(item.to.end_for(from)),
+                    _ => None,
+                };
                 let to = end.as_ref().unwrap_or(&item.to);
                 // The file tier lets go of the extent before it reports.
                 match (mem::replace(&mut item.from.as_mut()?.space, Space::Spill), &item.through) {

@@ -86,10 +86,12 @@ impl Runtime {
                 item.from = Some(BufferCopy::of_spans(exchange.spans_of(item.id)));
             }
         }
-        // The moves of a batch have the same tiers, and so the same kind of route.
-        let (this, first) = (self.clone(), &batch.items[0]);
+        // The moves of a batch have the same tiers, so those that convert have one route, and the
+        // others go beside them.
+        let first = batch.items.iter().find(|it| it.converts()).unwrap_or(&batch.items[0]);
+        let this = self.clone();
         let is_on_disk = batch.from == Some(Tier::File) || batch.to == Tier::File;
-        match (Route::between(first.from.as_ref(), &first.to), batch.via.clone()) {
+        match (first.route(), batch.via.clone()) {
             (None, _) => {
                 let error = Error::Invalid(format!("{} has no route to its next copy", first.id));
                 self.end(batch, Err(error));
@@ -102,14 +104,14 @@ impl Runtime {
             }
             _ if is_on_disk => self.run_on_disk(batch),
             _ if batch.is_in_place => self.run_in_place(batch),
-            (Some(Route::ZeroHost | Route::WithinHost | Route::ConvertOnHost), _) => {
-                self.worker.run(move || this.run_on_cpu(batch));
+            (Some(route @ (Route::ZeroHost | Route::WithinHost | Route::ConvertOnHost)), _) => {
+                self.worker.run(move || this.run_on_cpu(batch, route));
             }
             (Some(Route::ZeroDevice), Some(Via::Nothing)) => self.end(batch, Ok(Vec::new())),
-            (_, Some(Via::Stream(stream))) => self.run_on_stream(batch, &stream),
-            _ => {
+            (Some(route), Some(Via::Stream(stream))) => self.run_on_stream(batch, route, &stream),
+            (Some(route), _) => {
                 let stream = self.streams.stream_for(&batch);
-                self.run_on_stream(batch, stream);
+                self.run_on_stream(batch, route, stream);
             }
         }
     }
@@ -190,8 +192,8 @@ impl Runtime {
     }
 
     /// On the worker's thread, which does small moves itself.
-    fn run_on_cpu(self: &Arc<Self>, batch: Batch) {
-        if batch.bytes < WORTH_SPREADING && !batch.items.iter().any(BufferMove::converts) {
+    fn run_on_cpu(self: &Arc<Self>, batch: Batch, route: Route) {
+        if batch.bytes < WORTH_SPREADING && route != Route::ConvertOnHost {
             // SAFETY: the batch owns the memory.
             batch.items.iter().for_each(|it| unsafe { on_cpu::copy(it.from.as_ref(), &it.to) });
             return self.end(batch, Ok(Vec::new()));
@@ -222,25 +224,30 @@ impl Runtime {
         Joint::new(is_urgent, move |outcome| this.end(batch, outcome.map(|()| Vec::new())))
     }
 
-    fn run_on_stream(self: &Arc<Self>, batch: Batch, stream: &Stream) {
+    fn run_on_stream(self: &Arc<Self>, batch: Batch, route: Route, stream: &Stream) {
         let as_they_are = batch.items.iter().filter(|it| !it.converts());
         let pairs = as_they_are.map(|item| (item.from.as_ref(), &item.to));
         // SAFETY: the batch owns the memory and the spans, and is kept until the stream has passed.
         let queued = unsafe { self.queue_copies(stream, pairs) };
-        if queued.is_err() || !batch.items.iter().any(BufferMove::converts) {
-            return self.end_behind(stream, batch, queued, Work::default());
+        match (route, queued) {
+            (Route::Encode, Ok(())) => {
+                // SAFETY: as above.
+                let work = unsafe { self.coders().encode(stream, &batch.items) };
+                self.end_behind(stream, batch, Ok(()), work);
+            }
+            (Route::StreamAndExpand, Ok(())) => self.upload_coded(batch, stream),
+            (_, queued) => self.end_behind(stream, batch, queued, Work::default()),
         }
+    }
+
+    /// Queues the moves of a batch whose source is coded.
+    fn upload_coded(self: &Arc<Self>, batch: Batch, stream: &Stream) {
         let coders = self.coders();
-        if batch.to == Tier::Host {
-            // SAFETY: as above.
-            let work = unsafe { coders.encode(stream, &batch.items) };
-            return self.end_behind(stream, batch, Ok(()), work);
-        }
         let coded = || batch.items.iter().filter_map(|it| Some((it.coded_source()?, &it.to)));
         // As far as the copy is concerned, both sides hold the same bytes.
         let ends: Vec<_> =
             coded().map(|(from, to)| to.end_for(from).coded_by(from.code.as_ref())).collect();
-        // SAFETY: as above.
+        // SAFETY: the batch owns the memory, and is kept until the stream has passed.
         let queued = unsafe { self.queue_copies(stream, coded().map(|it| Some(it.0)).zip(&ends)) };
         let behind = match batch.via {
             Some(_) => stream,
