@@ -14,6 +14,9 @@ use super::{
 /// The most chunks in one flight. Uploads reach nine tenths of the link's speed at this size, and
 /// the reactor's calls for a flight take a small part of the time that the link needs for it.
 pub(super) const RUN: usize = 4;
+/// The most chunks in a flight that a core copies. The slots of all cores then stay in the shared
+/// cache, where both the cores and the link reach them a third faster than in memory.
+const CACHE_RUN: usize = 2;
 /// Smaller rings have too few runs for all stages to work at once.
 const RUNS_FROM: usize = 8 * RUN * CHUNK;
 
@@ -105,7 +108,7 @@ impl Pace {
             Stage::DiskRead => self.depth(Direction::Read).bytes(),
             Stage::DiskWrite => self.depth(Direction::Write).bytes(),
             // A core that ends a flight finds the next one without waiting for the reactor.
-            Stage::Cache => (self.cores + (self.cores / 2).max(2)) * RUN * CHUNK,
+            Stage::Cache => (self.cores + (self.cores / 4).max(2)) * CACHE_RUN * CHUNK,
             // Reads in place take no slot, so only this stops them outrunning checksums and uploads.
             Stage::Finishing => 2 * self.most * CHUNK,
         };
@@ -124,7 +127,7 @@ impl Pace {
             return None;
         }
         let (run, warm) = match (way, self.depth(direction)) {
-            (Way::Cache, _) => (RUN, true),
+            (Way::Cache, _) => (CACHE_RUN, true),
             (Way::Disk, depth) => (depth.run(), depth.fits_cache()),
         };
         // Single chunks first spread a short job over the cores. They also keep a ring that has no
@@ -172,7 +175,7 @@ mod tests {
     fn every_core_gets_a_chunk_before_any_gets_a_run_and_then_has_work_waiting() {
         let flights =
             fill(&mut Pace::new(128 * CHUNK, 14), Direction::Read, Way::Cache, Stage::Cache);
-        assert_eq!(flights, [vec![1; 14], vec![RUN; 18]].concat());
+        assert_eq!(flights, [vec![1; 14], vec![CACHE_RUN; 10]].concat());
     }
 
     #[test]
