@@ -95,7 +95,7 @@ def contest(case: str, settings: Settings, checkpoint: Checkpoint, load: Loader)
     finalists = fastest(safetensors_loaders(device), partial(trial.speed, is_cold=is_cold))
     try:
         # The first load of each setting pins its staging.
-        loaders = instanttensor_loaders(device, is_cold)
+        loaders = instanttensor_loaders(device, size_of(checkpoint.weights), is_cold)
         instant = fastest(loaders, lambda it: max(trial.speed(it, is_cold) for _ in range(2)))
         missing = "no setting of InstantTensor ran"
     except ImportError as error:
@@ -158,8 +158,8 @@ def safetensors_loaders(device: str) -> dict[str, Loader]:
     return {f"{name}, {backend}": partial(load, backend) for backend in ("mmap", "pread")}
 
 
-def instanttensor_loaders(device: str, is_cold: bool) -> dict[str, Loader]:
-    """Its defaults for each buffered backend, and what uses more cores or a shorter queue."""
+def instanttensor_loaders(device: str, size: int, is_cold: bool) -> dict[str, Loader]:
+    """Its defaults for each buffered backend, and what uses more cores, a shorter queue or no copy."""
     os.environ.setdefault("INSTANTTENSOR_CACHE_BUFFER", "1")
     library, cores = importlib.import_module("instanttensor"), len(os.sched_getaffinity(0))
     # Direct I/O defaults to a depth of 512, which pins 4 GiB. These depths fill a disk as well.
@@ -176,6 +176,7 @@ def instanttensor_loaders(device: str, is_cold: bool) -> dict[str, Loader]:
         ("URING_BUFFERED", {"io_depth": cores, "chunk_size": 2 * MIB}),
         ("MMAP", {}),
         ("MMAP", {"concurrency": cores, "chunk_size": 4 * MIB}),
+        ("MMAP", {"copy": False, "buffer_size": size + 64 * MIB}),
     ]
 
     def load(options: dict[str, Any], path: Path, afterwards: ExitStack) -> Tensors:
