@@ -1,6 +1,6 @@
 //! Letting copies on the host trade places, with no memory but their own.
 
-use std::{ptr, slice};
+use std::{collections::BTreeMap, ptr, slice};
 
 use device_backend::Address;
 
@@ -15,6 +15,38 @@ struct Shift {
     len: usize,
 }
 
+/// Ordered by both ends, since a large copy may trade places with very many small ones.
+#[derive(Default)]
+struct Shifts {
+    by_source: BTreeMap<*mut u8, Shift>,
+    sources_by_target: BTreeMap<*mut u8, *mut u8>,
+}
+
+impl Shifts {
+    fn add(&mut self, it: Shift) {
+        if it.len > 0 && it.from != it.to {
+            self.by_source.insert(it.from, it);
+            self.sources_by_target.insert(it.to, it.from);
+        }
+    }
+
+    fn take_lowest_target(&mut self) -> Option<Shift> {
+        self.by_source.remove(&self.sources_by_target.pop_first()?.1)
+    }
+
+    /// Takes out those that have a source among the `len` bytes at `start`.
+    fn take_from(&mut self, start: *mut u8, len: usize) -> Vec<Shift> {
+        let below_end = self.by_source.range(..start.wrapping_add(len)).rev().map(|it| *it.1);
+        let taken: Vec<_> =
+            below_end.take_while(|it| start < it.from.wrapping_add(it.len)).collect();
+        for it in &taken {
+            self.by_source.remove(&it.from);
+            self.sources_by_target.remove(&it.to);
+        }
+        taken
+    }
+}
+
 /// Puts the stored bytes of each source at the end of its target. Any source may overlap any target.
 ///
 /// # Safety
@@ -22,19 +54,18 @@ struct Shift {
 /// All must be rooms on the host that nothing else touches. No two sources may overlap, and no two
 /// targets. A target that is longer than its source must be one piece.
 pub(crate) unsafe fn shuffle(pairs: &[(BufferCopy, BufferCopy)]) {
-    let mut shifts = Vec::new();
+    let mut shifts = Shifts::default();
     for (from, to) in pairs {
         from.spans_to(to, |span| {
             if let (Address::Host(from), Address::Host(to)) = (span.src, span.dst) {
                 // With a room's padding, no shift is ever cut into pieces of a few bytes.
-                shifts.push(Shift { from, to, len: in_memory(footprint(span.len as u64)) });
+                shifts.add(Shift { from, to, len: in_memory(footprint(span.len as u64)) });
             }
         });
     }
-    shifts.retain(|it| it.from != it.to);
-    while let Some(lowest) = (0..shifts.len()).min_by_key(|&at| shifts[at].to) {
+    while let Some(lowest) = shifts.take_lowest_target() {
         // SAFETY: the caller's promise.
-        unsafe { shifts.swap_remove(lowest).make(&mut shifts) };
+        unsafe { lowest.make(&mut shifts) };
     }
     for (from, to) in pairs.iter().filter(|(from, to)| from.stored_len < to.stored_len) {
         let (start, end) = (to.extents[0].host_ptr(), to.end_for(from).extents[0].host_ptr());
@@ -49,7 +80,7 @@ impl Shift {
     /// # Safety
     ///
     /// Both its ends must be valid, and touched by nothing else.
-    unsafe fn make(self, others: &mut Vec<Self>) {
+    unsafe fn make(self, others: &mut Shifts) {
         let Self { from, to, len } = self;
         let gap = from.addr().abs_diff(to.addr()).min(len);
         let (taken, left) = match from < to {
@@ -57,8 +88,7 @@ impl Shift {
             false => (to, from.wrapping_add(len - gap)),
         };
         let (start, end) = (taken.addr(), taken.addr() + gap);
-        let is_in_the_way = |it: &mut Self| it.from.addr() < end && start < it.from.addr() + it.len;
-        let in_the_way: Vec<_> = others.extract_if(.., is_in_the_way).collect();
+        let in_the_way = others.take_from(taken, gap);
         // SAFETY: the caller's promise. Ends that overlap lie in one slab.
         unsafe {
             match (in_the_way.is_empty(), gap < len) {
@@ -74,7 +104,7 @@ impl Shift {
             let mut inside = other.part(low, high);
             inside.from = left.wrapping_add(inside.from.addr() - start);
             let parts = [other.part(0, low), inside, other.part(high, other.len)];
-            others.extend(parts.into_iter().filter(|it| it.len > 0 && it.from != it.to));
+            parts.into_iter().for_each(|it| others.add(it));
         }
     }
 
@@ -141,5 +171,20 @@ mod tests {
                 "{seed}"
             );
         }
+    }
+
+    #[test]
+    fn a_large_copy_trades_places_with_very_many_small_ones() {
+        const COUNT: usize = 30_000;
+        let half = COUNT * CELL;
+        let cells = (0..2 * COUNT).map(|at| at.to_le_bytes().repeat(CELL / size_of::<usize>()));
+        let mut memory = cells.collect::<Vec<_>>().concat();
+        let (before, base) = (memory.clone(), address_of(memory.as_mut_ptr()));
+        let copy = |at: usize, len| BufferCopy::in_one_piece(Space::Host, base + at as u64, len);
+        let small = (0..COUNT).map(|at| (copy(half + at * CELL, CELL), copy(at * CELL, CELL)));
+        let pairs: Vec<_> = small.chain([(copy(0, half), copy(half, half))]).collect();
+        // SAFETY: the memory is this test's.
+        unsafe { shuffle(&pairs) };
+        assert!(memory[..half] == before[half..] && memory[half..] == before[..half]);
     }
 }

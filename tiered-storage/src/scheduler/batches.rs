@@ -55,6 +55,8 @@ pub(crate) struct Batch {
     pub(crate) is_in_place: bool,
     /// Of such a batch, the memory that its copies leave and none of them gets.
     pub(super) vacated: Vec<pool_alloc::Extent>,
+    /// Of such a batch, how many of the first items lose their copy if it fails now.
+    pub(crate) at_stake: usize,
     pub(super) arrival_id: Option<ArrivalId>,
     /// Whether some of its host memory is still being pinned, and so has no address yet.
     pub(super) is_unpinned: bool,
@@ -252,6 +254,7 @@ impl Batches {
             is_unpinned: false,
             is_in_place: false,
             vacated: Vec::new(),
+            at_stake: 0,
             pages: Vec::new(),
             span: None,
             cause: owner.cause,

@@ -167,9 +167,6 @@ impl Scheduler {
     pub(crate) fn batch_ended(&mut self, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
         let error = outcome.as_ref().err().cloned();
         let ids = self.commit(&mut batch, outcome.ok());
-        if batch.is_in_place && error.is_some() {
-            self.drop_half_decoded(ids[0]);
-        }
         match (batch.cause, error) {
             (Cause::Prefetch(hint), error) => {
                 self.prefetch_ended(hint, ids.len(), batch.bytes, error)
@@ -220,7 +217,12 @@ impl Scheduler {
             if is_within_host {
                 self.end_relocation(id, has_moved);
             }
-            self.step(id, if has_moved { Event::Finished } else { Event::Failed });
+            let end = match has_moved {
+                true => Event::Finished,
+                false if index < batch.at_stake => Event::Spoiled,
+                false => Event::Failed,
+            };
+            self.step(id, end);
             if (batch.from, batch.to) == (Some(Tier::Host), Tier::Device) {
                 let entry = &mut self.entries[id];
                 entry.is_doubted = !has_moved && entry.coded.has(Tier::Host);

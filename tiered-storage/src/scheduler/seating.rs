@@ -222,17 +222,8 @@ impl Scheduler {
         }
         let batch = self.batches.in_place(it, owner, &*self.mover);
         batch.bytes = items.iter().map(|it| it.to.plain_len()).sum();
-        (batch.items, batch.vacated) = (items, vacated);
+        (batch.at_stake, batch.items, batch.vacated) = (items.len(), items, vacated);
         Seating::Moves
-    }
-
-    /// A copy has turned out to be damaged while it was decoded in place, so it is neither form.
-    pub(super) fn drop_half_decoded(&mut self, id: BufferId) {
-        let goal = match self.entries[id].state.is_clean(Host) {
-            true => Goal::Evict { tier: Host, to: crate::Tier::File },
-            false => Goal::Discard,
-        };
-        self.step(id, Event::Want(goal));
     }
 }
 

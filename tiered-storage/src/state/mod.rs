@@ -73,6 +73,8 @@ pub(crate) enum Event {
     Withdrawn,
     Finished,
     Failed,
+    /// A move within the host has failed, and its source is lost too: it was made in place.
+    Spoiled,
     /// A lease is handed out, [`Goal::Lease`] having been ready.
     Grant(Tier, Access),
     /// A lease was dropped. One on the device drains until [`Event::Passed`].
@@ -245,6 +247,10 @@ impl State {
                 self.valid = (self.valid | it.targets()) - self.left_by(it);
             }
             Event::Failed => _ = self.moving.take()?,
+            Event::Spoiled => {
+                self.moving.take().filter(|it| it.is_within_host() && !self.is_borrowed())?;
+                self.valid = self.valid - Tiers::only(Tier::Host);
+            }
             Event::Grant(tier, access) => {
                 (self.lease(tier, access) == Verdict::Ready).then_some(())?;
                 match access {

@@ -32,7 +32,7 @@ fn reachable() -> (HashSet<State>, Vec<Event>) {
     let mut events =
         vec![Event::Withdrawn, Event::Finished, Event::Failed, Event::Borrowed, Event::Returned];
     events.extend([Tier::Device, Tier::Host].map(Event::CodingStarted));
-    events.push(Event::CodingEnded);
+    events.extend([Event::CodingEnded, Event::Spoiled]);
     events.extend(goals().into_iter().map(Event::Want));
     events.extend(LEASES.iter().flat_map(|&(t, a)| [Event::Grant(t, a), Event::Dropped(t, a)]));
     for access in ACCESSES {
@@ -86,7 +86,9 @@ fn data_is_lost_only_to_a_discard_or_a_failed_write() {
     for_every_pair(|before, event, after, _| {
         let may_lose = matches!(
             event,
-            Event::Want(Goal::Discard) | Event::Passed { access: Access::Write, ok: false }
+            Event::Want(Goal::Discard)
+                | Event::Passed { access: Access::Write, ok: false }
+                | Event::Spoiled
         );
         may_lose || before.valid.is_empty() || !after.valid.is_empty()
     });
@@ -106,7 +108,9 @@ fn a_copy_becomes_valid_only_when_its_move_finishes() {
 #[test]
 fn the_source_stands_until_the_move_has_finished() {
     for_every_pair(|before, event, after, _| {
-        before.moving.is_none() || event == Event::Finished || after.valid == before.valid
+        before.moving.is_none()
+            || matches!(event, Event::Finished | Event::Spoiled)
+            || after.valid == before.valid
     });
 }
 

@@ -206,11 +206,17 @@ impl Runtime {
         }
     }
 
-    fn run_in_place(self: &Arc<Self>, batch: Batch) {
+    fn run_in_place(self: &Arc<Self>, mut batch: Batch) {
         let pair = |it: &BufferMove| Some((it.from.clone()?, it.to.clone()));
         let pairs: Vec<_> = batch.items.iter().filter_map(pair).collect();
         let (this, is_urgent) = (self.clone(), batch.urgency.is_demand());
-        let joint = Joint::new(is_urgent, move |done| this.go_on(batch, done, Self::expand_loaded));
+        let joint = Joint::new(is_urgent, move |shuffled| {
+            if shuffled.is_ok() {
+                // The neighbours are in their places. Only the first may yet be decoded.
+                batch.at_stake = 1;
+            }
+            this.go_on(batch, shuffled, Self::expand_loaded);
+        });
         joint.spawn(&self.disk.cores, move || {
             // SAFETY: the joint owns the batch. Its sources and targets are whole rooms, and the
             // scheduler gives what is left of the sources to nobody until it has ended.

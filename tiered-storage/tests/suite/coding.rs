@@ -231,6 +231,18 @@ fn a_damaged_copy_that_is_decoded_in_place_fails_its_lease_and_is_dropped() -> O
 }
 
 #[test]
+fn a_half_decoded_copy_is_dropped_though_a_lease_on_its_failed_upload_is_alive() -> Outcome {
+    let it = Fixture::build(MIB, 2 * MIB, |builder, _| builder);
+    coding_or_skip!(it);
+    let (buffer, _other) = (damaged(&it), it.filled_in(Host, MIB, 1));
+    let on_device = buffer.read(&it.stream)?;
+    assert!(is_damaged(&on_device.arrived().wait()));
+    assert!(is_damaged(&buffer.read_host()));
+    assert!(matches!(buffer.read_host(), Err(Error::Empty { .. })));
+    Ok(())
+}
+
+#[test]
 fn a_checkpoint_is_coded_once_it_is_on_the_host() -> Outcome {
     let it = Fixture::new(4 * MIB, 8 * MIB);
     coding_or_skip!(it);

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 
-use super::sim::{KIB, MIB, Sim};
+use super::sim::{KIB, MIB, Sim, Work};
 use crate::{
-    BufferId, Coding,
+    BufferId, Coding, Error,
     Tier::{self, Device, Host},
     state::{
         Access::{self, Read, Write},
@@ -80,4 +80,20 @@ fn unequal_buffers_in_many_slabs_are_refused_no_more_often_than_plain_ones() {
     };
     let [auto, never] = [Coding::Auto, Coding::Never].map(refusals);
     assert!(auto <= never, "{auto} against {never}");
+}
+
+#[test]
+fn copies_that_fail_to_trade_places_are_all_dropped() {
+    let mut sim = Sim::with_coding(4 * MIB, 8 * MIB, false, Coding::Auto);
+    let both = [(); 2].map(|()| sim.buffer_in(Device, 4 * MIB));
+    sim.run(Goal::MoveTo(Host), &both).unwrap();
+    let lease = sim.submit(Goal::Lease(Host, Read), &both[..1]);
+    let Some(Work::Batch(batch)) = sim.in_flight.pop_front() else { panic!("nothing moves") };
+    assert!(batch.is_in_place && batch.items.len() == 2);
+    sim.update(|it| it.batch_ended(batch, Err(device_backend::Error::Panicked.into())));
+    assert!(sim.outcome(lease).unwrap().is_err());
+    for id in both {
+        assert!(matches!(sim.run(Goal::Lease(Host, Read), &[id]), Err(Error::Empty { .. })));
+    }
+    assert_eq!(sim.scheduler.stats().plain(Host), 0);
 }
