@@ -149,8 +149,8 @@ impl Scheduler {
         self.spaces.host.growth.refusal().filter(|_| area == AreaId::Host).cloned()
     }
 
-    /// The last ways to a host lease: a seat, a slab a little beyond the budget, and a trip through
-    /// another tier for a copy that has no room to be joined or decoded.
+    /// The last ways to a host lease: a seat, a slab a little beyond the budget, a trip through
+    /// another tier for a copy that has no room to be joined or decoded, and an arrival in pieces.
     fn find_one_piece(&mut self, id: RequestId, head: Need) -> bool {
         if self.seat_as_last_resort(id, head) {
             return true;
@@ -170,7 +170,7 @@ impl Scheduler {
             self.rewind(id);
             return true;
         }
-        false
+        self.fetch_for_seat(id, buffer)
     }
 
     /// The lengths that the front of the line needs room of one shape for, the head's first.

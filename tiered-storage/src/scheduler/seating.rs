@@ -85,6 +85,23 @@ impl Scheduler {
         true
     }
 
+    /// The head of the line isn't on the host, where coded copies have left it no one hole. Says
+    /// whether it comes in pieces, to be seated from there.
+    pub(super) fn fetch_for_seat(&mut self, id: RequestId, buffer: BufferId) -> bool {
+        let (command, state) = (&self.requests[&id].command, self.entries[buffer].state);
+        let (goal, mut owner) = (command.goal, Owner::of(id, command));
+        if !state.has_data() || state.holds(Host) || !self.wants_seat(buffer, &owner) {
+            return false;
+        }
+        owner.shape = Shape::Any;
+        let Verdict::Needs(it) = self.verdict(buffer, goal) else { return false };
+        let has_started = self.try_start(buffer, it, &owner);
+        if has_started {
+            self.rewind(id);
+        }
+        has_started
+    }
+
     /// Whether the head of the line may need nothing but a slab that is being pinned.
     pub(super) fn awaits_seat(&self, head: Need) -> bool {
         let is_unfit = |id| self.entries[id].is_unfit_for_lease();

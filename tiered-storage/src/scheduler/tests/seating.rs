@@ -97,3 +97,22 @@ fn copies_that_fail_to_trade_places_are_all_dropped() {
     }
     assert_eq!(sim.scheduler.stats().plain(Host), 0);
 }
+
+#[test]
+fn a_lease_from_the_device_gets_a_seat_among_the_holes_of_coded_copies() {
+    for seed in 0..60 {
+        let mut random = Rng::with_seed(seed);
+        let lens: Vec<_> = (0..6).map(|_| random.usize(512..1536) * KIB).collect();
+        let mut sim = Sim::with_coding(1536 * KIB, lens.iter().sum(), false, Coding::Auto);
+        let on_host = |&len: &usize| {
+            let id = sim.buffer_in(Device, len);
+            sim.run(Goal::MoveTo(Host), &[id]).map(|_| id).unwrap()
+        };
+        let all: Vec<_> = lens.iter().map(on_host).collect();
+        for _ in 0..40 {
+            let (id, tier) = (all[random.usize(..6)], [Device, Host][random.usize(..2)]);
+            let outcome = sim.touch(id, tier, [Read, Write][random.usize(..2)]);
+            assert!(outcome.is_ok(), "seed {seed}: {outcome:?}");
+        }
+    }
+}
