@@ -3,7 +3,17 @@
 from . import _distributed as _distributed
 from ._channels import recv, send
 from ._leases import read, write
-from ._offload import Offload, offload
+from ._offload import Offload, from_pretrained, offload
 from ._region import Region, RegionStats
 
-__all__ = ["Offload", "Region", "RegionStats", "offload", "read", "recv", "send", "write"]
+__all__ = [
+    "Offload",
+    "Region",
+    "RegionStats",
+    "from_pretrained",
+    "offload",
+    "read",
+    "recv",
+    "send",
+    "write",
+]

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,11 +17,11 @@ from .budgets import share_out
 from .checkpoint import Account, account
 from .initial_values import work_out
 from .library import Library
-from .slots import Slots, slots_of
-from .weight import AttentionWeight, Lender, Source, View, Weight
+from .slots import slots_of
+from .taking import Change, Taker, modules_within
+from .weight import Lender, Weight
 
 _LOOK_AHEAD = 256 << 20
-_ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
 
 
 def offload(
@@ -87,10 +84,30 @@ def offload(
         coding=coding,
     )
     buffers = {} if path is None else store.open_checkpoint(path, variant=variant)
-    handle = Offload(store, device, Attributes(model, sources.slots), shares.refusal)
+    return _take(model, store, device, sources, buffers, shares.refusal)
+
+
+def adopt(model: torch.nn.Module, store: Store, device: torch.device) -> Offload:
+    """Offloads a model whose lazy tensors are in `store`."""
+    return _take(model, store, device, _sources_of(model, None, None, [], []), {}, None)
+
+
+def _take(
+    model: torch.nn.Module,
+    store: Store,
+    device: torch.device,
+    sources: Account,
+    buffers: dict[str, Buffer],
+    refusal: Callable[[], NoRoomError] | None,
+) -> Offload:
+    handle = Offload(store, device, Attributes(model, sources.slots))
     try:
         with torch.inference_mode(False), torch.no_grad():
-            handle._take_all(model, sources, buffers)
+            # Weights that get other values are kept until nothing more can fail.
+            replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
+            Taker(handle._lender, handle._changes, refusal).take_all(model, sources, buffers)
+            handle._attributes.take()
+            del replaced
     except BaseException:
         handle._give_back(None, keep_values=True)
         raise
@@ -136,59 +153,17 @@ def _sources_of(
     return sources
 
 
-def _modules_within(model: torch.nn.Module, kinds: Any) -> set[int]:
-    return {
-        id(it) for outer in model.modules() if isinstance(outer, kinds) for it in outer.modules()
-    }
-
-
-@dataclass
-class _Change:
-    """What it takes to give one tensor back."""
-
-    slots: Slots
-    origin: torch.device
-    original: Callable[[], torch.Tensor | None]
-    """The tensor that the model had, if anyone still holds it."""
-    source: Source | None = None
-    attributes: dict[str, Any] = field(default_factory=dict)
-
-    def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
-        """With `keep_values`, an original that is still there goes back untouched."""
-        now, original, device = self.slots.get(), self.original(), device or self.origin
-        if original is None or not (keep_values or (original.is_meta and device.type == "meta")):
-            data = now.detach().to(device, copy=isinstance(now, Weight))
-            if original is not None and not (
-                original.is_meta or data.is_meta or self.slots.is_untied
-            ):
-                # An optimizer may hold it.
-                original.data = data
-            else:
-                original = _like(now, data)
-                vars(original).update(self.attributes)
-        self.slots.set(original)
-        if self.source is not None:
-            self.source.buffer = None
-
-
 class Offload:
     """A model's offload. The model goes on working if this is dropped.
 
     As a context manager, it undoes the offload at its end.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        device: torch.device,
-        attributes: Attributes,
-        refusal: Callable[[], NoRoomError] | None,
-    ) -> None:
+    def __init__(self, store: Store, device: torch.device, attributes: Attributes) -> None:
         self._store: Store | None = store
         self._lender = Lender(Weights(store), device, store.stats().budget["device"])
         self._attributes = attributes
-        self._refusal = refusal
-        self._changes: list[_Change] = []
+        self._changes: list[Change] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._last_stats = store.stats()
 
@@ -215,70 +190,6 @@ class Offload:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
-    def _take_all(
-        self, model: torch.nn.Module, sources: Account, buffers: dict[str, Buffer]
-    ) -> None:
-        # Weights that get other values are kept until nothing more can fail.
-        replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
-        in_attention = _modules_within(model, _ATTENTION)
-        for slots in sources.slots:
-            kind = (
-                AttentionWeight if any(id(it) in in_attention for it, _ in slots.places) else Weight
-            )
-            if saved := sources.saved.get(slots):
-                self._take(slots, kind, buffers[saved.key], saved.dtype)
-            else:
-                self._take(slots, kind, sources.worked_out.get(slots), slots.get().dtype)
-        self._attributes.take()
-        del replaced
-
-    def _take(
-        self,
-        slots: Slots,
-        kind: type[Weight],
-        value: Buffer | torch.Tensor | None,
-        dtype: torch.dtype,
-    ) -> None:
-        """With no `value`, the tensor keeps its own."""
-        old, name = slots.get(), slots.names[0]
-        original = (lambda: old) if old.is_meta else weakref.ref(old)
-        change = _Change(slots, old.device, original, attributes=dict(vars(old)))
-        value = old if value is None else value
-
-        def stand_in(buffer: Buffer, stored_as: torch.dtype, strides: tuple[int, ...]) -> Weight:
-            source = Source(name, buffer, stored_as, dtype, self._lender)
-            return kind(source, View(dtype, old.shape, strides), old.requires_grad)
-
-        if isinstance(value, Buffer) and old.numel() == 0:
-            value = torch.empty(old.shape, dtype=dtype, device="cpu")
-        elif isinstance(value, Buffer):
-            in_a_row = torch.empty(old.shape, device="meta").stride()
-            value = stand_in(value, getattr(torch, value.dtype), in_a_row)
-        elif slots.is_offloaded:
-            # The layout is kept, since it chooses the kernels.
-            strides = torch.empty_like(value, device="meta").stride()
-            dense = value if value.stride() == strides else value.clone()
-            flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
-            value = stand_in(self._put(flat, name), dtype, strides)
-
-        if isinstance(value, Weight) and slots.is_offloaded:
-            change.source = value._memlane_source
-            vars(value).update(change.attributes, _is_param=True)
-        else:
-            value = _like(old, value.to(self.device, copy=isinstance(value, Weight)))
-        self._changes.append(change)
-        slots.set(value)
-
-    def _put(self, tensor: torch.Tensor, name: str) -> Buffer:
-        assert self._lender.weights is not None
-        try:
-            # A weight that stayed on the device might find no room on the host in mid-pass.
-            return self._lender.weights.put(tensor, name, to_host=self._refusal is not None)
-        except NoRoomError as error:
-            if self._refusal is None or error.kind == "OutOfMemory":
-                raise
-            raise self._refusal() from None
-
     def _learn_from(self, model: torch.nn.Module) -> None:
         """A pass is a call of the model, or of a part that is called alone, such as an encoder."""
         weights, root = self._lender.weights, id(model)
@@ -286,7 +197,7 @@ class Offload:
         # Most models use their weights in the order in which they made them.
         weights.learn(it.source.buffer for it in self._changes if it.source and it.source.buffer)
         # A hook would turn that layer's fused kernel off.
-        unhooked = _modules_within(model, torch.nn.TransformerEncoderLayer)
+        unhooked = modules_within(model, torch.nn.TransformerEncoderLayer)
         for module in (it for it in (model, *model.children()) if id(it) not in unhooked):
             self._hooks += [
                 module.register_forward_pre_hook(lambda it, _: weights.begin_pass(id(it) == root)),
@@ -306,10 +217,3 @@ class Offload:
         while self._hooks:
             self._hooks.pop().remove()
         self._store = self._lender.weights = None
-
-
-def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`data`, as a parameter if `old` is one."""
-    if isinstance(old, torch.nn.Parameter) and not isinstance(data, torch.nn.Parameter):
-        return torch.nn.Parameter(data, old.requires_grad)
-    return data

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .loading.lazy import Lazy
+
 
 @dataclass(eq=False)
 class Slots:
@@ -50,7 +52,7 @@ def slots_of(model: torch.nn.Module) -> list[Slots]:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is only its bytes, unlike a sparse or a quantized one."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in (torch.Tensor, torch.nn.Parameter, Lazy)
         and tensor.layout == torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
         and tensor.numel() > 0
@@ -61,4 +63,7 @@ def _identity(tensor: torch.Tensor) -> object:
     """Tensors can also be tied by sharing their memory."""
     if tensor.is_meta or not is_plain(tensor):
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    place = (
+        (tensor.stored, tensor.storage_offset()) if isinstance(tensor, Lazy) else tensor.data_ptr()
+    )
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride()

@@ -1,0 +1,1 @@
+"""Runs a library's own loader on tensors that stay in their files."""

@@ -1,0 +1,99 @@
+"""One run of a library's loader, and the replacement of the functions through which it reads."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+import threading
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from ...._native import Buffer, Store
+from ..slots import is_plain
+from .lazy import Lazy
+
+_CURRENT: ContextVar[Load | None] = ContextVar("load", default=None)
+# Replacements that overlapped could be undone in the wrong order.
+_TURN = threading.RLock()
+
+
+class Load:
+    """While it runs, other threads' calls of the libraries behave as ever."""
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self.store, self.device = store, device
+        """Where the model will run."""
+        self.keys: dict[str, str] = {}
+        """The file of each tensor that the loader was given."""
+        self._undo = ExitStack()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with _TURN, self._undo, torch.inference_mode(False):
+            self._undo.callback(_CURRENT.reset, _CURRENT.set(self))
+            yield
+
+    def join(self) -> None:
+        """Makes this thread, which must end with the load, a part of it."""
+        _CURRENT.set(self)
+
+    def replace(self, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+        """Until the load ends, `owner.name(...)` calls `ours(load, theirs, ...)`.
+
+        Modules of the same package that have imported the function get the same.
+        """
+        theirs = getattr(owner, name)
+
+        @functools.wraps(theirs, updated=())
+        def either(*args: Any, **kwargs: Any) -> Any:
+            load = _CURRENT.get()
+            return theirs(*args, **kwargs) if load is None else ours(load, theirs, *args, **kwargs)
+
+        package = f"{owner.__name__.partition('.')[0]}."
+        is_own = getattr(theirs, "__module__", None) == owner.__name__
+        others = [
+            it for key, it in sys.modules.copy().items() if is_own and key.startswith(package)
+        ]
+        for holder in (owner, *others):
+            if holder is not None and vars(holder).get(name) is theirs:
+                setattr(holder, name, either)
+                self._undo.callback(setattr, holder, name, theirs)
+
+    def can_open(self, path: str | os.PathLike[str]) -> bool:
+        """Whether it is safetensors or PyTorch's zip. Any other is left to the library."""
+        if os.fspath(path).endswith(".safetensors") or zipfile.is_zipfile(path):
+            return True
+        logging.getLogger("memlane").warning(
+            "%s is in a format that is read into RAM whole; save it as safetensors", path
+        )
+        return False
+
+    def open(self, path: str | os.PathLike[str]) -> tuple[dict[str, Lazy], dict[str, Any]]:
+        """A file's tensors, and its metadata."""
+        buffers = self.store.open_checkpoint(path)
+        made: dict[Buffer, Lazy] = {}
+        for key, buffer in buffers.items():
+            self.keys[key] = os.fspath(path)
+            if buffer not in made:
+                made[buffer] = Lazy.of_file(self.store, buffer, key)
+        return {key: made[it].detach() for key, it in buffers.items()}, buffers.metadata  # type: ignore[misc]
+
+    def put_away(self, module: torch.nn.Module, name: str, full_name: str) -> None:
+        """Moves a parameter that the loader has worked out to the host or the spill."""
+        old = module._parameters.get(name)
+        if old is None or isinstance(old, Lazy) or old.is_meta or not is_plain(old):
+            return
+        new = torch.nn.Parameter(Lazy.of_tensor(self.store, old, full_name), old.requires_grad)
+        vars(new).update(vars(old))
+        module._parameters[name] = new
+
+
+def skip(*_: Any, **__: Any) -> None:
+    """Takes the place of a function that reserves the whole model's memory."""

@@ -1,0 +1,85 @@
+"""Loads a model with its library's own loader, straight into an offload."""
+
+import importlib.util
+import sys
+from os import PathLike
+from typing import Any
+
+import torch
+
+from ..._errors import InvalidError
+from ..._native import Store
+from ..._stats import Coding
+from .._devices import DeviceLike, resolve
+from .handle import adopt
+from .loading import diffusers, transformers
+from .loading.load import Load
+
+
+def from_pretrained(
+    kind: Any,
+    name: str | PathLike[str],
+    /,
+    *args: Any,
+    device_budget: float | str | None = None,
+    host_budget: float | str | None = None,
+    spill_dir: str | PathLike[str] | None = None,
+    device: DeviceLike | None = None,
+    coding: Coding = "auto",
+    **options: Any,
+) -> Any:
+    """Gives what `kind.from_pretrained(name, ...)` does, offloaded, and never whole in memory.
+
+    Args:
+        kind: A class of `transformers` or `diffusers`, such as `AutoModelForCausalLM`.
+        name: A model's name on the hub, or its folder.
+        device_budget, host_budget, spill_dir, device, coding: As for `offload`.
+        args, options: For the class's own loader, such as `dtype`, `revision` and `variant`.
+
+    `handle(model)` gives its `Offload`.
+    """
+    if not callable(getattr(kind, "from_pretrained", None)):
+        raise InvalidError(f"the first argument must be a class with `from_pretrained`: {kind!r}")
+    device = _device_of(device, options.pop("device_map", None))
+    # It would have files read whole. We map none either way.
+    options.pop("disable_mmap", None)
+    store = Store(
+        device,
+        device_budget=device_budget or 64 << 20,
+        host_budget=1 << 36 if host_budget is None else host_budget,
+        spill_dir=spill_dir,
+        coding=coding,
+    )
+    load = Load(store, device)
+    with load.running():
+        _intercept(load)
+        loaded = kind.from_pretrained(name, *args, **options)
+    # With `output_loading_info`, the report comes after the model.
+    adopt(loaded[0] if isinstance(loaded, tuple) else loaded, store, device)
+    return loaded
+
+
+def _intercept(load: Load) -> None:
+    has_diffusers = "diffusers" in sys.modules
+    if has_diffusers:
+        diffusers.intercept(load)
+    # A pipeline imports it only for its text encoders.
+    if "transformers" in sys.modules or (
+        has_diffusers and importlib.util.find_spec("transformers")
+    ):
+        transformers.intercept(load)
+
+
+def _device_of(device: DeviceLike | None, device_map: Any) -> torch.device:
+    """A `device_map` that leaves the choice to us, or names one device, stands for `device`."""
+    if device_map in (None, "auto", "balanced", "balanced_low_0", "sequential"):
+        return resolve(device)
+    places = device_map.values() if isinstance(device_map, dict) else [device_map]
+    if "disk" not in places:
+        devices = {resolve(it) for it in (*places, *([] if device is None else [device]))}
+        if len(devices) == 1:
+            return devices.pop()
+    raise InvalidError(
+        f"an offloaded model runs on one device, and `device_map` is {device_map!r}; leave it out, "
+        "and pass `device` and `device_budget`"
+    )
