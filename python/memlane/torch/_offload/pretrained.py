@@ -14,6 +14,7 @@ from .._devices import DeviceLike, resolve
 from .handle import adopt
 from .loading import diffusers, transformers
 from .loading.load import Load
+from .loading.scales import refuse_unscaled
 
 
 def from_pretrained(
@@ -55,7 +56,9 @@ def from_pretrained(
         _intercept(load)
         loaded = kind.from_pretrained(name, *args, **options)
     # With `output_loading_info`, the report comes after the model.
-    adopt(loaded[0] if isinstance(loaded, tuple) else loaded, store, device)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    refuse_unscaled([model], load.keys)
+    adopt(model, store, device)
     return loaded
 
 
