@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
+use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::{prelude::*, types::PyCapsule};
 use tiered_storage::Plan;
 
 use crate::{
-    dlpack::{self, Export, Layout},
-    error::Result,
+    dlpack::{self, Export, Import, Layout},
+    error::{Result, invalid},
     lock,
     process::Local,
     put::Preference,
@@ -35,9 +36,8 @@ impl Weights {
     /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
     /// With `to_host` it goes there at once, coded if that pays, or fails if it doesn't fit.
     fn put(&self, tensor: Bound<'_, PyAny>, name: String, to_host: bool) -> Result<Buffer> {
-        let store = Store(Local::new(self.0.get()?.0.clone()));
         let preference = if to_host { Preference::CodedHost } else { Preference::FreeDevice };
-        store.put_with(&tensor, Some(name), preference)
+        self.store()?.put_with(&tensor, Some(name), preference)
     }
 
     /// Starts to learn the order of use, from a guess.
@@ -57,18 +57,51 @@ impl Weights {
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
         let (py, buffers, (shared, _)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
-        let on = stream.map_or_else(|| Ok(shared.stream.clone()), |it| shared.place.stream(it))?;
+        let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         if stream.is_none() {
             wait::synchronize(py, &on)?;
         }
-        let export = |(ptr, len): (device_backend::DevicePtr, _)| {
-            let (location, layout) = (dlpack::location(&shared.place), &Layout::of_bytes(len));
-            let owner = Box::new(Local::new(leases.clone()));
-            Export { ptr: ptr.as_ptr(), location, layout, is_writable: false, owner }
-                .into_capsule(py, false)
+        leases.iter().map(|span| export(py, shared, span, leases.clone())).collect()
+    }
+
+    /// As `lease`, for writing. The buffers' other copies become stale.
+    fn lease_mut(
+        &self,
+        buffers: Bound<'_, PyAny>,
+        stream: Option<usize>,
+    ) -> Result<Vec<Py<PyCapsule>>> {
+        let (py, buffers, (shared, _)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
+        let on = stream_of(shared, stream)?;
+        let leases = Arc::new(wait(py, shared.store.acquire_mut(&buffers, &on))?);
+        if stream.is_none() {
+            wait::synchronize(py, &on)?;
+        }
+        leases.iter().map(|span| export(py, shared, span, leases.clone())).collect()
+    }
+
+    /// Copies a buffer into a new, contiguous tensor on the store's device. It needs no budget.
+    fn copy_out(&self, buffer: &Buffer, out: Bound<'_, PyAny>) -> Result<()> {
+        let (py, buffer, (shared, _)) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
+        let target = Import::of(&out, &shared.place, &shared.stream)?;
+        let (device, len) = (&shared.place.device, target.layout.bytes()?);
+        let ptr = match (target.address, &target.stream) {
+            (Address::Host(ptr), _) if device.is_host() => {
+                DevicePtr::new(ptr.expose_provenance() as u64)
+            }
+            (Address::Device(ptr), Some(stream)) if stream.device() == device => ptr,
+            _ => return Err(invalid("the tensor isn't on the store's device")),
         };
-        leases.iter().map(export).collect()
+        // SAFETY: the import keeps the memory, and has ordered our stream behind the work on it.
+        // The caller uses the tensor only once this has returned.
+        let span = unsafe { DeviceMemory::from_raw(device, ptr, len, Mutex::new(target)) };
+        wait(py, shared.store.scatter([buffer], vec![vec![span]], &shared.stream)).map(drop)
+    }
+
+    /// The store that the weights are in.
+    #[getter]
+    fn store(&self) -> Result<Store> {
+        Ok(Store(Local::new(self.0.get()?.0.clone())))
     }
 
     /// The outermost starts afresh, since one that was interrupted has never ended.
@@ -86,4 +119,21 @@ impl Weights {
         passes.plan.iter().filter(|_| passes.depth == 0).for_each(Plan::end_pass);
         Ok(())
     }
+}
+
+fn stream_of(shared: &Shared, handle: Option<usize>) -> Result<Stream> {
+    handle.map_or_else(|| Ok(shared.stream.clone()), |it| shared.place.stream(it))
+}
+
+fn export(
+    py: Python<'_>,
+    shared: &Shared,
+    (ptr, len): (DevicePtr, usize),
+    leases: impl Send + Sync + 'static,
+) -> Result<Py<PyCapsule>> {
+    let (location, layout) = (dlpack::location(&shared.place), &Layout::of_bytes(len));
+    let owner = Box::new(Local::new(leases));
+    // An unversioned capsule doesn't say whether it may be written.
+    Export { ptr: ptr.as_ptr(), location, layout, is_writable: false, owner }
+        .into_capsule(py, false)
 }

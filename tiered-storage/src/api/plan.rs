@@ -55,8 +55,7 @@ impl Store {
         Plan { runtime: self.runtime().clone(), id, declared: Vec::new() }
     }
 
-    /// [`learn`](Self::learn), with a guess that plans the first pass. The plan keeps those buffers
-    /// alive.
+    /// [`learn`](Self::learn), with a guess that plans the first pass.
     pub fn learn_from<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
         self.plan(guess, true)
     }
@@ -67,6 +66,7 @@ impl Store {
         let step = |(id, buffer): (_, &Buffer)| Use { id, len: buffer.len(), tier: None };
         let uses: Vec<_> = ids.into_iter().zip(&declared).map(step).collect();
         let id = self.runtime().update(|scheduler| scheduler.add_plan(&uses, learns));
+        let declared = if learns { Vec::new() } else { declared };
         Ok(Plan { runtime: self.runtime().clone(), id: Some(id), declared })
     }
 }
