@@ -3,6 +3,7 @@
 This module works with any library that speaks DLPack. `memlane.torch` has the parts for PyTorch.
 """
 
+from ._checkpoint import Checkpoint
 from ._errors import (
     DataError,
     DeadlineError,
@@ -19,6 +20,7 @@ from ._stats import Stats
 
 __all__ = [
     "Buffer",
+    "Checkpoint",
     "DataError",
     "DeadlineError",
     "Error",

@@ -13,6 +13,7 @@ use pyo3::{
     prelude::*,
     types::{PyCapsule, PyDict},
 };
+use tiered_storage::BlockType;
 
 use crate::{
     device::Place,
@@ -34,16 +35,24 @@ pub(crate) fn location(place: &Place) -> Location {
     found.map_or(CPU, |it| (it.0, i32::try_from(place.ordinal).unwrap_or(-1)))
 }
 
-/// The type and shape of a tensor whose elements lie in a row.
+/// A tensor's type and shape, and where its elements lie.
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) element: Element,
     pub(crate) shape: Vec<usize>,
+    /// In elements, and only if those don't lie in a row. A checkpoint has checked their span.
+    pub(crate) strides: Option<Vec<usize>>,
+    pub(crate) block_type: Option<BlockType>,
 }
 
 impl Layout {
+    /// Elements that lie in a row.
+    pub(crate) fn new(element: Element, shape: Vec<usize>) -> Self {
+        Self { element, shape, strides: None, block_type: None }
+    }
+
     pub(crate) fn of_bytes(len: usize) -> Self {
-        Self { element: dtype::BYTE, shape: vec![len] }
+        Self::new(dtype::BYTE, vec![len])
     }
 
     /// Takes a shape that counts values, as a checkpoint's does. PyTorch pairs FP4 values along the
@@ -51,9 +60,9 @@ impl Layout {
     pub(crate) fn of_values(dtype: DType, shape: &[usize]) -> Result<Self> {
         Ok(match shape {
             [outer @ .., last] if dtype == DType::F4 && last.is_multiple_of(2) => {
-                Self { element: dtype::FP4_PAIR, shape: [outer, &[last / 2]].concat() }
+                Self::new(dtype::FP4_PAIR, [outer, &[last / 2]].concat())
             }
-            _ => Self { element: Element::of(dtype)?, shape: shape.into() },
+            _ => Self::new(Element::of(dtype)?, shape.into()),
         })
     }
 
@@ -69,7 +78,13 @@ impl Layout {
         )))
     }
 
+    /// From the first element to the end of the last.
     pub(crate) fn bytes(&self) -> Result<usize> {
+        if let Some(strides) = &self.strides {
+            let steps =
+                self.shape.iter().zip(strides).map(|(extent, stride)| (extent - 1) * stride);
+            return Ok((steps.sum::<usize>() + 1) * (self.element.bits() / 8));
+        }
         // Strides are signed, and must fit even if a dimension is zero.
         let mut extents = self.shape.iter().map(|&extent| extent.max(1));
         let bits =
@@ -81,7 +96,10 @@ impl Layout {
         }
     }
 
-    fn strides(&self) -> Vec<i64> {
+    pub(crate) fn strides(&self) -> Vec<i64> {
+        if let Some(strides) = &self.strides {
+            return strides.iter().map(|it| it.cast_signed() as i64).collect();
+        }
         let mut strides = vec![1; self.shape.len()];
         for at in (1..strides.len()).rev() {
             strides[at - 1] = strides[at] * self.shape[at].max(1).cast_signed() as i64;
@@ -299,7 +317,7 @@ impl Import {
         };
         let shape = numbers(found.shape).iter().map(|&it| it.try_into().unwrap_or(usize::MAX));
         let element = Element::coded(found.code, found.bits, found.lanes)?;
-        let layout = Layout { element, shape: shape.collect() };
+        let layout = Layout::new(element, shape.collect());
         let is_empty = layout.bytes()? == 0;
         let mut strides = numbers(found.strides).iter().zip(layout.strides()).zip(&layout.shape);
         let is_in_a_row =

@@ -4,6 +4,7 @@
 //! owner, and streams as their handles.
 
 mod channel;
+mod checkpoint;
 mod device;
 mod dlpack;
 mod dtype;

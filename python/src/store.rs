@@ -14,6 +14,7 @@ use pyo3::{
 use tiered_storage::{Stats, Tier};
 
 use crate::{
+    checkpoint,
     device::{self, Coding, Place, Size},
     dlpack::{Import, Layout},
     dtype::Element,
@@ -95,7 +96,7 @@ pub(crate) fn buffers_of(buffers: &Bound<'_, PyAny>) -> Result<Vec<tiered_storag
 }
 
 impl Store {
-    fn wrap(&self, buffer: tiered_storage::Buffer, layout: Layout) -> Result<Buffer> {
+    pub(crate) fn wrap(&self, buffer: tiered_storage::Buffer, layout: Layout) -> Result<Buffer> {
         let inner = Local::new((buffer, self.0.get()?.clone()));
         Ok(Buffer { inner, layout, watch: Arc::default() })
     }
@@ -168,7 +169,7 @@ impl Store {
         dtype: Bound<'_, PyAny>,
         name: Option<String>,
     ) -> Result<Buffer> {
-        self.make(Layout { element: Element::named(&dtype.to_string())?, shape }, name)
+        self.make(Layout::new(Element::named(&dtype.to_string())?, shape), name)
     }
 
     /// Copies a tensor, from the CPU or any GPU, into a new buffer.
@@ -177,26 +178,22 @@ impl Store {
         self.put_with(&tensor, name, put::Preference::Nearest)
     }
 
-    /// A buffer for each tensor of a safetensors file or a model's folder. Only headers are read.
+    /// A buffer for each tensor of a safetensors, GGUF or PyTorch file, or of a model's folder.
     ///
-    /// A `variant` such as `fp16` chooses a folder's `model.fp16.safetensors`.
+    /// Only headers are read. A `variant` such as `fp16` chooses a folder's `model.fp16.safetensors`.
     #[pyo3(signature = (path, *, variant = None))]
     fn open_checkpoint<'py>(
         &self,
         py: Python<'py>,
         path: PathBuf,
         variant: Option<String>,
-    ) -> Result<Bound<'py, PyDict>> {
-        let (store, buffers) = (self.0.get()?.store.clone(), PyDict::new(py));
+    ) -> Result<Bound<'py, PyAny>> {
+        let store = self.0.get()?.store.clone();
         let open = move || match variant {
             Some(variant) => Ok(store.open_checkpoint_with(path).variant(variant).open()?),
             None => Ok(store.open_checkpoint(path)?),
         };
-        for tensor in wait::run(py, open)?.tensors() {
-            let layout = Layout::of_values(tensor.dtype(), tensor.shape())?;
-            buffers.set_item(tensor.name(), self.wrap(tensor.buffer().clone(), layout)?)?;
-        }
-        Ok(buffers)
+        checkpoint::to_python(py, self, &wait::run(py, open)?)
     }
 
     /// Declares the order in which buffers will be leased, pass after pass.
@@ -330,7 +327,27 @@ impl Buffer {
         self.layout.element.name
     }
 
-    /// Its length in bytes.
+    /// How many elements lie between two neighbours along each dimension.
+    #[getter]
+    fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.layout.strides())
+    }
+
+    /// How its values are stored, such as GGUF's `Q4_K`, if `dtype` only gives their bytes.
+    #[getter]
+    fn block_type(&self) -> Option<&'static str> {
+        self.layout.block_type.map(|block| block.name())
+    }
+
+    /// The shape of the values that its blocks stand for. With no block type, that is `shape`.
+    #[getter]
+    fn value_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let Layout { element, shape, block_type, .. } = &self.layout;
+        let of_blocks = block_type.map(|block| block.value_shape(element.dtype, shape));
+        PyTuple::new(py, of_blocks.as_ref().unwrap_or(shape))
+    }
+
+    /// Its length in bytes, from its first element to its last.
     #[getter]
     fn nbytes(&self) -> Result<usize> {
         self.layout.bytes()

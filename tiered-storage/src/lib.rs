@@ -31,8 +31,8 @@
 //! # Ok::<(), tiered_storage::Error>(())
 //! ```
 //!
-//! [`Store::open_checkpoint`] makes buffers of a model's safetensors files, without copying them,
-//! and [`Store::save`] writes such a file. [`BufferBuilder::stable`] keeps a buffer's address across
+//! [`Store::open_checkpoint`] makes buffers of a model's safetensors, GGUF or PyTorch files, without
+//! copying them, and [`Store::save`] writes safetensors. [`BufferBuilder::stable`] keeps a buffer's address across
 //! [`Store::sleep`] and [`Store::wake`]. [`Store::gather`] and [`Store::scatter`] serve a KV cache
 //! that lives in your own tensors.
 //!
@@ -89,7 +89,9 @@ pub use api::{
     stats::Stats,
     store::Store,
 };
-pub use checkpoint::{Checkpoint, CheckpointProblem, OpenCheckpoint, Save, Tensor};
+pub use checkpoint::{
+    BlockType, Checkpoint, CheckpointProblem, MetadataValue, OpenCheckpoint, Save, Tensor,
+};
 pub use device_backend::{
     self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,

@@ -59,12 +59,22 @@ pub(super) fn read(file: &File, path: &Path, offset: u64, len: u64) -> Result<Ve
     Ok(bytes)
 }
 
+/// An absent file is a missing shard, if others call for it.
+pub(super) fn as_missing_shard(error: Error, path: &Path) -> Error {
+    match error {
+        Error::Io { source, .. } if source.kind() == io::ErrorKind::NotFound => {
+            CheckpointProblem::MissingShard.at(path)
+        }
+        other => other,
+    }
+}
+
 /// Names the format of a file that is already known not to be what was expected.
 ///
 /// A valid file mustn't be asked about: a header of 640 bytes starts just as a pickle does.
 pub(super) fn foreign_format(start: &[u8]) -> Option<CheckpointProblem> {
     match start {
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Some(CheckpointProblem::Pickle),
+        [0x80, 2..=5, ..] => Some(CheckpointProblem::Pickle),
         _ if start.starts_with(b"version https://git-lfs") => Some(CheckpointProblem::LfsPointer),
         _ => None,
     }

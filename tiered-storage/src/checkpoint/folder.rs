@@ -6,13 +6,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{CheckpointProblem as Problem, config, file, index, names};
+use super::{CheckpointProblem as Problem, config, file, formats, index, names};
 use crate::{Error, Result};
 
-/// The stems of the two libraries' standard names.
-const TRANSFORMERS: &str = "model";
+/// The stem and the suffix of each library's standard name.
+const SAFE_NAMES: [(&str, &str); 2] = [("model", ".safetensors"), (DIFFUSERS, ".safetensors")];
+/// The libraries turn to these if there is none of those.
+const TORCH_NAMES: [(&str, &str); 2] = [("pytorch_model", ".bin"), (DIFFUSERS, ".bin")];
 const DIFFUSERS: &str = "diffusion_pytorch_model";
-const PICKLES: [&str; 4] = ["bin", "pt", "pth", "ckpt"];
 
 /// What to read.
 #[derive(Clone)]
@@ -71,20 +72,32 @@ fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Result<F
     let indexes = entries.iter().filter(|path| names::is_index(path)).cloned().map(Found::Index);
     let sets = names::sets(entries.iter().filter(|path| names::is_weights(path)));
     let all: Vec<_> = indexes.chain(sets.into_iter().map(Found::Files)).collect();
-    if all.is_empty() {
-        return Err(why_empty(folder, entries));
-    }
 
     let suffix = variant.map(|variant| format!(".{variant}")).unwrap_or_default();
-    let mut choices = [TRANSFORMERS, DIFFUSERS].map(|stem| standard(&all, stem, &suffix)).concat();
+    let mut choices = SAFE_NAMES.map(|name| standard(&all, name, &suffix)).concat();
     if choices.is_empty() {
+        // A converter may have left `pytorch_model.safetensors` beside the file that it read.
+        let converted = standard(&all, (TORCH_NAMES[0].0, SAFE_NAMES[0].1), &suffix);
+        choices = TORCH_NAMES.map(|name| standard(&all, name, &suffix)).concat();
+        if !choices.is_empty() && !converted.is_empty() {
+            choices = converted;
+        }
+    }
+    if choices.is_empty() {
+        let all: Vec<_> = all.into_iter().filter(|found| is_checkpoint(found.path())).collect();
+        if all.is_empty() {
+            return Err(why_empty(folder, entries));
+        }
         choices = all.iter().filter(|found| found.label().ends_with(&suffix)).cloned().collect();
+        if choices.iter().any(|found| names::is_safetensors(found.path())) {
+            choices.retain(|found| names::is_safetensors(found.path()));
+        }
         choices = without_indexed(choices);
         if let (Some(variant), []) = (variant, &choices[..]) {
             let choices = relative(folder, &paths(&without_indexed(all)));
             return Err(Problem::NoSuchVariant { variant: variant.into(), choices }.at(folder));
         }
-        check_no_other_model(folder, entries, &choices, &suffix)?;
+        check_no_pipeline(folder, entries, &choices)?;
     }
     match &choices[..] {
         [Found::Files(set)] => match names::gaps(set).next() {
@@ -97,22 +110,22 @@ fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Result<F
 }
 
 /// What one library would open. Shards that have lost their index come last.
-fn standard(all: &[Found], stem: &str, suffix: &str) -> Vec<Found> {
+fn standard(all: &[Found], (stem, end): (&str, &str), suffix: &str) -> Vec<Found> {
     let rank = |found: &Found| match found {
         // `transformers` looks for the single file first, and `diffusers` for the index.
         _ if found.is_one_file() => {
-            if stem == TRANSFORMERS {
+            if stem != DIFFUSERS {
                 0
             } else {
                 3
             }
         }
-        Found::Index(path) if path.ends_with(format!("{stem}.safetensors.index{suffix}.json")) => 1,
+        Found::Index(path) if path.ends_with(format!("{stem}{end}.index{suffix}.json")) => 1,
         Found::Index(_) => 2,
         Found::Files(_) => 4,
     };
     let label = format!("{stem}{suffix}");
-    let named = all.iter().filter(|found| found.label() == label);
+    let named = all.iter().filter(|it| it.label() == label && names::suffix(it.path()) == end);
     let best = named.clone().map(rank).min();
     named.filter(|found| Some(rank(found)) == best).cloned().collect()
 }
@@ -129,27 +142,13 @@ fn without_indexed(mut choices: Vec<Found>) -> Vec<Found> {
     choices
 }
 
-/// Fails if the libraries would open something else, so that `choices`, which have no standard
-/// name, may be no more than an adapter or a VAE.
-fn check_no_other_model(
-    folder: &Path,
-    entries: &[PathBuf],
-    choices: &[Found],
-    suffix: &str,
-) -> Result<()> {
-    let has = |name: &str| entries.iter().find(|path| path.file_name() == Some(name.as_ref()));
-    if has("model_index.json").is_some() {
+/// Fails if `diffusers` would open a pipeline, so that `choices`, which have no standard name, may
+/// be no more than an adapter or a VAE.
+fn check_no_pipeline(folder: &Path, entries: &[PathBuf], choices: &[Found]) -> Result<()> {
+    if entries.iter().any(|path| path.ends_with("model_index.json")) {
         let below = models_below(entries);
         if !below.is_empty() {
             return Err(ambiguous(folder, &[below, paths(choices)].concat()));
-        }
-    }
-    for stem in ["pytorch_model", DIFFUSERS] {
-        let is_converted = |found: &Found| found.label().starts_with(stem);
-        let pickle = has(&format!("{stem}{suffix}.bin"))
-            .or_else(|| has(&format!("{stem}.bin.index{suffix}.json")));
-        if let Some(pickle) = pickle.filter(|_| !choices.iter().any(is_converted)) {
-            return Err(ambiguous(folder, &[vec![pickle.clone()], paths(choices)].concat()));
         }
     }
     Ok(())
@@ -177,20 +176,10 @@ fn hub_snapshot(repo: &Path) -> Result<PathBuf> {
 }
 
 fn why_empty(folder: &Path, entries: &[PathBuf]) -> Error {
-    let below = models_below(entries);
-    if !below.is_empty() {
-        return ambiguous(folder, &below);
+    match &models_below(entries)[..] {
+        [] => Problem::NoWeights.at(folder),
+        below => ambiguous(folder, below),
     }
-    entries
-        .iter()
-        .filter(|path| path.extension().is_some_and(|end| PICKLES.iter().any(|it| end == *it)))
-        .find_map(|path| {
-            let (file, len) = file::open(path).ok()?;
-            let start = file::read(&file, path, 0, len.min(64)).ok()?;
-            // Fetching what a pointer stands for would only bring a pickle.
-            file::foreign_format(&start).map(|_| Problem::Pickle.at(path))
-        })
-        .unwrap_or_else(|| Problem::NoWeights.at(folder))
 }
 
 /// A diffusion pipeline keeps each of its models in a folder of its own.
@@ -224,5 +213,9 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn is_checkpoint(path: &Path) -> bool {
-    names::is_weights(path) || names::is_index(path)
+    names::is_safetensors(path)
+        || names::is_index(path)
+        || names::is_weights(path)
+            && !names::is_training_state(path)
+            && formats::may_hold_weights(path)
 }

@@ -1,186 +1,78 @@
-//! The header of one safetensors file.
-//!
-//! The `safetensors` crate parses each entry. Its whole-file reader isn't used, because that wants
-//! the data in memory, keeps the last of two equal names in silence, and has one error for every
-//! bad offset.
-
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt,
-    fs::File,
-    mem,
-    path::{Path, PathBuf},
-};
+//! What a file says of one tensor, in terms that belong to no format.
 
 use device_backend::DType;
-use safetensors::tensor::TensorInfo;
-use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 
-use super::{CheckpointProblem as Problem, checksums, file};
-use crate::{Error, Result, file::Baseline};
-
-/// The format's limit on a header.
-pub(super) const MAX_HEADER: u64 = 100_000_000;
-/// The little-endian length that precedes the header.
-const PREFIX: u64 = 8;
-
-/// An open safetensors file whose header has been checked against its length.
-#[derive(Debug)]
-pub(super) struct Shard {
-    pub(super) file: File,
-    pub(super) path: PathBuf,
-    /// Taken before the header was read.
-    pub(super) baseline: Baseline,
-    /// In file order.
-    pub(super) tensors: Vec<TensorHeader>,
-    /// Those of each tensor, if we saved the file.
-    pub(super) checksums: Option<Vec<Vec<u32>>>,
-    pub(super) metadata: BTreeMap<String, String>,
-}
-
-/// What a header says of one tensor.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct TensorHeader {
     pub(super) name: String,
     pub(super) dtype: DType,
     pub(super) shape: Vec<usize>,
+    /// In elements, and only if those aren't in row-major order.
+    pub(super) strides: Option<Vec<usize>>,
+    pub(super) block_type: Option<BlockType>,
     /// From the start of the file.
     pub(super) offset: u64,
+    /// From its first element to the end of its last.
     pub(super) len: usize,
 }
 
-impl Shard {
-    pub(super) fn read(path: &Path) -> Result<Self> {
-        let (file, _) = file::open(path)?;
-        let baseline = Baseline::take(&file).map_err(|error| Error::io("inspect", path, error))?;
-        let file_len = baseline.size();
-        let start = file::read(&file, path, 0, file_len.min(64))?;
-        let len = header_len(&start, file_len).map_err(|problem| problem.at(path))?;
-        let json = file::read(&file, path, PREFIX, len)?;
-        let is_ours = checksums::verify_header(&json, path)?;
-        let Entries { tensors, mut metadata } = serde_json::from_slice(&json)
-            .map_err(|error| Problem::BadHeader { reason: error.to_string() }.at(path))?;
-
-        let mut names = HashSet::new();
-        if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
-            return Err(Problem::DuplicateName { name: name.clone(), first: path.into() }.at(path));
-        }
-        let tensors =
-            lay_out(tensors, PREFIX + len, file_len).map_err(|problem| problem.at(path))?;
-        let checksums = checksums::take(&mut metadata, &tensors, is_ours)
-            .map_err(|problem| problem.at(path))?;
-        Ok(Self { file, path: path.into(), baseline, tensors, checksums, metadata })
+impl TensorHeader {
+    /// All but the name, which is what tied tensors have in common.
+    pub(super) fn view(&self) -> Self {
+        Self { name: String::new(), ..self.clone() }
     }
 }
 
-fn header_len(start: &[u8], file_len: u64) -> Result<u64, Problem> {
-    let Some((prefix, json)) = start.split_first_chunk() else {
-        return Err(Problem::Truncated { len: file_len, needed: PREFIX });
-    };
-    let len = u64::from_le_bytes(*prefix);
-    let opens_an_object = json.trim_ascii_start().first().is_none_or(|&byte| byte == b'{');
-    if len > MAX_HEADER || !opens_an_object {
-        if let Some(problem) = file::foreign_format(start) {
-            return Err(problem);
-        }
-        let bad = |reason: &str| Err(Problem::BadHeader { reason: reason.into() });
-        if start.starts_with(b"GGUF") {
-            return bad("it is a GGUF file");
-        }
-        if start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) {
-            return bad("it holds text, such as the error page of a failed download");
-        }
-    }
-    if len > MAX_HEADER {
-        return Err(Problem::HeaderTooLarge { len, limit: MAX_HEADER });
-    }
-    if PREFIX + len > file_len {
-        return Err(Problem::Truncated { len: file_len, needed: PREFIX + len });
-    }
-    Ok(len)
+/// The most dimensions that a tensor of a GGUF or PyTorch file may have.
+pub(super) const MAX_DIMENSIONS: usize = 64;
+
+/// A way to store values that no [`DType`] describes, such as GGUF's `Q4_K`.
+///
+/// A tensor of such a type has unsigned integers for elements. Each of its rows is a series of blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BlockType {
+    pub(super) name: &'static str,
+    pub(super) values: usize,
+    pub(super) bytes: usize,
 }
 
-/// Sorts the tensors, and checks that they tile the bytes from `data_start` to `file_len`.
-fn lay_out(
-    mut entries: Vec<(String, TensorInfo)>,
-    data_start: u64,
-    file_len: u64,
-) -> Result<Vec<TensorHeader>, Problem> {
-    entries.sort_by_key(|(_, info)| info.data_offsets);
-    let data_len = file_len - data_start;
-    let mut tensors: Vec<TensorHeader> = Vec::with_capacity(entries.len());
-    let mut covered = 0;
-    for (name, TensorInfo { dtype, shape, data_offsets }) in entries {
-        let Some(dtype) = super::dtypes::ours(dtype) else {
-            let reason = format!("tensor {name:?} has the unknown type {dtype}");
-            return Err(Problem::BadHeader { reason });
-        };
-        let elements = shape.iter().copied().try_fold(1, usize::checked_mul);
-        let Some(bits) = elements.and_then(|elements| elements.checked_mul(dtype.bits())) else {
-            return Err(Problem::ShapeOverflow { name, shape });
-        };
-        let (start, end) = (data_offsets.0 as u64, data_offsets.1 as u64);
-        let len = data_offsets.1.saturating_sub(data_offsets.0);
-        let sized = len.checked_mul(8) == Some(bits);
-        // A sound layout that runs past the end is a truncated file, which is reported below.
-        let sound = sized && start == covered;
-        if end < start || (end > data_len && !sound) || end.checked_add(data_start).is_none() {
-            return Err(Problem::OutOfRange { name, start, end, data_len });
-        }
-        let offset = data_start + start;
-        if let Some(first) = tensors.last().filter(|_| start < covered) {
-            return Err(Problem::Overlap { first: first.name.clone(), second: name, offset });
-        }
-        if start > covered {
-            return Err(Problem::Gap { start: data_start + covered, end: offset });
-        }
-        if !sized {
-            return Err(Problem::SizeMismatch { name, dtype, shape, len });
-        }
-        tensors.push(TensorHeader { name, dtype, shape, offset, len });
-        covered = end;
+impl BlockType {
+    /// Its name in GGUF or in PyTorch.
+    pub fn name(self) -> &'static str {
+        self.name
     }
-    match data_start + covered {
-        needed if needed > file_len => Err(Problem::Truncated { len: file_len, needed }),
-        start if start < file_len => Err(Problem::Gap { start, end: file_len }),
-        _ => Ok(tensors),
+
+    /// How many values one block stands for.
+    pub fn values(self) -> usize {
+        self.values
+    }
+
+    /// The size of one block.
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    /// The shape of the values in a tensor of these blocks, whose elements have `dtype` and `shape`.
+    pub fn value_shape(self, dtype: DType, shape: &[usize]) -> Vec<usize> {
+        let mut shape = shape.to_vec();
+        if let Some(row) = shape.last_mut() {
+            let blocks = *row / (self.bytes * 8 / dtype.bits()).max(1);
+            *row = blocks.saturating_mul(self.values);
+        }
+        shape
     }
 }
 
-/// A header's entries as written, repeated names included.
-#[derive(Default)]
-struct Entries {
-    tensors: Vec<(String, TensorInfo)>,
-    metadata: BTreeMap<String, String>,
+/// The size of a tensor in row-major order, unless it, or a stride, would overflow an `isize`.
+pub(super) fn plain_len(shape: &[usize], width: usize) -> Option<usize> {
+    let len = shape.iter().try_fold(width, |len, &extent| len.checked_mul(extent.max(1)))?;
+    isize::try_from(len).ok().map(|_| if shape.contains(&0) { 0 } else { len })
 }
 
-impl<'de> Deserialize<'de> for Entries {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
+pub(super) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
+    let mut strides = vec![1usize; shape.len()];
+    for at in (1..shape.len()).rev() {
+        strides[at - 1] = strides[at].saturating_mul(shape[at].max(1));
     }
-}
-
-impl<'de> Visitor<'de> for Entries {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object of tensors")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        let mut has_metadata = false;
-        while let Some(name) = map.next_key::<String>()? {
-            let named = |error| de::Error::custom(format_args!("entry {name:?}: {error}"));
-            if name == "__metadata__" {
-                if mem::replace(&mut has_metadata, true) {
-                    return Err(de::Error::duplicate_field("__metadata__"));
-                }
-                self.metadata = map.next_value::<Option<_>>().map_err(named)?.unwrap_or_default();
-            } else {
-                let info = map.next_value().map_err(named)?;
-                self.tensors.push((name, info));
-            }
-        }
-        Ok(self)
-    }
+    strides
 }

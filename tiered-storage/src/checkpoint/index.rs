@@ -1,4 +1,4 @@
-//! The `*.safetensors.index.json` of a sharded checkpoint.
+//! The `*.index.json` of a sharded checkpoint.
 
 use std::{
     collections::BTreeMap,

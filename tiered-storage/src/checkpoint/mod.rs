@@ -1,24 +1,24 @@
-//! Safetensors checkpoints: opened as a read-only bottom tier, and saved from buffers.
+//! Checkpoints: opened as a read-only bottom tier from any of `formats/`, and saved from buffers.
 //!
 //! Opening one reads its index and its headers, and none of its data.
 
-mod checksums;
 mod config;
-mod dtypes;
 mod file;
 mod folder;
+mod formats;
 mod header;
 mod index;
+mod metadata;
 mod model;
 mod names;
 mod open;
 mod problem;
 mod save;
 mod shards;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use file::open as open_regular;
+pub use header::BlockType;
+pub use metadata::MetadataValue;
 pub use model::{Checkpoint, Tensor};
 pub use open::OpenCheckpoint;
 pub use problem::CheckpointProblem;

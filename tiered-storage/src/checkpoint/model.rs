@@ -1,7 +1,7 @@
 //! An open checkpoint and its tensors.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ops::Index,
     path::Path,
     sync::Arc,
@@ -9,7 +9,10 @@ use std::{
 
 use device_backend::DType;
 
-use super::header::TensorHeader;
+use super::{
+    BlockType, MetadataValue,
+    header::{TensorHeader, row_major_strides},
+};
 use crate::Buffer;
 
 /// A model's tensors by name, from [`Store::open_checkpoint`](crate::Store::open_checkpoint).
@@ -18,12 +21,21 @@ pub struct Checkpoint {
     tensors: Vec<Tensor>,
     positions: HashMap<String, usize>,
     metadata: BTreeMap<String, String>,
+    typed_metadata: Arc<BTreeMap<String, MetadataValue>>,
+    state_dict_prefix: String,
 }
 
 impl Checkpoint {
-    pub(super) fn new(tensors: Vec<Tensor>, metadata: BTreeMap<String, String>) -> Self {
+    pub(super) fn new(
+        tensors: Vec<Tensor>,
+        typed_metadata: Arc<BTreeMap<String, MetadataValue>>,
+        state_dict_prefix: String,
+    ) -> Self {
         let positions = tensors.iter().enumerate().map(|(at, it)| (it.name().to_owned(), at));
-        Self { positions: positions.collect(), tensors, metadata }
+        let texts =
+            typed_metadata.iter().filter_map(|(key, it)| Some((key.clone(), it.to_text()?)));
+        let (positions, metadata) = (positions.collect(), texts.collect());
+        Self { tensors, positions, metadata, typed_metadata, state_dict_prefix }
     }
 
     /// The tensors in file order, shard after shard.
@@ -31,7 +43,7 @@ impl Checkpoint {
         &self.tensors
     }
 
-    /// The tensors' buffers, in the same order.
+    /// The tensors' buffers, in the same order. Tied tensors share one, which comes once for each.
     pub fn buffers(&self) -> impl ExactSizeIterator<Item = &Buffer> + DoubleEndedIterator + Clone {
         self.tensors.iter().map(Tensor::buffer)
     }
@@ -51,15 +63,43 @@ impl Checkpoint {
         self.tensors.is_empty()
     }
 
-    /// The size of all the tensors together.
+    /// The size of all the tensors together. Tied ones count once.
     pub fn total_bytes(&self) -> u64 {
-        self.buffers().map(|buffer| buffer.len() as u64).sum()
+        let mut seen = HashSet::new();
+        self.buffers().filter(|it| seen.insert(it.id())).map(|buffer| buffer.len() as u64).sum()
     }
 
-    /// The headers' `__metadata__`, less what [`Store::save`](crate::Store::save) adds. Where shards
-    /// disagree on a key, the first one wins.
+    /// The strings, numbers and truth values of [`typed_metadata`](Self::typed_metadata), as text.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+
+    /// What the files hold beside their tensors. Where shards disagree on a key, the first one wins.
+    ///
+    /// - Of safetensors, the `__metadata__`, less what [`Store::save`](crate::Store::save) adds.
+    /// - Of GGUF, every key.
+    /// - Of a PyTorch file, the numbers, strings and lists of those in its dicts, by their paths.
+    pub fn typed_metadata(&self) -> &BTreeMap<String, MetadataValue> {
+        &self.typed_metadata
+    }
+
+    /// How the names of the model's own tensors start, such as `state_dict.`, in a PyTorch file that
+    /// keeps them under one of the usual keys. It is empty for every other checkpoint.
+    pub fn state_dict_prefix(&self) -> &str {
+        &self.state_dict_prefix
+    }
+
+    /// Only the tensors whose names start with the [prefix](Self::state_dict_prefix), named without it.
+    pub fn state_dict(&self) -> Self {
+        let renamed = |tensor: &Tensor| {
+            let name = tensor.name().strip_prefix(&self.state_dict_prefix)?.into();
+            Some(Tensor {
+                header: TensorHeader { name, ..tensor.header.clone() },
+                ..tensor.clone()
+            })
+        };
+        let tensors = self.tensors.iter().filter_map(renamed).collect();
+        Self::new(tensors, self.typed_metadata.clone(), String::new())
     }
 }
 
@@ -92,7 +132,8 @@ impl Tensor {
         &self.header.name
     }
 
-    /// The type of its elements, which are little-endian and in row-major order.
+    /// The type of its elements, which are little-endian. With a [block type](Self::block_type), it
+    /// is an unsigned integer.
     pub fn dtype(&self) -> DType {
         self.header.dtype
     }
@@ -102,7 +143,28 @@ impl Tensor {
         &self.header.shape
     }
 
-    /// Its bytes. A clone of the buffer may outlive the checkpoint.
+    /// Whether its elements lie in row-major order, with no gaps. Only a PyTorch file has others.
+    pub fn is_contiguous(&self) -> bool {
+        self.header.strides.is_none()
+    }
+
+    /// How many elements lie between two neighbours along each dimension.
+    pub fn strides(&self) -> Vec<usize> {
+        self.header.strides.clone().unwrap_or_else(|| row_major_strides(self.shape()))
+    }
+
+    /// How its values are stored, if they are quantized in blocks or no [`DType`] describes them.
+    pub fn block_type(&self) -> Option<BlockType> {
+        self.header.block_type
+    }
+
+    /// The shape of the values that its blocks stand for. With no block type, that is its shape.
+    pub fn value_shape(&self) -> Vec<usize> {
+        let of_blocks = |block: BlockType| block.value_shape(self.dtype(), self.shape());
+        self.block_type().map_or_else(|| self.shape().into(), of_blocks)
+    }
+
+    /// Its bytes, from its first element to its last. A clone of the buffer may outlive the checkpoint.
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }

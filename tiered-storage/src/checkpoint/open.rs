@@ -1,23 +1,31 @@
 //! Opening a checkpoint, and the settings for that.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::{Checkpoint, Tensor, header::Shard, shards::read_shards};
-use crate::{Result, Store, file::FileCopy, home::expand_home, scheduler::Origin};
+use super::{
+    Checkpoint, Tensor,
+    formats::{Contents, Shard},
+    header::TensorHeader,
+    shards::read_shards,
+};
+use crate::{Buffer, Result, Store, file::FileCopy, home::expand_home, scheduler::Origin};
 
 impl Store {
-    /// Opens a safetensors checkpoint, whose files become the bottom tier of its tensors.
+    /// Opens a checkpoint, whose files become the bottom tier of its tensors.
+    ///
+    /// Each file's contents say whether it is safetensors, GGUF or from `torch.save`. Nothing in a
+    /// pickle is imported or called.
     ///
     /// Only headers are read. The files are never copied or written to: a tensor that is modified
     /// spills like any other buffer.
     ///
     /// `path` is one of:
     ///
-    /// - a safetensors file, or a `*.safetensors.index.json`;
+    /// - a file, any part of a split GGUF file, or the `*.index.json` of shards;
     /// - a folder, which means what it means to `transformers` and `diffusers`: the file that
     ///   `config.json` names, or else the standard name, or else the only checkpoint in it;
     /// - a snapshot in a Hugging Face cache, or its `models--owner--name` folder.
@@ -91,25 +99,39 @@ impl OpenCheckpoint<'_> {
         let store = self.store;
         store.runtime().check_process()?;
         let shards = read_shards(&expand_home(&self.path)?, self.variant.as_deref())?;
+        let prefix = shards.first().map(|it| it.contents.state_dict_prefix.clone());
         let (mut all, mut merged) = (Vec::new(), BTreeMap::new());
-        for Shard { file, path, baseline, tensors, checksums, metadata } in shards {
+        for Shard { file, path, baseline, contents } in shards {
+            let Contents { tensors, checksums, metadata, may_have_ties, .. } = contents;
             let source =
                 store.runtime().disk.source_since(file, &path, baseline, checksums.is_some())?;
             let (path, mut checksums) = (Arc::<Path>::from(path), checksums.into_iter().flatten());
+            let mut ties = HashMap::<_, Buffer>::new();
             for header in tensors {
                 let sums = checksums.next().unwrap_or_default();
-                let copy = FileCopy::saved(source.clone(), header.offset, header.len, sums);
-                let buffer =
-                    store.add_buffer(header.len, Some(&header.name), Origin::File(copy))?;
-                if self.stable {
-                    store.make_stable(&buffer, || format!("{:?}", header.name))?;
-                }
+                let view = (may_have_ties && header.len > 0).then(|| header.view());
+                let buffer = match view.as_ref().and_then(|view| ties.get(view)) {
+                    Some(tied) => tied.clone(),
+                    None => {
+                        let copy = FileCopy::saved(source.clone(), header.offset, header.len, sums);
+                        self.buffer(&header, copy)?
+                    }
+                };
+                ties.extend(view.map(|view| (view, buffer.clone())));
                 all.push(Tensor { header, path: path.clone(), buffer });
             }
             for (key, value) in metadata {
                 merged.entry(key).or_insert(value);
             }
         }
-        Ok(Checkpoint::new(all, merged))
+        Ok(Checkpoint::new(all, Arc::new(merged), prefix.unwrap_or_default()))
+    }
+
+    fn buffer(&self, header: &TensorHeader, copy: FileCopy) -> Result<Buffer> {
+        let buffer = self.store.add_buffer(header.len, Some(&header.name), Origin::File(copy))?;
+        if self.stable {
+            self.store.make_stable(&buffer, || format!("{:?}", header.name))?;
+        }
+        Ok(buffer)
     }
 }

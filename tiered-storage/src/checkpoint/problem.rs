@@ -13,7 +13,7 @@ use crate::Error;
 #[non_exhaustive]
 pub enum CheckpointProblem {
     /// The folder holds no checkpoint.
-    #[error("the folder has no *.safetensors file and no *.safetensors.index.json")]
+    #[error("the folder has no safetensors, GGUF or PyTorch file, and no index of such files")]
     NoWeights,
 
     /// The folder holds several checkpoints, or holds them a level down.
@@ -66,8 +66,8 @@ pub enum CheckpointProblem {
     #[error("it is a Git LFS pointer, not the file itself; run `git lfs pull`")]
     LfsPointer,
 
-    /// The file was written by `torch.save` or `pickle`.
-    #[error("it is a pickle or a zip archive, as `torch.save` writes; convert it to safetensors")]
+    /// The file was written by `pickle`, and not by `torch.save`.
+    #[error("it is a plain pickle, which only Python can read; save its tensors with `torch.save`")]
     Pickle,
 
     /// The file ends too soon.
@@ -92,12 +92,48 @@ pub enum CheckpointProblem {
         limit: u64,
     },
 
-    /// The header can't be parsed.
+    /// The file has no other format's magic number, and its header can't be parsed as safetensors.
     #[error("it isn't a valid safetensors file: {reason}")]
     #[non_exhaustive]
     BadHeader {
         /// What was found.
         reason: String,
+    },
+
+    /// A GGUF file's header can't be parsed, or disagrees with the other parts'.
+    #[error("it isn't a valid GGUF file: {reason}")]
+    #[non_exhaustive]
+    BadGguf {
+        /// What was found.
+        reason: String,
+    },
+
+    /// The zip archive or the pickle of a PyTorch file can't be parsed.
+    #[error("it isn't a valid PyTorch file: {reason}")]
+    #[non_exhaustive]
+    BadTorch {
+        /// What was found.
+        reason: String,
+    },
+
+    /// The file may be sound, but its tensors can't be read where they lie.
+    #[error("{what}; {remedy}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// What was found.
+        what: String,
+        /// What to do about it.
+        remedy: &'static str,
+    },
+
+    /// A GGUF header or a pickle would take more time or memory than any model's does.
+    #[error("it is over the limit of {limit} {what}; it is damaged, or holds more than a model")]
+    #[non_exhaustive]
+    OverLimit {
+        /// What is counted.
+        what: &'static str,
+        /// The most that is read.
+        limit: u64,
     },
 
     /// Two tensors claim the same bytes.
@@ -118,11 +154,11 @@ pub enum CheckpointProblem {
     OutOfRange {
         /// The tensor.
         name: String,
-        /// Its start, counted from the end of the header.
+        /// Its start, counted from the end of the header, or from the start of its PyTorch storage.
         start: u64,
         /// Its end, counted likewise.
         end: u64,
-        /// The bytes that follow the header.
+        /// The bytes that follow the header, or those of the storage.
         data_len: u64,
     },
 
@@ -181,7 +217,7 @@ pub enum CheckpointProblem {
     },
 
     /// The index can't be parsed.
-    #[error("it isn't a valid safetensors index: {reason}")]
+    #[error("it isn't a valid index of shards: {reason}")]
     #[non_exhaustive]
     BadIndex {
         /// What was found.

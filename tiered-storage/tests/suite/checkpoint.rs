@@ -308,27 +308,24 @@ fn other_formats_are_recognised() {
     let folder = Folder::new();
     assert_eq!(folder.problem_with(LFS_POINTER), Problem::LfsPointer);
     assert_eq!(folder.write(INDEX, LFS_POINTER).problem(INDEX, INDEX), Problem::LfsPointer);
-    for pickle in [
-        &b"PK\x03\x04\0\0\x08\x08\0\0\0\0"[..],
-        b"PK\x03\x04\0\0\0\0\0\0\0\0",
-        b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20",
-        b"\x80\x04\x95\x02\0\0\0\0\0\0\0}.",
-    ] {
-        assert_eq!(folder.problem_with(pickle), Problem::Pickle);
+    assert_eq!(folder.problem_with(b"\x80\x04\x95\x02\0\0\0\0\0\0\0}."), Problem::Pickle);
+    for zip in [b"PK\x03\x04\0\0\x08\x08\0\0\0\0", b"PK\x03\x04\0\0\0\0\0\0\0\0"] {
+        let problem = folder.problem_with(zip);
+        assert_matches!(problem, Problem::BadTorch { reason, .. } if reason.contains("truncated"));
     }
-    for (bytes, word) in [(&b"GGUF\x03\0\0\0\x01\0"[..], "GGUF"), (b"<!DOCTYPE html>", "text")] {
-        let problem = folder.problem_with(bytes);
-        assert_matches!(problem, Problem::BadHeader { reason, .. } if reason.contains(word));
-    }
+    assert_matches!(folder.problem_with(b"GGUF\x03\0\0\0\x01\0"), Problem::Truncated { .. });
+    let problem = folder.problem_with("<!DOCTYPE html>");
+    assert_matches!(problem, Problem::BadHeader { reason, .. } if reason.contains("text"));
     assert_matches!(folder.problem_with([0; 4096]), Problem::BadHeader { .. });
 }
 
 #[test]
-fn folder_without_safetensors_says_what_it_has() {
+fn folder_without_weights_says_what_it_has() {
     let folder = Folder::new();
     assert_eq!(folder.write("config.json", "{}").problem("", ""), Problem::NoWeights);
-    folder.write("pytorch_model.bin", b"PK\x03\x04\0\0\x08\x08\0\0");
-    assert_eq!(folder.problem("", "pytorch_model.bin"), Problem::Pickle);
+    folder.write("training_args.bin", b"PK\x03\x04").write("rng_state_0.pth", b"PK\x03\x04");
+    assert_eq!(folder.write("tokenizer.bin", [7; 100]).problem("", ""), Problem::NoWeights);
+    assert_eq!(folder.write("mine.pt", LFS_POINTER).problem("", "mine.pt"), Problem::LfsPointer);
 }
 
 #[test]

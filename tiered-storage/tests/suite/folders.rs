@@ -46,6 +46,23 @@ fn standard_names_win_in_each_librarys_order() {
     folder.assert_holds("", &[whole]);
 }
 
+/// The files hold safetensors whatever they are called, since only their contents say how they are read.
+#[test]
+fn pytorchs_names_come_after_those_of_safetensors_and_before_all_others() {
+    let (whole, listed) = ("pytorch_model.bin", "pytorch_model.bin.index.json");
+    let (converted, stray) = ("pytorch_model.safetensors", "consolidated.safetensors");
+    let folder = folder_of(&[MODEL, whole, converted, stray, "a.gguf", &format!("{listed}: part")]);
+    for (first, tensor) in [MODEL, converted, whole, listed, stray, "a.gguf"]
+        .into_iter()
+        .zip([MODEL, converted, whole, "part", stray, "a.gguf"])
+    {
+        folder.assert_holds("", &[tensor]);
+        fs::remove_file(folder.path(first)).unwrap();
+    }
+    folder_of(&["diffusion_pytorch_model.bin", "diffusion_pytorch_model.bin.index.json: part"])
+        .assert_holds("", &["part"]);
+}
+
 #[test]
 fn config_may_name_the_weights_inside_its_folder() {
     let folder = folder_of(&[MODEL, "mine.safetensors", "mine.safetensors.index.json: part"]);
@@ -66,6 +83,10 @@ fn variant_is_found_in_every_spelling() {
     for entry in [
         "model.fp16.safetensors",
         "unet.fp16.safetensors",
+        "pytorch_model.fp16.bin",
+        "pytorch_model.bin.index.fp16.json: a b",
+        "pytorch_model.fp16-00001-of-00002.bin pytorch_model.fp16-00002-of-00002.bin",
+        "llama.fp16.gguf",
         "model.safetensors.index.fp16.json: a b",
         "diffusion_pytorch_model.safetensors.index.fp16.json: a b",
         "diffusion_pytorch_model.safetensors.fp16.index.json: a b",
@@ -98,6 +119,8 @@ fn absent_variant_lists_what_there_is_and_is_never_a_path() {
 fn the_only_checkpoint_opens_under_any_name() {
     for entry in [
         "flux1-dev.safetensors",
+        "last.ckpt",
+        "w-1-of-2.pt w-2-of-2.pt",
         "w-0-of-2.safetensors w-1-of-2.safetensors",
         "w-0-of-1.safetensors w-1-of-1.safetensors",
         "mine.safetensors.index.json: a.safetensors b.safetensors",
@@ -115,7 +138,9 @@ fn unrelated_files_are_named_and_never_merged() {
         ["a-1-of-1.safetensors", "b-1-of-1.safetensors"],
         ["a.safetensors.index.json", "b.safetensors.index.json"],
         [MODEL, "diffusion_pytorch_model.safetensors"],
-        ["pytorch_model.bin", "adapter_model.safetensors"],
+        ["mmproj.gguf", "model-Q4_K_M.gguf"],
+        ["consolidated.00.pth", "consolidated.01.pth"],
+        ["pytorch_model.bin", "diffusion_pytorch_model.bin"],
     ] {
         assert_eq!(folder_of(&names).choices(""), paths(names));
     }

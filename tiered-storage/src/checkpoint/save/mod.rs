@@ -17,7 +17,10 @@ use safetensors::tensor::TensorInfo;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use self::draft::Draft;
-use super::{checksums, dtypes, header::MAX_HEADER};
+use super::formats::{
+    MAX_HEADER,
+    safetensors::{checksums, dtypes},
+};
 use crate::{Buffer, Error, Pending, Result, Store, file, home::expand_home};
 
 const METADATA: &str = "__metadata__";

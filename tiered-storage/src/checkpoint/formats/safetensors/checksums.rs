@@ -2,17 +2,17 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::{CheckpointProblem as Problem, header::TensorHeader};
+use super::{Problem, TensorHeader};
 use crate::{Error, Result, file};
 
-pub(super) const KEY: &str = "memlane.checksums";
+pub(in crate::checkpoint) const KEY: &str = "memlane.checksums";
 const VERSION: &str = "v1:";
 /// How a header of ours starts. The CRC of the rest of it comes next, then a colon.
 const START: &str = r#"{"__metadata__":{"memlane.checksums":"v1:"#;
 /// Ends the value if the key `format` is ours and not the user's.
 const OWN_FORMAT: &str = ":format";
 /// The hexadecimal digits of a checksum.
-pub(super) const DIGITS: usize = 8;
+pub(in crate::checkpoint) const DIGITS: usize = 8;
 
 /// The data starts at a multiple of this, where direct reads like it.
 const DATA_ALIGNMENT: usize = 4096;
@@ -22,7 +22,10 @@ const PADDING: &[u8] = &[b' '; 16];
 const PREFIX: usize = 8;
 
 /// The metadata to write: our key, with room for `count` checksums, and then the user's.
-pub(super) fn blank(users: &BTreeMap<String, String>, count: usize) -> Vec<(&str, String)> {
+pub(in crate::checkpoint) fn blank(
+    users: &BTreeMap<String, String>,
+    count: usize,
+) -> Vec<(&str, String)> {
     // A value of our key that the user copied from another file is of no use in this one.
     let users = users.iter().filter(|(key, _)| *key != KEY);
     let mut entries: Vec<_> = users.map(|(key, value)| (&**key, value.clone())).collect();
@@ -37,12 +40,12 @@ pub(super) fn blank(users: &BTreeMap<String, String>, count: usize) -> Vec<(&str
 }
 
 /// Pads everything before the data.
-pub(super) fn pad(head: &mut Vec<u8>) {
+pub(in crate::checkpoint) fn pad(head: &mut Vec<u8>) {
     head.resize((head.len() + PADDING.len()).next_multiple_of(DATA_ALIGNMENT), b' ');
 }
 
 /// Fills in what [`blank`] left open.
-pub(super) fn fill(head: &mut [u8], sums: &[u32]) {
+pub(in crate::checkpoint) fn fill(head: &mut [u8], sums: &[u32]) {
     let (own, rest) = head[PREFIX + START.len()..].split_at_mut(DIGITS);
     for (digits, sum) in rest[1..].chunks_exact_mut(DIGITS).zip(sums) {
         digits.copy_from_slice(format!("{sum:08x}").as_bytes());
@@ -54,7 +57,7 @@ pub(super) fn fill(head: &mut [u8], sums: &[u32]) {
 ///
 /// A tool that copies our key into a file of its own lays the header out in its own way. The
 /// checksums then say nothing about the data, which the tool may have changed.
-pub(super) fn verify_header(json: &[u8], path: &Path) -> Result<bool> {
+pub(in crate::checkpoint) fn verify_header(json: &[u8], path: &Path) -> Result<bool> {
     let is_padded = (PREFIX + json.len()).is_multiple_of(DATA_ALIGNMENT) && json.ends_with(PADDING);
     let Some(value) = json.strip_prefix(START.as_bytes()).filter(|_| is_padded) else {
         return Ok(false);
@@ -68,7 +71,7 @@ pub(super) fn verify_header(json: &[u8], path: &Path) -> Result<bool> {
 }
 
 /// Takes what is ours out of `metadata`. If the header is ours, returns each tensor's checksums.
-pub(super) fn take(
+pub(in crate::checkpoint) fn take(
     metadata: &mut BTreeMap<String, String>,
     tensors: &[TensorHeader],
     is_ours: bool,

@@ -28,10 +28,10 @@ const TWINS: &[(Dtype, DType)] = &[
     (Dtype::C64, DType::C64),
 ];
 
-pub(super) fn ours(dtype: Dtype) -> Option<DType> {
+pub(in crate::checkpoint) fn ours(dtype: Dtype) -> Option<DType> {
     TWINS.iter().find(|twins| twins.0 == dtype).map(|twins| twins.1)
 }
 
-pub(super) fn theirs(dtype: DType) -> Option<Dtype> {
+pub(in crate::checkpoint) fn theirs(dtype: DType) -> Option<Dtype> {
     TWINS.iter().find(|twins| twins.1 == dtype).map(|twins| twins.0)
 }

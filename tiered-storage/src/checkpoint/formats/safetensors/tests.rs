@@ -5,8 +5,11 @@ use std::{fs, os::unix::fs::FileExt, path::Path};
 use device_backend::testing::fuzz;
 use safetensors::SafeTensors;
 
-use super::{CheckpointProblem, dtypes, header::Shard, index, shards::read_shards};
-use crate::{Error, Result};
+use super::{super::Shard, dtypes};
+use crate::{
+    CheckpointProblem, Error, Result,
+    checkpoint::{index, shards::read_shards},
+};
 
 const HEADERS: [&str; 3] = [
     r#"{"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},"b":{"dtype":"U8","shape":[],"data_offsets":[24,25]}}"#,
@@ -42,8 +45,8 @@ fn agrees_with_safetensors(path: &Path, bytes: &[u8]) -> bool {
         other => other.unwrap(),
     };
     let theirs = SafeTensors::deserialize(bytes).unwrap();
-    assert_eq!(shard.tensors.len(), theirs.len());
-    for tensor in shard.tensors {
+    assert_eq!(shard.contents.tensors.len(), theirs.len());
+    for tensor in shard.contents.tensors {
         let view = theirs.tensor(&tensor.name).unwrap();
         assert_eq!(
             (Some(tensor.dtype), &*tensor.shape),
@@ -92,7 +95,8 @@ fn a_mutated_index_is_refused_or_finds_its_tensors_inside_the_folder() -> Result
         let Ok(shards) = read_shards(&path, None) else { return false };
         assert_eq!(shards.len(), listed.len());
         for shard in shards {
-            let has = |name: &String| shard.tensors.iter().any(|tensor| tensor.name == *name);
+            let has =
+                |name: &String| shard.contents.tensors.iter().any(|tensor| tensor.name == *name);
             assert!(listed[&shard.path].iter().all(has));
         }
         true
