@@ -8,75 +8,33 @@ lease outlives its operation.
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+import weakref
+from typing import Any
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Weights
 from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
-from .._devices import current_stream
-from .._writes import is_known, written
+from .._writes import is_known
+from . import lists, views
+from .calling import NO_GRADIENTS, _lease, _NoGradient, is_wrapper, run
+from .reading import copied, read_elements
+from .source import GRAIN, Lender, Source, View, flattened, room_for
+from .writing import source_for
 
-# What a store rounds each buffer up to.
-GRAIN = 512
-
-
-def room_for(nbytes: int) -> int:
-    return -(-nbytes // GRAIN) * GRAIN
-
-
-@dataclass(eq=False)
-class Lender:
-    """What the weights of one offload share."""
-
-    weights: Weights | None
-    """`None` once the offload is undone."""
-    device: torch.device
-    budget: int
-    has_warned: bool = False
-
-
-@dataclass(eq=False)
-class Source:
-    """One weight's bytes in a store."""
-
-    name: str
-    buffer: Buffer | None
-    """`None` once the offload is undone."""
-    stored_as: torch.dtype
-    used_as: torch.dtype
-    lender: Lender
-
-    def refuse(self, why: str) -> NoReturn:
-        raise InvalidError(f"{self.name} is offloaded, so {why}; undo the offload first")
-
-
-class View(NamedTuple):
-    """How a tensor lies in its weight's bytes, once those have the type that the model uses."""
-
-    dtype: torch.dtype
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int = 0
-    is_conj: bool = False
-    is_neg: bool = False
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> View:
-        place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        return View(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
-
-    def mark(self, tensor: torch.Tensor) -> None:
-        if self.is_conj or self.is_neg:
-            torch._C._set_conj(tensor, self.is_conj)
-            torch._C._set_neg(tensor, self.is_neg)
-
+__all__ = [
+    "GRAIN",
+    "METADATA",
+    "AttentionWeight",
+    "Lender",
+    "Source",
+    "View",
+    "Weight",
+    "_NoGradient",
+    "_lease",
+    "room_for",
+]
 
 # These need no bytes. Nor do properties, but for those in `_VIEW_PROPERTIES`.
 METADATA = frozenset(
@@ -87,21 +45,25 @@ METADATA = frozenset(
 )
 _VIEW_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _ADDRESSES = frozenset(
-    {"data_ptr", "storage", "untyped_storage", "_typed_storage", "__cuda_array_interface__"}
+    """data_ptr const_data_ptr storage untyped_storage _typed_storage share_memory_
+    __cuda_array_interface__""".split()  # noqa: SIM905
 )
 # Their results would share memory with the weight, and aren't tensors.
 _ARRAYS = frozenset({"numpy", "__array__"})
-_WRAPPER = torch._C.DispatchKey.Python
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
-_NO_GRADIENTS = "no gradient can reach it or pass through it"
-_NO_WRITES = "it can't be written to"
+_TAKEN_AS_DATA = (
+    "this tensor was given an offloaded weight as its `.data`, and those have no memory; assign "
+    "`weight.data.clone()`, or the parameter itself"
+)
 
 
 class Weight(torch.Tensor):
-    """An offloaded weight, or a view of one. It can be read by any operation, and not written."""
+    """An offloaded weight, or a view of one. Any operation can read it or write to it."""
 
     _memlane_source: Source
     _memlane_view: View
+    _memlane_writes: list[int]
+    """Its version counter, which its views share."""
 
     @staticmethod
     def __new__(cls, source: Source, view: View, requires_grad: bool) -> Weight:
@@ -115,20 +77,39 @@ class Weight(torch.Tensor):
             requires_grad=requires_grad,
         )
         weight._memlane_source, weight._memlane_view = source, view
+        weight._memlane_writes = [0]
         view.mark(weight)
+        # Nothing tells us of `ordinary.data = weight`, after which kernels would read address 0.
+        with torch._C.DisableTorchFunctionSubclass():
+            storage = weight.untyped_storage()
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _TAKEN_AS_DATA)
         return weight
+
+    def _memlane_share(self, view: View, requires_grad: bool) -> Weight:
+        """Another view of its elements."""
+        result = Weight(self._memlane_source, view, requires_grad)
+        result._memlane_writes = self._memlane_writes
+        return result
 
     def __repr__(self) -> str:  # type: ignore[override]
         source, view = self._memlane_source, self._memlane_view
         return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
 
+    def __copy__(self) -> torch.Tensor:
+        copy = self.detach().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        copy = self.detach().clone()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+        return _as_parameter_if(self, self.detach().clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().to("cpu", copy=True).__reduce_ex__(protocol)
+        source, flat = self._memlane_source, torch.empty(0, dtype=torch.uint8, device="cpu")
+        if (storage := source.pickled and source.pickled()) is None:
+            storage = read_elements(source, 0, source.count).untyped_storage()
+            source.pickled = weakref.ref(storage)
+        copy = self._memlane_view.within(flat.set_(storage))
+        return _as_parameter_if(self, copy).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
@@ -141,7 +122,9 @@ class Weight(torch.Tensor):
             if name in ("__get__", "__set__", "__delete__"):
                 is_read, name = name == "__get__", getattr(func.__self__, "__name__", "")
                 if name == "data" and not is_read:
-                    return _replace(*args)
+                    return _set_data(*args)
+                if name == "_version" and is_read:
+                    return args[0]._memlane_writes[0]
                 if name != "data" and name not in _VIEW_PROPERTIES and name not in _ADDRESSES:
                     return func(*args, **kwargs)
             return _operate(func, name, args, kwargs)
@@ -161,12 +144,82 @@ class AttentionWeight(Weight):
     __torch_function__ = hidden_from_attention(vars(Weight)["__torch_function__"].__func__)
 
 
-def _replace(weight: Weight, data: torch.Tensor) -> None:
-    # `Module.to` does this even if nothing changes.
-    if not isinstance(weight, Weight):
-        data._memlane_source.refuse("it can't be another tensor's data")
-    if data is not weight:
-        weight._memlane_source.refuse("it can't be moved, converted or replaced")
+def _as_parameter_if(weight: Weight, copy: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(weight, torch.nn.Parameter)
+    return torch.nn.Parameter(copy, weight.requires_grad) if is_parameter else copy
+
+
+def _point(weight: Weight, source: Source, view: View) -> None:
+    """Gives it other elements or another layout. Its views keep theirs."""
+    with torch.inference_mode(weight.is_inference()):
+        torch.Tensor.data.__set__(weight, Weight(source, view, False))  # type: ignore[attr-defined]
+    vars(weight).update(_memlane_source=source, _memlane_view=view)
+
+
+def _set_data(weight: Weight, data: torch.Tensor) -> None:
+    source = weight._memlane_source
+    if not isinstance(data, torch.Tensor):
+        raise TypeError(f"a tensor's data must be a tensor, not a {type(data).__name__}")
+    if data.device != weight.device:
+        raise InvalidError(
+            f"{source.name} is offloaded to run on {weight.device}, so it can't move to "
+            f"{data.device}; `memlane.torch.handle(model).undo(device)` moves a model"
+        )
+    if isinstance(data, Weight) and data._memlane_source.lender is source.lender:
+        # `Module.to` does this even if nothing changes.
+        if (data._memlane_source, data._memlane_view) != (source, weight._memlane_view):
+            _point(weight, data._memlane_source, data._memlane_view)
+        return
+    if isinstance(data, Weight):
+        data = data._memlane_view.within(copied(data._memlane_source))
+    if data.layout != torch.strided or data.is_quantized or is_wrapper(data):
+        source.refuse("only a dense, ordinary tensor can be its data")
+    if weight.requires_grad and not (data.is_floating_point() or data.is_complex()):
+        raise RuntimeError(f"{source.name} requires a gradient, so its data can't be {data.dtype}")
+    flat, view = flattened(data)
+    _point(weight, source_for(flat, source), view)
+
+
+def _reshape_in_place(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Weight:
+    weight: Weight = args[0]
+    source, view = weight._memlane_source, weight._memlane_view
+    if name == "set_":
+        if len(args) > 2 or kwargs or not all(isinstance(it, torch.Tensor) for it in args):
+            source.refuse("it has no address")
+        _set_data(weight, args[1] if args[1:] else views.without_elements(weight))
+    else:
+        like = views.on_meta(source, view, weight.requires_grad)
+        size = like.untyped_storage().nbytes()
+        func(like, *mapped(args[1:], lambda it: torch.empty(it.shape, device="meta")), **kwargs)
+        if (View.of(like).offset + View.of(like).span) * like.itemsize <= size:
+            _point(weight, source, View.of(like))
+        else:
+            _set_data(weight, func(view.within(copied(source)), *args[1:], **kwargs))
+    weight._memlane_writes[0] += 1
+    return weight
+
+
+def _without_bytes(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a call on a weight, or `None` if that takes its elements."""
+    weight: Weight = args[0]
+    source, view = weight._memlane_source, weight._memlane_view
+    if name == "data":
+        return Weight(source, view, False)
+    if name == "detach":
+        return weight._memlane_share(view, False)
+    if name in views.CONVERSIONS:
+        return weight if views.changes_nothing(func, args, kwargs) else None
+    if name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
+        return func(views.without_elements(weight), *args[1:], **kwargs)
+    if name == "set_" or name in views.RESHAPES_IN_PLACE:
+        return _reshape_in_place(func, name, args, kwargs)
+    if name not in views.VIEWS:
+        return None
+    like = views.on_meta(source, view, weight.requires_grad)
+    return mapped(
+        views.viewed(func, name, like, args, kwargs),
+        lambda it: weight if it is like else weight._memlane_share(View.of(it), it.requires_grad),
+    )
 
 
 def _operate(
@@ -177,149 +230,23 @@ def _operate(
     if not weights:
         raise InvalidError(f"{name} got an offloaded weight inside an argument that hides it")
     source = weights[0]._memlane_source
-    if name in ("data", "detach"):
-        return Weight(source, weights[0]._memlane_view, False)
+    is_method = bool(args) and args[0] is weights[0] and is_known(func)
+    if is_method and (result := _without_bytes(func, name, args, kwargs)) is not None:
+        return result
+    if name == "detach":
+        return weights[0]._memlane_share(weights[0]._memlane_view, False)
     if name in _ADDRESSES or name == "set_" or (name == "__dlpack__" and not kwargs.get("copy")):
         source.refuse("it has no address")
     if func in _GRADIENTS:
-        source.refuse(_NO_GRADIENTS)
+        source.refuse(NO_GRADIENTS)
     if name in _ARRAYS:
         array = func(weights[0].detach().clone(), *args[1:], **kwargs)
         array.flags.writeable = False
         return array
-    changed = written(func, args, kwargs)
-    for tensor in changed:
-        if isinstance(tensor, Weight):
-            tensor._memlane_source.refuse(_NO_WRITES)
-
-    anchors = [tensor for tensor in inputs if tensor.requires_grad and torch.is_grad_enabled()]
-    if not anchors:
-        return _run(func, args, kwargs, weights, below_autograd)
-    # Kernels are chosen by the mode too. But a tensor that is changed would keep its graph, and
-    # that graph the weight.
-    is_tracked = not changed
-    with torch.set_grad_enabled(is_tracked):
-        result = _run(func, args, kwargs, weights, below_autograd)
-
-    def tie_to_graph(output: torch.Tensor) -> torch.Tensor:
-        is_exact = not (output.is_floating_point() or output.is_complex())
-        if is_exact or isinstance(output, Weight) or (is_tracked and not output.requires_grad):
-            return output
-        output = output.detach() if is_tracked else output
-        return _NoGradient.apply([output], source, *anchors)  # type: ignore[no-any-return]
-
-    # An assignment to elements returns nothing, and has passed the weight on all the same.
-    mapped(changed if result is None else (), tie_to_graph)
-    return mapped(result, tie_to_graph)
-
-
-def _run(
-    func: Any, args: Any, kwargs: dict[str, Any], weights: list[Weight], below_autograd: bool
-) -> Any:
-    if torch.is_inference_mode_enabled():
-        # A parameter is no inference tensor, and some operations choose their kernel by that.
-        with torch.inference_mode(False):
-            flat, real = _lease(weights, below_autograd, is_known(func))
-    else:
-        flat, real = _lease(weights, below_autograd, is_known(func))
-    args, kwargs = mapped((args, kwargs), lambda tensor: real.get(id(tensor), tensor))
-    try:
-        if below_autograd:
-            result = func(*args, **kwargs)
-        else:
-            # The other arguments' classes get their turn, as they would beside a resident weight.
-            with torch._C._EnableTorchFunction():
-                result = func(*args, **kwargs)
-    finally:
-        # Autocast would keep each weight's cast, and through its graph the lease. The cache stays
-        # on during the call, since it decides whether a cast requires a gradient.
-        if torch._C._is_any_autocast_enabled() and any(it.requires_grad for it in real.values()):
-            torch.clear_autocast_cache()
-
-    for source, (leased, lent) in flat.items():
-        if lent is not leased and not torch.equal(lent.view(torch.uint8), leased.view(torch.uint8)):
-            source.refuse(_NO_WRITES)
-    by_address = {real[id(it)].untyped_storage().data_ptr(): it for it in weights}
-    same = {id(real[id(it)]): it for it in weights}
-
-    def let_go(output: torch.Tensor) -> torch.Tensor:
-        if type(output) is not torch.Tensor and torch._C._dispatch_keys(output).has(_WRAPPER):
-            return output
-        if output.layout != torch.strided:
-            # A sparse tensor may have been made around the weight's memory.
-            return output.clone()
-        weight = by_address.get(output.untyped_storage().data_ptr())
-        if weight is None:
-            return output
-        if id(output) in same:
-            return same[id(output)]
-        return Weight(weight._memlane_source, View.of(output), output.requires_grad)
-
-    return mapped(result, let_go)
-
-
-def _lease(
-    weights: list[Weight], below_autograd: bool, is_trusted: bool
-) -> tuple[dict[Source, tuple[torch.Tensor, torch.Tensor]], dict[int, torch.Tensor]]:
-    """Each weight's elements as leased and as lent, and a tensor for each stand-in, by its id.
-
-    A function that isn't trusted to declare its writes is lent a copy.
-    """
-    by_lender: dict[Lender, dict[Source, Buffer]] = {}
-    for weight in weights:
-        source = weight._memlane_source
-        if source.buffer is None:
-            raise InvalidError(f"the offload of {source.name} was undone; take it from the model")
-        by_lender.setdefault(source.lender, {})[source] = source.buffer
-
-    flat = {}
-    for lender, buffers in by_lender.items():
-        for source, data in _bytes_of(lender, buffers).items():
-            leased = data.view(source.stored_as).to(source.used_as)
-            flat[source] = leased, leased if is_trusted else leased.clone()
-
-    real = {}
-    for weight in weights:
-        view = weight._memlane_view
-        elements = flat[weight._memlane_source][1].view(view.dtype)
-        # `matmul` chooses its kernel by whether a view of the weight requires a gradient, which
-        # views take from their base.
-        tensor = elements.as_strided(view.shape, view.strides, view.offset).detach()
-        view.mark(tensor)
-        real[id(weight)] = tensor.requires_grad_(weight.requires_grad and not below_autograd)
-    return flat, real
-
-
-def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
-    """The tensors hold the leases."""
-    assert lender.weights is not None
-    stream, found = current_stream(lender.device), {}
-    while len(buffers) > 1 and sum(room_for(it.nbytes) for it in buffers.values()) > lender.budget:
-        source = min(buffers, key=lambda it: buffers[it].nbytes)
-        if not lender.has_warned:
-            lender.has_warned = True
-            logging.getLogger("memlane").warning(
-                "an operation takes %s and other weights, which don't fit the device budget "
-                "together; it gets copies of the smallest, outside the budget",
-                source.name,
-            )
-        found[source] = from_dlpack(
-            lender.weights.lease([buffers.pop(source)], stream).pop()
-        ).clone()
-    # One call, so that threads can't each hold a part of what they need.
-    capsules = lender.weights.lease(buffers.values(), stream)
-    return found | dict(zip(buffers, map(from_dlpack, capsules), strict=True))
-
-
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, keeping no weight, and fails the backward one."""
-
-    @staticmethod
-    def forward(ctx: Any, output: list[torch.Tensor], source: Source, *_: torch.Tensor) -> Any:
-        # In a list it is no input, so autograd doesn't make a view of it.
-        ctx.source = source
-        return output[0]
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> Any:
-        ctx.source.refuse(_NO_GRADIENTS)
+    if name in ("to", "type_as") and len(args) > 1 and args[1] is weights[-1]:
+        with torch._C._EnableTorchFunction():
+            return func(args[0], views.without_elements(args[1]), *args[2:], **kwargs)
+    if lists.is_separable(name, args):
+        with torch._C._EnableTorchFunction():
+            return lists.one_by_one(func, name, args, kwargs)
+    return run(func, args, kwargs, inputs, weights, below_autograd)

@@ -1,0 +1,199 @@
+"""Runs one of PyTorch's calls on ordinary tensors, in place of the stand-ins that it was given."""
+
+from __future__ import annotations
+
+import traceback
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+
+from .._arguments import mapped
+from .._writes import is_known, written
+from .reading import copied, leased
+from .source import Source, View
+from .writing import for_writing, keep
+
+if TYPE_CHECKING:
+    from .weight import Weight
+
+NO_GRADIENTS = "no gradient can reach it or pass through it"
+_WRAPPER = torch._C.DispatchKey.Python
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(_WRAPPER)
+
+
+def _is_stand_in(tensor: torch.Tensor) -> TypeGuard[Weight]:
+    return hasattr(type(tensor), "_memlane_share")
+
+
+def run(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    inputs: list[torch.Tensor],
+    weights: list[Weight],
+    below_autograd: bool,
+) -> Any:
+    """`inputs` are the tensors among the arguments, and `weights` the stand-ins among those."""
+    changed = written(func, args, kwargs)
+    targets = [tensor for tensor in changed if _is_stand_in(tensor)]
+    changed = [tensor for tensor in changed if not _is_stand_in(tensor)]
+
+    anchors = [tensor for tensor in inputs if tensor.requires_grad and torch.is_grad_enabled()]
+    if not anchors:
+        return _run(func, args, kwargs, weights, targets, below_autograd)
+    # Kernels are chosen by the mode too. But a tensor that is changed would keep its graph, and
+    # that graph the weight.
+    is_tracked = not changed
+    with torch.set_grad_enabled(is_tracked):
+        result = _run(func, args, kwargs, weights, targets, below_autograd)
+
+    def tie_to_graph(output: torch.Tensor) -> torch.Tensor:
+        is_exact = not (output.is_floating_point() or output.is_complex())
+        if is_exact or _is_stand_in(output) or (is_tracked and not output.requires_grad):
+            return output
+        output = output.detach() if is_tracked else output
+        return _NoGradient.apply([output], weights[0]._memlane_source, *anchors)  # type: ignore[no-any-return]
+
+    # An assignment to elements returns nothing, and has passed the weight on all the same.
+    mapped(changed if result is None else (), tie_to_graph)
+    return mapped(result, tie_to_graph)
+
+
+def _run(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    weights: list[Weight],
+    targets: list[Weight],
+    below_autograd: bool,
+) -> Any:
+    """`targets` are the weights that the call is known to write to."""
+    with ExitStack() as stack:
+        if targets:
+            for lender in sorted({it._memlane_source.lender for it in targets}, key=id):
+                stack.enter_context(lender.writing)
+        try:
+            result, copies = _call(func, args, kwargs, weights, targets, below_autograd)
+        except BaseException as error:
+            # Its frames would hold the leases for as long as anyone holds it.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        for source, flat in copies.items():
+            keep(source, flat)
+    for target in targets or (it for it in weights if it._memlane_source in copies):
+        target._memlane_writes[0] += 1
+    return result
+
+
+def _call(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    weights: list[Weight],
+    targets: list[Weight],
+    below_autograd: bool,
+) -> tuple[Any, dict[Source, torch.Tensor]]:
+    """The result, and the copies of weights that were written. The leases end with this call."""
+    is_trusted = is_known(func)
+    if torch.is_inference_mode_enabled():
+        # A parameter is no inference tensor, and some operations choose their kernel by that.
+        with torch.inference_mode(False):
+            flat, real, copies = _lend(weights, targets, below_autograd, is_trusted)
+    else:
+        flat, real, copies = _lend(weights, targets, below_autograd, is_trusted)
+    args, kwargs = mapped((args, kwargs), lambda tensor: real.get(id(tensor), tensor))
+    try:
+        if below_autograd:
+            result = func(*args, **kwargs)
+        else:
+            # The other arguments' classes get their turn, as they would beside a resident weight.
+            with torch._C._EnableTorchFunction():
+                result = func(*args, **kwargs)
+    finally:
+        # Autocast would keep each weight's cast, and through its graph the lease. The cache stays
+        # on during the call, since it decides whether a cast requires a gradient.
+        if torch._C._is_any_autocast_enabled() and any(it.requires_grad for it in real.values()):
+            torch.clear_autocast_cache()
+
+    for source, (before, lent) in flat.items():
+        if lent is not before and not torch.equal(lent.view(torch.uint8), before.view(torch.uint8)):
+            copies.append(source)
+    for target in targets:
+        if real[id(target)].shape != target.shape:
+            target._memlane_source.refuse("it can't be resized by `out=`")
+    by_address = {real[id(it)].untyped_storage().data_ptr(): it for it in weights}
+    by_address.pop(0, None)
+    same = {id(real[id(it)]): it for it in weights}
+
+    def let_go(output: torch.Tensor) -> torch.Tensor:
+        if is_wrapper(output):
+            return output
+        if output.layout != torch.strided:
+            # A sparse tensor may have been made around the weight's memory.
+            return output.clone()
+        if id(output) in same:
+            return same[id(output)]
+        weight = by_address.get(output.untyped_storage().data_ptr())
+        if weight is None:
+            return output
+        return weight._memlane_share(View.of(output), output.requires_grad)
+
+    return mapped(result, let_go), {it: flat[it][1] for it in copies}
+
+
+_Elements = dict[Source, tuple[torch.Tensor, torch.Tensor]]
+
+
+def _lend(
+    weights: list[Weight], targets: list[Weight], below_autograd: bool, is_trusted: bool
+) -> tuple[_Elements, dict[int, torch.Tensor], list[Source]]:
+    """As `_lease`, with the sources that are written in a copy."""
+    if not targets:
+        return *_lease(weights, below_autograd, is_trusted), []
+    written = [it._memlane_source for it in targets]
+    # Leases that came one after the other might each be in the next one's way.
+    others = {it._memlane_source for it in weights}.difference(written)
+    flat = {it: (own := copied(it), own if is_trusted else own.clone()) for it in others}
+    elements, copies = for_writing(written, may_lease=is_trusted)
+    flat |= {source: (own, own) for source, own in elements.items()}
+    return flat, _within(flat, weights, below_autograd), copies
+
+
+def _lease(
+    weights: list[Weight], below_autograd: bool, is_trusted: bool
+) -> tuple[_Elements, dict[int, torch.Tensor]]:
+    """Each weight's elements as leased and as lent, and a tensor for each stand-in, by its id.
+
+    A function that isn't trusted to declare its writes is lent a copy.
+    """
+    found = leased(it._memlane_source for it in weights)
+    flat = {source: (it, it if is_trusted else it.clone()) for source, it in found.items()}
+    return flat, _within(flat, weights, below_autograd)
+
+
+def _within(
+    flat: _Elements, weights: list[Weight], below_autograd: bool
+) -> dict[int, torch.Tensor]:
+    real = {}
+    for weight in weights:
+        tensor = weight._memlane_view.within(flat[weight._memlane_source][1])
+        real[id(weight)] = tensor.requires_grad_(weight.requires_grad and not below_autograd)
+    return real
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, keeping no weight, and fails the backward one."""
+
+    @staticmethod
+    def forward(ctx: Any, output: list[torch.Tensor], source: Source, *_: torch.Tensor) -> Any:
+        # In a list it is no input, so autograd doesn't make a view of it.
+        ctx.source = source
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> Any:
+        ctx.source.refuse(NO_GRADIENTS)

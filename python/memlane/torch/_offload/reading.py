@@ -1,0 +1,87 @@
+"""Gets at weights' elements: under leases on the device, or as copies that need no budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..._native import Buffer
+from .._devices import current_stream
+from .source import GRAIN, Lender, Source, View, room_for
+
+
+def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
+    """Each one's elements on the device, for reading. The tensors hold the leases."""
+    by_lender: dict[Lender, dict[Source, Buffer]] = {}
+    # Another thread's write may change a source's type together with its buffer.
+    types, found = {}, {}
+    for source in sources:
+        buffer, compute, types[source] = source.buffer, source.compute, source.stored_as
+        if buffer is not None:
+            by_lender.setdefault(source.lender, {})[source] = buffer
+        elif compute is None:
+            source.check_alive()
+        elif source not in found:
+            found[source] = compute()
+    for lender, buffers in by_lender.items():
+        found |= _bytes_of(lender, buffers)
+    return {it: data.view(types[it]).to(it.used_as) for it, data in found.items()}
+
+
+def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
+    assert lender.weights is not None
+    stream, found = current_stream(lender.device), {}
+    for source in [it for it in buffers if it.is_oversized]:
+        lender.warn_of_copy(
+            f"an operation takes all of {source.name}, which is larger than the device budget; "
+            "it gets a copy"
+        )
+        found[source] = _copy_of(buffers.pop(source), lender)
+    while len(buffers) > 1 and sum(room_for(it.nbytes) for it in buffers.values()) > lender.budget:
+        source = min(buffers, key=lambda it: buffers[it].nbytes)
+        lender.warn_of_copy(
+            f"an operation takes {source.name} and other weights, which don't fit the device "
+            "budget together; it gets copies of the smallest"
+        )
+        found[source] = _copy_of(buffers.pop(source), lender)
+    # One call, so that threads can't each hold a part of what they need.
+    capsules = lender.weights.lease(buffers.values(), stream) if buffers else []
+    return found | dict(zip(buffers, map(from_dlpack, capsules), strict=True))
+
+
+def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
+    assert lender.weights is not None
+    stream = current_stream(lender.device)
+    if room_for(buffer.nbytes) <= lender.budget:
+        return from_dlpack(lender.weights.lease([buffer], stream).pop()).clone()
+    data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=lender.device)
+    lender.weights.copy_out(buffer, data)
+    return data
+
+
+def copied(source: Source) -> torch.Tensor:
+    """Its elements on the device, in memory of their own."""
+    buffer, stored_as = source.buffer, source.stored_as
+    if buffer is None:
+        return leased([source])[source].clone()
+    return _copy_of(buffer, source.lender).view(stored_as).to(source.used_as)
+
+
+def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
+    """A copy of those elements on the CPU. Only they are moved, and the store is left as it is."""
+    return copied(source)[start : start + count].to("cpu", copy=True)
+
+
+def read_around(source: Source, view: View) -> tuple[torch.Tensor, View]:
+    """The elements from a view's first to its last on the CPU, and how it lies in those.
+
+    Its alignment is kept, since that chooses kernels.
+    """
+    size, used = view.dtype.itemsize, source.used_as.itemsize
+    first = view.offset * size // GRAIN * GRAIN
+    end = min(math.ceil((view.offset + view.span) * size / used), source.count)
+    flat = read_elements(source, first // used, max(end - first // used, 0))
+    return flat, view._replace(offset=view.offset - first // size)

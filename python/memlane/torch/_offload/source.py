@@ -1,0 +1,137 @@
+"""The bytes behind stand-ins, and how a stand-in lies in them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ..._errors import InvalidError
+from ..._native import Buffer, Weights
+
+# What a store rounds each buffer up to.
+GRAIN = 512
+
+
+def room_for(nbytes: int) -> int:
+    return -(-nbytes // GRAIN) * GRAIN
+
+
+@dataclass(eq=False)
+class Lender:
+    """What the weights of one offload share."""
+
+    weights: Weights | None
+    """`None` once the offload is undone."""
+    device: torch.device
+    budget: int
+    has_warned: bool = False
+    sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
+    writing: threading.RLock = field(default_factory=threading.RLock)
+    """Writes take turns, since each may replace a buffer that another has copied."""
+
+    def warn_of_copy(self, why: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            logging.getLogger("memlane").warning("%s, outside the budget", why)
+
+
+@dataclass(eq=False)
+class Source:
+    """One weight's bytes. It is to stand-ins what a storage is to ordinary tensors."""
+
+    name: str
+    buffer: Buffer | None
+    """`None` once the offload is undone, or if there is `compute`."""
+    stored_as: torch.dtype
+    used_as: torch.dtype
+    lender: Lender
+    compute: Callable[[], torch.Tensor] | None = None
+    """Gives bytes that are in no store, on the device."""
+    nbytes: int = 0
+    is_own: bool = False
+    """Whether the buffer is this source's alone, and has no file of the user's behind it."""
+    pickled: Callable[[], Any] | None = None
+    """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""
+
+    def __post_init__(self) -> None:
+        if self.buffer is not None:
+            self.nbytes = self.buffer.nbytes
+            self.is_own |= "file" not in self.buffer.tiers
+            with self.lender.writing:
+                self.lender.sources.add(self)
+
+    @staticmethod
+    def of_tensor(name: str, flat: torch.Tensor, lender: Lender) -> Source:
+        """A source whose elements stay where they are."""
+        data = flat.view(torch.uint8)
+        return Source(name, None, flat.dtype, flat.dtype, lender, lambda: data, data.nbytes)
+
+    @property
+    def count(self) -> int:
+        return self.nbytes // self.stored_as.itemsize
+
+    @property
+    def is_oversized(self) -> bool:
+        return self.buffer is not None and room_for(self.nbytes) > self.lender.budget
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.count, dtype=self.used_as, device="meta")
+
+    def check_alive(self) -> None:
+        if self.buffer is None and self.compute is None:
+            raise InvalidError(f"the offload of {self.name} was undone; take it from the model")
+
+    def refuse(self, why: str) -> NoReturn:
+        raise InvalidError(f"{self.name} is offloaded, so {why}; undo the offload first")
+
+
+class View(NamedTuple):
+    """How a tensor lies in its weight's bytes, once those have the type that the model uses."""
+
+    dtype: torch.dtype
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int = 0
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> View:
+        place = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        return View(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
+
+    def mark(self, tensor: torch.Tensor) -> None:
+        if self.is_conj or self.is_neg:
+            torch._C._set_conj(tensor, self.is_conj)
+            torch._C._set_neg(tensor, self.is_neg)
+
+    def within(self, flat: torch.Tensor) -> torch.Tensor:
+        """The ordinary tensor that lies so in `flat`."""
+        if flat.dtype != self.dtype:
+            size = self.dtype.itemsize
+            flat = flat.view(torch.uint8)[: flat.nbytes // size * size].view(self.dtype)
+        # `matmul` chooses its kernel by whether a view of the weight requires a gradient, which
+        # views take from their base.
+        tensor = flat.as_strided(self.shape, self.strides, self.offset).detach()
+        self.mark(tensor)
+        return tensor
+
+
+def flattened(tensor: torch.Tensor) -> tuple[torch.Tensor, View]:
+    """Its elements in one row, and how it lies there. The layout is kept: it chooses kernels."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    strides = torch.empty_like(tensor, device="meta").stride()
+    dense = tensor if tensor.stride() == strides else tensor.clone()
+    return dense.as_strided((tensor.numel(),), (1,)), View(tensor.dtype, tensor.shape, strides)

@@ -1,0 +1,140 @@
+"""Makes writes to weights last, and finds room for their results.
+
+A weight is written in place where its result is sure of room. Any other is written in a copy, which
+becomes a new buffer. So the user's files are only read, and a write that fails has changed nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..._errors import Error, NoRoomError
+from ..._native import Buffer
+from .._devices import current_stream
+from .reading import copied, read_elements
+from .source import Lender, Source, room_for
+
+
+def for_writing(
+    sources: Iterable[Source], may_lease: bool
+) -> tuple[dict[Source, torch.Tensor], list[Source]]:
+    """Each one's elements, and those of them that are copies, which are yet to be `kept`."""
+    first, *others = dict.fromkeys(sources)
+    lender, buffer = first.lender, first.buffer
+    if not (may_lease and buffer and _can_write_in_place(first)):
+        return {it: copied(it) for it in (first, *others)}, [first, *others]
+    assert lender.weights is not None
+    found = {it: copied(it) for it in others}
+    capsule = lender.weights.lease_mut([buffer], current_stream(lender.device)).pop()
+    first.pickled = None
+    return found | {first: from_dlpack(capsule).view(first.used_as)}, others
+
+
+def _can_write_in_place(source: Source) -> bool:
+    is_as_used = source.is_own and source.stored_as == source.used_as
+    return is_as_used and not source.is_oversized and _has_room(source.lender, 0)
+
+
+def keep(source: Source, flat: torch.Tensor) -> None:
+    """Makes `flat` the source's elements."""
+    with source.lender.writing:
+        if flat.numel():
+            _point(source, _place(flat, source.name, source.lender, source), flat.dtype)
+
+
+def source_for(flat: torch.Tensor, instead_of: Source, name: str | None = None) -> Source:
+    """A new source with a copy of `flat`, which may take the room of `instead_of`."""
+    lender, name = instead_of.lender, name or instead_of.name
+    instead_of.check_alive()
+    if not flat.numel():
+        return Source.of_tensor(name, flat.new_empty(0, device=lender.device), lender)
+    with lender.writing:
+        buffer = _place(flat, name, lender, instead_of)
+        return Source(name, buffer, flat.dtype, flat.dtype, lender, is_own=True)
+
+
+def _point(source: Source, buffer: Buffer, dtype: torch.dtype) -> None:
+    # In one step, for the threads that read.
+    vars(source).update(
+        buffer=buffer,
+        stored_as=dtype,
+        nbytes=buffer.nbytes,
+        compute=None,
+        is_own=True,
+        pickled=None,
+    )
+    source.lender.sources.add(source)
+
+
+def _place(flat: torch.Tensor, name: str, lender: Lender, instead_of: Source) -> Buffer:
+    try:
+        try:
+            return _put(flat, name, lender)
+        except NoRoomError:
+            if instead_of.buffer is None or not instead_of.is_own:
+                raise
+        return _put_in_room_of(instead_of, flat, name)
+    except NoRoomError as error:
+        if error.kind in ("DiskFull", "OutOfMemory"):
+            raise
+        message = (
+            f"there is no room for the new value of {name}, so it keeps the old one; raise "
+            f"`host_budget`, or pass `spill_dir` ({error})"
+        )
+        raise NoRoomError(message, **vars(error)) from None
+
+
+def _put_in_room_of(source: Source, flat: torch.Tensor, name: str) -> Buffer:
+    """The old elements wait in ordinary memory, where they last for as long as a view has them."""
+    old, lender = read_elements(source, 0, source.count), source.lender
+    data = old.view(torch.uint8)
+    vars(source).update(
+        buffer=None, compute=lambda: data.to(lender.device), stored_as=old.dtype, nbytes=old.nbytes
+    )
+    try:
+        return _put(flat, name, lender)
+    except BaseException:
+        with contextlib.suppress(Error):
+            _point(source, _put(old, source.name, lender), old.dtype)
+        raise
+
+
+def _put(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
+    """A new buffer, which leaves every weight a place to be evicted to."""
+    assert lender.weights is not None
+    data, size = flat.view(torch.uint8), room_for(flat.nbytes)
+    budgets = lender.weights.store.stats().budget
+    if not _has_room(lender, size):
+        # They may still fit as they are coded, which only moving them there tells.
+        _send_to_host(lender)
+        buffer = lender.weights.put(data, name, to_host=size <= lender.budget)
+        buffer.move_to("host")
+        _send_to_host(lender)
+        return buffer
+    buffer = lender.weights.put(data, name, to_host=False)
+    if budgets["file"] and buffer.tiers == ("device",):
+        # A full disk then fails this write, and not the passes after it.
+        buffer.move_to("host" if size <= budgets["host"] else "file")
+    return buffer
+
+
+def _send_to_host(lender: Lender) -> None:
+    for source in list(lender.sources):
+        if source.is_own and source.buffer and "device" in source.buffer.tiers:
+            source.buffer.move_to("host")
+
+
+def _has_room(lender: Lender, more: int) -> bool:
+    """Whether every weight that has no file would have a place, with `more` bytes among them."""
+    assert lender.weights is not None
+    stats = lender.weights.store.stats()
+    host = stats.budget["host"]
+    if stats.budget["file"] or stats.used["device"] + stats.plain["host"] + more <= host:
+        return True
+    sizes = [(room_for(it.nbytes), it.is_own) for it in list(lender.sources) if it.buffer]
+    own, every = sum(size for size, is_own in sizes if is_own), sum(size for size, _ in sizes)
+    return own + more <= host or every + more <= stats.budget["device"]
