@@ -33,7 +33,7 @@ def stack(layers=6, width=WIDTH):
 def pair(home, device, folder):
     """An offloaded model, its resident twin and its handle. Two layers fit the budget."""
     resident, model = stack().to(device), stack()
-    options = {"device": device, "device_budget": 2 * LAYER}
+    options = {"device": device, "device_budget": 2 * LAYER, "host_budget": 8 * LAYER}
     if home == "device":
         options["device_budget"] = 6 * LAYER
     elif home == "spill":
@@ -41,7 +41,7 @@ def pair(home, device, folder):
     elif home != "host":
         saved = stack().bfloat16() if home == "another type" else model
         save_file(saved.state_dict(), folder / "model.safetensors")
-        options |= {"checkpoint": folder / "model.safetensors", "host_budget": 12 * LAYER}
+        options |= {"checkpoint": folder / "model.safetensors"}
     return model, resident, offload(model, **options)
 
 
@@ -163,13 +163,26 @@ def test_an_optimizer_steps_on_given_gradients(options, device, tmp_path, caplog
 @torch.no_grad()
 def test_a_model_is_converted_and_stays_offloaded(home, device, tmp_path):
     model, resident, handle = pair(home, device, tmp_path)
-    held, before = model[0].weight, handle.stats().moved
-    assert model.to(device).float() is model and handle.stats().moved == before
+    held, leases = model[0].weight, handle.stats().hits + handle.stats().misses
+    assert (
+        model.to(device).float() is model and handle.stats().hits + handle.stats().misses == leases
+    )
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         x = torch.ones(3, WIDTH, dtype=dtype, device=device)
         assert torch.equal(model.to(dtype)(x), resident.to(dtype)(x))
         assert_same(model, resident)
     assert model[0].weight is held
+
+
+@pytest.mark.parametrize("budgets", [(2, 6), (6, 0)])
+@torch.no_grad()
+def test_a_new_value_takes_the_room_of_the_old_where_there_is_no_other(budgets, device):
+    model, resident = stack(), stack().to(device)
+    offload(model, budgets[0] * LAYER, host_budget=budgets[1] * LAYER, device=device)
+    for subject in (model, resident):
+        subject[0].weight.add_(1)
+        subject.half().float()
+    assert_same(model, resident)
 
 
 def test_a_move_to_another_device_is_refused_with_the_way_to_do_it(gpu, tmp_path):
@@ -195,7 +208,7 @@ def test_a_write_that_finds_no_room_loses_nothing(device, tmp_path):
         assert_same(model, resident)
         with pytest.raises(memlane.NoRoomError, match=r"new value of \d.weight.*`host_budget`"):
             write()
-    assert model[2].weight._version == resident[2].weight._version
+    assert model[2].weight._version == 0
     assert_same(model, resident)
 
 

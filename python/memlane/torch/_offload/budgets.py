@@ -14,7 +14,7 @@ from .weight import GRAIN, room_for
 
 @dataclass(frozen=True)
 class Shares:
-    """The store's budgets. Neither is more than the model can use."""
+    """The store's budgets. The host's has room for weights that are written to."""
 
     device: int
     host: int
@@ -52,7 +52,7 @@ def share_out(
     own, most = sum(size for it, size in stored.items() if it not in saved), sum(stored.values())
     device = min((device - resident) // GRAIN * GRAIN, most)
     if most == device:
-        return Shares(device, 0)
+        return Shares(device, (host or 0) // GRAIN * GRAIN)
     if host is None:
         return Shares(device, 0 if can_spill else own)
     refusal = None
@@ -65,7 +65,7 @@ def share_out(
         refusal = partial(NoRoomError, message, "TooLarge", tier="host", asked=own, budget=host)
         if not can_code:
             raise refusal()
-    return Shares(device, min(host // GRAIN * GRAIN, most), refusal)
+    return Shares(device, host // GRAIN * GRAIN, refusal)
 
 
 def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[Slots]]:

@@ -216,4 +216,5 @@ class Offload:
             self._attributes.give_back()
         while self._hooks:
             self._hooks.pop().remove()
-        self._store = self._lender.weights = None
+        self._lender.end()
+        self._store = None

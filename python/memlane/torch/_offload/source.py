@@ -35,6 +35,12 @@ class Lender:
     writing: threading.RLock = field(default_factory=threading.RLock)
     """Writes take turns, since each may replace a buffer that another has copied."""
 
+    def end(self) -> None:
+        """Frees every weight. Stand-ins that are still held raise from now on."""
+        for source in list(self.sources):
+            source.buffer = None
+        self.weights = None
+
     def warn_of_copy(self, why: str) -> None:
         if not self.has_warned:
             self.has_warned = True

@@ -34,8 +34,17 @@ class Change:
     origin: torch.device
     original: Callable[[], torch.Tensor | None]
     """The tensor that the model had, if anyone still holds it."""
-    source: Source | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
+    _source: weakref.ref[Source] | None = None
+
+    @property
+    def source(self) -> Source | None:
+        """It isn't kept, so that a weight that is replaced gives its room back."""
+        return None if self._source is None else self._source()
+
+    @source.setter
+    def source(self, source: Source) -> None:
+        self._source = weakref.ref(source)
 
     def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
         """With `keep_values`, an original that is still there goes back untouched."""
@@ -51,8 +60,6 @@ class Change:
                 original = _like(now, data)
                 vars(original).update(self.attributes)
         self.slots.set(original)
-        if self.source is not None:
-            self.source.buffer = None
 
 
 @dataclass
