@@ -231,6 +231,14 @@ impl Export<'_> {
     }
 }
 
+fn check_is_tensor(tensor: &Bound<'_, PyAny>) -> Result<()> {
+    if tensor.hasattr("__dlpack__")? {
+        return Ok(());
+    }
+    let kind = tensor.get_type().name()?;
+    Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")))
+}
+
 /// Another library's tensor.
 pub(crate) struct Import {
     pub(crate) address: Address,
@@ -238,22 +246,38 @@ pub(crate) struct Import {
     /// The stream that it is ready on, if it is on a GPU.
     pub(crate) stream: Option<Stream>,
     /// It isn't consumed, so dropping it deletes the tensor.
-    _capsule: Py<PyAny>,
+    capsule: Py<PyAny>,
+    is_read_only: bool,
 }
 
 impl Import {
     /// A tensor at `place` is made ready on `stream`, and one on another GPU on a new stream there.
     pub(crate) fn of(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
-        if !tensor.hasattr("__dlpack__")? {
-            let kind = tensor.get_type().name()?;
-            return Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")));
-        }
+        check_is_tensor(tensor)?;
         let py = tensor.py();
         let guard = py.import("memlane._current_gpu")?.call_method1("set_for", (tensor,))?;
         guard.call_method0("__enter__")?;
         let import = Self::put_in_a_row(tensor, place, stream);
         guard.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
         import
+    }
+
+    /// The tensor's own memory, never a copy, for writing.
+    pub(crate) fn to_fill(
+        tensor: &Bound<'_, PyAny>,
+        place: &Place,
+        stream: &Stream,
+    ) -> Result<Self> {
+        check_is_tensor(tensor)?;
+        match Self::if_in_a_row(tensor, place, stream)? {
+            Some(import) if import.is_read_only => Err(invalid("the tensor to fill is read-only")),
+            import => import.ok_or_else(|| invalid("the tensor to fill isn't contiguous")),
+        }
+    }
+
+    /// What keeps its memory.
+    pub(crate) fn into_owner(self) -> Py<PyAny> {
+        self.capsule
     }
 
     fn put_in_a_row(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
@@ -309,6 +333,10 @@ impl Import {
                 pointer(Versioned::NAME).map(|it| &it.cast::<Versioned>().as_ref().tensor);
             versioned.or_else(|| pointer(Plain::NAME).map(|it| &it.cast::<Plain>().as_ref().tensor))
         };
+        // SAFETY: as above.
+        let flags =
+            pointer(Versioned::NAME).map(|it| unsafe { it.cast::<Versioned>().as_ref().flags });
+        let is_read_only = flags.is_some_and(|it| it & READ_ONLY != 0);
         let found = found.ok_or_else(|| invalid("not a DLPack tensor"))?;
         let numbers = |ptr: *const i64| match usize::try_from(found.dimensions) {
             // SAFETY: an array that is there has a number for each dimension.
@@ -328,6 +356,12 @@ impl Import {
             true => Address::Host(ptr),
             false => Address::Device(DevicePtr::new(ptr.expose_provenance() as u64)),
         };
-        Ok(is_in_a_row.then(|| Self { address, layout, stream, _capsule: capsule.unbind() }))
+        Ok(is_in_a_row.then(|| Self {
+            address,
+            layout,
+            stream,
+            capsule: capsule.unbind(),
+            is_read_only,
+        }))
     }
 }

@@ -5,6 +5,7 @@
 
 mod channel;
 mod checkpoint;
+mod derived;
 mod device;
 mod dlpack;
 mod dtype;

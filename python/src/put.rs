@@ -1,10 +1,17 @@
 //! Copies another library's tensor into a buffer.
 
-use device_backend::{Address, DevicePtr, Stream};
+use std::{ptr, slice};
+
+use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::prelude::*;
 use tiered_storage::{Buffer, Tier};
 
-use crate::{dlpack::Import, error::Result, store::Shared, wait::wait};
+use crate::{
+    dlpack::Import,
+    error::Result,
+    store::Shared,
+    wait::{self, wait},
+};
 
 /// The bytes that pass through the host at a time, between two GPUs.
 const CHUNK: usize = 16 << 20;
@@ -25,23 +32,54 @@ pub(crate) fn fill(
     py: Python<'_>,
     shared: &Shared,
     buffer: &Buffer,
-    source: &Import,
+    source: Import,
     preference: Preference,
 ) -> Result<()> {
     let (Shared { store, stream: ours, .. }, len) = (shared, buffer.len());
     let (from, theirs) = (source.address, source.stream.as_ref().unwrap_or(ours));
     let is_at_home = theirs.device() == ours.device();
     let stats = store.stats();
-    let fits = |tier, taken| len as u64 <= stats.budget(tier) - taken;
+    let fits = |tier, taken| len as u64 <= stats.budget(tier).saturating_sub(taken);
     let wants_device = match preference {
         Preference::Nearest => {
             is_at_home && matches!(from, Address::Device(_)) && fits(Tier::Device, 0)
         }
         Preference::FreeDevice => fits(Tier::Device, stats.used(Tier::Device)),
-        Preference::CodedHost => true,
+        Preference::CodedHost => fits(Tier::Device, 0),
     };
 
-    if fits(Tier::Host, 0) && !wants_device {
+    let fits_neither = !fits(Tier::Host, 0) && !fits(Tier::Device, 0);
+    let must_spill = fits_neither && stats.budget(Tier::File) > 0;
+    let wants_host = fits(Tier::Host, 0) && !wants_device;
+
+    match from {
+        Address::Host(from) if wants_host || must_spill => {
+            let (buffer, address) = (buffer.clone(), from.expose_provenance());
+            return wait::copy(py, len, source.into_owner(), move || {
+                let from = ptr::with_exposed_provenance(address);
+                // SAFETY: the tensor has that many bytes in a row, and its owner outlives this call.
+                let bytes =
+                    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(from, len) } };
+                Ok(buffer.write_from(bytes)?)
+            });
+        }
+        Address::Device(from) if must_spill && is_at_home => {
+            // SAFETY: the tensor is ready on our stream, and its owner keeps it.
+            let span =
+                unsafe { DeviceMemory::from_raw(ours.device(), from, len, source.into_owner()) };
+            return wait(py, store.gather([buffer], vec![vec![span]], ours)).map(drop);
+        }
+        Address::Device(_) if must_spill => {
+            return py.detach(|| {
+                let mut bytes = vec![0u8; len];
+                // SAFETY: the source is ready on that stream, and both sides outlive the copy.
+                unsafe { copy(theirs, Address::Host(bytes.as_mut_ptr()), from, len) }?;
+                Ok(buffer.write_from(&bytes)?)
+            });
+        }
+        _ => {}
+    }
+    if wants_host {
         let mut lease = wait(py, buffer.write_host_async())?;
         let to = Address::Host(lease.as_mut_ptr());
         // SAFETY: the source is ready on that stream, and it and the lease outlive the copy.

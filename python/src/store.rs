@@ -14,7 +14,7 @@ use pyo3::{
 use tiered_storage::{Stats, Tier};
 
 use crate::{
-    checkpoint,
+    checkpoint, derived,
     device::{self, Coding, Place, Size},
     dlpack::{Import, Layout},
     dtype::Element,
@@ -72,8 +72,8 @@ pub(crate) struct Store(pub(crate) Local<Arc<Shared>>);
 #[pyclass(frozen, module = "memlane")]
 pub(crate) struct Buffer {
     pub(crate) inner: Local<(tiered_storage::Buffer, Arc<Shared>)>,
-    layout: Layout,
-    watch: Arc<Watch>,
+    pub(crate) layout: Layout,
+    pub(crate) watch: Arc<Watch>,
 }
 
 /// An order of use, which drives prefetch and eviction while this lives.
@@ -97,8 +97,7 @@ pub(crate) fn buffers_of(buffers: &Bound<'_, PyAny>) -> Result<Vec<tiered_storag
 
 impl Store {
     pub(crate) fn wrap(&self, buffer: tiered_storage::Buffer, layout: Layout) -> Result<Buffer> {
-        let inner = Local::new((buffer, self.0.get()?.clone()));
-        Ok(Buffer { inner, layout, watch: Arc::default() })
+        Ok(Buffer::new(buffer, self.0.get()?.clone(), layout))
     }
 
     fn make(&self, layout: Layout, name: Option<String>) -> Result<Buffer> {
@@ -116,7 +115,7 @@ impl Store {
         shared.reaper.settle(py)?;
         let source = Import::of(tensor, &shared.place, &shared.stream)?;
         let buffer = self.make(source.layout.clone(), name)?;
-        put::fill(py, shared, &buffer.inner.get()?.0, &source, preference)?;
+        put::fill(py, shared, &buffer.inner.get()?.0, source, preference)?;
         Ok(buffer)
     }
 }
@@ -196,6 +195,12 @@ impl Store {
         checkpoint::to_python(py, self, &wait::run(py, open)?)
     }
 
+    /// Joins buffers whose bytes are in files, along a dimension. No byte is read.
+    #[pyo3(signature = (buffers, dim = 0))]
+    fn concat(&self, buffers: Bound<'_, PyAny>, dim: isize) -> Result<Buffer> {
+        derived::concat(self, &buffers, dim)
+    }
+
     /// Declares the order in which buffers will be leased, pass after pass.
     fn schedule(&self, order: Bound<'_, PyAny>) -> Result<Plan> {
         Ok(Plan(Local::new(self.0.get()?.store.schedule(&buffers_of(&order)?)?)))
@@ -256,8 +261,12 @@ pub(crate) fn stats<'py>(py: Python<'py>, stats: &Stats) -> Result<Bound<'py, Py
 }
 
 impl Buffer {
+    pub(crate) fn new(buffer: tiered_storage::Buffer, shared: Arc<Shared>, layout: Layout) -> Self {
+        Self { inner: Local::new((buffer, shared)), layout, watch: Arc::default() }
+    }
+
     /// The buffer and its store, once the leases whose tensors have gone have ended.
-    fn settled(&self, py: Python<'_>) -> Result<&(tiered_storage::Buffer, Arc<Shared>)> {
+    pub(crate) fn settled(&self, py: Python<'_>) -> Result<&(tiered_storage::Buffer, Arc<Shared>)> {
         let inner = self.inner.get()?;
         inner.1.reaper.settle(py).map(|()| inner)
     }
@@ -365,6 +374,32 @@ impl Buffer {
     fn as_bytes(&self) -> Result<Self> {
         let inner = Local::new(self.inner.get()?.clone());
         Ok(Self { inner, layout: Layout::of_bytes(self.nbytes()?), watch: self.watch.clone() })
+    }
+
+    /// The same buffer, as a contiguous tensor of as many bytes. Nothing is copied.
+    fn view(&self, shape: Vec<usize>, dtype: Bound<'_, PyAny>) -> Result<Self> {
+        let layout = Layout::new(Element::named(&dtype.to_string())?, shape);
+        let (inner, wanted) = (self.inner.get()?.clone(), layout.bytes()?);
+        if wanted != inner.0.len() {
+            let (name, shape, len) = (layout.element.name, layout.shape, inner.0.len());
+            return Err(invalid(format!(
+                "{name} of shape {shape:?} has {wanted} bytes, but the buffer has {len}"
+            )));
+        }
+        Ok(Self { inner: Local::new(inner), layout, watch: self.watch.clone() })
+    }
+
+    /// A new buffer of the indices from `start` to before `stop` of a dimension, for a buffer whose
+    /// bytes are in files. No byte is read.
+    fn slice(&self, py: Python<'_>, dim: isize, start: isize, stop: isize) -> Result<Self> {
+        derived::slice(self, py, dim, (start, stop))
+    }
+
+    /// Fills a contiguous tensor on the CPU with the bytes from `offset` on, from whichever tier has
+    /// them. It needs no budget, and leaves the buffer where it is.
+    #[pyo3(signature = (out, offset = 0))]
+    fn read_into(&self, out: Bound<'_, PyAny>, offset: isize) -> Result<()> {
+        derived::read_into(self, &out, offset)
     }
 
     /// Leases the buffer on the device, for reading.

@@ -67,6 +67,22 @@ pub(crate) fn run<T: Send + 'static>(
     wait(py, start(call)?)
 }
 
+/// Runs a call that copies `len` bytes of the tensor that `owner` keeps. If that is soon over, it runs
+/// on this thread.
+pub(crate) fn copy(
+    py: Python<'_>,
+    len: usize,
+    owner: Py<PyAny>,
+    call: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<()> {
+    if len > 32 << 20 {
+        // The owner comes back, to be dropped with the GIL.
+        return run(py, || call().map(|()| owner)).map(drop);
+    }
+    py.detach(call)?;
+    Ok(warnings::deliver(py)?)
+}
+
 /// Starts a call on a thread of its own.
 pub(crate) fn start<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,

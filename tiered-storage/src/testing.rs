@@ -53,6 +53,7 @@ pub(crate) enum Fault {
 struct Plan {
     rules: HashMap<(Io, Fault), Rule>,
     calls: HashMap<Io, u64>,
+    bytes: HashMap<Io, u64>,
     injected: u64,
 }
 
@@ -99,14 +100,20 @@ impl IoFaults {
         self.plan().calls.get(&io).copied().unwrap_or(0)
     }
 
+    /// How many bytes those calls have asked for.
+    pub fn bytes(&self, io: Io) -> u64 {
+        self.plan().bytes.get(&io).copied().unwrap_or(0)
+    }
+
     /// How many planned faults have happened.
     pub fn injected(&self) -> u64 {
         self.plan().injected
     }
 
     /// Counts a call, and says what is to go wrong with it.
-    pub(crate) fn attempt(&self, io: Io) -> Option<Fault> {
+    pub(crate) fn attempt(&self, io: Io, len: usize) -> Option<Fault> {
         let mut plan = self.plan();
+        *plan.bytes.entry(io).or_default() += len as u64;
         let index = *plan.calls.entry(io).and_modify(|n| *n += 1).or_insert(1) - 1;
         let fault = [Fault::Failed, Fault::Short].into_iter().find(|&fault| {
             plan.rules.get_mut(&(io, fault)).is_some_and(|rule| match rule {

@@ -2,7 +2,9 @@
 
 pub(crate) mod buffer;
 pub(crate) mod builder;
+pub(crate) mod bytes;
 pub(crate) mod coding;
+pub(crate) mod derived;
 pub(crate) mod lease;
 pub(crate) mod lent;
 pub(crate) mod plan;

@@ -3,6 +3,7 @@
 //! Opening one reads its index and its headers, and none of its data.
 
 mod config;
+mod derived;
 mod file;
 mod folder;
 mod formats;
@@ -12,6 +13,7 @@ mod metadata;
 mod model;
 mod names;
 mod open;
+mod packing;
 mod problem;
 mod save;
 mod shards;

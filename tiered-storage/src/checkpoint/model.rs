@@ -169,7 +169,8 @@ impl Tensor {
         &self.buffer
     }
 
-    /// The file that it comes from.
+    /// The file that it comes from. For a slice or a join, that is the file of its first byte, and
+    /// empty if it has none.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -1,10 +1,13 @@
 //! One buffer's bytes on disk.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, path::Path, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{CHUNK, data_file::DataFile, source_file::SourceFile, spill::Stripes, sums};
+use super::{
+    CHUNK, data_file::DataFile, rows::Rows, selection::Selection, source_file::SourceFile,
+    spill::Stripes, sums,
+};
 use crate::{Error, Result};
 
 /// The CRC-32 of each chunk of an item, or none if the device or another program wrote it.
@@ -31,6 +34,12 @@ enum Backing {
         whole: FileCopy,
         range: Range<usize>,
     },
+    /// Each of its bytes is the target of one row. A job takes it apart, so it has no place or checksum
+    /// of its own.
+    Derived {
+        selections: Box<[Arc<Selection>]>,
+        len: usize,
+    },
 }
 
 impl FileCopy {
@@ -53,6 +62,51 @@ impl FileCopy {
         Self(Arc::new(Backing::Spilled { stripes, checksums }))
     }
 
+    /// A copy of `len` bytes, which each part takes from its own. No two targets may overlap.
+    pub(crate) fn derived(len: usize, parts: impl IntoIterator<Item = (Self, Rows)>) -> Self {
+        let selections = Selection::of(parts);
+        let rows = || selections.iter().flat_map(|it| it.all());
+        assert!(
+            rows().all(|it| it.target().end <= len)
+                && rows().map(Rows::bytes).sum::<usize>() == len,
+            "the rows don't fill {len} bytes"
+        );
+        Self(Arc::new(Backing::Derived { selections, len }))
+    }
+
+    /// Any range of its bytes. A load of that reads and verifies all that is under a checksum with them.
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        if range == (0..self.len()) {
+            return self.clone();
+        }
+        let rows = (!range.is_empty()).then(|| Rows::run(range.start, 0, range.len()));
+        Self::derived(range.len(), rows.map(|rows| (self.clone(), rows)))
+    }
+
+    /// `None` unless it is derived.
+    pub(super) fn selections(&self) -> Option<&[Arc<Selection>]> {
+        match &*self.0 {
+            Backing::Derived { selections, .. } => Some(selections),
+            _ => None,
+        }
+    }
+
+    /// The same for its clones, and for no other copy while it lives.
+    pub(super) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// The file and the offset of its first byte, if it has one.
+    pub(crate) fn start(&self) -> Option<(&Path, u64)> {
+        let (whole, at) = match self.selections() {
+            Some(selections) => selections.iter().find_map(|selection| {
+                Some((&selection.whole, selection.all().find(|it| it.to == 0)?.from))
+            })?,
+            None => (self, 0),
+        };
+        whole.locate(at).map(|(file, offset, _)| (file.path(), offset))
+    }
+
     /// The least range around `part` that is cut only between checksums.
     pub(crate) fn widen(&self, part: &Range<usize>) -> Range<usize> {
         if self.checksum(0).is_none() {
@@ -67,7 +121,7 @@ impl FileCopy {
     fn lead(&self) -> usize {
         match &*self.0 {
             Backing::Lent { offset, .. } => sums::lead(*offset),
-            Backing::Spilled { .. } => 0,
+            Backing::Spilled { .. } | Backing::Derived { .. } => 0,
             Backing::Slice { whole, range } => (whole.lead() + range.start) % CHUNK,
         }
     }
@@ -80,20 +134,23 @@ impl FileCopy {
             "{range:?} doesn't cut {} bytes between chunks",
             self.len()
         );
-        Self(Arc::new(Backing::Slice { whole: self.clone(), range }))
+        match self.selections() {
+            Some(_) => self.part(range),
+            None => Self(Arc::new(Backing::Slice { whole: self.clone(), range })),
+        }
     }
 
     pub(super) fn source(&self) -> Option<&Arc<SourceFile>> {
         match &*self.0 {
             Backing::Lent { source, .. } => Some(source),
             Backing::Slice { whole, .. } => whole.source(),
-            Backing::Spilled { .. } => None,
+            Backing::Spilled { .. } | Backing::Derived { .. } => None,
         }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         match &*self.0 {
-            Backing::Lent { len, .. } => *len,
+            Backing::Lent { len, .. } | Backing::Derived { len, .. } => *len,
             Backing::Spilled { stripes, .. } => stripes.len(),
             Backing::Slice { range, .. } => range.len(),
         }
@@ -110,6 +167,7 @@ impl FileCopy {
             Backing::Slice { whole, range } => whole
                 .locate(range.start + at)
                 .map(|(file, offset, run)| (file, offset, run.min(left))),
+            Backing::Derived { .. } => None,
         }
     }
 
@@ -120,6 +178,7 @@ impl FileCopy {
                 checksums.get((self.lead() + at) / CHUNK).copied()
             }
             Backing::Slice { whole, range } => whole.checksum(range.start + at),
+            Backing::Derived { .. } => None,
         }
     }
 

@@ -13,11 +13,12 @@ use super::{
     pace::{RUN, Stage, Start},
     plan::{self, Chunk, Limits},
     ring::Ring,
+    rows::CLOSE,
     spill::{self, Stripes},
 };
 use crate::{Error, Result};
 
-const READS: Limits = Limits { chunk: CHUNK, in_place: 128 << 10, gap: 32 << 10 };
+const READS: Limits = Limits { chunk: CHUNK, in_place: 128 << 10, gap: CLOSE };
 const WRITES: Limits = Limits { gap: 0, ..READS };
 
 pub(super) type JobId = u64;
@@ -53,14 +54,24 @@ impl Job {
     }
 
     pub(super) fn load(items: Vec<(FileCopy, Memory)>, done: Done<()>) -> Self {
-        let (copies, items): (Vec<_>, Vec<_>) =
-            items.into_iter().map(|(copy, memory)| (copy, IndexedMemory::new(memory))).unzip();
-        let error = copies.iter().zip(&items).find_map(|(copy, item)| check_item(copy, item).err());
+        let (mut plain, mut error) = ((Vec::new(), Vec::new()), None);
+        for (copy, memory) in items {
+            let memory = IndexedMemory::new(memory);
+            error = error.or_else(|| check_item(&copy, &memory).err());
+            match copy.selections() {
+                Some(all) => {
+                    plain.extend(all.iter().map(|it| (it.whole.clone(), memory.for_selection(it))))
+                }
+                None => plain.extend([(copy, memory)]),
+            }
+        }
+        let (copies, items): (Vec<FileCopy>, Vec<_>) = plain;
+        let error = error.or_else(|| copies.iter().find_map(|copy| check_range(copy).err()));
         let (files, chunks) = match error {
             None => lay_out(&items, |item, at| copies[item].locate(at), READS),
             Some(_) => Default::default(),
         };
-        let work = Work { items, files, chunks, sums: Sums::Verify(copies) };
+        let work = Work::new(items, files, chunks, Sums::Verify(copies));
         Self::new(Kind::Load { done }, work, error)
     }
 
@@ -78,7 +89,7 @@ impl Job {
         let (files, chunks) = lay_out(&items, |item, at| rooms.get(item)?.locate(at), WRITES);
         let blanks = lens.iter().map(|len| Checksums::from_elem(0, len.div_ceil(CHUNK)));
         let kind = Kind::Spill { written: rooms.into_iter().zip(blanks).collect(), done };
-        Self::new(kind, Work { items, files, chunks, sums: Sums::Take }, error)
+        Self::new(kind, Work::new(items, files, chunks, Sums::Take), error)
     }
 
     pub(super) fn write(
@@ -90,7 +101,7 @@ impl Job {
         let items: Vec<_> = items.into_iter().map(IndexedMemory::new).collect();
         let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
         let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
-        let work = Work { items, files: vec![file], chunks, sums: Sums::Tally(tally) };
+        let work = Work::new(items, vec![file], chunks, Sums::Tally(tally));
         Self::new(Kind::Write { done }, work, None)
     }
 
@@ -115,12 +126,17 @@ impl Job {
         for (chunk, piece) in
             self.work.chunks.iter().flat_map(|it| it.pieces.iter().map(move |piece| (it, piece)))
         {
-            let mut offset = chunk.offset + piece.in_chunk as u64;
-            for (ptr, len) in self.work.items[piece.item].on_device(piece.in_item, piece.len) {
-                let file = Arc::clone(&self.work.files[chunk.file]);
-                // SAFETY: the caller lends the memory until the job ends, which waits for its tasks.
-                tasks.push(unsafe { Task::new(self.direction(), file, offset, ptr, len) });
-                offset += len as u64;
+            let item = &self.work.items[piece.item];
+            for rows in item.rows(piece.in_item, piece.len) {
+                // A call for each of many runs would take longer than one read through the ring.
+                (rows.count == 1).then_some(())?;
+                let mut offset = chunk.offset + (piece.in_chunk + rows.from) as u64;
+                for (ptr, len) in item.on_device(rows.to, rows.len) {
+                    let file = Arc::clone(&self.work.files[chunk.file]);
+                    // SAFETY: the caller lends the memory until the job ends, which waits for its tasks.
+                    tasks.push(unsafe { Task::new(self.direction(), file, offset, ptr, len) });
+                    offset += len as u64;
+                }
             }
         }
         Some(tasks)
@@ -264,8 +280,12 @@ fn check_item(copy: &FileCopy, memory: &IndexedMemory) -> Result<()> {
     if from != to {
         return Err(Error::Invalid(format!("can't copy {from} bytes into {to} bytes")));
     }
+    Ok(())
+}
+
+fn check_range(copy: &FileCopy) -> Result<()> {
     match (copy.source(), copy.locate(0)) {
-        (Some(source), Some((_, offset, _))) => source.check_range(offset, from),
+        (Some(source), Some((_, offset, _))) => source.check_range(offset, copy.len()),
         _ => Ok(()),
     }
 }

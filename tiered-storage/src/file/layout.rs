@@ -1,12 +1,13 @@
 //! From where each item lies on disk to the chunks of a job.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use super::{
     data_file::DataFile,
     memory::IndexedMemory,
     pace::RUN,
     plan::{self, Chunk, Limits, Span},
+    selection::Selection,
 };
 
 /// Numbers the files, in order of first use, and plans the chunks.
@@ -21,16 +22,22 @@ pub(super) fn lay_out<'a>(
     // One span for each stripe, with its item and its start in that.
     let (mut spans, mut owners) =
         (Vec::with_capacity(items.len()), Vec::with_capacity(items.len()));
-    for index in 0..items.len() {
-        let mut at = 0;
-        while let Some((data, offset, len)) = locate(index, at) {
-            let file = *numbers.entry(Arc::as_ptr(data)).or_insert_with(|| {
-                files.push(Arc::clone(data));
-                files.len() - 1
-            });
-            spans.push(Span { file, alignment: data.alignment(), offset, len });
-            owners.push((index, at));
-            at += len;
+    for (index, item) in items.iter().enumerate() {
+        let selected = item.selection().map(Selection::ranges);
+        let all = selected.is_none().then_some(0..usize::MAX);
+        for Range { start: mut at, end } in selected.into_iter().flatten().chain(all) {
+            while at < end
+                && let Some((data, offset, len)) = locate(index, at)
+            {
+                let len = len.min(end - at);
+                let file = *numbers.entry(Arc::as_ptr(data)).or_insert_with(|| {
+                    files.push(Arc::clone(data));
+                    files.len() - 1
+                });
+                spans.push(Span { file, alignment: data.alignment(), offset, len });
+                owners.push((index, at));
+                at += len;
+            }
         }
     }
     let host = |span: usize, at: usize, len: usize| {

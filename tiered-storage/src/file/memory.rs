@@ -4,6 +4,7 @@ use std::{fmt::Debug, ops::Range, sync::Arc};
 
 use device_backend::{DevicePtr, Stream, codec::Queued};
 
+use super::{rows::Rows, selection::Selection};
 use crate::Result;
 
 /// Bytes that are made when they are wanted, a few MiB at a time, in any order.
@@ -76,25 +77,56 @@ impl Memory {
 pub(super) struct IndexedMemory {
     memory: Memory,
     /// Where each of its spans or pieces ends, if it has any.
-    ends: Box<[usize]>,
+    ends: Option<Arc<[usize]>>,
+    /// If the item fills only some of the memory, with only some of its bytes.
+    selection: Option<Arc<Selection>>,
 }
 
 impl IndexedMemory {
     pub(super) fn new(memory: Memory) -> Self {
         let ends = match &memory {
-            Memory::Spans(spans) => ends(spans),
-            Memory::Pieces { host, .. } => ends(host),
-            _ => Box::default(),
+            Memory::Spans(spans) => Some(ends(spans)),
+            Memory::Pieces { host, .. } => Some(ends(host)),
+            _ => None,
         };
-        Self { memory, ends }
+        Self { memory, ends, selection: None }
+    }
+
+    /// The same memory, as the target of one of a derived copy's selections.
+    pub(super) fn for_selection(&self, selection: &Arc<Selection>) -> Self {
+        let (memory, ends) = (self.memory.clone(), self.ends.clone());
+        Self { memory, ends, selection: Some(Arc::clone(selection)) }
+    }
+
+    pub(super) fn selection(&self) -> Option<&Selection> {
+        self.selection.as_deref()
+    }
+
+    /// Where in the memory `len` bytes of the item's copy belong, from byte `at` on. Each `from` is
+    /// counted from there.
+    pub(super) fn rows(&self, at: usize, len: usize) -> impl Iterator<Item = Rows> {
+        let all = (self.selection.is_none() && len > 0).then(|| Rows::run(0, at, len));
+        let some = self.selection().into_iter().flat_map(move |it| it.within(at..at + len));
+        all.into_iter().chain(some.map(move |it| Rows { from: it.from - at, ..it }))
+    }
+
+    fn ends(&self) -> &[usize] {
+        self.ends.as_deref().unwrap_or_default()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.ends.last().copied().unwrap_or_else(|| self.memory.len())
+        self.ends().last().copied().unwrap_or_else(|| self.memory.len())
     }
 
     pub(super) fn has_host(&self) -> bool {
         !matches!(self.memory, Memory::Device { .. } | Memory::Spans(_) | Memory::Produced(_))
+    }
+
+    pub(super) fn has_device(&self) -> bool {
+        !matches!(
+            self.memory,
+            Memory::Host { .. } | Memory::Pieces { device: None, .. } | Memory::Produced(_)
+        )
     }
 
     pub(super) fn producer(&self) -> Option<&dyn Producer> {
@@ -104,9 +136,12 @@ impl IndexedMemory {
         }
     }
 
-    /// The address of `len` bytes from byte `at` on, if they are contiguous in host memory.
+    /// The address of `len` bytes of the item's copy from byte `at` on, if they belong in one contiguous
+    /// range of host memory and nowhere else.
     pub(super) fn host_run(&self, at: usize, len: usize) -> Option<*mut u8> {
-        let mut parts = self.on_host(at, len);
+        let mut rows = self.rows(at, len);
+        let run = rows.next().filter(|it| it.len == len && rows.next().is_none())?;
+        let mut parts = self.on_host(run.to, len);
         let (start, first) = parts.next()?;
         let follow = |end: *mut u8, (ptr, len)| (ptr == end).then(|| end.wrapping_add(len));
         parts.try_fold(start.wrapping_add(first), follow).map(|_| start)
@@ -146,7 +181,7 @@ impl IndexedMemory {
         at: usize,
         len: usize,
     ) -> impl Iterator<Item = (P, usize, usize)> {
-        let ends = &self.ends[..parts.len()];
+        let ends = &self.ends()[..parts.len()];
         let first = ends.partition_point(|&end| end <= at);
         let cut = move |(&(ptr, part), &end): (&(P, usize), &usize)| {
             let (from, to) = ((end - part).max(at), end.min(at + len));
@@ -157,7 +192,7 @@ impl IndexedMemory {
     }
 }
 
-fn ends<P>(parts: &[(P, usize)]) -> Box<[usize]> {
+fn ends<P>(parts: &[(P, usize)]) -> Arc<[usize]> {
     let add = |end: &mut usize, &(_, len): &(P, usize)| {
         *end = end.saturating_add(len);
         Some(*end)

@@ -5,6 +5,9 @@
 //! [`ring`] unless they can be read or written in place. One thread, the [`reactor`], keeps as many
 //! flights under way as the [`pace`] allows. An [`engine`] makes their calls on files. The store's
 //! cores take checksums, and copy what the [`page_cache`] holds.
+//!
+//! A derived copy is loaded as ranges of the plain copies behind it, from each of which a [`selection`]
+//! takes some [`rows`].
 
 mod changes;
 mod data_file;
@@ -25,6 +28,8 @@ mod ram_writer;
 mod reactor;
 mod request;
 mod ring;
+mod rows;
+mod selection;
 mod source_file;
 mod spill;
 mod sums;
@@ -52,6 +57,7 @@ pub(crate) use self::{
     direct::DirectSwitch,
     file_copy::FileCopy,
     memory::{Memory, Producer},
+    rows::Rows,
     source_file::SourceFile,
     sums::pieces,
     target_file::TargetFile,

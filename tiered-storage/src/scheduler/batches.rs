@@ -68,7 +68,10 @@ pub(crate) struct Batch {
 impl Batch {
     /// The tier that the bytes come from, which is the device if they are in the caller's spans.
     pub(crate) fn source(&self) -> Option<Tier> {
-        self.from.or(matches!(self.via, Some(Via::Spans(_))).then_some(Tier::Device))
+        match &self.via {
+            Some(Via::Spans(exchange)) => self.from.or(Some(exchange.tier())),
+            _ => self.from,
+        }
     }
 
     /// Why it runs, in a word.

@@ -9,6 +9,7 @@ use crate::{
     BufferId, Error, Result, State, Tier,
     api::lent::Lent,
     file::FileCopy,
+    space::{footprint, slabs::Shape},
     state::{Access, Event},
     tier::Tiers,
 };
@@ -48,6 +49,29 @@ impl Scheduler {
             self.step(id, Event::Grant(Tier::Device, Access::Write));
         }
         id
+    }
+
+    /// The buffer's copy in files that the store was lent, and its name.
+    pub(crate) fn lent_copy(&self, id: BufferId) -> Result<(FileCopy, String)> {
+        let entry = &self.entries[id];
+        match entry.file.as_ref().filter(|_| entry.state.is_in_lent_file()) {
+            Some(copy) => {
+                Ok((copy.clone(), entry.name.as_deref().map_or_else(|| id.to_string(), Into::into)))
+            }
+            None => Err(Error::Invalid(format!(
+                "nothing can be derived from {}, since its bytes aren't in a checkpoint or a lent \
+                 file: it never came from one, or has been written to or discarded since",
+                entry.describe(id)
+            ))),
+        }
+    }
+
+    /// How much of the host's budget is free, or would be once the buffer's old bytes had gone.
+    pub(crate) fn host_room_for(&self, id: BufferId) -> u64 {
+        let entry = &self.entries[id];
+        let has_room = entry.state.holds(Tier::Host) && entry.area(Tier::Host).is_some();
+        let own = if has_room { footprint(entry.len_in(Tier::Host) as u64) } else { 0 };
+        self.spaces.host.longest(Shape::Any) + own
     }
 
     /// Gives a new buffer of at most half a page an address, if a shared page has one left.

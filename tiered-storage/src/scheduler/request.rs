@@ -98,7 +98,8 @@ impl Scheduler {
             undo: HashMap::new(),
         };
         let (goal, mut totals) = (request.command.goal, Totals::default());
-        let has_spans = matches!(request.command.via, Some(Via::Spans(_)));
+        let has_spans =
+            matches!(&request.command.via, Some(Via::Spans(it)) if it.tier() == Tier::Device);
         // All in one pass, since a large set's entries don't stay in the cache for a second.
         self.enqueue(id, &mut request, |this, member| {
             this.add_up(&mut totals, member, goal);

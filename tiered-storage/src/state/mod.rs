@@ -160,6 +160,11 @@ impl State {
         Self { valid: only, held: only, lent_file: tier == Tier::File, ..Self::default() }
     }
 
+    /// Whether the caller's file has the current bytes.
+    pub(crate) fn is_in_lent_file(&self) -> bool {
+        self.lent_file && self.is_in(Tier::File)
+    }
+
     pub(crate) fn holds(&self, tier: Tier) -> bool {
         self.held.has(tier)
     }

@@ -28,7 +28,7 @@ pub(crate) struct Streams {
     pub(crate) demand: Stream,
     up: Stream,
     /// Apart from the uploads, so that both directions of the link run at once.
-    down: Stream,
+    pub(crate) down: Stream,
 }
 
 impl Streams {
@@ -83,7 +83,7 @@ impl Runtime {
     fn start(self: &Arc<Self>, mut batch: Batch) {
         if let Some(Via::Spans(exchange)) = &batch.via {
             for item in &mut batch.items {
-                item.from = Some(BufferCopy::of_spans(exchange.spans_of(item.id)));
+                item.from = Some(exchange.source_of(item.id));
             }
         }
         // The moves of a batch have the same tiers, so those that convert have one route, and the

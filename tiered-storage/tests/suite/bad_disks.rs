@@ -27,6 +27,7 @@ const ROUTES: &[(&str, Route)] = &[
     ("write", |it, buffer| buffer.write(&it.stream).map(drop)),
     ("read_host", |_, buffer| buffer.read_host().map(drop)),
     ("write_host", |_, buffer| buffer.write_host().map(drop)),
+    ("read_into", |_, buffer| buffer.read_into(0, &mut vec![0; buffer.len()])),
     ("acquire", |it, buffer| it.store.acquire([buffer], &it.stream).wait().map(drop)),
     ("acquire_mut", |it, buffer| it.store.acquire_mut([buffer], &it.stream).wait().map(drop)),
     ("move to the device", |_, buffer| buffer.move_to(Tier::Device).wait()),

@@ -21,7 +21,7 @@ impl Faulty {
 impl Engine for Faulty {
     fn push(&mut self, mut op: Op) {
         let io = if op.direction == Direction::Read { Io::Read } else { Io::Write };
-        let code = match self.faults.attempt(io) {
+        let code = match self.faults.attempt(io, op.call().len) {
             None => return self.inner.push(op),
             Some(Fault::Short) if op.shorten() => return self.inner.push(op),
             Some(Fault::Short) => libc::EINTR,

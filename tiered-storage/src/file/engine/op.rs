@@ -99,6 +99,9 @@ impl Op {
             }
         }
         drop(unpacker);
+        if is_whole && outcome.is_ok() {
+            self.flight.sift();
+        }
         self.flight.outcome = is_whole.then_some(outcome);
         Ok(done)
     }

@@ -5,6 +5,7 @@
 //! inside both its item and its chunk, and gives no two pieces the same bytes of an item.
 
 mod packing;
+mod sifting;
 
 use std::{ops::Range, sync::Arc};
 
@@ -30,6 +31,7 @@ pub(super) struct Work {
     pub files: Vec<Arc<DataFile>>,
     pub chunks: Vec<Chunk>,
     pub sums: Sums,
+    has_selections: bool,
 }
 
 // SAFETY: it is never changed, and its items are only addresses.
@@ -45,6 +47,16 @@ pub(super) enum Sums {
 }
 
 impl Work {
+    pub(super) fn new(
+        items: Vec<IndexedMemory>,
+        files: Vec<Arc<DataFile>>,
+        chunks: Vec<Chunk>,
+        sums: Sums,
+    ) -> Self {
+        let has_selections = items.iter().any(|it| it.selection().is_some());
+        Self { items, files, chunks, sums, has_selections }
+    }
+
     pub(super) fn direction(&self) -> Direction {
         if matches!(self.sums, Sums::Verify(_)) { Direction::Read } else { Direction::Write }
     }
@@ -67,6 +79,8 @@ pub(super) struct Flight {
     ptr: *mut u8,
     /// What producers have put on the stream for it.
     queued: Vec<Queued<()>>,
+    /// Whether the rows of a load have been laid end to end, so that it mirrors the file no more.
+    is_sifted: bool,
 }
 
 // SAFETY: the pointer leads into the flight's own slots, or into pieces that no other flight has.
@@ -85,7 +99,7 @@ impl Flight {
         stage: Stage,
     ) -> Self {
         let (outcome, sums, queued) = Default::default();
-        Self { job, len, stage, outcome, sums, slots, work, chunks, ptr, queued }
+        Self { job, len, stage, outcome, sums, slots, work, chunks, ptr, queued, is_sifted: false }
     }
 
     pub(super) fn ptr(&self) -> *mut u8 {
@@ -135,7 +149,7 @@ impl Flight {
                     copies[piece.item].checksum(piece.in_item).is_some()
                         || (self.slots.is_some() && item(&piece).has_host())
                 };
-                !self.is_tiny() && self.pieces().any(has_work)
+                !self.is_tiny() && (self.pieces().any(has_work) || self.wants_sifting())
             }
             Sums::Take | Sums::Tally(_) => {
                 let is_made_here = |it| item(&it).producer().is_some_and(|it| !it.is_on_device());
@@ -166,14 +180,17 @@ impl Flight {
     #[must_use]
     pub(super) fn queue_copies(&mut self, stream: &Stream) -> Option<Result<()>> {
         let (direction, mut spans) = (self.direction(), SmallVec::<[SpanCopy; 2]>::new());
-        for Piece { item, in_item, in_chunk, len } in self.joined() {
-            let (item, mut host) = (&self.work.items[item], self.ptr.wrapping_add(in_chunk));
-            if direction == Direction::Write && item.has_host() {
-                continue;
-            }
+        let mut queued = Vec::new();
+        let is_copied = |item: &IndexedMemory| match direction {
+            Direction::Read => item.has_device(),
+            Direction::Write => !item.has_host(),
+        };
+        let rows = self.rows_to_copy().filter(|(item, _)| is_copied(item));
+        for (item, run) in rows.flat_map(|(item, rows)| rows.runs().map(move |it| (item, it))) {
+            let (in_item, len, mut host) = (run.to, run.len, self.ptr.wrapping_add(run.from));
             if let Some(producer) = item.producer().filter(|it| it.is_on_device()) {
                 // SAFETY: see the module's comment; such a piece always lies in a slot.
-                self.queued.push(unsafe { producer.queue(stream, in_item..in_item + len, host) });
+                queued.push(unsafe { producer.queue(stream, in_item..in_item + len, host) });
             }
             let mut add = |at, len| {
                 for (device, len) in item.on_device(at, len) {
@@ -192,6 +209,7 @@ impl Flight {
                 None => item.on_host(in_item, len).fold(in_item, |at, (_, len)| add(at, len)),
             };
         }
+        self.queued.extend(queued);
         if spans.is_empty() && self.queued.is_empty() {
             return None;
         }

@@ -10,8 +10,10 @@ use crate::{
     Result,
     file::{
         engine::Direction,
+        memory::IndexedMemory,
         pace::{RUN, STEP},
         plan::Piece,
+        rows::Rows,
     },
 };
 
@@ -23,7 +25,9 @@ impl Flight {
                 let mut unpacker = self.unpacker();
                 let mut ends = (STEP..self.len + STEP).step_by(STEP);
                 // SAFETY: the read has ended, and covered every piece.
-                ends.try_for_each(|end| unsafe { unpacker.advance(end) })
+                let outcome = ends.try_for_each(|end| unsafe { unpacker.advance(end) });
+                drop(unpacker);
+                outcome.map(|()| self.sift())
             }
             Direction::Write => self.pack().map(|sums| self.sums = sums),
         });
@@ -72,6 +76,30 @@ impl Flight {
     }
 }
 
+/// # Safety
+///
+/// The rows' targets in the item's host memory must be the caller's to write.
+unsafe fn copy_to_host(bytes: &[u8], rows: Rows, item: &IndexedMemory) {
+    let target = rows.target();
+    let mut parts = item.on_host(target.start, target.len());
+    if let Some((start, _)) = parts.next().filter(|it| it.1 == target.len()) {
+        for run in rows.runs() {
+            let (from, to) = (bytes[run.source()].as_ptr(), start.wrapping_add(run.to - rows.to));
+            // SAFETY: the caller's promise.
+            unsafe { to.copy_from_nonoverlapping(from, run.len) };
+        }
+        return;
+    }
+    for run in rows.runs() {
+        let mut bytes = &bytes[run.source()];
+        for (host, len) in item.on_host(run.to, run.len) {
+            // SAFETY: the caller's promise.
+            unsafe { host.copy_from_nonoverlapping(bytes[..len].as_ptr(), len) };
+            bytes = &bytes[len..];
+        }
+    }
+}
+
 /// Verifies the bytes of a load as they arrive, and copies them to the items in host memory.
 pub(in crate::file) struct Unpacker<'a, I> {
     flight: &'a Flight,
@@ -93,16 +121,17 @@ impl<I: Iterator<Item = Piece>> Unpacker<'_, I> {
             let from = piece.in_chunk + self.done;
             let len = end.saturating_sub(from).min(piece.len - self.done);
             // SAFETY: see the module's comment, and the caller's promise.
-            let mut bytes = unsafe { slice::from_raw_parts(ptr.add(from), len) };
+            let bytes = unsafe { slice::from_raw_parts(ptr.add(from), len) };
             let copy = &copies[piece.item];
             if copy.checksum(piece.in_item).is_some() {
                 self.sum.update(bytes);
             }
-            let hosts = work.items[piece.item].on_host(piece.in_item + self.done, len);
-            for (host, len) in hosts.filter(|_| slots.is_some()) {
-                // SAFETY: see the module's comment; a slot overlaps no item.
-                unsafe { host.copy_from_nonoverlapping(bytes[..len].as_ptr(), len) };
-                bytes = &bytes[len..];
+            let item = &work.items[piece.item];
+            if slots.is_some() && item.has_host() {
+                for rows in item.rows(piece.in_item + self.done, len) {
+                    // SAFETY: see the module's comment; a slot overlaps no item.
+                    unsafe { copy_to_host(bytes, rows, item) };
+                }
             }
             self.done += len;
             if self.done < piece.len {
