@@ -47,6 +47,7 @@
 compile_error!("memlane supports 64-bit Linux only");
 
 mod backends;
+mod budget;
 pub mod codec;
 mod collective;
 mod contract;
@@ -73,6 +74,7 @@ pub mod backend {
 }
 
 pub use backend::{Address, DevicePtr, MemoryInfo, RawStream};
+pub use budget::Budget;
 pub use collective::{
     communicator::{Communicator, CommunicatorId},
     operation::Operation,

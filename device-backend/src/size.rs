@@ -32,6 +32,12 @@ pub struct ParseSizeError {
     reason: &'static str,
 }
 
+impl ParseSizeError {
+    pub(crate) fn new(text: &str, reason: &'static str) -> Self {
+        Self { text: text.chars().take(64).collect(), reason }
+    }
+}
+
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
@@ -49,9 +55,7 @@ impl FromStr for ByteSize {
     type Err = ParseSizeError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        parse(text.trim())
-            .map(Self)
-            .map_err(|reason| ParseSizeError { text: text.chars().take(64).collect(), reason })
+        parse(text.trim()).map(Self).map_err(|reason| ParseSizeError::new(text, reason))
     }
 }
 

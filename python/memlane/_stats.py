@@ -21,6 +21,8 @@ class Stats:
     """From a tier, to a tier, at the plain size."""
     moved_stored: dict[tuple[Tier, Tier], int]
     """What really crossed, which is less where copies are coded."""
+    reserved: int = 0
+    """The memory that the driver has given for the device budget."""
     pinned: int
     """The host tier's memory: what buffers use, and what is kept for the next."""
     hits: int

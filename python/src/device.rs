@@ -110,6 +110,32 @@ impl FromPyObject<'_, '_> for Size {
     }
 }
 
+/// A size, or a share like `80%`.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget(pub(crate) device_backend::Budget);
+
+impl FromPyObject<'_, '_> for Budget {
+    type Error = PyErr;
+
+    fn extract(budget: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let Ok(text) = budget.cast::<PyString>() else {
+            return Size::extract(budget).map(|it| Self(it.0.into()));
+        };
+        let parsed = text.to_cow()?.parse::<device_backend::Budget>();
+        Ok(Self(parsed.map_err(|error| invalid(error.to_string()))?))
+    }
+}
+
+impl Budget {
+    pub(crate) fn none() -> Self {
+        Self(0.into())
+    }
+
+    pub(crate) fn on_host(self) -> Result<u64> {
+        Ok(self.0.on(&Device::host())?)
+    }
+}
+
 impl Size {
     /// Below this, a number with a fraction was meant as a share of the memory, or as gigabytes.
     const LEAST_WITH_A_FRACTION: f64 = 1024.0;

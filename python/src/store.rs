@@ -15,7 +15,7 @@ use tiered_storage::{Stats, Tier};
 
 use crate::{
     checkpoint, derived,
-    device::{self, Coding, Place, Size},
+    device::{self, Budget, Coding, Place, Size},
     dlpack::{Import, Layout},
     dtype::Element,
     error::{Result, invalid},
@@ -36,10 +36,11 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(bytes_of, module)?)
 }
 
-/// The bytes in a size like `2GiB`.
+/// The bytes in a size like `2GiB`, or in a share like `80%` of that device's memory.
 #[pyfunction]
-fn bytes_of(size: Size) -> u64 {
-    size.0
+#[pyo3(signature = (size, device = "cpu"))]
+fn bytes_of(py: Python<'_>, size: Budget, device: &str) -> Result<u64> {
+    Ok(size.0.on(&Place::named(py, Some(device))?.device)?)
 }
 
 pub(crate) struct Shared {
@@ -124,15 +125,15 @@ impl Store {
 impl Store {
     #[new]
     #[pyo3(signature = (
-        device = None, *, device_budget = Size(0), host_budget = Size(0), spill_dir = None,
-        look_ahead = None, lease_timeout = 10.0, coding = Coding::default()
+        device = None, *, device_budget = Budget::none(), host_budget = Budget::none(),
+        spill_dir = None, look_ahead = None, lease_timeout = 10.0, coding = Coding::default()
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by name")]
     fn new(
         py: Python<'_>,
         device: Option<Bound<'_, PyAny>>,
-        device_budget: Size,
-        host_budget: Size,
+        device_budget: Budget,
+        host_budget: Budget,
         spill_dir: Option<PathBuf>,
         look_ahead: Option<Size>,
         lease_timeout: f64,
@@ -140,8 +141,8 @@ impl Store {
     ) -> Result<Self> {
         let place = Place::named(py, device.map(|name| name.to_string()).as_deref())?;
         let mut builder = tiered_storage::Store::builder(&place.device)
-            .device_budget(device_budget.0)
-            .host_budget(host_budget.0)
+            .device_budget(device_budget.0.on(&place.device)?)
+            .host_budget(host_budget.on_host()?)
             .coding(coding.0)
             .lease_timeout(device::seconds(lease_timeout)?);
         builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
@@ -211,6 +212,14 @@ impl Store {
         Ok(Plan(Local::new(self.0.get()?.store.learn())))
     }
 
+    /// Raises or lowers the device budget. Lowering it evicts, and gives the memory back to the
+    /// driver. What lies under a lease goes back when that has ended.
+    fn set_device_budget(&self, py: Python<'_>, size: Budget) -> Result<()> {
+        let shared = self.0.get()?;
+        shared.reaper.settle(py)?;
+        wait(py, shared.store.set_device_budget(size.0.on(&shared.place.device)?))
+    }
+
     /// Gives back the pinned memory that no buffer uses.
     fn trim(&self, py: Python<'_>) -> Result<()> {
         let shared = self.0.get()?;
@@ -247,6 +256,7 @@ pub(crate) fn stats<'py>(py: Python<'py>, stats: &Stats) -> Result<Bound<'py, Py
     fields.set_item("budget", by_tier(Stats::budget)?)?;
     fields.set_item("moved", by_route(Stats::moved)?)?;
     fields.set_item("moved_stored", by_route(Stats::moved_stored)?)?;
+    fields.set_item("reserved", stats.reserved())?;
     fields.set_item("pinned", stats.pinned())?;
     fields.set_item("hits", stats.hits())?;
     fields.set_item("misses", stats.misses())?;

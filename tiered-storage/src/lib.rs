@@ -44,7 +44,7 @@
 //!   leased it have passed their drops.
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
 //! - **No caller's thread allocates from the driver.** The device budget is reserved at build time.
-//!   Host memory is pinned as it is needed, and stable buffers are mapped, on the store's threads.
+//!   It changes, host memory is pinned, and stable buffers are mapped, on the store's threads.
 //!
 //! # Features
 //!
@@ -56,6 +56,7 @@
 //! | `testing` | Injected failures of file I/O |
 
 mod api;
+mod backing;
 mod checkpoint;
 mod copy;
 mod cores;
@@ -93,12 +94,12 @@ pub use checkpoint::{
     BlockType, Checkpoint, CheckpointProblem, MetadataValue, OpenCheckpoint, Save, Tensor,
 };
 pub use device_backend::{
-    self, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
+    self, Budget, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
 };
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
-pub use file::{DiskReport, probe};
+pub use file::{DiskReport, default_spill_dir, probe};
 pub use policy::Policy;
 pub use region::{Allocation, AllocationLease, Region, RegionStats};
 pub use state::{Move, State};

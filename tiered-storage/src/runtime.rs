@@ -2,7 +2,7 @@
 
 use std::{
     mem,
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Mutex, MutexGuard, Weak, atomic::AtomicU64},
     time::Instant,
 };
 
@@ -13,6 +13,7 @@ use device_backend::{
 
 use crate::{
     Buffer, BufferId, Error, Pending, Result,
+    backing::Backing,
     file::Disk,
     scheduler::{Batch, Clock, Command, Effect, Grant, Mover, Reply, Scheduler, Via},
     state::Goal,
@@ -27,8 +28,12 @@ pub(crate) struct Runtime {
     /// `None` if no copy is ever coded.
     pub(crate) coders: Option<Coders>,
     pub(crate) disk: Disk,
-    /// It keeps the memory of the device's and the host's slabs.
+    /// It keeps the memory of the host's slabs.
     pub(crate) scheduler: Mutex<Scheduler>,
+    /// Only the thread that pins locks it.
+    pub(crate) backing: Mutex<Backing>,
+    /// The backing's length.
+    pub(crate) reserved: AtomicU64,
     pub(crate) worker: Worker,
     /// Pinning takes long, so it has a thread of its own if the host tier can grow.
     pub(crate) pin_thread: Option<Worker>,
@@ -137,6 +142,10 @@ impl Runtime {
                 Effect::Unmap => {
                     let this = self.clone();
                     self.worker.run(move || this.unmap_retired());
+                }
+                Effect::Shrink => {
+                    let this = self.clone();
+                    self.pin_thread().run(move || this.shrink());
                 }
                 Effect::Pin(slabs) => self.pin(slabs),
                 Effect::Unpin(slabs) => self.pin_thread().run(move || drop(slabs)),

@@ -23,6 +23,11 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// The unit of mapping: a power of two, of at least 256.
     fn page_size(&self) -> usize;
 
+    /// Whether one copy or fill may run from a mapped piece on into the next.
+    fn joins_pieces(&self) -> bool {
+        false
+    }
+
     /// Reserves addresses, with no memory behind them.
     fn reserve(&self, len: usize) -> Result<DevicePtr>;
 

@@ -64,6 +64,11 @@ impl Device {
         self.backend().virtual_memory().map(VirtualMemory::page_size)
     }
 
+    /// Whether one copy may run from a piece of a [`Reservation`] on into the next.
+    pub fn joins_pieces(&self) -> bool {
+        self.backend().virtual_memory().is_some_and(VirtualMemory::joins_pieces)
+    }
+
     /// Reserves `len` bytes of addresses, rounded up to pages. This takes no memory.
     ///
     /// # Errors

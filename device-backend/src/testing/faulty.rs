@@ -198,6 +198,10 @@ unsafe impl VirtualMemory for Faulty {
         self.inner.page_size().expect("offered only if the inner backend has it")
     }
 
+    fn joins_pieces(&self) -> bool {
+        self.inner().virtual_memory().is_some_and(VirtualMemory::joins_pieces)
+    }
+
     fn reserve(&self, len: usize) -> Result<DevicePtr> {
         self.faults.alive()?;
         self.inner.virtual_memory()?.reserve(len)

@@ -21,7 +21,7 @@ use pyo3::{
 use tiered_storage::{Sleep, Store, Tier};
 
 use crate::{
-    device::{Coding, Place, Size},
+    device::{Budget, Coding, Place},
     dlpack::{self, Export, Layout},
     error::{Result, invalid},
     lock,
@@ -142,7 +142,7 @@ impl Region {
     fn new(
         py: Python<'_>,
         device: &str,
-        host_budget: Option<Size>,
+        host_budget: Option<Budget>,
         spill_dir: Option<PathBuf>,
         coding: Coding,
     ) -> Result<Self> {
@@ -150,7 +150,7 @@ impl Region {
         let builder = Store::builder(&place.device)
             .coding(coding.0)
             .stable_budget(u64::MAX)
-            .host_budget(host_budget.map_or(u64::MAX, |it| it.0));
+            .host_budget(host_budget.map_or(Ok(u64::MAX), Budget::on_host)?);
         let builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         let memory = py.detach(|| tiered_storage::Region::new(&builder.build()?))?;
         let is_usable = Arc::new(AtomicBool::new(true));

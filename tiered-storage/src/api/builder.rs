@@ -11,16 +11,13 @@ use device_backend::{Device, Pinner, codec, process::Birth};
 
 use crate::{
     Coding, Error, Policy, Result, Store, Tier,
+    backing::Backing,
     file::{Disk, DiskConfig},
     pinning::pin_slab,
     policy::{Guarded, ReuseDistance},
     runtime::{Runtime, SystemClock},
     scheduler::{Scheduler, Settings, Spaces},
-    space::{
-        footprint, in_memory,
-        slabs::{Memory, Slabs},
-        stable::Pages,
-    },
+    space::{footprint, in_memory, slabs::Slabs, stable::Pages},
     transfer::{on_device::Coders, run::Streams},
     worker::Worker,
 };
@@ -61,7 +58,7 @@ impl StoreBuilder {
 
     /// The device memory that the store reserves, and never exceeds. The default is none.
     ///
-    /// Budgets and buffers are rounded up to 512 bytes.
+    /// Budgets and buffers are rounded up to 512 bytes. [`Store::set_device_budget`] changes it.
     pub fn device_budget(mut self, bytes: u64) -> Self {
         self.device_budget = bytes;
         self
@@ -204,17 +201,15 @@ impl StoreBuilder {
         let reserved = footprint(self.host_reserved).min(on_host);
         // The directories first: they are the quickest to fail.
         let disk = Disk::start(&device, self.disk)?;
-        let memory = device.alloc(in_memory(on_device))?;
-        let memory = Memory { base: memory.ptr().addr(), owner: Box::new(memory) };
+        let mut backing = Backing::Nothing;
+        backing.cover(&device, on_device)?;
         let pinned = (reserved > 0).then(|| pin_slab(&device, reserved)).transpose()?;
         let spaces = Spaces {
-            device: Slabs::new(on_device, Some((on_device, memory))),
+            device: Slabs::of_device(on_device, backing.base()),
             stable: Pages::new(stable),
             host: Slabs::new(on_host, pinned.map(|it| (reserved, it))),
         };
 
-        let look_ahead =
-            |budget: u64| self.look_ahead.unwrap_or((budget / 4).min(128 << 20)).min(budget / 2);
         let is_cpu_quick = codec::is_vectorised();
         let could_pay = match self.coding {
             Coding::Auto => is_cpu_quick || !device.is_host(),
@@ -229,19 +224,19 @@ impl StoreBuilder {
             is_cpu_quick,
             can_spill: disk.can_spill(),
             direct: Some(disk.direct.clone()),
-            look_ahead: [on_device + stable, on_host].map(look_ahead),
+            look_ahead: self.look_ahead,
             lease_timeout: self.lease_timeout,
         };
-        let policy = |tier: Tier, budget| -> Box<dyn Policy> {
-            match self.policies[tier as usize].as_ref().filter(|_| budget > 0) {
+        let policy = |tier: Tier, budget, may_grow: bool| -> Box<dyn Policy> {
+            match self.policies[tier as usize].as_ref().filter(|_| budget > 0 || may_grow) {
                 Some(make) => Box::new(Guarded::new(make(budget), budget, &disk.fallbacks)),
                 None => Box::new(ReuseDistance::new(budget)),
             }
         };
         let policies = [
-            policy(Tier::Device, on_device),
-            policy(Tier::Device, stable),
-            policy(Tier::Host, on_host),
+            policy(Tier::Device, on_device, true),
+            policy(Tier::Device, stable, false),
+            policy(Tier::Host, on_host, false),
         ];
         let ((worker, tasks), streams) = (Worker::new(), Streams::new(&device)?);
         let pinner = Pinner::new(&device);
@@ -257,6 +252,8 @@ impl StoreBuilder {
                 coders,
                 disk,
                 scheduler,
+                reserved: backing.len().into(),
+                backing: Mutex::new(backing),
                 worker,
                 pin_thread,
                 pinner,

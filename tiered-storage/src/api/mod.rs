@@ -1,5 +1,6 @@
 //! The handles that users hold. Each call becomes a request to the scheduler.
 
+mod budget;
 pub(crate) mod buffer;
 pub(crate) mod builder;
 pub(crate) mod bytes;

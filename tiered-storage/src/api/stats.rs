@@ -17,6 +17,7 @@ pub struct Stats {
     pub(crate) stall_time: Duration,
     pub(crate) evictions: u64,
     pub(crate) pinned: u64,
+    pub(crate) reserved: u64,
     pub(crate) ring_size: u64,
     pub(crate) fallbacks: Vec<Fallback>,
 }
@@ -42,6 +43,7 @@ impl Stats {
             stall_time: Duration::ZERO,
             evictions: 0,
             pinned: 0,
+            reserved: 0,
             ring_size: 0,
             fallbacks: Vec::new(),
         }
@@ -64,6 +66,7 @@ impl Stats {
     }
 
     /// The most that [`used`](Self::used) can be, which is `u64::MAX` if only the disk limits it.
+    /// What buffers still hold beyond a device budget that was lowered counts towards it.
     pub fn budget(&self, tier: Tier) -> u64 {
         self.tiers[tier as usize].budget
     }
@@ -103,6 +106,11 @@ impl Stats {
     /// How many times a buffer was chosen to leave a tier, to make room.
     pub fn evictions(&self) -> u64 {
         self.evictions
+    }
+
+    /// The memory that the driver has given for the device budget, in whole pages.
+    pub fn reserved(&self) -> u64 {
+        self.reserved
     }
 
     /// The memory that is pinned for the host tier: what buffers use, and what is kept for the next.

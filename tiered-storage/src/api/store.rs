@@ -175,6 +175,7 @@ impl Store {
         let usage = &mut stats.tiers[Tier::File as usize];
         (usage.used, usage.peak) = (disk.spilled_bytes(), disk.spilled_peak());
         usage.budget = disk.quota();
+        stats.reserved = self.0.reserved.load(std::sync::atomic::Ordering::Relaxed);
         stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats

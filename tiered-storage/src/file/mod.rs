@@ -51,7 +51,6 @@ use std::{
 
 use device_backend::Device;
 
-pub use self::probe::{DiskReport, probe};
 pub(crate) use self::{
     changes::Baseline,
     direct::DirectSwitch,
@@ -71,6 +70,10 @@ use self::{
     request::Request,
     ring::Ring,
     spill::Spill,
+};
+pub use self::{
+    probe::{DiskReport, probe},
+    spill::default_spill_dir,
 };
 use crate::{Error, Result, cores::Cores, fallback::Fallbacks};
 

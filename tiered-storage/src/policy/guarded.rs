@@ -86,6 +86,10 @@ impl Policy for Guarded {
         self.tell(|policy| policy.forget(id));
     }
 
+    fn resized(&mut self, budget: u64) {
+        self.tell(|policy| policy.resized(budget));
+    }
+
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {
         let theirs = Listed { list: self.fuse.run(|| self.theirs.victims()), fuse: &self.fuse };
         // The list may never end, and may name a buffer twice, or one that isn't here.

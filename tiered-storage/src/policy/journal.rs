@@ -45,6 +45,11 @@ impl Journal {
         }
     }
 
+    pub(crate) fn resize(&mut self, budget: u64) {
+        self.catch_up();
+        self.policy.resized(budget);
+    }
+
     /// It must have caught up.
     pub(crate) fn policy(&self) -> &dyn Policy {
         debug_assert!(self.news.is_empty());

@@ -61,6 +61,11 @@ pub trait Policy: Send + 'static {
         let _ = id;
     }
 
+    /// The tier's budget has [changed](crate::Store::set_device_budget).
+    fn resized(&mut self, budget: u64) {
+        let _ = budget;
+    }
+
     /// Every buffer in this tier, the first to evict first.
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_>;
 

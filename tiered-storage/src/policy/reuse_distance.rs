@@ -68,6 +68,10 @@ impl ReuseDistance {
         let displaces = coldest_hot.is_some_and(|it| self.nodes[it.index()].last_use < use_before);
         let fits = use_before > 0 && self.hot_bytes + len <= self.hot_limit();
         self.append(id, if was_hot || displaces || fits { Heat::Hot } else { Heat::Cold });
+        self.cool();
+    }
+
+    fn cool(&mut self) {
         while self.hot_bytes > self.hot_limit()
             && let Some(coldest) = self.lists[Heat::Hot as usize].first
         {
@@ -132,6 +136,11 @@ impl Policy for ReuseDistance {
         if let Some(node) = self.nodes.get_mut(id.index()) {
             *node = Node::default();
         }
+    }
+
+    fn resized(&mut self, budget: u64) {
+        self.capacity = budget;
+        self.cool();
     }
 
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {

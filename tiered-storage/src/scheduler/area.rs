@@ -75,6 +75,12 @@ impl Spaces {
         self.slabs(area).map_or(self.stable.used(), Slabs::in_rooms)
     }
 
+    /// How far plans load ahead on the device and on the host, if that is what was `asked` for.
+    pub(super) fn look_ahead(&self, asked: Option<u64>) -> [u64; 2] {
+        [self.device.budget() + self.stable.budget(), self.host.budget()]
+            .map(|budget| asked.unwrap_or((budget / 4).min(128 << 20)).min(budget / 2))
+    }
+
     /// The longest buffer of that shape that would get room now.
     pub(super) fn longest(&self, area: AreaId, shape: Shape) -> u64 {
         self.slabs(area).map_or(self.stable.budget() - self.stable.used(), |it| it.longest(shape))

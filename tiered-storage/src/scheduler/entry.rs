@@ -124,6 +124,23 @@ impl Entry {
         self.area(tier) == Some(area) && (is_pinned || self.state.is_leased_in(tier))
     }
 
+    /// Whether its eviction from `area` could start now.
+    #[inline]
+    pub(super) fn can_give_way(&self, area: AreaId) -> bool {
+        let (state, tier) = (&self.state, area.tier());
+        // A program that runs ahead of its stream has leased and dropped buffers that haven't
+        // arrived yet. Passing them over would evict the very ones that are worth keeping.
+        let is_spent = state.is_arriving_in(tier) && !self.prefetched.has(tier);
+        let is_resting = state.is_in(tier) && state.moving().is_none();
+        (is_resting || is_spent)
+            && self.area(tier) == Some(area)
+            && !state.is_borrowed()
+            && state.coding() != Some(tier)
+            && self.eviction.is_none()
+            && !self.is_held(area)
+            && (state.is_clean(tier) || !state.is_leased())
+    }
+
     /// Whether its copy in `tier` is memory that was lent for reading.
     #[inline]
     pub(super) fn is_read_only_in(&self, tier: Tier) -> bool {

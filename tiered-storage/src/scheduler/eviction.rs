@@ -133,6 +133,7 @@ impl Scheduler {
         if self.evict_upwards(id) {
             return;
         }
+        self.give_up_clearing(id, &error);
         if let Some(area) = self.cancel_eviction(id) {
             area.refusal = area.line.front().map(|head| (head.waiter, error.clone()));
         }

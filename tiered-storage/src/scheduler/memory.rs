@@ -71,7 +71,10 @@ impl Scheduler {
     #[inline(always)]
     pub(super) fn note_peak(&mut self, tier: Tier) {
         let used = match tier {
-            Tier::Device => self.spaces.device.used() + self.spaces.stable.used(),
+            Tier::Device => {
+                let device = &self.spaces.device;
+                device.used() + device.excess() + self.spaces.stable.used()
+            }
             _ => self.spaces.host.in_rooms(),
         };
         let peak = &mut self.stats.tiers[tier as usize].peak;
@@ -124,7 +127,10 @@ impl Scheduler {
         self.areas[area].leaving.remove(&id);
         self.areas[area].changed = true;
         if let Some(slabs) = self.spaces.slabs_mut(area) {
-            slabs.free(mem::take(&mut entry.rooms[tier as usize]));
+            match mem::take(&mut entry.rooms[tier as usize]) {
+                room if slabs.is_stranded(&room) => self.free_stranded(room),
+                room => slabs.free(room),
+            }
         } else if entry.slot.as_ref().is_some_and(|slot| self.spaces.stable.leave(slot)) {
             self.note_retired();
         }

@@ -27,6 +27,7 @@ mod prefetch;
 mod recoding;
 mod refusals;
 mod request;
+mod resizing;
 mod room;
 mod seating;
 #[cfg(test)]
@@ -48,6 +49,7 @@ pub(crate) use self::{
     command::{Command, Reply, Via},
     leases::Grant,
     plans::{PlanId, Use},
+    resizing::Needed,
 };
 use self::{
     area::{Area, AreaId},
@@ -57,6 +59,7 @@ use self::{
     prefetch::Prefetcher,
     recoding::Recoder,
     request::{Request, RequestId},
+    resizing::Shrinking,
     waiting::Waiting,
 };
 use crate::{
@@ -85,6 +88,7 @@ pub(crate) struct Scheduler {
     plans: Plans,
     prefetcher: Prefetcher,
     recoder: Recoder,
+    shrinking: Shrinking,
     /// Whether a coded copy has ever been [seated](seating), which may have displaced plain ones.
     has_seated: bool,
     /// How many borrows of a buffer there are.
@@ -100,8 +104,8 @@ pub(crate) struct Settings {
     pub(crate) can_spill: bool,
     /// Says whether loads pass the host by. `None` if they never do.
     pub(crate) direct: Option<Arc<DirectSwitch>>,
-    /// On the device and on the host.
-    pub(crate) look_ahead: [u64; 2],
+    /// `None` leaves it to the budgets.
+    pub(crate) look_ahead: Option<u64>,
     pub(crate) lease_timeout: Duration,
     pub(crate) coding: Coding,
     /// Whether the CPU codes faster than a disk reads.
@@ -132,6 +136,8 @@ pub(crate) enum Effect {
     ReplyUnmapped(Box<dyn Reply>, Result<Grant>),
     /// Unmap what [`Scheduler::take_retired`] gives.
     Unmap,
+    /// Give back the device memory that [`Scheduler::needed_on_device`] leaves out.
+    Shrink,
     /// Pin slabs of these lengths, and call [`Scheduler::slab_pinned`] for each.
     Pin(Vec<(SlabId, u64)>),
     /// Pinned memory, whose drop waits for running kernels.
@@ -153,7 +159,7 @@ impl Scheduler {
     ) -> Self {
         Self {
             waiting: Waiting::new(settings.lease_timeout),
-            plans: Plans::new(settings.look_ahead),
+            plans: Plans::new(spaces.look_ahead(settings.look_ahead)),
             settings,
             clock,
             mover,
@@ -166,6 +172,7 @@ impl Scheduler {
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
             recoder: Recoder::default(),
+            shrinking: Shrinking::default(),
             has_seated: false,
             borrowed: 0,
             old_rooms: BTreeMap::new(),
@@ -191,6 +198,9 @@ impl Scheduler {
             usage.used += self.spaces.used(id);
             usage.budget += self.spaces.budget(id);
         }
+        let (usage, excess) =
+            (&mut stats.tiers[Tier::Device as usize], self.spaces.device.excess());
+        (usage.used, usage.budget) = (usage.used + excess, usage.budget + excess);
         stats.pinned = self.spaces.host.taken();
         stats
     }
@@ -213,7 +223,7 @@ impl Scheduler {
             } else if let Some(id) = AreaId::ALL.into_iter().rfind(|&id| self.areas[id].changed) {
                 self.areas[id].changed = false;
                 self.serve_line(id);
-            } else if !self.prefetch() {
+            } else if !self.clear_stranded() && !self.prefetch() {
                 break;
             }
         }

@@ -26,6 +26,7 @@ mod plans;
 mod policies;
 mod refusals;
 mod regions;
+mod resizing;
 mod room;
 mod sandbox;
 mod save;

@@ -279,8 +279,10 @@ fn run(seed: u64) {
 
     drop(shared);
     eventually("every budget is back at zero", || it.used() == [0; 3]);
-    eventually("the driver has the pages back", || it.faults.device_bytes() == 3 * MIB);
     let stats = it.store.stats();
+    assert!(stats.reserved() <= 4 << 20);
+    let has_only_the_budget = || it.faults.device_bytes() as u64 == stats.reserved();
+    eventually("the driver has the pages back", has_only_the_budget);
     assert!(stats.peak(Tier::Device) <= 9 << 20 && stats.peak(Tier::Host) <= 3 << 20);
     assert_eq!(TIERS.map(|tier| stats.plain(tier)), [0; 3]);
     let has_coded = |(from, to)| stats.moved_stored(from, to) < stats.moved(from, to);

@@ -90,6 +90,10 @@ unsafe impl VirtualMemory for CudaMapper {
         self.page
     }
 
+    fn joins_pieces(&self) -> bool {
+        true
+    }
+
     fn reserve(&self, len: usize) -> Result<DevicePtr> {
         let mut ptr = 0;
         match self

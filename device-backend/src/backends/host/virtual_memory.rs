@@ -19,6 +19,10 @@ unsafe impl VirtualMemory for Host {
         HUGE_PAGE
     }
 
+    fn joins_pieces(&self) -> bool {
+        true
+    }
+
     fn reserve(&self, len: usize) -> Result<DevicePtr> {
         match Mapping::inaccessible(len) {
             Ok(mapping) => Ok(DevicePtr::of_host(mapping.into_raw())),

@@ -1,5 +1,6 @@
 //! A store's spill directories, and how items are striped over them.
 
+mod default_dir;
 mod file;
 mod nameless;
 mod slabs;
@@ -15,6 +16,7 @@ use std::{
 
 use smallvec::SmallVec;
 
+pub use self::default_dir::default_spill_dir;
 pub(super) use self::file::{SpillExtent, SpillFile};
 use super::{CHUNK, data_file::DataFile, syscalls};
 use crate::{Error, Result, fallback::Fallbacks, home::expand_home};

@@ -63,7 +63,7 @@ pub(super) struct Plans {
     /// Counts new plans, and changes of the plan that is followed.
     clock: u64,
     /// On the device and on the host.
-    look_ahead: [u64; 2],
+    pub(super) look_ahead: [u64; 2],
     /// Buffers that have joined their first plan, or left their last.
     pub(super) changed: Vec<BufferId>,
 }

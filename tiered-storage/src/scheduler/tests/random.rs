@@ -18,6 +18,8 @@ struct Program {
     sim: Sim,
     random: Rng,
     unit: usize,
+    /// Whether it changes the device's budget.
+    resizes: bool,
     buffers: Vec<BufferId>,
     next: usize,
     /// Requests by number. A hint has no goal.
@@ -91,6 +93,10 @@ impl Program {
                 self.sim.update(|it| it.next_pass(plan, keeps_last));
             }
             7 => drop(self.sim.update(|it| it.trim())),
+            9 | 10 if self.resizes => {
+                let number = self.sim.set_device_budget(self.random.usize(24..64) * self.unit);
+                self.open.push((number, None));
+            }
             8 => self.sim.zeros = self.random.usize(..=10),
             _ => {}
         }
@@ -114,7 +120,7 @@ impl Program {
     }
 }
 
-fn run(seed: u64) {
+fn run(seed: u64, resizes: bool) {
     let mut random = Rng::with_seed(seed);
     let unit = [KIB, MIB, 5 * MIB][random.usize(..3)];
     let (device, host) = (random.usize(24..64) * unit, random.usize(24..200) * unit);
@@ -122,7 +128,7 @@ fn run(seed: u64) {
     let coding = [Coding::Auto, Coding::Always, Coding::Never][random.usize(..3)];
     let (sim, next) = (Sim::with_coding(device, host, can_spill, coding), 0);
     let (buffers, open, held, pins, plans) = Default::default();
-    let mut it = Program { sim, random, unit, buffers, next, open, held, pins, plans };
+    let mut it = Program { sim, random, unit, resizes, buffers, next, open, held, pins, plans };
     it.buffers = (0..30).map(|_| it.new_buffer()).collect();
     for step in 0..STEPS + 200 {
         let is_ending = step >= STEPS;
@@ -173,10 +179,16 @@ fn run(seed: u64) {
     sim.run(Goal::Discard, &buffers).unwrap();
     sim.update(|it| it.trim());
     let held = Tier::ALL.map(|tier| sim.scheduler.stats().plain(tier));
+    assert_eq!(sim.scheduler.spaces.device.excess(), 0, "seed {seed}");
     assert_eq!((held, sim.pinned()), ([0; 3], 0), "seed {seed}");
 }
 
 #[test]
 fn every_request_ends_and_no_two_copies_overlap() {
-    (0..40).for_each(run);
+    (0..40).for_each(|seed| run(seed, false));
+}
+
+#[test]
+fn the_same_holds_while_the_devices_budget_changes() {
+    (0..40).for_each(|seed| run(seed, true));
 }

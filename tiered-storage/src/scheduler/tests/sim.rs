@@ -18,8 +18,8 @@ use crate::{
     policy::ReuseDistance,
     runtime::Runtime,
     scheduler::{
-        Batch, BufferMove, Clock, Command, Effect, Grant, Mover, Origin, PlanId, Reply, Scheduler,
-        Settings, Spaces, Use,
+        Batch, BufferMove, Clock, Command, Effect, Grant, Mover, Needed, Origin, PlanId, Reply,
+        Scheduler, Settings, Spaces, Use,
     },
     space::{
         slabs::{Memory, SlabId, Slabs},
@@ -31,6 +31,7 @@ use crate::{
 pub(super) const KIB: usize = 1 << 10;
 pub(super) const MIB: usize = 1 << 20;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+const DEVICE_BASE: u64 = 1 << 40;
 
 type Shared<T> = Arc<Mutex<T>>;
 
@@ -83,6 +84,10 @@ impl Policy for Counting {
         self.0.forget(id);
     }
 
+    fn resized(&mut self, budget: u64) {
+        self.0.resized(budget);
+    }
+
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {
         Box::new(self.0.victims().inspect(|_| *lock(&self.1) += 1))
     }
@@ -131,13 +136,11 @@ impl Sim {
 
     pub(super) fn with_coding(device: usize, host: usize, can_spill: bool, coding: Coding) -> Self {
         let budgets = [device as u64, host as u64];
-        let look_ahead = budgets.map(|it| (it / 4).min(128 << 20));
-        let (direct, lease_timeout, is_cpu_quick) = (None, TIMEOUT, true);
+        let (direct, look_ahead, lease_timeout, is_cpu_quick) = (None, None, TIMEOUT, true);
         let settings =
             Settings { can_spill, direct, look_ahead, lease_timeout, coding, is_cpu_quick };
-        let memory = Memory { base: 1 << 40, owner: Box::new(()) };
         let spaces = Spaces {
-            device: Slabs::new(budgets[0], Some((budgets[0], memory))),
+            device: Slabs::of_device(budgets[0], DEVICE_BASE),
             stable: Pages::new(0),
             host: Slabs::new(budgets[1], None),
         };
@@ -202,6 +205,14 @@ impl Sim {
                     self.in_flight.push_back(Work::Recode(item));
                 }
                 Effect::Alarm(at) => self.alarms.push(at),
+                Effect::Shrink => {
+                    let needed = self.scheduler.needed_on_device();
+                    self.check_needed(&needed);
+                    for (reply, outcome) in needed.replies {
+                        drop(reply);
+                        replies.push((*lock(&self.last_dropped), outcome));
+                    }
+                }
                 Effect::Reply(reply, outcome) => {
                     drop(reply);
                     let number = *lock(&self.last_dropped);
@@ -235,6 +246,19 @@ impl Sim {
             self.outcomes.insert(number, outcome);
         }
         result
+    }
+
+    /// No copy lies in the device memory that goes back.
+    fn check_needed(&self, needed: &Needed) {
+        for (id, entry) in self.scheduler.entries.iter() {
+            let is_kept = |it: &pool_alloc::Extent| {
+                it.range().end <= needed.budget || needed.stranded.contains(&it.range())
+            };
+            assert!(
+                entry.rooms[Tier::Device as usize].iter().all(is_kept),
+                "{id} loses its memory"
+            );
+        }
     }
 
     /// A borrow's copies are where moves have put them.
@@ -276,6 +300,12 @@ impl Sim {
     fn claim(&mut self, id: BufferId, copy: &BufferCopy) {
         for extent in &copy.extents {
             let end = extent.start + extent.len as u64;
+            // A batch that waited for host memory may have got its room before the budget fell.
+            let device = &self.scheduler.spaces.device;
+            let is_within = copy.tier() != Tier::Device
+                || end <= DEVICE_BASE + device.budget()
+                || device.stranded_at(extent.start - DEVICE_BASE) == Some(id);
+            assert!(is_within, "{id} is moved beyond the budget");
             while let Some((&start, &(old_end, old, tier))) = self.written.range(..end).next_back()
                 && old_end > extent.start
             {
@@ -378,6 +408,13 @@ impl Sim {
     pub(super) fn hint(&mut self, buffers: &[BufferId]) -> usize {
         let (number, reply) = self.reply(Goal::Load(Tier::Device), buffers);
         self.update(|it| it.add_hint(buffers, reply));
+        number
+    }
+
+    /// Returns a number, as for a request.
+    pub(super) fn set_device_budget(&mut self, bytes: usize) -> usize {
+        let (number, reply) = self.reply(Goal::Load(Tier::Device), &[]);
+        self.update(|it| it.set_device_budget(bytes as u64, DEVICE_BASE, reply));
         number
     }
 

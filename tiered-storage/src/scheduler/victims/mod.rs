@@ -192,18 +192,8 @@ impl Selection<'_> {
         let is_unwanted = entry.queue.first().is_none_or(|&owner| {
             preempts.is_some_and(|(older, own)| owner > older || (own && owner == older))
         });
-        // A program that runs ahead of its stream has leased and dropped buffers that haven't
-        // arrived yet. Passing them over would evict the very ones that are worth keeping.
-        let is_spent =
-            entry.state.is_arriving_in(area.tier()) && !entry.prefetched.has(area.tier());
-        let is_resting = entry.state.is_in(area.tier()) && entry.state.moving().is_none();
-        (is_resting || is_spent)
-            && entry.area(area.tier()) == Some(area)
-            && !entry.state.is_borrowed()
-            && entry.state.coding() != Some(area.tier())
-            && entry.eviction.is_none()
-            && !entry.is_held(area)
-            && (entry.state.is_clean(area.tier()) || !(clean_only || entry.state.is_leased()))
+        entry.can_give_way(area)
+            && (!clean_only || entry.state.is_clean(area.tier()))
             && is_unwanted
     }
 
@@ -257,7 +247,9 @@ impl Selection<'_> {
             (Marks::Windows(windows, slabs), _) => {
                 for extent in room.iter() {
                     let slab = slabs.releasable_around(extent.offset());
-                    windows.mark(id, extent.range(), slabs.reach(extent), slab, cost);
+                    if let Some(reach) = slabs.open_reach(extent) {
+                        windows.mark(id, extent.range(), reach, slab, cost);
+                    }
                 }
             }
             (Marks::Tally(tally), Some(slot)) if area == AreaId::Stable => {

@@ -4,6 +4,7 @@
 //! another, since a driver refuses a copy that does. Room in a slab can be handed out before its
 //! memory is there.
 
+mod limit;
 mod seats;
 
 use std::ops::Range;
@@ -87,6 +88,8 @@ pub(crate) struct Slabs {
     /// The sum of the slabs' lengths.
     taken: u64,
     pub(crate) growth: Growth,
+    /// What lies beyond the device's budget, since that fell.
+    tail: limit::Tail,
     /// New slabs whose memory nobody has been asked for yet, with their lengths.
     pub(crate) to_pin: Vec<(SlabId, u64)>,
     /// The memory of slabs that have gone.
@@ -104,6 +107,7 @@ impl Slabs {
             vacated: Vec::new(),
             taken: 0,
             growth: Growth::new(budget),
+            tail: limit::Tail::default(),
             to_pin: Vec::new(),
             to_unpin: Vec::new(),
         };
@@ -350,7 +354,7 @@ impl Slabs {
     }
 
     /// The hole that freeing the extent would leave.
-    pub(crate) fn reach(&self, extent: &Extent) -> Range<u64> {
+    fn reach(&self, extent: &Extent) -> Range<u64> {
         self.slab(extent.offset()).ranges.reach(extent)
     }
 

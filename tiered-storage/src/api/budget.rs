@@ -1,0 +1,96 @@
+//! Changing a store's device budget while it runs.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use device_backend::process::contain;
+
+use crate::{
+    DeviceError, Pending, Store, lock,
+    runtime::{Runtime, reply_to, reply_with},
+    scheduler::{Needed, Reply},
+    space::footprint,
+};
+
+/// # A budget that changes
+impl Store {
+    /// Raises or lowers the [device budget](crate::StoreBuilder::device_budget), also from or to
+    /// none. Requests that are made once this has resolved see the new budget.
+    ///
+    /// Raising it takes the memory from the driver, and moves no buffer. Lowering it evicts the
+    /// buffers that lie beyond it, and gives their memory back in pieces of at most 64 MiB. That
+    /// never waits for a lease or a pin: the pieces under those go back once they are dropped.
+    ///
+    /// A device that can't [join pieces](crate::Device::joins_pieces) has the budget in one, so there
+    /// every buffer is evicted, and the budget can't rise while any is leased.
+    ///
+    /// ```
+    /// # use tiered_storage::{Device, Store};
+    /// let store = Store::builder(&Device::host()).host_budget(64 << 20).build()?;
+    /// store.set_device_budget(32 << 20).wait()?;
+    /// store.set_device_budget(8 << 20).wait()?;
+    /// assert_eq!(store.stats().reserved(), 8 << 20);
+    /// # Ok::<(), tiered_storage::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`](crate::Error::Device) if the device hasn't that much, and the budget is
+    /// then as it was. If a modified buffer has no other place, the error is that of its move. The
+    /// budget is lowered all the same, and that buffer keeps its memory.
+    pub fn set_device_budget(&self, bytes: u64) -> Pending<()> {
+        if let Err(error) = self.runtime().check_process() {
+            return Pending::ready(Err(error));
+        }
+        let ((pending, reply), bytes) = (reply_with(|_, _| Ok(())), footprint(bytes));
+        let runtime = self.runtime().clone();
+        self.runtime().pin_thread().run(move || {
+            let whole = lock(&runtime.backing).whole_len();
+            match whole.filter(|&len| len != bytes && bytes > 0) {
+                Some(len) => runtime.replace_whole(len, bytes, reply),
+                None => runtime.resize(bytes, reply),
+            }
+        });
+        pending
+    }
+}
+
+/// All of these run on the thread that pins, so a piece can't go just as it is needed again.
+impl Runtime {
+    fn resize(self: &Arc<Self>, bytes: u64, reply: Box<dyn Reply>) {
+        let mut backing = lock(&self.backing);
+        let covered = contain(|| backing.cover(&self.device, bytes));
+        let base = backing.base();
+        self.reserved.store(backing.len(), Relaxed);
+        drop(backing);
+        match covered.unwrap_or_else(|| Err(DeviceError::Panicked.into())) {
+            Ok(()) => self.update(|scheduler| scheduler.set_device_budget(bytes, base, reply)),
+            Err(error) => {
+                self.shrink();
+                reply.send(self, Err(error));
+            }
+        }
+    }
+
+    /// Empties and frees the one allocation of `len`, and makes another.
+    fn replace_whole(self: &Arc<Self>, len: u64, bytes: u64, reply: Box<dyn Reply>) {
+        let or_as_it_was = reply_to(move |this, outcome| match outcome {
+            Ok(_) => reply.send(this, outcome),
+            Err(_) => this.resize(len, reply_to(|this, _| reply.send(this, outcome))),
+        });
+        self.resize(0, reply_to(move |this, _| this.resize(bytes, or_as_it_was)));
+    }
+
+    /// Gives back the memory that lies beyond the budget, and under no buffer.
+    pub(crate) fn shrink(self: &Arc<Self>) {
+        let Needed { budget, stranded, replies } = self.lock().needed_on_device();
+        let mut backing = lock(&self.backing);
+        // SAFETY: a room is freed only once nothing touches it, and no other is given out beyond
+        // the budget, which only this thread raises.
+        contain(|| unsafe { backing.keep_only(budget, &stranded) });
+        self.reserved.store(backing.len(), Relaxed);
+        drop(backing);
+        for (reply, outcome) in replies {
+            contain(|| reply.send(self, outcome));
+        }
+    }
+}
