@@ -22,6 +22,7 @@ from ..._writes import written
 from .stored import Stored, is_long, span
 
 aten = torch.ops.aten
+_NO_MEMORY = "the loader has taken a tensor that is still in its file for memory; load the model, then `offload` it"
 
 
 class Lazy(torch.Tensor):
@@ -42,6 +43,8 @@ class Lazy(torch.Tensor):
             storage_size=stored.count * stored.used_as.itemsize,
         )
         lazy.stored = stored
+        # An ordinary tensor that is given this as its `data` would follow a null pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(lazy.untyped_storage()._cdata, _NO_MEMORY)
         return lazy
 
     @staticmethod
