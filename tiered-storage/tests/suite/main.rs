@@ -12,6 +12,7 @@ mod direct;
 mod fixture;
 mod folders;
 mod forked;
+mod formats;
 mod home;
 mod killed;
 mod leases;

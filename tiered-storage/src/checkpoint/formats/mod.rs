@@ -2,6 +2,8 @@
 
 pub(super) mod gguf;
 pub(super) mod safetensors;
+#[cfg(test)]
+mod tests;
 mod torch;
 
 use std::{

@@ -1,11 +1,11 @@
 //! Mutated headers and indexes, in real files.
 
-use std::{fs, os::unix::fs::FileExt, path::Path};
+use std::{fs, path::Path};
 
 use device_backend::testing::fuzz;
 use safetensors::SafeTensors;
 
-use super::{super::Shard, dtypes};
+use super::{super::{Shard, tests::overwrite}, dtypes};
 use crate::{
     CheckpointProblem, Error, Result,
     checkpoint::{index, shards::read_shards},
@@ -23,12 +23,6 @@ fn file_of(header: &[u8]) -> Vec<u8> {
     let ends = entries.values().filter_map(|entry| entry["data_offsets"][1].as_u64());
     let data = vec![0; ends.max().unwrap_or(0).min(1 << 16).try_into().unwrap()];
     [&(header.len() as u64).to_le_bytes(), header, &data].concat()
-}
-
-/// Truncating a file to nothing, as `fs::write` does, makes some file systems flush it.
-fn overwrite(path: &Path, bytes: &[u8]) {
-    let file = fs::File::options().create(true).write(true).truncate(false).open(path).unwrap();
-    file.write_all_at(bytes, 0).and_then(|()| file.set_len(bytes.len() as u64)).unwrap();
 }
 
 /// Holds our reader against the format's own, and says whether the file was taken.

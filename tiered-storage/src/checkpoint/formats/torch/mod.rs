@@ -3,6 +3,8 @@
 mod legacy;
 mod pickle;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod walk;
 mod zip;
 

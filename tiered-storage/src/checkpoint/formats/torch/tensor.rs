@@ -52,6 +52,8 @@ const BLOCKS: &[(DType, &str, usize)] = &[
 
 /// A parameter around a subclass around a tensor is the most that PyTorch writes.
 const MAX_WRAPPERS: usize = 8;
+/// A storage's key is a number, and is looked up once for each tensor.
+const MAX_KEY: usize = 255;
 
 /// A row of elements outside the pickle, which several tensors may share.
 #[derive(Clone, Copy)]
@@ -73,6 +75,9 @@ impl<'a> Storage<'a> {
         else {
             return None;
         };
+        if key.len() > MAX_KEY {
+            return None;
+        }
         let dtype = match pickle.global(class)?.1 {
             b"UntypedStorage" => U8,
             class => TYPES.iter().find(|row| row.2.map(str::as_bytes) == Some(class))?.0,
