@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use device_backend::Stream;
 
-use crate::{Error, Pending, State, Tier, runtime::Runtime, state::Goal};
+use crate::{Error, Pending, State, Tier, checkpoint::Strided, runtime::Runtime, state::Goal};
 
 /// Bytes of a fixed length, which the store keeps in whichever tiers it must.
 ///
@@ -16,6 +16,8 @@ pub struct Buffer {
     // Copies of what the handle says, so that naming a set of thousands reads no handle.
     id: BufferId,
     store: usize,
+    /// Set on the buffer that a strided tensor gives out, since a save is given only that.
+    pub(crate) strided: Option<Arc<Strided>>,
 }
 
 struct Handle {
@@ -45,7 +47,7 @@ impl Buffer {
     /// Takes over the reference that the scheduler counted for a new entry.
     pub(crate) fn new(runtime: &Arc<Runtime>, id: BufferId, len: usize) -> Self {
         let handle = Arc::new(Handle { runtime: runtime.clone(), id, len });
-        Self { handle, id, store: Arc::as_ptr(runtime).addr() }
+        Self { handle, id, store: Arc::as_ptr(runtime).addr(), strided: None }
     }
 
     pub(crate) fn is_of(&self, runtime: &Arc<Runtime>) -> bool {

@@ -10,7 +10,9 @@ use crate::{
     scheduler::{Command, Via},
     space::footprint,
     state::Goal,
-    transfer::{exchange::Exchange, on_cpu, on_disk::memory_of, spread::Joint, trace},
+    transfer::{
+        borrow::Borrowed, exchange::Exchange, on_cpu, on_disk::memory_of, spread::Joint, trace,
+    },
 };
 
 /// Coded bytes on disk pass through memory of their own, this much at a time.
@@ -41,21 +43,7 @@ impl Buffer {
         let (pending, completer) = Pending::channel();
         runtime.borrow(runtime.ids([self])?, None, |borrowed| completer.complete(borrowed));
         let borrowed = pending.wait()?;
-        let copy = &borrowed.copies[0];
-        let _span = trace::span(Some(copy.tier()), Tier::Host, len, 1, "read");
-        let window = if copy.code.is_some() { WINDOW } else { len.max(1) };
-        for (out, at) in out.chunks_mut(window).zip((offset..).step_by(window)) {
-            let (pending, completer) = Pending::channel();
-            let joint = Joint::new(true, |outcome| completer.complete(outcome));
-            let target = BufferCopy::of_host(out.as_mut_ptr(), out.len());
-            // SAFETY: the borrow and `out` are held until the wait, which is for the joint's end.
-            unsafe { runtime.read_part(copy, at..at + out.len(), target, joint) };
-            pending.wait()?;
-        }
-        if copy.tier() != Tier::Host {
-            runtime.lock().count_moved(copy.tier(), Tier::Host, len, len);
-        }
-        Ok(())
+        borrowed.read_into(&borrowed.copies[0], offset, out)
     }
 
     /// Replaces the contents with `bytes`. They go to the host if its budget has that much free, and
@@ -85,6 +73,28 @@ impl Buffer {
         });
         // The exchange ends only once nothing can read the bytes.
         pending.wait()
+    }
+}
+
+impl Borrowed {
+    /// Fills `out` with the plain bytes from `offset` on. `copy` must be that of a buffer which
+    /// hasn't been returned.
+    pub(crate) fn read_into(&self, copy: &BufferCopy, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (runtime, len) = (self.runtime(), out.len());
+        let _span = trace::span(Some(copy.tier()), Tier::Host, len, 1, "read");
+        let window = if copy.code.is_some() { WINDOW } else { len.max(1) };
+        for (out, at) in out.chunks_mut(window).zip((offset..).step_by(window)) {
+            let (pending, completer) = Pending::channel();
+            let joint = Joint::new(true, |outcome| completer.complete(outcome));
+            let target = BufferCopy::of_host(out.as_mut_ptr(), out.len());
+            // SAFETY: the borrow and `out` are held until the wait, which is for the joint's end.
+            unsafe { runtime.read_part(copy, at..at + out.len(), target, joint) };
+            pending.wait()?;
+        }
+        if copy.tier() != Tier::Host {
+            runtime.lock().count_moved(copy.tier(), Tier::Host, len, len);
+        }
+        Ok(())
     }
 }
 

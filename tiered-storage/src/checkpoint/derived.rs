@@ -152,7 +152,7 @@ impl Tensor {
 
     fn at_start_of(copy: &FileCopy, header: TensorHeader, buffer: Buffer) -> Self {
         let (path, offset) = copy.start().unwrap_or((Path::new(""), 0));
-        Self { header: TensorHeader { offset, ..header }, path: path.into(), buffer }
+        Self::new(TensorHeader { offset, ..header }, path.into(), buffer)
     }
 }
 

@@ -17,6 +17,7 @@ mod packing;
 mod problem;
 mod save;
 mod shards;
+mod strided;
 
 pub(crate) use file::open as open_regular;
 pub use header::BlockType;
@@ -25,3 +26,4 @@ pub use model::{Checkpoint, Tensor};
 pub use open::OpenCheckpoint;
 pub use problem::CheckpointProblem;
 pub use save::Save;
+pub(crate) use strided::Strided;

@@ -10,7 +10,7 @@ use std::{
 use device_backend::DType;
 
 use super::{
-    BlockType, MetadataValue,
+    BlockType, MetadataValue, Strided,
     header::{TensorHeader, row_major_strides},
 };
 use crate::Buffer;
@@ -127,6 +127,15 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    pub(super) fn new(header: TensorHeader, path: Arc<Path>, mut buffer: Buffer) -> Self {
+        buffer.strided =
+            header.strides.clone().filter(|_| !header.shape.is_empty()).map(|strides| {
+                let (shape, width) = (header.shape.clone(), header.dtype.bits() / 8);
+                Arc::new(Strided { shape, strides, width })
+            });
+        Self { header, path, buffer }
+    }
+
     /// Its name, which is unique in the checkpoint.
     pub fn name(&self) -> &str {
         &self.header.name

@@ -118,7 +118,7 @@ impl OpenCheckpoint<'_> {
                     }
                 };
                 ties.extend(view.map(|view| (view, buffer.clone())));
-                all.push(Tensor { header, path: path.clone(), buffer });
+                all.push(Tensor::new(header, path.clone(), buffer));
             }
             for (key, value) in metadata {
                 merged.entry(key).or_insert(value);

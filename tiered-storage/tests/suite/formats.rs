@@ -63,7 +63,10 @@ fn gguf_header_that_claims_too_much_is_refused_unread() {
         (key(&[b"\x09\0\0\0", &array(9, 1).repeat(10_000)[..]].concat()), "levels"),
     ] {
         let problem = folder.write("m.gguf", bytes).problem("m.gguf", "m.gguf");
-        assert!(matches!(problem, Problem::OverLimit { what, .. } if what.contains(word)), "{problem}");
+        assert!(
+            matches!(problem, Problem::OverLimit { what, .. } if what.contains(word)),
+            "{problem}"
+        );
     }
 }
 
@@ -145,6 +148,15 @@ fn a_save_puts_strided_tensors_in_row_major_order_from_every_tier() -> Outcome {
             assert_eq!(it.contents(saved[name].buffer()), bytes, "{name} from {tier:?}");
         }
     }
+    // A slice keeps its tensor's order, and a view of the same bytes has its own.
+    let slice = model["transposed"].slice(0, 1..3)?;
+    let view = slice.buffer().as_tensor(DType::I16, &[2, 4])?;
+    let save = it.store.save(&path).tensor("slice", DType::I16, [2, 4], slice.buffer());
+    save.tensor("view", DType::I16, [2, 4], view.buffer()).write().wait()?;
+    let saved = it.store.open_checkpoint(&path)?;
+    assert_eq!(it.contents(saved["slice"].buffer()), shorts([1, 7, 13, 19, 2, 8, 14, 20]));
+    assert_eq!(it.contents(saved["view"].buffer()), shorts([1, 2, 7, 8, 13, 14, 19, 20]));
+
     let span = it.store.save(&path).tensor("span", DType::I16, [17], model["columns"].buffer());
     assert!(matches!(span.write().wait(), Err(Error::Invalid(why)) if why.contains("18 bytes")));
     Ok(())
@@ -154,12 +166,15 @@ fn a_save_puts_strided_tensors_in_row_major_order_from_every_tier() -> Outcome {
 fn a_strided_tensor_that_spans_segments_of_a_save_is_whole() -> Outcome {
     // Each of 64 integers is repeated 66 Ki times, which makes 33 MiB.
     let mut file = LEGACY[..LEGACY.windows(3).position(|it| it == b"uu.").unwrap() + 3].to_vec();
-    file.extend(b"}U\x01wctorch._utils\n_rebuild_tensor\n((U\x07storagectorch\nLongStorage\nU\x010");
+    file.extend(
+        b"}U\x01wctorch._utils\n_rebuild_tensor\n((U\x07storagectorch\nLongStorage\nU\x010",
+    );
     file.extend(b"U\x03cpuK\x40tQK\0K\x40J\0\x08\x01\0\x86K\x01K\0\x86tRs.]U\x010a.");
     file.extend([64].into_iter().chain(0..64).flat_map(u64::to_le_bytes));
     let it = Fixture::new(MIB, MIB);
     let (model, path) = (open(&it, &file), it.dir.path().join("saved"));
-    let save = it.store.save(&path).tensor("w", DType::I64, model["w"].shape(), model["w"].buffer());
+    let save =
+        it.store.save(&path).tensor("w", DType::I64, model["w"].shape(), model["w"].buffer());
     save.write().wait()?;
     let (bytes, start) = (fs::read(&path)?, it.store.open_checkpoint(&path)?["w"].offset());
     let expected = Vec::from_iter((0..64u64).map(|row| row.to_le_bytes().repeat(66 << 10)));

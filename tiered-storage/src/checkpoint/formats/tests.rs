@@ -23,7 +23,9 @@ pub(super) fn assert_lies_within(tensor: &TensorHeader, len: usize) {
     let TensorHeader { dtype, shape, strides, offset, .. } = tensor;
     let extents = shape.iter().map(|&extent| extent as u128);
     let elements = match strides {
-        Some(strides) => 1 + extents.zip(strides).map(|(n, &by)| (n - 1) * by as u128).sum::<u128>(),
+        Some(strides) => {
+            1 + extents.zip(strides).map(|(n, &by)| (n - 1) * by as u128).sum::<u128>()
+        }
         None => extents.product(),
     };
     assert_eq!(elements * dtype.bits() as u128, tensor.len as u128 * 8, "{tensor:?}");

@@ -43,6 +43,13 @@ struct Entry {
     buffer: Buffer,
 }
 
+impl Entry {
+    /// Its size in the file.
+    fn len(&self) -> usize {
+        self.buffer.strided.as_ref().map_or(self.buffer.len(), |strided| strided.len())
+    }
+}
+
 impl Store {
     /// Starts the description of a safetensors file.
     ///
@@ -70,6 +77,9 @@ impl Store {
 impl Save {
     /// Adds a tensor. The file keeps their order, except that wider types come first, which aligns
     /// each tensor to its elements.
+    ///
+    /// The buffer of a tensor that [isn't contiguous](crate::Tensor::is_contiguous) is
+    /// saved as that tensor's elements in row-major order. It passes through ordinary memory whole.
     pub fn tensor(
         mut self,
         name: impl Into<String>,
@@ -117,6 +127,7 @@ impl Save {
         let path = path::absolute(expand_home(&self.path)?)
             .map_err(|error| Error::io("create", &self.path, error))?;
         let store = self.store.clone();
+        let layouts = self.tensors.iter().map(|it| it.buffer.strided.clone()).collect();
         let save = move || {
             let (draft, file) =
                 Draft::create(&path).map_err(|error| Error::io("create", &path, error))?;
@@ -124,7 +135,7 @@ impl Save {
                 store.runtime().disk.target(file, &path, header.len() as u64 + data_len, summed)?;
             let borrowed: Result<_> =
                 borrowed.recv().unwrap_or(Err(device_backend::Error::Panicked.into()));
-            writer::write(&mut header, borrowed?, &target)?;
+            writer::write(&mut header, borrowed?, layouts, &target)?;
             checksums::fill(&mut header, &target.checksums());
             target.finish(&header)?;
             draft.publish().map_err(|error| Error::io("replace", &path, error))
@@ -139,34 +150,34 @@ impl Save {
 
     /// The ranges of the file that get a checksum, if the data starts at `offset`.
     fn summed(&self, mut offset: u64) -> impl Iterator<Item = Range<u64>> {
-        self.tensors.iter().flat_map(move |Entry { buffer, .. }| {
+        self.tensors.iter().flat_map(move |entry| {
             let start = offset;
-            offset += buffer.len() as u64;
-            file::pieces(start, buffer.len())
+            offset += entry.len() as u64;
+            file::pieces(start, entry.len())
         })
     }
 
     /// Everything before the data, with its checksums left blank, and the length of the data.
     fn header(&self) -> Result<(Vec<u8>, u64)> {
         let (mut infos, mut names, mut end) = (Vec::new(), HashSet::from([METADATA]), 0usize);
-        for Entry { name, dtype, shape, buffer } in &self.tensors {
+        for entry @ Entry { name, dtype, shape, .. } in &self.tensors {
             let refuse = |why: String| Error::Invalid(format!("can't save tensor {name:?}: {why}"));
             if !names.insert(name) {
                 return Err(refuse("the name is taken".into()));
             }
             let bits =
                 shape.iter().try_fold(dtype.bits(), |bits, &extent| bits.checked_mul(extent));
-            if bits.is_none() || bits != buffer.len().checked_mul(8) {
+            if bits.is_none() || bits != entry.len().checked_mul(8) {
                 return Err(refuse(format!(
                     "{dtype} of shape {shape:?} isn't {} bytes",
-                    buffer.len()
+                    entry.len()
                 )));
             }
             let dtype = dtypes::theirs(*dtype)
                 .ok_or_else(|| refuse(format!("safetensors has no {dtype}")))?;
             let start = end;
             end = end
-                .checked_add(buffer.len())
+                .checked_add(entry.len())
                 .filter(|&end| end < 1 << 62)
                 .ok_or_else(|| refuse("no file is that long".into()))?;
             infos.push((

@@ -1,14 +1,16 @@
 //! Streams a header and borrowed buffers into a file, a few segments at a time.
 //!
 //! What is in memory goes straight to the file tier. What is on disk or coded is first loaded,
-//! verified and decoded into ordinary memory that belongs to its segment.
+//! verified and decoded into ordinary memory that belongs to its segment. A strided tensor is put
+//! in order there.
 
-use std::{collections::VecDeque, mem, ops::Range};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use device_backend::Pending as Handle;
 
 use crate::{
     Pending, Result, Tier,
+    checkpoint::Strided,
     copy::{BufferCopy, Space},
     file::{CHUNK, FileCopy, Memory, TargetFile, Urgency},
     transfer::{borrow::Borrowed, on_disk::memory_of, spread::Joint, trace},
@@ -21,25 +23,44 @@ const SEGMENT: usize = 32 * CHUNK;
 const IN_FLIGHT: usize = 8;
 const IN_FLIGHT_STAGED: usize = 4;
 
-pub(super) fn write(header: &mut [u8], mut borrowed: Borrowed, file: &TargetFile) -> Result<()> {
+/// `layouts` has an item for each of the borrowed buffers.
+pub(super) fn write(
+    header: &mut [u8],
+    mut borrowed: Borrowed,
+    layouts: Vec<Option<Arc<Strided>>>,
+    file: &TargetFile,
+) -> Result<()> {
     // Each is dropped once it has been used, since a copy on disk keeps its extent.
-    let mut sources = VecDeque::from(mem::take(&mut borrowed.copies));
+    let mut sources = VecDeque::from_iter(mem::take(&mut borrowed.copies).into_iter().zip(layouts));
     let buffers = sources.len();
-    sources.push_front(BufferCopy::of_host(header.as_mut_ptr(), header.len()));
+    sources.push_front((BufferCopy::of_host(header.as_mut_ptr(), header.len()), None));
     // Declared after what its segments point into, so that it is dropped before.
     let mut writer = Writer { segments: VecDeque::new(), spare: Vec::new(), borrowed, file };
-    let (mut at, mut offset) = (0, 0);
+    let (mut at, mut offset, mut span) = (0, 0, Vec::new());
     while !sources.is_empty() {
-        let (mut parts, mut len) = (Vec::new(), 0);
-        while let Some(source) = sources.front().filter(|_| len < SEGMENT).cloned() {
-            let total = source.plain_len();
+        let (mut parts, mut gathered, mut len) = (Vec::new(), Vec::new(), 0);
+        while let Some((source, layout)) = sources.front().filter(|_| len < SEGMENT).cloned() {
+            let total = layout.as_ref().map_or(source.plain_len(), |it| it.len());
             let end = total.min(at + SEGMENT - len);
-            parts.push((source, at..end));
+            if let Some(layout) = layout {
+                if at == 0 {
+                    span = vec![0; source.plain_len()];
+                    writer.borrowed.read_into(&source, 0, &mut span)?;
+                }
+                let mut bytes = layout.gather(&span, at..end);
+                parts.push((BufferCopy::of_host(bytes.as_mut_ptr(), bytes.len()), 0..bytes.len()));
+                gathered.push(bytes);
+            } else {
+                parts.push((source, at..end));
+            }
             len += end - at;
-            at = if end == total { 0 } else { end };
-            sources.drain(..usize::from(end == total));
+            at = end;
+            if end == total {
+                (at, span) = (0, Vec::new());
+                sources.pop_front();
+            }
         }
-        writer.add(&parts, offset, buffers.saturating_sub(sources.len()))?;
+        writer.add(&parts, gathered, offset, buffers.saturating_sub(sources.len()))?;
         offset += len as u64;
     }
     writer.drain(0)
@@ -60,6 +81,8 @@ struct Segment {
     /// The load, and then the write.
     io: Option<Pending<()>>,
     staging: Vec<u8>,
+    /// Its parts of strided tensors.
+    gathered: Vec<Vec<u8>>,
     /// The bytes that it takes from each tier.
     bytes: [usize; 3],
     /// How many of the buffers end in it or before it.
@@ -89,10 +112,12 @@ impl Writer<'_> {
     fn add(
         &mut self,
         parts: &[(BufferCopy, Range<usize>)],
+        gathered: Vec<Vec<u8>>,
         offset: u64,
         buffers_done: usize,
     ) -> Result<()> {
-        let is_staging = self.segments.iter().any(|it| !it.staging.is_empty());
+        let is_staging =
+            self.segments.iter().any(|it| !(it.staging.is_empty() && it.gathered.is_empty()));
         self.drain(if is_staging { IN_FLIGHT_STAGED } else { IN_FLIGHT } - 1)?;
         // A copy on disk can be cut only between its checksums.
         let staged = |(source, part): &(BufferCopy, Range<usize>)| match &source.space {
@@ -132,8 +157,16 @@ impl Writer<'_> {
                 .then(|| trace::span(Some(from), Tier::File, bytes[from as usize], count, "save"))
         };
         let _spans = Tier::ALL.into_iter().filter_map(span).collect();
-        let mut segment =
-            Segment { offset, parts: memories, io: None, staging, bytes, buffers_done, _spans };
+        let mut segment = Segment {
+            offset,
+            parts: memories,
+            io: None,
+            staging,
+            gathered,
+            bytes,
+            buffers_done,
+            _spans,
+        };
         if !(loads.is_empty() && decodes.is_empty()) {
             let (runtime, urgency) = (self.borrowed.runtime(), Urgency::background);
             // SAFETY: the ranges lie apart in the staging memory, which the segment keeps until
@@ -159,8 +192,8 @@ impl Writer<'_> {
             segment.wait()?;
             let (parts, offset) = (mem::take(&mut segment.parts), segment.offset);
             let disk = &self.borrowed.runtime().disk;
-            // SAFETY: the parts lie in the header, the staging memory and borrowed buffers, which
-            // all outlast the segment's I/O unchanged.
+            // SAFETY: the parts lie in the header, the segment's own memory and borrowed buffers,
+            // which all outlast the segment's I/O unchanged.
             segment.start(|done| unsafe { disk.write(parts, self.file, offset, done) });
         }
         Ok(())

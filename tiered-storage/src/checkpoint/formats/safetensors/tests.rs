@@ -5,7 +5,10 @@ use std::{fs, path::Path};
 use device_backend::testing::fuzz;
 use safetensors::SafeTensors;
 
-use super::{super::{Shard, tests::overwrite}, dtypes};
+use super::{
+    super::{Shard, tests::overwrite},
+    dtypes,
+};
 use crate::{
     CheckpointProblem, Error, Result,
     checkpoint::{index, shards::read_shards},

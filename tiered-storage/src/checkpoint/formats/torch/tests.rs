@@ -66,7 +66,10 @@ fn references_that_multiply_end_at_the_limit() {
     }
     let text = [&b"X\0\0\x01\0"[..], &[b'a'; 1 << 16], b"q\0"].concat();
     assert_over_limit(&[b"(", &text[..], &b"h\0".repeat(1000), b"l."].concat(), "references");
-    assert_over_limit(&[b"(", &text[..], b"N", &b"h\0N".repeat(1000), b"d."].concat(), "references");
+    assert_over_limit(
+        &[b"(", &text[..], b"N", &b"h\0N".repeat(1000), b"d."].concat(),
+        "references",
+    );
 }
 
 #[test]
