@@ -6,6 +6,9 @@ use tiered_storage::{Checkpoint, Tensor};
 
 use super::Result;
 
+const CHECKPOINT_SUFFIXES: [&str; 7] =
+    [".safetensors", ".index.json", ".gguf", ".bin", ".pt", ".pth", ".ckpt"];
+
 /// Refuses a path that would fail only after the whole run, or that would destroy a model.
 pub(crate) fn check(path: &Path) -> Result {
     let name = path.to_string_lossy();
@@ -13,7 +16,7 @@ pub(crate) fn check(path: &Path) -> Result {
         "it is a folder"
     } else if !path.with_file_name(".").is_dir() {
         "its folder doesn't exist"
-    } else if name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") {
+    } else if CHECKPOINT_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) {
         // `demo --crc model.safetensors` is an easy slip.
         "that is a checkpoint's name, and --crc takes the file to write"
     } else {

@@ -23,7 +23,7 @@ const MOST_RANKS: usize = 256;
 #[derive(Debug, Args)]
 #[command(after_help = "Sizes read like 512MiB, '1.5 GB', 8g or plain bytes.")]
 pub(crate) struct Options {
-    /// A safetensors file, an index, a model folder or a hub cache folder [default: generate one]
+    /// A safetensors, GGUF or PyTorch file, an index, a model folder or a hub cache folder [default: generate one]
     pub(crate) checkpoint: Option<PathBuf>,
 
     /// The variant of the model in its folder, such as fp16

@@ -130,6 +130,8 @@ impl Ring<'_> {
 }
 
 fn spec(tensor: &Tensor) -> Result<TensorSpec> {
-    TensorSpec::new(tensor.dtype(), tensor.shape())
+    let span = [tensor.buffer().len() * 8 / tensor.dtype().bits()];
+    // A strided tensor goes as the row of elements that its buffer holds.
+    TensorSpec::new(tensor.dtype(), if tensor.is_contiguous() { tensor.shape() } else { &span })
         .map_err(|error| format!("can't hand on tensor {:?}: {error}", tensor.name()).into())
 }

@@ -13,7 +13,7 @@ const PIECE: usize = 4 << 20;
 
 /// Makes one more pass, and returns the CRC-32 of each tensor as read back from the device.
 pub(crate) fn against_files(model: &Checkpoint, stream: &Stream) -> Result<Vec<u32>> {
-    let mut checker = Checker::new(stream, model.total_bytes())?;
+    let mut checker = Checker::new(stream, super::shares::bytes(model.tensors()))?;
     let check = |tensor: &Tensor| checker.check(tensor, &tensor.buffer().read(stream)?);
     model.tensors().iter().map(check).collect()
 }
