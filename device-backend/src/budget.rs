@@ -74,6 +74,12 @@ impl MemoryInfo {
         (self.total / 8).max((self.total / 4).min(512 << 20))
     }
 
+    /// What should stay free if the program announces its large allocations, for the driver's own
+    /// and its libraries': a thirty-second of the memory, from 512 MiB to 2 GiB.
+    pub fn least_headroom(&self) -> u64 {
+        (self.total / 32).clamp(512 << 20, 2 << 30).min(self.headroom())
+    }
+
     /// What is free beyond the [headroom](Self::headroom).
     pub fn spare(&self) -> u64 {
         self.free.saturating_sub(self.headroom())

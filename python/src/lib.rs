@@ -9,6 +9,7 @@ mod derived;
 mod device;
 mod dlpack;
 mod dtype;
+mod elastic;
 mod error;
 mod group;
 mod lease;
@@ -28,6 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     warnings::install();
 
     store::register(module)?;
+    elastic::register(module)?;
     region::register(module)?;
     module.add_class::<lease::Lease>()?;
     module.add_class::<weights::Weights>()?;

@@ -79,10 +79,15 @@ pub(crate) struct Buffer {
 
 /// An order of use, which drives prefetch and eviction while this lives.
 #[pyclass(frozen, module = "memlane")]
-struct Plan(Local<tiered_storage::Plan>);
+pub(crate) struct Plan(pub(crate) Local<tiered_storage::Plan>);
 
 #[pymethods]
 impl Plan {
+    /// Says that a pass begins. A plan that learns forgets the leases since the last one ended.
+    fn begin_pass(&self) -> Result<()> {
+        self.0.get().map(tiered_storage::Plan::begin_pass)
+    }
+
     /// Says that a pass has ended. Without this, a plan that learns finds that out by itself.
     fn end_pass(&self) -> Result<()> {
         self.0.get().map(tiered_storage::Plan::end_pass)

@@ -40,6 +40,12 @@ impl Weights {
         self.store()?.put_with(&tensor, Some(name), preference)
     }
 
+    /// A plan for one part's passes, which learns their order from a guess. The plans take turns.
+    fn plan(&self, guess: Bound<'_, PyAny>) -> Result<crate::store::Plan> {
+        let plan = self.0.get()?.0.store.learn_in_turn(&buffers_of(&guess)?)?;
+        Ok(crate::store::Plan(Local::new(plan)))
+    }
+
     /// Starts to learn the order of use, from a guess.
     fn learn(&self, guess: Bound<'_, PyAny>) -> Result<()> {
         let (shared, passes) = self.0.get()?;

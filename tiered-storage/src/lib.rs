@@ -60,6 +60,7 @@ mod backing;
 mod checkpoint;
 mod copy;
 mod cores;
+mod elastic;
 mod error;
 mod fallback;
 mod file;
@@ -97,6 +98,7 @@ pub use device_backend::{
     self, Budget, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
 };
+pub use elastic::{ElasticBudget, make_room};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
 pub use file::{DiskReport, default_spill_dir, probe};

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use crate::{
     Buffer, Result, Store,
     runtime::Runtime,
-    scheduler::{PlanId, Use},
+    scheduler::{PlanId, PlanKind, Use},
 };
 
 /// An order of use, which drives prefetch and eviction while it lives.
@@ -29,7 +29,7 @@ impl Store {
     /// Declares the order in which buffers will be leased, pass after pass. A buffer may be named
     /// several times. The plan keeps its buffers alive.
     pub fn schedule<'a>(&self, order: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        self.plan(order, false)
+        self.plan(order, PlanKind::Declared)
     }
 
     /// A plan that learns: the order of the store's leases in one pass plans the next.
@@ -51,22 +51,37 @@ impl Store {
     /// ```
     pub fn learn(&self) -> Plan {
         let mut id = None;
-        self.runtime().update_if_ours(|scheduler| id = Some(scheduler.add_plan(&[], true)));
+        self.runtime()
+            .update_if_ours(|scheduler| id = Some(scheduler.add_plan(&[], PlanKind::Learning)));
         Plan { runtime: self.runtime().clone(), id, declared: Vec::new() }
     }
 
     /// [`learn`](Self::learn), with a guess that plans the first pass.
     pub fn learn_from<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        self.plan(guess, true)
+        self.plan(guess, PlanKind::Learning)
     }
 
-    fn plan<'a>(&self, order: impl IntoIterator<Item = &'a Buffer>, learns: bool) -> Result<Plan> {
+    /// [`learn_from`](Self::learn_from), for one of several parts of a program that run in turn,
+    /// such as the models of a pipeline. The plan keeps no buffer alive.
+    ///
+    /// [`Plan::begin_pass`] gives it the turn, and so do a few leases of its buffers in a row. Until
+    /// then it loads nothing ahead, and its buffers give way before those of any other plan. So the
+    /// part that runs gets all of the budgets. It learns only from the passes that it begins.
+    pub fn learn_in_turn<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
+        self.plan(guess, PlanKind::InTurn)
+    }
+
+    fn plan<'a>(
+        &self,
+        order: impl IntoIterator<Item = &'a Buffer>,
+        kind: PlanKind,
+    ) -> Result<Plan> {
         let declared: Vec<_> = order.into_iter().cloned().collect();
         let ids = self.runtime().ids(&declared)?;
         let step = |(id, buffer): (_, &Buffer)| Use { id, len: buffer.len(), tier: None };
         let uses: Vec<_> = ids.into_iter().zip(&declared).map(step).collect();
-        let id = self.runtime().update(|scheduler| scheduler.add_plan(&uses, learns));
-        let declared = if learns { Vec::new() } else { declared };
+        let id = self.runtime().update(|scheduler| scheduler.add_plan(&uses, kind));
+        let declared = if kind == PlanKind::Declared { declared } else { Vec::new() };
         Ok(Plan { runtime: self.runtime().clone(), id: Some(id), declared })
     }
 }

@@ -90,6 +90,10 @@ impl Policy for Guarded {
         self.tell(|policy| policy.resized(budget));
     }
 
+    fn new_turn(&mut self) {
+        self.tell(|policy| policy.new_turn());
+    }
+
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {
         let theirs = Listed { list: self.fuse.run(|| self.theirs.victims()), fuse: &self.fuse };
         // The list may never end, and may name a buffer twice, or one that isn't here.

@@ -13,6 +13,7 @@ pub(crate) enum News {
     Entered(BufferId, usize),
     Left(BufferId),
     Forgotten(BufferId),
+    NewTurn,
 }
 
 pub(crate) struct Journal {
@@ -41,6 +42,7 @@ impl Journal {
                 News::Entered(id, len) => self.policy.entered(id, len),
                 News::Left(id) => self.policy.left(id),
                 News::Forgotten(id) => self.policy.forget(id),
+                News::NewTurn => self.policy.new_turn(),
             }
         }
     }

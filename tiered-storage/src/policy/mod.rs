@@ -66,6 +66,9 @@ pub trait Policy: Send + 'static {
         let _ = budget;
     }
 
+    /// Another plan has [the turn](crate::Store::learn_in_turn), so what was hot may not be now.
+    fn new_turn(&mut self) {}
+
     /// Every buffer in this tier, the first to evict first.
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_>;
 

@@ -68,11 +68,11 @@ impl ReuseDistance {
         let displaces = coldest_hot.is_some_and(|it| self.nodes[it.index()].last_use < use_before);
         let fits = use_before > 0 && self.hot_bytes + len <= self.hot_limit();
         self.append(id, if was_hot || displaces || fits { Heat::Hot } else { Heat::Cold });
-        self.cool();
+        self.cool_to(self.hot_limit());
     }
 
-    fn cool(&mut self) {
-        while self.hot_bytes > self.hot_limit()
+    fn cool_to(&mut self, hot_bytes: u64) {
+        while self.hot_bytes > hot_bytes
             && let Some(coldest) = self.lists[Heat::Hot as usize].first
         {
             self.unlink(coldest);
@@ -140,7 +140,11 @@ impl Policy for ReuseDistance {
 
     fn resized(&mut self, budget: u64) {
         self.capacity = budget;
-        self.cool();
+        self.cool_to(self.hot_limit());
+    }
+
+    fn new_turn(&mut self) {
+        self.cool_to(0);
     }
 
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {

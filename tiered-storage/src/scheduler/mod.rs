@@ -48,7 +48,7 @@ pub(crate) use self::{
     coding::Survey,
     command::{Command, Reply, Via},
     leases::Grant,
-    plans::{PlanId, Use},
+    plans::{PlanId, PlanKind, Use},
     resizing::Needed,
 };
 use self::{
@@ -285,7 +285,12 @@ impl Scheduler {
             && entry.queue.is_empty()
             && self.step(id, Event::Want(Goal::Discard)) == Verdict::Ready
         {
-            if let Some(slot) = self.entries.remove(id).slot {
+            let entry = self.entries.remove(id);
+            if entry.is_planned {
+                let planned = &mut self.prefetcher.planned_bytes;
+                *planned = planned.saturating_sub(entry.footprint(AreaId::Device));
+            }
+            if let Some(slot) = entry.slot {
                 self.vacate(*slot);
             }
             self.plans.forget(id);

@@ -104,6 +104,11 @@ impl Scheduler {
         if self.is_direct() || !self.areas[area].line.is_empty() || len > self.spaces.budget(area) {
             return false;
         }
+        // Plans in turn stand for a whole program. If the device holds all of that, nothing leaves.
+        let all_stay = self.prefetcher.planned_bytes <= self.spaces.device.budget();
+        if entry.is_planned && self.plans.has_turns() && all_stay {
+            return false;
+        }
         // A load can't wait to see whether the reserve is needed, so the last survey decides.
         if self.recoder.has_paid && self.takes_reserve(id, is_coded) {
             return false;
@@ -111,7 +116,7 @@ impl Scheduler {
         let search =
             Search { area, purpose: Purpose::Cache, shape, clean_only: true, preempts: None };
         // In a cycle, keeping what came first hits as often as any other choice, and costs least.
-        let may_evict = !entry.is_planned;
+        let may_evict = !entry.is_planned || (self.plans.has_resting() && !self.plans.rests(id));
         let found = self.take_room(id, Tier::Host, shape, is_coded)
             || (may_evict
                 && self.evict_for(&[len], search)

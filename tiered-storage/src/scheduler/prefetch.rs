@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Effect, Grant, PlanId, Reply, Scheduler, Use,
+    Effect, Grant, PlanId, PlanKind, Reply, Scheduler, Use,
     area::AreaId,
     batches::Owner,
     victims::{Purpose, Search},
@@ -37,6 +37,8 @@ pub(super) struct Prefetcher {
     paused: bool,
     /// Whether a load from disk has found no room for a host copy.
     pub(super) host_is_short: bool,
+    /// The room that all the buffers in plans would take.
+    pub(super) planned_bytes: u64,
     /// How many bytes scatters have read from disk.
     missed: u64,
 }
@@ -60,8 +62,8 @@ enum Attempt {
 }
 
 impl Scheduler {
-    pub(crate) fn add_plan(&mut self, uses: &[Use], learns: bool) -> PlanId {
-        let id = self.plans.add(uses, learns);
+    pub(crate) fn add_plan(&mut self, uses: &[Use], kind: PlanKind) -> PlanId {
+        let id = self.plans.add(uses, kind);
         self.follow_plans();
         id
     }
@@ -79,12 +81,19 @@ impl Scheduler {
 
     /// Passes the ranking of buffers between the policies and the plans.
     fn follow_plans(&mut self) {
+        if self.plans.has_new_turn() {
+            self.areas.iter_mut().for_each(|area| area.journal.note(News::NewTurn));
+        }
         for id in mem::take(&mut self.plans.changed) {
             let is_planned = self.plans.has(id);
             if !self.entries[id].is_planned {
                 self.set_ranked(id, Tiers::NONE);
             }
             let entry = &mut self.entries[id];
+            let room = |is_planned| entry.footprint(AreaId::Device) * u64::from(is_planned);
+            let planned = &mut self.prefetcher.planned_bytes;
+            *planned =
+                planned.saturating_add(room(is_planned)).saturating_sub(room(entry.is_planned));
             (entry.is_planned, entry.prefetched) = (is_planned, entry.prefetched.when(is_planned));
             self.rank(id);
         }

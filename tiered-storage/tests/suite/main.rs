@@ -9,6 +9,7 @@ mod coding;
 mod derived;
 mod detached;
 mod direct;
+mod elastic;
 mod fixture;
 mod folders;
 mod forked;

@@ -18,7 +18,7 @@ fn check(it: &Fixture, buffers: &[Buffer]) {
 }
 
 /// Where the budget is one allocation, every change evicts all. One test covers that.
-fn is_in_pieces(it: &Fixture) -> bool {
+pub(crate) fn is_in_pieces(it: &Fixture) -> bool {
     let is_in_pieces = it.device.joins_pieces();
     if !is_in_pieces {
         eprintln!("skipped: {} has its budget in one piece", it.device.description());

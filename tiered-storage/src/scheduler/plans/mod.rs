@@ -6,6 +6,7 @@
 
 mod learner;
 mod order;
+mod turns;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -15,7 +16,7 @@ use std::{
 use smallvec::SmallVec;
 
 pub(crate) use self::order::Use;
-use self::{learner::Learner, order::Order};
+use self::{learner::Learner, order::Order, turns::Turns};
 use super::area::AreaId;
 use crate::{BufferId, Tier};
 
@@ -24,6 +25,15 @@ const ACTIVE: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PlanId(u64);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PlanKind {
+    Declared,
+    /// It replaces its order with that of each pass.
+    Learning,
+    /// It learns, and [takes turns](turns) with the others of its kind.
+    InTurn,
+}
 
 /// What it would take to evict a buffer's copy in one area.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -60,6 +70,7 @@ pub(super) struct Plans {
     /// By area and class, the plans that have buffers there, the one followed longest ago first.
     holding: [[BTreeSet<(u64, PlanId)>; 2]; AreaId::ALL.len()],
     learners: Vec<(PlanId, Learner)>,
+    turns: Turns,
     /// Counts new plans, and changes of the plan that is followed.
     clock: u64,
     /// On the device and on the host.
@@ -94,24 +105,28 @@ impl Plans {
             active: VecDeque::new(),
             holding: Default::default(),
             learners: Vec::new(),
+            turns: Turns::default(),
             clock: 0,
             look_ahead,
             changed: Vec::new(),
         }
     }
 
-    /// A plan that `learns` replaces its order with that of each pass.
-    pub(super) fn add(&mut self, uses: &[Use], learns: bool) -> PlanId {
+    pub(super) fn add(&mut self, uses: &[Use], kind: PlanKind) -> PlanId {
         self.clock += 1;
         let id = PlanId(self.clock);
+        if kind == PlanKind::InTurn {
+            self.turns.join(id);
+        }
         self.install(id, uses);
-        self.learners.extend(learns.then(|| (id, Learner::default())));
+        self.learners.extend((kind != PlanKind::Declared).then(|| (id, Learner::default())));
         id
     }
 
     pub(super) fn remove(&mut self, id: PlanId) {
         self.uninstall(id);
         self.learners.retain(|(it, _)| *it != id);
+        self.turns.leave(id);
     }
 
     fn install(&mut self, id: PlanId, uses: &[Use]) {
@@ -125,6 +140,8 @@ impl Plans {
         let members: Vec<_> = order.members().collect();
         let plan = Plan { order, followed: 0, tier, frontier: 0, held: Default::default() };
         self.plans.insert(id, plan);
+        // One that rests takes no buffer from the one that runs.
+        let is_resting = self.turns.is_resting(id);
         self.follow(id);
         for member in members {
             if member.index() >= self.members.len() {
@@ -133,7 +150,9 @@ impl Plans {
             let plans = &mut self.members[member.index()].plans;
             self.changed.extend(plans.is_empty().then_some(member));
             plans.push(id);
-            self.set_owner(member, Some(id));
+            if !is_resting || !self.has(member) {
+                self.set_owner(member, Some(id));
+            }
         }
     }
 
@@ -214,7 +233,7 @@ impl Plans {
     }
 
     fn follow(&mut self, id: PlanId) {
-        if self.active.front() == Some(&id) {
+        if self.active.front() == Some(&id) || self.turns.is_resting(id) {
             return;
         }
         self.active.retain(|it| *it != id);
@@ -241,6 +260,9 @@ impl Plans {
         let was_expected = self.advance(id, tier);
         for index in 0..self.learners.len() {
             let (plan, learner) = &mut self.learners[index];
+            if !self.turns.may_learn(*plan) {
+                continue;
+            }
             let (plan, pass) = (*plan, learner.note(Use { id, len, tier: Some(tier) }));
             if let Some(pass) = pass.filter(|it| self.replace(plan, it)) {
                 // The next pass is two uses old.
@@ -261,6 +283,7 @@ impl Plans {
         let plan = (candidates().find(|it| order(it).expects(id)))
             .or_else(|| candidates().find(|it| !order(it).steps_of(id).is_empty()))
             .unwrap_or(owner);
+        self.count_towards_turn(plan);
         self.follow(plan);
         self.set_owner(id, Some(plan));
         let (look_ahead, plan) = (self.look_ahead[tier as usize], self.plan_mut(plan));
@@ -277,6 +300,9 @@ impl Plans {
             self.replace(id, &pass);
         }
         self.plan_mut(id).order.restart();
+        if !keeps_last {
+            self.begin_turn(id);
+        }
     }
 
     /// Says whether the order was another.
@@ -342,12 +368,21 @@ impl Plans {
         class: Class,
         reach: Reach,
     ) -> impl Iterator<Item = BufferId> {
-        self.holding[area][class as usize].iter().flat_map(move |&(_, id)| {
-            let plan = &self.plans[&id];
-            let ranges = plan.order.steps_from(self.start_of(id, reach));
-            let steps = move |range| plan.held[area][class as usize].range(range).rev();
-            ranges.into_iter().flat_map(steps).filter_map(|&step| plan.order.next_used_at(step))
-        })
+        let holding = self.holding[area][class as usize].iter();
+        holding.flat_map(move |&(_, id)| self.victims_of(id, area, class, reach))
+    }
+
+    fn victims_of(
+        &self,
+        id: PlanId,
+        area: AreaId,
+        class: Class,
+        reach: Reach,
+    ) -> impl Iterator<Item = BufferId> {
+        let plan = &self.plans[&id];
+        let ranges = plan.order.steps_from(self.start_of(id, reach));
+        let steps = move |range| plan.held[area][class as usize].range(range).rev();
+        ranges.into_iter().flat_map(steps).filter_map(|&step| plan.order.next_used_at(step))
     }
 
     fn plan_mut(&mut self, id: PlanId) -> &mut Plan {
@@ -362,7 +397,7 @@ mod tests {
     fn add(plans: &mut Plans, ids: &[u32]) -> PlanId {
         let uses: Vec<_> =
             ids.iter().map(|&id| Use { id: BufferId(id), len: 1, tier: None }).collect();
-        let plan = plans.add(&uses, false);
+        let plan = plans.add(&uses, PlanKind::Declared);
         uses.iter().for_each(|it| plans.set_standing(it.id, AreaId::Device, Standing::Modified));
         plan
     }

@@ -4,6 +4,7 @@ use super::sim::{KIB, MIB, Sim};
 use crate::{
     BufferId,
     Tier::{self, Device, File, Host},
+    scheduler::{PlanId, PlanKind},
     state::Access::Read,
 };
 
@@ -86,4 +87,67 @@ fn a_learned_plan_forgets_a_buffer_that_has_gone() {
     assert_eq!(heir, order[5]);
     order[..5].iter().for_each(|&id| sim.touch(id, Device, Read).unwrap());
     assert_eq!(sim.scheduler.state(heir).tier(), Some(File));
+}
+
+/// Two parts whose weights start on the device, as far as they fit, and have no other copy.
+fn in_turn(sim: &mut Sim, counts: [usize; 2]) -> [(PlanId, Vec<BufferId>); 2] {
+    counts.map(|count| {
+        let order = buffers(sim, Device, count, MIB);
+        (sim.plan_of_kind(&order, PlanKind::InTurn), order)
+    })
+}
+
+/// The bytes that have come to the device during one pass.
+fn turn(sim: &mut Sim, (plan, order): &(PlanId, Vec<BufferId>)) -> usize {
+    sim.update(|it| it.next_pass(*plan, false));
+    let (loaded, _) = sim.pass(order, Device);
+    sim.update(|it| it.next_pass(*plan, true));
+    loaded
+}
+
+#[test]
+fn the_plan_that_has_the_turn_gets_all_of_the_budget() {
+    for (count, most) in [(32, 0), (48, 28 * MIB)] {
+        let mut sim = Sim::new(32 * MIB, 128 * MIB, false);
+        let [denoiser, encoder] = in_turn(&mut sim, [count, 24]);
+        for _image in 0..2 {
+            turn(&mut sim, &encoder);
+            let loaded = (0..3).map(|_| turn(&mut sim, &denoiser)).last().unwrap();
+            assert!(loaded <= most, "{loaded} bytes a pass, of {count} MiB");
+            assert!(encoder.1.iter().all(|&id| !sim.scheduler.state(id).is_in(Device)));
+        }
+    }
+}
+
+#[test]
+fn it_gets_the_hosts_too() {
+    let mut sim = Sim::new(8 * MIB, 24 * MIB, true);
+    let parts = [(); 2].map(|()| {
+        let order = buffers(&mut sim, File, 24, MIB);
+        (sim.plan_of_kind(&order, PlanKind::InTurn), order)
+    });
+    for part in &parts {
+        (0..2).for_each(|_| _ = turn(&mut sim, part));
+        let before = sim.moved(File, Device);
+        turn(&mut sim, part);
+        assert_eq!(sim.moved(File, Device), before);
+    }
+}
+
+#[test]
+fn parts_that_all_fit_the_device_leave_no_copies_on_the_host() {
+    let mut sim = Sim::new(8 * MIB, 24 * MIB, true);
+    let order = buffers(&mut sim, File, 8, MIB);
+    let part = (sim.plan_of_kind(&order, PlanKind::InTurn), order);
+    assert_eq!((turn(&mut sim, &part), sim.pinned()), (8 * MIB, 0));
+}
+
+#[test]
+fn leases_alone_give_a_plan_the_turn() {
+    let mut sim = Sim::new(32 * MIB, 128 * MIB, false);
+    let [first, second] = in_turn(&mut sim, [32, 32]);
+    turn(&mut sim, &first);
+    let (_, misses) = sim.pass(&second.1, Device);
+    assert!(misses <= 4, "{misses} misses");
+    assert_eq!(sim.pass(&second.1, Device), (0, 0));
 }

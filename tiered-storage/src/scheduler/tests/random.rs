@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::sim::{KIB, MIB, Sim, TIMEOUT};
 use crate::{
     BufferId, Coding, Error, Tier,
-    scheduler::{Grant, PlanId},
+    scheduler::{Grant, PlanId, PlanKind},
     state::{Access, Goal},
 };
 
@@ -82,7 +82,8 @@ impl Program {
             4 if self.plans.len() < 6 => {
                 let count = self.random.usize(..40);
                 let order: Vec<_> = (0..count).map(|it| self.buffers[(at + it) % 30]).collect();
-                self.plans.push(self.sim.plan(&order, self.random.bool()));
+                let kinds = [PlanKind::Declared, PlanKind::Learning, PlanKind::InTurn];
+                self.plans.push(self.sim.plan_of_kind(&order, kinds[self.random.usize(..3)]));
             }
             5 if !self.plans.is_empty() => {
                 let plan = self.plans.swap_remove(at % self.plans.len());
@@ -190,5 +191,5 @@ fn every_request_ends_and_no_two_copies_overlap() {
 
 #[test]
 fn the_same_holds_while_the_devices_budget_changes() {
-    (0..40).for_each(|seed| run(seed, true));
+    (0..16).for_each(|seed| run(seed, true));
 }

@@ -18,8 +18,8 @@ use crate::{
     policy::ReuseDistance,
     runtime::Runtime,
     scheduler::{
-        Batch, BufferMove, Clock, Command, Effect, Grant, Mover, Needed, Origin, PlanId, Reply,
-        Scheduler, Settings, Spaces, Use,
+        Batch, BufferMove, Clock, Command, Effect, Grant, Mover, Needed, Origin, PlanId, PlanKind,
+        Reply, Scheduler, Settings, Spaces, Use,
     },
     space::{
         slabs::{Memory, SlabId, Slabs},
@@ -86,6 +86,10 @@ impl Policy for Counting {
 
     fn resized(&mut self, budget: u64) {
         self.0.resized(budget);
+    }
+
+    fn new_turn(&mut self) {
+        self.0.new_turn();
     }
 
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_> {
@@ -450,9 +454,13 @@ impl Sim {
     }
 
     pub(super) fn plan(&mut self, order: &[BufferId], learns: bool) -> PlanId {
+        self.plan_of_kind(order, if learns { PlanKind::Learning } else { PlanKind::Declared })
+    }
+
+    pub(super) fn plan_of_kind(&mut self, order: &[BufferId], kind: PlanKind) -> PlanId {
         let step = |&id: &BufferId| Use { id, len: self.scheduler.entries[id].len, tier: None };
         let uses: Vec<_> = order.iter().map(step).collect();
-        self.update(|it| it.add_plan(&uses, learns))
+        self.update(|it| it.add_plan(&uses, kind))
     }
 
     /// Reads each buffer in turn, and returns the bytes that came into `tier`, and the misses.

@@ -1,7 +1,8 @@
 //! Which buffers give way, and in what order.
 //!
-//! First come buffers that are leaving anyway, then the policy's cold ones, then those in plans,
-//! needed latest first, and last the policy's hot ones. Choosing changes nothing.
+//! First come buffers that are leaving anyway, then the policy's cold ones, then those of plans that
+//! rest, then those in other plans, needed latest first, and last the policy's hot ones. Choosing
+//! changes nothing.
 
 mod tally;
 mod windows;
@@ -53,7 +54,7 @@ pub(super) enum Purpose {
     Prefetch,
     /// This victim of the device could go to disk instead, so it takes nothing needed sooner.
     Demotion(BufferId),
-    /// A host copy of a passing load. It takes only cold buffers.
+    /// A host copy of a passing load. It takes only buffers that are cold, or whose plan rests.
     Cache,
 }
 
@@ -121,11 +122,17 @@ impl Selection<'_> {
         let mut ranked = area.journal.policy().victims().peekable();
         let cold = std::iter::from_fn(|| ranked.next_if(|&id| !area.journal.policy().is_hot(id)));
         if purpose == Purpose::Cache {
-            return self.offer_idle_first(cold.take(CACHE_LOOKS));
+            let resting = plans.resting_victims(self.search.area);
+            return self.offer_idle_first(cold.chain(resting).take(CACHE_LOOKS));
         }
         let tier = self.search.area.tier();
         let is_waiting = |id| entries.get(id).is_some_and(|entry| entry.prefetched.has(tier));
         self.offer_idle_first(cold.filter(|&id| purpose != Purpose::Prefetch || !is_waiting(id)))?;
+
+        plans.resting_victims(self.search.area).try_for_each(|id| self.offer(id))?;
+        if matches!(purpose, Purpose::Demotion(id) if plans.rests(id)) {
+            return ControlFlow::Continue(());
+        }
 
         // A stream that is still using one is waited for: taking a buffer that is needed sooner
         // would cost a load.

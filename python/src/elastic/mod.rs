@@ -1,0 +1,76 @@
+//! Budgets that follow the memory that is free.
+
+mod guard;
+mod redirect;
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tiered_storage::ElasticBudget;
+
+use crate::{device::Place, error::Result, process::Local, store::Store, warnings};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Elastic>()?;
+    module.add_function(wrap_pyfunction!(guard::guard_allocations, module)?)?;
+    module.add_function(wrap_pyfunction!(make_room, module)?)?;
+    module.add_function(wrap_pyfunction!(spare_memory, module)?)?;
+    module.add_function(wrap_pyfunction!(default_spill_dir, module)?)
+}
+
+/// Keeps a store's device budget at what the device can spare.
+#[pyclass(frozen, module = "memlane._native")]
+struct Elastic(Local<ElasticBudget>);
+
+#[pymethods]
+impl Elastic {
+    /// With `is_guarded`, it hears of allocations beforehand, and so leaves less free for them.
+    #[new]
+    fn new(store: &Store, is_guarded: bool) -> Result<Self> {
+        let store = &store.0.get()?.store;
+        let memory = store.device().memory_info()?;
+        let headroom = if is_guarded { memory.least_headroom() } else { memory.headroom() };
+        Ok(Self(Local::new(ElasticBudget::new(store, headroom))))
+    }
+
+    /// The budget now.
+    #[getter]
+    fn budget(&self) -> Result<u64> {
+        Ok(self.0.get()?.bytes())
+    }
+
+    /// Takes what can be spared now, within that range.
+    fn set_range(&self, py: Python<'_>, least: u64, most: u64) -> Result<()> {
+        let budget = self.0.get()?;
+        Ok(py.detach(|| budget.set_range(least..=most))?)
+    }
+
+    /// Follows the free memory. It calls `empty_cache` when that may free some.
+    fn begin_pass(&self, py: Python<'_>, empty_cache: Py<PyAny>) -> Result<()> {
+        let (budget, mut emptied) = (self.0.get()?, Ok(()));
+        let empty = || emptied = Python::attach(|py| empty_cache.call0(py).map(drop));
+        py.detach(|| budget.begin_pass(empty))?;
+        emptied?;
+        warnings::deliver(py).map_err(Into::into)
+    }
+}
+
+/// Has the elastic budgets on that device give way to an allocation of `size` bytes.
+#[pyfunction]
+fn make_room(py: Python<'_>, device: &str, size: u64) -> Result<()> {
+    let place = Place::named(py, Some(device))?;
+    py.detach(|| tiered_storage::make_room(&place.device, size));
+    Ok(())
+}
+
+/// The bytes that are free on that device, beyond what the rest of a program should be left.
+#[pyfunction]
+fn spare_memory(py: Python<'_>, device: &str) -> Result<u64> {
+    Ok(Place::named(py, Some(device))?.device.memory_info()?.spare())
+}
+
+/// A directory on a real disk to spill to, if there is one.
+#[pyfunction]
+fn default_spill_dir(py: Python<'_>) -> Option<PathBuf> {
+    py.detach(tiered_storage::default_spill_dir)
+}

@@ -1,0 +1,295 @@
+//! A device budget that takes what the device can spare, and gives way to the rest of the program.
+
+mod patience;
+
+use std::{
+    fmt,
+    ops::RangeInclusive,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use device_backend::drop_later;
+
+use self::patience::{Chance, Patience};
+use crate::{
+    Device, Error, Result, Store, Tier, lock,
+    space::{ALIGNMENT, footprint},
+};
+
+/// Asking the driver, or reading the host's figures, at every short pass would slow it.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
+/// How long a change is waited for. It waits for streams, which may be waiting for our caller.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Never held while another lock is taken.
+static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+/// Keeps a store's device budget at what the device can spare, within a range.
+///
+/// It leaves a *headroom* free. When less than half of that is left, or would be after an
+/// allocation that [`make_room`] is told of, the budget falls until the headroom is free again. It
+/// rises once the memory has lain unused for some passes.
+///
+/// ```
+/// # use tiered_storage::{Device, ElasticBudget, Store, make_room};
+/// let device = Device::auto()?;
+/// let store = Store::builder(&device).host_budget(64 << 20).build()?;
+/// let budget = ElasticBudget::new(&store, device.memory_info()?.headroom());
+/// budget.set_range(4 << 20..=64 << 20)?; // the largest lease, and all of the buffers
+/// for _pass in 0..3 {
+///     budget.begin_pass(|| { /* empty your own allocator's cache */ })?;
+///     make_room(&device, 1 << 20); // before each allocation from the driver
+///     let _activations = device.alloc(1 << 20)?;
+/// }
+/// # Ok::<(), tiered_storage::Error>(())
+/// ```
+///
+/// Its calls block. Dropping it leaves the budget as it is.
+pub struct ElasticBudget(Arc<Shared>);
+
+struct Shared {
+    store: Store,
+    headroom: u64,
+    bytes: AtomicU64,
+    /// Held for the length of a change.
+    change: Mutex<()>,
+    /// Held only for a moment.
+    state: Mutex<State>,
+}
+
+struct State {
+    least: u64,
+    most: u64,
+    /// The highest that the budget has been, up to the most.
+    best: u64,
+    has_given_way: bool,
+    patience: Patience,
+    last_pass: Instant,
+    last_look: Instant,
+}
+
+impl ElasticBudget {
+    /// Takes over the device budget of `store`, which stays as it is until it gets a range.
+    pub fn new(store: &Store, headroom: u64) -> Self {
+        let (bytes, now) = (store.stats().budget(Tier::Device), Instant::now());
+        let state = State {
+            least: bytes,
+            most: bytes,
+            best: bytes,
+            has_given_way: false,
+            patience: Patience::new(),
+            last_pass: now,
+            last_look: now,
+        };
+        let (store, change, state) = (store.clone(), Mutex::default(), Mutex::new(state));
+        let shared = Arc::new(Shared { store, headroom, bytes: bytes.into(), change, state });
+        let mut all = lock(&ALL);
+        all.retain(|it| it.strong_count() > 0);
+        all.push(Arc::downgrade(&shared));
+        Self(shared)
+    }
+
+    /// The budget now.
+    pub fn bytes(&self) -> u64 {
+        self.0.bytes.load(Relaxed)
+    }
+
+    /// Sets the least and the most that the budget may be, and takes what can be spared now.
+    ///
+    /// The least is taken even from the headroom. The device's other elastic budgets give way until
+    /// this one has an equal share. Once it has given way itself, it may rise up to an eighth above
+    /// the most, for the holes between buffers that have come and gone.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Store::set_device_budget`], if even the least can't be had.
+    pub fn set_range(&self, range: RangeInclusive<u64>) -> Result<()> {
+        let (this, device) = (&self.0, self.0.store.device());
+        let (least, most) = (footprint(*range.start()), footprint(*range.end()));
+        if least > most {
+            return Err(Error::Invalid(format!("a budget can't be from {least} to {most} bytes")));
+        }
+        let mut others = OnDevice::of(device);
+        let held: u64 = others.0.iter().map(|it| it.bytes.load(Relaxed)).sum();
+        let share = (held + this.spare()?) / others.0.len().max(1) as u64;
+        others.0.retain(|it| !Arc::ptr_eq(it, this));
+        others.make_room(device, share.clamp(least, most).saturating_sub(self.bytes()), true)?;
+
+        let _change = lock(&this.change);
+        let wanted = (self.bytes() + this.spare()?).clamp(least, most);
+        // Another program may have taken the memory since it was seen.
+        this.set(wanted).or_else(|_| this.set(self.bytes().clamp(least, most)))?;
+        let mut state = lock(&this.state);
+        (state.least, state.most, state.best) = (least, most, self.bytes());
+        Ok(())
+    }
+
+    /// Says that a pass of the program begins, which is when the budget follows the free memory.
+    /// Most calls only count.
+    ///
+    /// `empty_cache` is called when memory that the budget gave up may lie unused in the program's
+    /// own allocator. That is tried ever more rarely while it doesn't help.
+    ///
+    /// # Errors
+    ///
+    /// If the device doesn't tell how much is free. A change that fails is left for a later pass.
+    pub fn begin_pass(&self, empty_cache: impl FnOnce()) -> Result<()> {
+        let (this, now, step) = (&self.0, Instant::now(), self.0.headroom / 4);
+        this.store.runtime().check_process()?;
+        let mut state = lock(&this.state);
+        let is_squeezed = self.bytes() < state.best;
+        let chance = state.patience.begin_pass(is_squeezed);
+        state.last_pass = now;
+        if chance != Chance::Cached && now - state.last_look < BETWEEN_LOOKS {
+            return Ok(());
+        }
+        state.last_look = now;
+        drop(state);
+
+        if chance == Chance::Cached {
+            empty_cache();
+        }
+        let free = this.store.device().memory_info()?.free;
+        if free < this.headroom / 2 {
+            make_room(this.store.device(), 0);
+        } else if chance != Chance::None {
+            let _change = lock(&this.change);
+            let (most, before) = (lock(&this.state).ceiling(), self.bytes());
+            let wanted = (before + free.saturating_sub(this.headroom)).min(most);
+            if wanted > before && wanted >= (before + step).min(most) && this.set(wanted).is_ok() {
+                let mut state = lock(&this.state);
+                state.best = state.best.max(self.bytes().min(state.most));
+                state.patience.grew();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// Buffers that have come and gone leave holes, so all of them then need more than their sum.
+    fn ceiling(&self) -> u64 {
+        let holes = (self.most / 8).min(self.least.saturating_mul(4));
+        self.most.saturating_add(if self.has_given_way { holes } else { 0 })
+    }
+}
+
+impl Shared {
+    fn spare(&self) -> Result<u64> {
+        Ok(self.store.device().memory_info()?.free.saturating_sub(self.headroom))
+    }
+
+    /// How far the budget could fall.
+    fn slack(&self) -> u64 {
+        self.bytes.load(Relaxed).saturating_sub(lock(&self.state).least)
+    }
+
+    /// Says whether the change has ended within the deadline. The caller holds `change`.
+    fn set(&self, bytes: u64) -> Result<bool> {
+        let (before, bytes) = (self.bytes.load(Relaxed), bytes - bytes % ALIGNMENT);
+        if bytes == before {
+            return Ok(true);
+        }
+        // Whoever reads the figure must never see more than the store has.
+        self.bytes.fetch_min(bytes, Relaxed);
+        let change = |bytes| {
+            let pending = self.store.set_device_budget(bytes);
+            pending.wait_timeout(DEADLINE).then(|| pending.wait())
+        };
+        match change(bytes) {
+            Some(Ok(())) => self.bytes.store(bytes, Relaxed),
+            Some(Err(error)) => {
+                // Buffers that have no other place keep the memory, so it may as well be used.
+                if bytes < before && matches!(change(before), Some(Ok(()))) {
+                    self.bytes.store(before, Relaxed);
+                }
+                return Err(error);
+            }
+            None => {
+                tracing::warn!(bytes, "a change of the device budget still waits for a stream");
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Says whether memory has gone back, so that giving more could help.
+    fn give(&self, bytes: u64) -> bool {
+        let _change = lock(&self.change);
+        let (before, given) = (self.bytes.load(Relaxed), footprint(bytes).min(self.slack()));
+        let has_ended = self.set(before - given).unwrap_or_else(|error| {
+            tracing::warn!(%error, "a store couldn't give device memory back");
+            false
+        });
+        let has_fallen = self.bytes.load(Relaxed) < before;
+        if has_fallen {
+            let mut state = lock(&self.state);
+            state.has_given_way = true;
+            state.patience.gave_way();
+        }
+        has_fallen && has_ended
+    }
+}
+
+/// Lowers the [elastic budgets](ElasticBudget) on `device` so that `bytes` can be allocated there,
+/// and their headroom stays. The one whose last pass began longest ago gives first. If even all of
+/// them couldn't free that much, none falls.
+///
+/// It is for an allocator to call before it asks the driver, from any thread. It waits for the
+/// evictions, and so for work that is queued on the buffers, but never for a lease to be dropped.
+pub fn make_room(device: &Device, bytes: u64) {
+    // The allocation that follows reports a device that has failed.
+    let _ = OnDevice::of(device).make_room(device, bytes, false);
+}
+
+/// The elastic budgets on one device, in the order in which they give way.
+struct OnDevice(Vec<Arc<Shared>>);
+
+impl OnDevice {
+    fn of(device: &Device) -> Self {
+        let mut all = Self(lock(&ALL).iter().filter_map(Weak::upgrade).collect());
+        let is_elsewhere = |it: &mut Arc<Shared>| {
+            it.store.device() != device || it.store.runtime().check_process().is_err()
+        };
+        drop(Self(all.0.extract_if(.., is_elsewhere).collect()));
+        all.0.sort_by_cached_key(|it| lock(&it.state).last_pass);
+        all
+    }
+
+    /// With `is_strict`, they give way before any of the headroom is used.
+    fn make_room(&self, device: &Device, bytes: u64, is_strict: bool) -> Result<()> {
+        let Some(headroom) = self.0.iter().map(|it| it.headroom).max() else { return Ok(()) };
+        let enough = bytes.saturating_add(if is_strict { headroom } else { headroom / 2 });
+        let mut free = device.memory_info()?.free;
+        if self.0.iter().map(|it| it.slack()).fold(free, u64::saturating_add) < bytes {
+            return Ok(());
+        }
+        for budget in &self.0 {
+            // A fall frees less than its size while leases lie beyond it.
+            while free < enough && budget.give(bytes.saturating_add(headroom) - free) {
+                free = device.memory_info()?.free;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for OnDevice {
+    /// A store's end isn't waited for under the lock of somebody's allocator.
+    fn drop(&mut self) {
+        self.0.drain(..).filter_map(Arc::into_inner).for_each(drop_later);
+    }
+}
+
+impl fmt::Debug for ElasticBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ElasticBudget")
+            .field("bytes", &self.bytes())
+            .field("headroom", &self.0.headroom)
+            .finish_non_exhaustive()
+    }
+}
