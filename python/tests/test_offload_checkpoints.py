@@ -1,40 +1,15 @@
 """`offload(checkpoint=)` gives what the library's `from_pretrained` gives, or refuses."""
 
-import json
-
 import pytest
 import torch
 import transformers
+from checkpoints import TINY, assert_refused, assert_same_tensors, rewrite
 from models import llama, logits, on_meta, tokens
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import memlane
 from memlane.torch import offload
-
-TINY = {"vocab_size": 500, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
-TINY["num_hidden_layers"] = 2
-
-
-def rewrite(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "new", {"format": "pt"})
-    (folder / "new").replace(folder / "model.safetensors")
-
-
-def assert_refused(model, checkpoint, words):
-    before = list(model.parameters())
-    with pytest.raises(memlane.DataError, match=words):
-        offload(model, "1MiB", checkpoint=checkpoint)
-    assert all(new is old for new, old in zip(model.parameters(), before, strict=True))
-
-
-def assert_same_tensors(model, expected):
-    ours, theirs = (it.state_dict() | dict(it.named_buffers()) for it in (model, expected))
-    assert {it: ours[it].dtype for it in ours} == {it: theirs[it].dtype for it in theirs}
-    assert [it for it in ours if not torch.equal(ours[it].cpu(), theirs[it].cpu())] == []
-    assert model.training == expected.training
 
 
 @pytest.mark.parametrize("origin", ["meta", "cpu"])
@@ -120,41 +95,6 @@ def test_a_plain_module_leaves_nothing_out(tmp_path):
     assert_refused(torch.nn.Sequential(layers[0]), path, r"no place for: 1\.(bias|weight)")
 
 
-@pytest.mark.parametrize("within", [(), ("text_config",)])
-def test_a_quantization_config_is_not_passed_over(within, tmp_path):
-    llama().save_pretrained(tmp_path)
-    model, path = on_meta(tmp_path), tmp_path / "config.json"
-    addition = {"quantization_config": {"quant_method": "fp8"}}
-    addition = dict.fromkeys(within, addition) or addition
-    path.write_text(json.dumps(json.loads(path.read_text()) | addition), encoding="utf-8-sig")
-    for checkpoint in (tmp_path, tmp_path / "model.safetensors"):
-        assert_refused(model, checkpoint, "quantization_config")
-    path.write_text("{")
-    assert_refused(model, tmp_path, "config.json can't be read")
-
-
-@pytest.mark.parametrize("origin", ["meta", "cpu"])
-def test_experts_that_transformers_would_merge_are_refused(origin, tmp_path):
-    config = transformers.MixtralConfig(**TINY, num_key_value_heads=4, num_local_experts=4)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    with torch.device(origin):
-        model = AutoModelForCausalLM.from_config(config)
-    assert_refused(model, tmp_path, "merges, splits or reorders: .*experts")
-
-
-def test_a_conversion_that_keeps_name_and_shape_is_refused_too(tmp_path):
-    from transformers.conversion_mapping import register_checkpoint_conversion_mapping as register
-    from transformers.core_model_loading import Transpose, WeightConverter
-
-    llama().save_pretrained(tmp_path)
-    turn = WeightConverter("o_proj.weight", "o_proj.weight", operations=[Transpose(0, 1)])
-    register("llama", [turn], overwrite=True)
-    try:
-        assert_refused(on_meta(tmp_path), tmp_path, "reorders: .*o_proj")
-    finally:
-        register("llama", [], overwrite=True)
-
-
 @pytest.mark.parametrize(
     ("saved_as", "loaded_as"),
     [
@@ -226,13 +166,12 @@ def test_the_folders_generation_settings_are_loaded_under_the_users_own(device, 
     assert_refused(on_meta(tmp_path), tmp_path, "generation_config.json")
 
 
-def test_a_checkpoint_of_a_wider_type_counts_at_its_own_size(device, tmp_path):
+def test_a_checkpoint_of_a_wider_type_is_cast_once_and_counts_as_it_is_used(device, tmp_path):
     llama().save_pretrained(tmp_path)
     model = on_meta(tmp_path, dtype=torch.bfloat16)
-    with pytest.raises(memlane.NoRoomError, match="embed_tokens") as refusal:
-        offload(model, 200_000, checkpoint=tmp_path, device=device)
-    offload(model, refusal.value.asked, checkpoint=tmp_path, device=device)
+    offload(model, 200_000, checkpoint=tmp_path, device=device)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
+    (tmp_path / "model.safetensors").write_bytes(b"")
     assert torch.equal(logits(model, device), logits(expected, device))
 
 
@@ -308,7 +247,7 @@ def test_a_buffer_that_nothing_fills_is_an_error_and_a_saved_one_is_loaded(devic
 def test_a_checkpoint_that_changes_is_an_error_and_not_other_weights(device, tmp_path):
     llama().save_pretrained(tmp_path)
     model = on_meta(tmp_path)
-    offload(model, "1MiB", checkpoint=tmp_path, device=device)
+    offload(model, "1MiB", host_budget=0, checkpoint=tmp_path, device=device)
     logits(model, device)
     with open(tmp_path / "model.safetensors", "ab") as file:
         file.write(b" ")

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from ..._errors import NoRoomError
-from .checkpoint import Saved
+from .library import Saved
 from .slots import Slots
 from .weight import GRAIN, room_for
 
@@ -33,11 +33,9 @@ def share_out(
     can_code: bool,
 ) -> Shares:
     def in_use(it: Slots) -> int:
-        return room_for(it.get().numel() * (saved.get(it) or it.get()).dtype.itemsize)
+        return room_for(it.get().numel() * (saved[it].value if it in saved else it.get()).itemsize)
 
-    # What stays resident passes through the store too, if it comes from the checkpoint.
-    stored = {it: room_for(saved[it].nbytes) if it in saved else in_use(it) for it in slots}
-    stored = {it: size for it, size in stored.items() if it.is_offloaded or it in saved}
+    stored = {it: in_use(it) for it in slots if it.is_offloaded}
     resident = sum(in_use(it) for it in slots if not it.is_offloaded)
 
     sets = [[it] for it in stored] + list(_used_together(model, slots))
@@ -49,7 +47,8 @@ def share_out(
         )
         raise NoRoomError(message, "TooLarge", tier="device", asked=asked, budget=device)
 
-    own, most = sum(size for it, size in stored.items() if it not in saved), sum(stored.values())
+    in_files = {it for it in saved if saved[it].is_in_files}
+    own, most = sum(size for it, size in stored.items() if it not in in_files), sum(stored.values())
     device = min((device - resident) // GRAIN * GRAIN, most)
     if most == device:
         return Shares(device, (host or 0) // GRAIN * GRAIN)

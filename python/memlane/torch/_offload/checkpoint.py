@@ -1,31 +1,42 @@
 """Accounts for a checkpoint in full: each tensor has a source, and each key a use."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 
 from ..._errors import DataError, InvalidError
-from ..._native import Buffer, Store
 from . import folder
 from .initial_values import work_out
-from .library import Library, library_of
-from .slots import Slots
+from .library import Library, Loaded, Saved, library_of
+from .loading.load import Load
+from .loading.scales import is_scale, refuse_unscaled
+from .slots import Slots, slots_of
 from .ties import untie
+from .twins import take_quantized_layers, without_peft
 
 _NAMES_SHOWN = 4
+_HAS_ADAPTER = (
+    "has an adapter (adapter_config.json), which `from_pretrained` would apply; "
+    "merge it, or pass the base's own file or index as `checkpoint`"
+)
 
 
-class Saved(NamedTuple):
-    """A tensor that comes from the checkpoint."""
+@dataclass
+class Checkpoint:
+    """What `offload` was told of it."""
 
-    key: str
-    nbytes: int
-    dtype: torch.dtype
-    """The type that the model uses it in."""
+    path: Path
+    variant: str | None
+    keep: Sequence[str]
+    ignore: Sequence[str]
+
+    def refuse(self, reasons: list[str]) -> NoReturn:
+        raise DataError(f"{self.path} {'; it '.join(reasons)}", "Checkpoint", path=self.path)
 
 
 @dataclass
@@ -40,76 +51,110 @@ class Account:
     settings: dict[str, object]
 
 
-def account(
-    model: torch.nn.Module,
-    all_slots: list[Slots],
-    path: Path,
-    variant: str | None,
-    keep: Sequence[str],
-    ignore: Sequence[str],
-) -> Account:
-    """Changes nothing. A refusal gives every reason that it has found."""
-    buffers = Store("cpu").open_checkpoint(path, variant=variant)
-    library, prefix = _library_within(model)
+def account(model: torch.nn.Module, checkpoint: Checkpoint, load: Load, undo: ExitStack) -> Account:
+    """A refusal gives every reason that it has found.
+
+    The model's only change is that it may get quantized layers, which `undo` takes out again.
+    """
+    path, (library, prefix) = checkpoint.path, _library_within(model)
     home = folder.folder_of(path)
     config = folder.config_of(home)
+    if folder.has_adapter(path):
+        checkpoint.refuse([_HAS_ADAPTER])
+    if any(it.is_meta for it in model.parameters()) and hasattr(model, "tie_weights"):
+        # accelerate's `init_empty_weights` unties them.
+        model.tie_weights()  # type: ignore[operator]
 
-    kept = _kept(all_slots, keep)
-    wanted = [it for it in all_slots if _is_saved(it) and it not in kept]
-    own = {
-        alias: (slots, name)
-        for slots in all_slots
-        for name in slots.names
-        for alias in (name, _without_peft(name, prefix))
+    with load.running():
+        tensors = load.open(path, checkpoint.variant)[0]
+        loaded, layers = _quantized(library, checkpoint, config, load, undo) or (None, [])
+        all_slots = slots_of(model)
+        own = {
+            alias: (slots, name)
+            for slots in all_slots
+            for name in slots.names
+            for alias in (name, without_peft(name.removeprefix(prefix)))
+        }
+        is_quantized = loaded is not None
+        loaded = loaded or library.load(
+            load, tensors, {at: it.get() for at, (it, _) in own.items()}
+        )
+
+    # Quantized layers have come with their tensors.
+    taken = {it for layer in layers for it in layer.modules()}
+    filled = {it for it in all_slots if all(module in taken for module, _ in it.places)}
+    kept = _kept(all_slots, checkpoint.keep)
+    held: dict[Slots, dict[str, Saved]] = {
+        it: {} for it in all_slots if _is_saved(it) and it not in kept and it not in filled
     }
-    targets = library.targets(buffers, {alias: slots.get() for alias, (slots, _) in own.items()})
-
-    held: dict[Slots, dict[str, str]] = {it: {} for it in wanted}
-    unused, twice, converted = {}, [], []
-    for key, target in targets.items():
-        slots, name = own.get(target.name, (None, ""))
+    unused = {key: name for key, name in loaded.targets.items() if name not in own}
+    twice = []
+    for target, saved in loaded.saved:
+        slots, name = own.get(target, (None, ""))
         if slots is None:
-            unused[key] = target.name
-        elif slots in held and target.is_converted:
-            converted.append(key)
-        elif slots in held and held[slots].setdefault(name, key) != key:
-            twice.append(f"{held[slots][name]} and {key}")
-    pairs = [(it, name, key) for it in held for name, key in held[it].items()]
+            unused.setdefault(saved.key, target)
+        elif slots in held and (other := held[slots].setdefault(name, saved)) is not saved:
+            twice.append(" and ".join(sorted([other.key, saved.key])))
+    failed = {at: it for at, it in loaded.failures.items() if own.get(at, [None])[0] not in kept}
 
     worked_out, lacking = {}, []
-    for slots in (it for it in wanted if not held[it]):
-        may_lack = library.may_lack(_without_peft(slots.names[0], prefix))
-        if may_lack and (value := work_out(model, slots)) is not None:
+    for slots in (it for it in held if not held[it]):
+        name = without_peft(slots.names[0].removeprefix(prefix))
+        if library.may_lack(name) and (value := work_out(model, slots)) is not None:
             worked_out[slots] = value
-        else:
+        elif name not in failed:
             lacking.append(slots.names[0])
-    needless = library.needless(unused, [key for _, _, key in pairs], config)
-    unused_keys = [it for it in unused if it not in needless and not _is_among(it, ignore)]
+    needless = library.needless(unused, [it for it in tensors if it not in unused], config)
+    left = [it for it in unused if it not in needless and not _is_among(it, checkpoint.ignore)]
+    wanted = {at: slots.get().dtype for at, (slots, _) in own.items() if slots in held}
 
-    reasons = _of_folder(library.model, path, config)
-    if converted:
-        # Its other findings would only be what follows from this one.
-        reasons += _about(converted, "has {} that transformers merges, splits or reorders: {}")
-    else:
-        reasons += _about(twice, "has {} twice: {}")
-        reasons += _mismatches([(it.get(), name, key, buffers[key]) for it, name, key in pairs])
-        reasons += _about(lacking, "lacks {} of the model's: {} (`keep` names those that stay)")
-        reasons += _about(
-            unused_keys, "has {} that the model has no place for: {} (`ignore` leaves them out)"
-        )
-    if reasons:
-        raise DataError(f"{path} {'; it '.join(reasons)}", "Checkpoint", path=path)
+    if reasons := [
+        *_about([f"{at} ({it})" for at, it in failed.items()], "can't give {}: {}"),
+        *_about(twice, "has {} twice: {}"),
+        *([] if is_quantized else _codes(tensors, loaded.targets, wanted)),
+        *_other_shapes(held),
+        *_about(lacking, "lacks {} of the model's: {} (`keep` names those that stay)"),
+        *_about(left, "has {} that the model has no place for: {} (`ignore` leaves them out)"),
+    ]:
+        checkpoint.refuse(reasons)
 
-    in_order = {
-        it: {n: keys[n] for n in it.names if n in keys} for it, keys in held.items() if keys
-    }
-    saved = {
-        it: Saved(key, buffers[key].nbytes, library.dtype_of(targets[key].name, it.get().dtype))
-        for it, key in untie(in_order, buffers, path, variant).items()
-    }
-    others = [it for it in all_slots if it not in in_order]
-    settings = {} if home is None else library.settings(home)
-    return Account([*saved, *others], saved, worked_out, library, settings)
+    in_order: list[Slots] = []
+    sources: dict[Slots, Saved] = {}
+    for slots in all_slots:
+        parts = untie(slots, held[slots], path) if held.get(slots) else {}
+        in_order += parts or [slots]
+        sources |= parts
+    settings = loaded.settings | ({} if home is None else library.settings(home))
+    return Account(in_order, sources, worked_out, library, settings)
+
+
+def _quantized(
+    library: Library, checkpoint: Checkpoint, config: dict[str, Any], load: Load, undo: ExitStack
+) -> tuple[Loaded, list[torch.nn.Module]] | None:
+    """If it takes a quantizer to load it: what that gives, and the layers that the model has got."""
+    is_described = folder.quantization_of(config) is not None
+    if getattr(library.model, "hf_quantizer", None) or not (is_described):
+        return None
+    if (found := library.load_twin(load, checkpoint.path, checkpoint.variant)) is None:
+        if is_described:
+            checkpoint.refuse(
+                ["has a `quantization_config` that the model's library doesn't apply"]
+            )
+        return None
+    twin, report = found
+    refuse_unscaled([twin], load.keys)
+    layers = take_quantized_layers(library.model, twin, undo)
+    absent = dict.fromkeys(sorted(report["missing_keys"]), "it is missing")
+    for name, theirs, ours in report["mismatched_keys"]:
+        absent[name] = f"it has the shape {tuple(theirs)}, for a model's {tuple(ours)}"
+    saved = [
+        (name, Saved(name, slots.get()))
+        for slots in slots_of(twin)
+        for name in slots.names
+        if _is_saved(slots) and name not in absent
+    ]
+    settings = {key: it for key, it in vars(twin).items() if key == "_weight_conversions"}
+    return Loaded({it: it for it in report["unexpected_keys"]}, saved, absent, settings), layers
 
 
 def _library_within(model: Any) -> tuple[Library, str]:
@@ -118,10 +163,6 @@ def _library_within(model: Any) -> tuple[Library, str]:
     inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
     name = next(name for name, module in model.named_modules() if module is inner)
     return library_of(inner), f"{name}." if name else ""
-
-
-def _without_peft(name: str, prefix: str) -> str:
-    return name.removeprefix(prefix).replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
 def _is_saved(slots: Slots) -> bool:
@@ -148,39 +189,37 @@ def _kept(all_slots: list[Slots], keep: Sequence[str]) -> set[Slots]:
     return kept
 
 
-def _of_folder(model: Any, path: Path, config: dict[str, Any]) -> list[str]:
-    reasons = []
-    if folder.is_quantized(config) and getattr(model, "hf_quantizer", None) is None:
-        reasons.append("has a `quantization_config`, and the model's layers aren't quantized")
-    if folder.has_adapter(path):
-        reasons.append(
-            "has an adapter (adapter_config.json), which `from_pretrained` would apply; "
-            "merge it, or pass the base's own file or index as `checkpoint`"
-        )
-    return reasons
-
-
-def _mismatches(pairs: list[tuple[torch.Tensor, str, str, Buffer]]) -> list[str]:
-    shapes, types = [], []
-    for ours, name, key, theirs in pairs:
-        if not _can_convert(getattr(torch, theirs.dtype, None), ours.dtype):
-            types.append(f"{key} is {theirs.dtype}, for a model's {ours.dtype}")
-        elif tuple(ours.shape) != theirs.shape:
-            shapes.append(f"{name} has the shape {tuple(ours.shape)}, but {key} has {theirs.shape}")
-    return [
-        *_about(types, "has {} whose type a cast can't change, as it would miss their scales: {}"),
-        *_about(shapes, "has {} of another shape: {}"),
+def _codes(
+    tensors: Mapping[str, torch.Tensor], targets: dict[str, str], wanted: dict[str, torch.dtype]
+) -> list[str]:
+    """A conversion that is given the scales too may cast the codes."""
+    scaled = {name for key, name in targets.items() if is_scale(key) and not is_scale(name)}
+    found = [
+        f"{key} is {str(tensors[key].dtype).removeprefix('torch.')}, for a model's {wanted[name]}"
+        for key, name in targets.items()
+        if name in wanted and name not in scaled and not _can_cast(tensors[key].dtype, wanted[name])
     ]
+    return _about(found, "has {} whose type a cast can't change, as it would miss their scales: {}")
 
 
-def _can_convert(stored: torch.dtype | None, used: torch.dtype) -> bool:
+def _other_shapes(held: dict[Slots, dict[str, Saved]]) -> list[str]:
+    found = [
+        f"{name} has the shape {tuple(slots.get().shape)}, but {it.key} has {tuple(it.value.shape)}"
+        for slots, values in held.items()
+        for name, it in values.items()
+        if it.value.shape != slots.get().shape
+    ]
+    return _about(found, "has {} of another shape: {}")
+
+
+def _can_cast(stored: torch.dtype, used: torch.dtype) -> bool:
     """Integers and floats of 8 bits or fewer are codes, which mean nothing without their scales."""
 
     def kind(dtype: torch.dtype) -> object:
         is_code = dtype.is_floating_point and dtype.itemsize == 1
         return dtype if is_code else (dtype.is_floating_point, dtype.is_complex)
 
-    return stored is not None and kind(stored) == kind(used)
+    return kind(stored) == kind(used)
 
 
 def _about(names: list[str], text: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._errors import DataError
 
-_STANDARD_NAMES = ("model.", "diffusion_pytorch_model.")
+_STANDARD_NAMES = ("model.", "pytorch_model.", "diffusion_pytorch_model.")
 
 
 def folder_of(checkpoint: Path) -> Path | None:
@@ -26,10 +26,10 @@ def config_of(folder: Path | None) -> dict[str, Any]:
         raise DataError(message, "Checkpoint", path=path) from error
 
 
-def is_quantized(config: dict[str, Any]) -> bool:
-    """Whether the model, or a part that has settings of its own, asks for a quantizer."""
-    parts = (it for it in config.values() if isinstance(it, dict))
-    return bool(config.get("quantization_config")) or any(map(is_quantized, parts))
+def quantization_of(config: dict[str, Any]) -> Any:
+    """The quantizer's settings, if the model or a part that has settings of its own has any."""
+    parts = (quantization_of(it) for it in config.values() if isinstance(it, dict))
+    return config.get("quantization_config") or next(filter(None, parts), None)
 
 
 def has_adapter(checkpoint: Path) -> bool:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from os import PathLike
-from pathlib import Path
 
 import torch
 
 from ..._errors import InvalidError, NoRoomError
-from ..._native import Buffer, Store, Weights, bytes_of
+from ..._native import Store, Weights, bytes_of
 from ..._stats import Coding, Stats
 from .._devices import DeviceLike, resolve
 from .attributes import Attributes
 from .budgets import share_out
-from .checkpoint import Account, account
+from .checkpoint import Account, Checkpoint, account
+from .hub import locate
 from .initial_values import work_out
 from .library import Library
+from .loading.load import Load
 from .slots import slots_of
 from .taking import Change, Taker, modules_within
-from .weight import Lender, Weight
+from .weight import Lender, Weight, room_for
 
 _LOOK_AHEAD = 256 << 20
 
@@ -45,8 +47,8 @@ def offload(
         host_budget: The pinned host memory. By default it holds the weights that have no other
             place, and so is none with `spill_dir` or `checkpoint`.
         spill_dir: Where weights go that fit neither budget.
-        checkpoint: A safetensors file or a model's folder, whose tensors take the place of the
-            model's own. The model may then be on the meta device. It becomes what its library's
+        checkpoint: A file, a model's folder or its name on the hub, whose tensors take the place of
+            the model's own. The model may then be on the meta device. It becomes what its library's
             `from_pretrained` would give, or the checkpoint is refused.
         variant: Which of the folder's sets of weights to take, such as `"fp16"`.
         keep: The model's tensors or modules that keep their own values, such as a new head. A name
@@ -64,32 +66,46 @@ def offload(
         raise InvalidError("the model, or a part of it, is offloaded already")
     device = resolve(device if device is not None else _gpu_of(model))
     budgets = bytes_of(device_budget), None if host_budget is None else bytes_of(host_budget)
-    path = None if checkpoint is None else Path(checkpoint).expanduser()
-    sources = _sources_of(model, path, variant, _names(keep), _names(ignore))
+    options = {"can_spill": spill_dir is not None, "can_code": coding != "never"}
 
-    shares = share_out(
-        model,
-        sources.slots,
-        sources.saved,
-        *budgets,
-        can_spill=spill_dir is not None,
-        can_code=coding != "never",
-    )
-    store = Store(
-        device,
-        device_budget=shares.device,
-        host_budget=shares.host,
-        spill_dir=spill_dir,
-        look_ahead=min(shares.device // 4, _LOOK_AHEAD),
-        coding=coding,
-    )
-    buffers = {} if path is None else store.open_checkpoint(path, variant=variant)
-    return _take(model, store, device, sources, buffers, shares.refusal)
+    def store_with(on_device: int, on_host: int) -> Store:
+        return Store(
+            device,
+            device_budget=on_device,
+            host_budget=on_host,
+            spill_dir=spill_dir,
+            look_ahead=min(on_device // 4, _LOOK_AHEAD),
+            coding=coding,
+        )
+
+    if checkpoint is None:
+        if variant is not None or keep or ignore:
+            raise InvalidError("`variant`, `keep` and `ignore` need a `checkpoint`")
+        sources = _sources_of(model)
+        shares = share_out(model, sources.slots, sources.saved, *budgets, **options)
+        return _take(model, store_with(shares.device, shares.host), device, sources, shares.refusal)
+
+    # The store comes first, since it takes each tensor that the library converts.
+    given = Checkpoint(locate(checkpoint, variant), variant, _names(keep), _names(ignore))
+    most = 0 if spill_dir is not None else _room_for_all(model)
+    store = store_with(budgets[0], most if budgets[1] is None else budgets[1])
+    with ExitStack() as undo:
+        sources = _sources_of(model, account(model, given, Load(store, device), undo))
+        shares = share_out(model, sources.slots, sources.saved, *budgets, **options)
+        store.set_device_budget(shares.device)
+        handle = _take(model, store, device, sources, shares.refusal)
+        undo.pop_all()
+    return handle
+
+
+def _room_for_all(model: torch.nn.Module) -> int:
+    """A library may load any of them in fp32."""
+    return sum(room_for(it.numel() * max(it.itemsize, 4)) for it in model.parameters())
 
 
 def adopt(model: torch.nn.Module, store: Store, device: torch.device) -> Offload:
     """Offloads a model whose lazy tensors are in `store`."""
-    return _take(model, store, device, _sources_of(model, None, None, [], []), {}, None)
+    return _take(model, store, device, _sources_of(model), None)
 
 
 def _take(
@@ -97,7 +113,6 @@ def _take(
     store: Store,
     device: torch.device,
     sources: Account,
-    buffers: dict[str, Buffer],
     refusal: Callable[[], NoRoomError] | None,
 ) -> Offload:
     handle = Offload(store, device, Attributes(model, sources.slots))
@@ -105,7 +120,7 @@ def _take(
         with torch.inference_mode(False), torch.no_grad():
             # Weights that get other values are kept until nothing more can fail.
             replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
-            Taker(handle._lender, handle._changes, refusal).take_all(model, sources, buffers)
+            Taker(handle._lender, handle._changes, refusal).take_all(model, sources)
             handle._attributes.take()
             del replaced
     except BaseException:
@@ -126,22 +141,8 @@ def _gpu_of(model: torch.nn.Module) -> torch.device | None:
     return next((it.device for it in model.parameters() if it.is_cuda), None)
 
 
-def _sources_of(
-    model: torch.nn.Module,
-    path: Path | None,
-    variant: str | None,
-    keep: list[str],
-    ignore: list[str],
-) -> Account:
-    if path is None:
-        if variant is not None or keep or ignore:
-            raise InvalidError("`variant`, `keep` and `ignore` need a `checkpoint`")
-        sources = Account(slots_of(model), {}, {}, Library(model), {})
-    else:
-        if any(it.is_meta for it in model.parameters()) and hasattr(model, "tie_weights"):
-            # accelerate's `init_empty_weights` unties them.
-            model.tie_weights()  # type: ignore[operator]
-        sources = account(model, slots_of(model), path, variant, keep, ignore)
+def _sources_of(model: torch.nn.Module, saved: Account | None = None) -> Account:
+    sources = saved or Account(slots_of(model), {}, {}, Library(model), {})
     for slots in sources.slots:
         if slots.get().is_meta and slots not in sources.saved and slots not in sources.worked_out:
             value = None if slots.is_parameter else work_out(model, slots)

@@ -1,16 +1,22 @@
 """What `transformers` and `diffusers` do with a checkpoint, beyond copying tensors by name."""
 
-import contextlib
 import copy
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..._errors import DataError
+from . import folder
+from .loading import diffusers, transformers
+from .loading.conversions import convert
+from .loading.lazy import Lazy
+from .loading.load import Load
+from .twins import empty_twin, main_dtype
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Old checkpoints hold these constants, which models now work out.
@@ -18,12 +24,33 @@ _CONSTANTS = r"(^|\.)(rotary_emb\.inv_freq|position_ids|masked_bias)$"
 _NEVER_A_HEAD = r"lora|adapter|^[^.]*(?<!logit_)scale"
 
 
-class Target(NamedTuple):
-    """Where a checkpoint's tensor goes."""
+@dataclass(eq=False)
+class Saved:
+    """A tensor that comes from the checkpoint."""
 
-    name: str
-    is_converted: bool = False
-    """Whether the library merges, splits or reorders it on the way."""
+    key: str
+    """Its key, or the first of those that it is made of."""
+    value: torch.Tensor
+    """As the model uses it."""
+
+    @property
+    def is_in_files(self) -> bool:
+        """Whether it needs no room on the host or in the spill."""
+        value = self.value
+        return isinstance(value, Lazy) and not value.stored.casts and value.in_files() is not None
+
+
+@dataclass
+class Loaded:
+    """What a library makes of a checkpoint."""
+
+    targets: dict[str, str]
+    """The name that each key leads to. The model may lack it."""
+    saved: list[tuple[str, Saved]]
+    """The values for those names."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """The cause, for each name whose value couldn't be made."""
+    settings: dict[str, object] = field(default_factory=dict)
 
 
 class Library:
@@ -32,9 +59,24 @@ class Library:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model: Any = model
 
-    def targets(self, saved: Mapping[str, Any], own: dict[str, torch.Tensor]) -> dict[str, Target]:
-        """The target of each key. `saved` has their shapes, and `own` the model's tensors."""
-        return {key: Target(key) for key in saved}
+    def load(
+        self, load: Load, tensors: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]
+    ) -> Loaded:
+        """Takes the checkpoint's tensors and the model's, and changes neither."""
+        targets = {key: self.name_of(key, own) for key in tensors}
+        saved = [
+            (name, Saved(key, tensors[key].to(self.dtype_of(name, own[name].dtype))))
+            for key, name in targets.items()
+            if name in own
+        ]
+        return Loaded(targets, saved)
+
+    def load_twin(self, load: Load, path: Path, variant: str | None) -> tuple[Any, Any] | None:
+        """A new model from the library's own loader, and its report, for a quantized checkpoint."""
+        return None
+
+    def name_of(self, key: str, own: Mapping[str, torch.Tensor]) -> str:
+        return key
 
     def may_lack(self, name: str) -> bool:
         """Whether the model's class expects checkpoints without this tensor."""
@@ -49,7 +91,7 @@ class Library:
         """The type in which a tensor is loaded, if the model was built with `dtype` for it."""
         return dtype
 
-    def settings(self, folder: Path) -> dict[str, object]:
+    def settings(self, home: Path) -> dict[str, object]:
         """The attributes of the model that come from the folder's other files."""
         return {}
 
@@ -61,6 +103,14 @@ class Library:
 
 
 class _Diffusers(Library):
+    def load_twin(self, load: Load, path: Path, variant: str | None) -> tuple[Any, Any] | None:
+        if not path.is_dir():
+            return None
+        diffusers.intercept(load)
+        options = {"variant": variant, "torch_dtype": main_dtype(self.model)}
+        twin, report = type(self.model).from_pretrained(path, output_loading_info=True, **options)
+        return twin, report
+
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         kept = self.model._keep_in_fp32_modules or []
         kept = [kept] if isinstance(kept, str) else kept
@@ -70,48 +120,13 @@ class _Diffusers(Library):
         self.model.eval()
 
 
-class _Transformers(Library):
-    def targets(self, saved: Mapping[str, Any], own: dict[str, torch.Tensor]) -> dict[str, Target]:
-        if int(sys.modules["transformers"].__version__.partition(".")[0]) < 5:
-            return {key: Target(self._with_prefix(key, own)) for key in saved}
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
+class _Transformers4(Library):
+    """Before version 5, the library converts no tensor."""
 
-        changes = get_model_conversion_mapping(self.model)
-        renamings = [it for it in changes if isinstance(it, loading.WeightRenaming)]
-        converters = [it for it in changes if isinstance(it, loading.WeightConverter)]
-        by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
-        targets = {}
-        # Some renamings depend on the keys that came before.
-        for key in sorted(saved, key=loading.dot_natural_key):
-            name, pattern = loading.rename_source_key(key, renamings, converters)
-            name = self._with_prefix(name, own)
-            if name not in own and key in own:
-                name, pattern = key, None
-            is_converted = pattern is not None and not self._passes_through(
-                by_pattern[pattern], name, key, pattern, saved[key].shape
-            )
-            targets[key] = Target(name, is_converted)
-        return targets
-
-    def _with_prefix(self, name: str, own: dict[str, torch.Tensor]) -> str:
+    def name_of(self, key: str, own: Mapping[str, torch.Tensor]) -> str:
         """A model with a head can load the checkpoint of one without, and the reverse."""
         prefix = f"{self.model.base_model_prefix}."
-        return next((it for it in (name.removeprefix(prefix), prefix + name) if it in own), name)
-
-    def _passes_through(
-        self, converter: Any, name: str, key: str, pattern: str, shape: Any
-    ) -> bool:
-        """Some conversions look at a tensor's shape, and leave it alone."""
-        if len(converter.source_patterns) > 1 or "*" in pattern:
-            return False
-        converter, tensor = copy.deepcopy(converter), torch.empty(shape, device="meta")
-        # One that fails on the meta device, in whatever way, does more than that.
-        with contextlib.suppress(Exception):
-            converter.add_tensor(name, key, pattern, tensor)
-            (result,) = converter.convert(name, model=self.model, config=self.model.config).values()
-            return (result[0] if isinstance(result, list) else result) is tensor
-        return False
+        return next((it for it in (key.removeprefix(prefix), prefix + key) if it in own), key)
 
     def needless(self, unused: dict[str, str], used: list[str], config: dict[str, Any]) -> set[str]:
         prefix = f"{self.model.base_model_prefix}."
@@ -144,20 +159,20 @@ class _Transformers(Library):
         is_kept = dtype in _HALVES and any(re.search(it.replace("*", ".*"), name) for it in kept)
         return torch.float32 if is_kept else dtype
 
-    def settings(self, folder: Path) -> dict[str, object]:
+    def settings(self, home: Path) -> dict[str, object]:
         if not self.model.can_generate():
             return {}
         own = self.model.generation_config
         # Older folders keep their generation settings among the model's.
         files = {"generation_config.json": {}, "config.json": {"_from_model_config": True}}
-        name = next((it for it in files if (folder / it).exists()), None)
+        name = next((it for it in files if (home / it).exists()), None)
         if name is None:
             return {}
         try:
-            loaded = type(own).from_pretrained(folder, config_file_name=name, **files[name])
+            loaded = type(own).from_pretrained(home, config_file_name=name, **files[name])
         except (OSError, ValueError, TypeError) as error:
-            message = f"{folder / name} has no generation settings that load: {error}"
-            raise DataError(message, "Checkpoint", path=folder / name) from error
+            message = f"{home / name} has no generation settings that load: {error}"
+            raise DataError(message, "Checkpoint", path=home / name) from error
         if getattr(own, "_from_model_config", False):
             # What the user has set since the model was built stays.
             built = vars(type(own).from_model_config(self.model.config))
@@ -168,6 +183,45 @@ class _Transformers(Library):
     def finish(self, settings: dict[str, object]) -> None:
         vars(self.model).update(settings)
         self.model.eval()
+
+
+class _Transformers(_Transformers4):
+    def load(
+        self, load: Load, tensors: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor]
+    ) -> Loaded:
+        twin = empty_twin(self.model)
+        # The library knows nothing of the names that PEFT or `torch.compile` give.
+        wrapped = (tensors.keys() & own.keys()) - twin.state_dict().keys()
+        loaded = super().load(load, {key: tensors[key] for key in sorted(wrapped)}, own)
+        others = {key: it for key, it in tensors.items() if key not in wrapped}
+        found = convert(load, twin, others, main_dtype(twin))
+
+        loaded.targets |= found.targets
+        firsts: dict[str, str] = {}
+        for key, name in found.targets.items():
+            first = firsts.setdefault(name, key)
+            if first != key and not found.renamed.isdisjoint((first, key)) and name in own:
+                # The library would drop it in silence.
+                loaded.saved.append((name, Saved(key, tensors[key])))
+        loaded.saved += [(at, Saved(firsts.get(at, at), it)) for at, it in found.values.items()]
+        loaded.failures, loaded.settings = found.failures, {"_weight_conversions": found.used}
+        return loaded
+
+    def load_twin(self, load: Load, path: Path, variant: str | None) -> tuple[Any, Any] | None:
+        transformers.intercept(load)
+        config = copy.deepcopy(self.model.config)
+        options = {"config": config, "dtype": main_dtype(self.model), "output_loading_info": True}
+        # A shape that differs is then reported, and refused unless the model keeps that tensor.
+        options["ignore_mismatched_sizes"] = True
+        config.quantization_config = folder.quantization_of(
+            folder.config_of(folder.folder_of(path))
+        )
+        if not path.is_dir():
+            options["state_dict"] = load.open(path)[0]
+        source = path if path.is_dir() else None
+        twin, report = type(self.model).from_pretrained(source, variant=variant, **options)
+        # The library passes over a method that it doesn't know.
+        return (twin, report) if hasattr(twin, "is_quantized") else None
 
 
 def _absent_part(module: torch.nn.Module, name: str) -> str | None:
@@ -186,5 +240,6 @@ def library_of(model: torch.nn.Module) -> Library:
     """The rules of the library whose class the model has. Neither library is imported for this."""
     bases = {(it.__module__.partition(".")[0], it.__name__) for it in type(model).__mro__}
     if ("transformers", "PreTrainedModel") in bases:
-        return _Transformers(model)
+        is_old = int(sys.modules["transformers"].__version__.partition(".")[0]) < 5
+        return _Transformers4(model) if is_old else _Transformers(model)
     return _Diffusers(model) if ("diffusers", "ModelMixin") in bases else Library(model)

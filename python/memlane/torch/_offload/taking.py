@@ -72,16 +72,14 @@ class Taker:
     """If the weights fit the host only by shrinking: the error to raise if they don't."""
     _claimed: set[Buffer] = field(default_factory=set)
 
-    def take_all(
-        self, model: torch.nn.Module, sources: Account, buffers: dict[str, Buffer]
-    ) -> None:
+    def take_all(self, model: torch.nn.Module, sources: Account) -> None:
         in_attention = modules_within(model, _ATTENTION)
         for slots in with_progress(sources.slots, "Offloading", _size_of):
             kind = (
                 AttentionWeight if any(id(it) in in_attention for it, _ in slots.places) else Weight
             )
             if saved := sources.saved.get(slots):
-                self._take(slots, kind, buffers[saved.key], saved.dtype)
+                self._take(slots, kind, saved.value, saved.value.dtype)
             else:
                 self._take(slots, kind, sources.worked_out.get(slots), slots.get().dtype)
 
@@ -89,7 +87,7 @@ class Taker:
         self,
         slots: Slots,
         kind: type[Weight],
-        value: Buffer | torch.Tensor | None,
+        value: torch.Tensor | None,
         dtype: torch.dtype,
     ) -> None:
         """With no `value`, the tensor keeps its own."""
@@ -112,12 +110,7 @@ class Taker:
             strides = torch.empty_like(value, device="meta").stride()
             value = value.read() if buffer is None else stand_in(buffer, dtype, strides)
 
-        if isinstance(value, Buffer) and old.numel() == 0:
-            value = torch.empty(old.shape, dtype=dtype, device="cpu")
-        elif isinstance(value, Buffer):
-            in_a_row = torch.empty(old.shape, device="meta").stride()
-            value = stand_in(value, getattr(torch, value.dtype), in_a_row)
-        elif slots.is_offloaded and not isinstance(value, Weight):
+        if slots.is_offloaded and not isinstance(value, Weight):
             # The layout is kept, since it chooses the kernels.
             strides = torch.empty_like(value, device="meta").stride()
             dense = value if value.stride() == strides else value.clone()

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from ...._errors import InvalidError
 from ...._native import Buffer, Store
@@ -158,8 +157,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     of, likes = args[0], _on_meta(func, args, kwargs)
     if not isinstance(of, Lazy) or any(it.is_conj() or it.is_neg() for it in tensors(likes)):
         return None
-    result = mapped(likes, lambda like: Lazy(of.stored, like, of.device))
-    return return_and_correct_aliasing(func, args, kwargs, result)
+    return mapped(likes, lambda like: Lazy(of.stored, like, of.device))
 
 
 def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

@@ -75,9 +75,11 @@ class Load:
         )
         return False
 
-    def open(self, path: str | os.PathLike[str]) -> tuple[dict[str, Lazy], dict[str, Any]]:
+    def open(
+        self, path: str | os.PathLike[str], variant: str | None = None
+    ) -> tuple[dict[str, Lazy], dict[str, Any]]:
         """A file's tensors, and its metadata."""
-        buffers = self.store.open_checkpoint(path)
+        buffers = self.store.open_checkpoint(path, variant=variant)
         made: dict[Buffer, Lazy] = {}
         for key, buffer in buffers.items():
             self.keys[key] = os.fspath(path)

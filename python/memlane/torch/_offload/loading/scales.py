@@ -16,7 +16,7 @@ def refuse_unscaled(models: Iterable[torch.nn.Module], files: dict[str, str]) ->
     held = [it for model in models for it in (*model.parameters(), *model.buffers())]
     storages = [it.stored for it in held if isinstance(it, Lazy)]
     used = {key for it in storages for key in it.keys}
-    scales = {key.rpartition(".")[0]: key for key in files if _is_scale(key) and key not in used}
+    scales = {key.rpartition(".")[0]: key for key in files if is_scale(key) and key not in used}
     for stored in (it for it in storages if _is_code(it.dtype) and not _is_code(it.used_as)):
         for key in stored.keys:
             if scale := scales.get(key.rpartition(".")[0]) or scales.get(key):
@@ -28,7 +28,7 @@ def refuse_unscaled(models: Iterable[torch.nn.Module], files: dict[str, str]) ->
                 )
 
 
-def _is_scale(key: str) -> bool:
+def is_scale(key: str) -> bool:
     return any(word in key.rpartition(".")[2] for word in ("scale", "absmax", "SCB"))
 
 

@@ -1,0 +1,136 @@
+"""Every architecture of the installed `transformers` gives its own bits when it is offloaded."""
+
+import contextlib
+import copy
+import gc
+import itertools
+import random
+
+import pytest
+import torch
+import transformers
+from architectures import NAMES, Unbuildable, build, is_mixture, outputs_of
+from architectures.files import bytes_that_must_be_copied
+
+from memlane.torch import from_pretrained, offload
+
+# The type that is saved, and the one that is loaded. The last pair needs a cast.
+TYPES = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float16)]
+SAMPLE = {"mixtral", *random.Random(19).sample(NAMES, 9)}
+CASES = [pytest.param(it, marks=() if it in SAMPLE else pytest.mark.slow) for it in NAMES]
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quiet_and_repeatable():
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    # On CUDA, many mixtures would add up their experts' results in any order.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Collections would otherwise take much of the time, in going through the libraries' objects.
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    torch.use_deterministic_algorithms(False)
+    transformers.logging.set_verbosity(verbosity)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_path):
+    try:
+        source, inputs = build(name, tmp_path / str(torch.float32))
+    except Unbuildable as error:
+        assert not is_mixture(name), "every mixture must be covered"
+        pytest.skip(f"fails in transformers itself: {error}")
+    kind = type(source)
+    source.to(torch.bfloat16).save_pretrained(tmp_path / str(torch.bfloat16))
+
+    for saved_as, dtype in TYPES:
+        folder = tmp_path / str(saved_as)
+        resident = kind.from_pretrained(folder, dtype=dtype)
+        in_memory = copy.deepcopy(resident)
+        copied = bytes_that_must_be_copied(resident, folder)
+        expected = Expected(resident.to(device), inputs, device, dtype)
+        # What leaves the files has nowhere else to go than the host.
+        settings = {"device_budget": budget_for(resident), "device": device, "coding": "never"}
+        from_files = settings | {"host_budget": 2 * copied}
+
+        offload(in_memory, **settings)
+        expected.check(in_memory, "offload(model)")
+        expected.check(from_pretrained(kind, folder, dtype=dtype, **from_files), "from_pretrained")
+        with meta_device():
+            empty = kind._from_config(kind.config_class.from_pretrained(folder), dtype=dtype)
+        offload(empty, checkpoint=folder, **from_files)
+        expected.check(empty, "offload(checkpoint=)")
+
+
+@pytest.mark.slow
+def test_the_sweep_covers_at_least_150_architectures_and_the_mixtures(tmp_path):
+    def builds(name):
+        with contextlib.suppress(Unbuildable):
+            return build(name, tmp_path / name)
+
+    assert len(list(itertools.islice(filter(builds, NAMES), 150))) == 150
+    # No mixture is skipped above. These show that they are recognised.
+    mixtures = set(filter(is_mixture, NAMES))
+    assert mixtures >= {"mixtral", "deepseek_v3", "dbrx", *(it for it in NAMES if "moe" in it)}
+
+
+class Expected:
+    """What the library's resident model holds and gives."""
+
+    def __init__(self, model, inputs, device, dtype):
+        self.call = inputs, device, dtype
+        self.tensors = {name: it.to("cpu", copy=True) for name, it in tensors_of(model).items()}
+        self.count = len(list(model.parameters()))
+        try:
+            self.outputs = outputs_of(model, *self.call)
+        except Exception:
+            if (device.type, dtype) == ("cpu", torch.float32):
+                raise
+            # The library lacks a kernel, or mixes types. The weights can still be compared.
+            self.outputs = None
+
+    def check(self, model, way):
+        way = f"{way}, in {self.call[2]}"
+        assert differences(tensors_of(model), self.tensors) == [], way
+        assert len(list(model.parameters())) == self.count, f"{way}: other ties"
+        if self.outputs is not None:
+            assert differences(outputs_of(model, *self.call), self.outputs) == [], way
+
+
+def tensors_of(model):
+    found = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+    return {name: it.detach() for name, it in found}
+
+
+def differences(ours, theirs):
+    def bits(tensor):
+        return tensor.to("cpu", copy=True).contiguous().flatten().view(torch.uint8)
+
+    return sorted(ours.keys() ^ theirs.keys()) or [
+        name
+        for name, it in ours.items()
+        if (it.dtype, it.shape) != (theirs[name].dtype, theirs[name].shape)
+        or not torch.equal(bits(it), bits(theirs[name]))
+    ]
+
+
+def budget_for(model):
+    """Room for the buffers, and for the largest set of weights that one operation takes."""
+
+    def room(tensors):
+        return sum(-(-it.nbytes // 512) * 512 for it in tensors)
+
+    fused = torch.nn.MultiheadAttention | torch.nn.TransformerEncoderLayer
+    layers = (it.parameters(recurse=isinstance(it, fused)) for it in model.modules())
+    buffers = dict(model.named_buffers(remove_duplicate=False)).values()
+    return room(buffers) + max(map(room, layers))
+
+
+@contextlib.contextmanager
+def meta_device():
+    """Some constructors work on it only as `from_pretrained` sets it up."""
+    with torch.device("meta"), transformers.initialization.meta_device_safe_creation_ops():
+        yield
