@@ -63,7 +63,24 @@ pub(crate) fn concat(store: &Store, buffers: &Bound<'_, PyAny>, dim: isize) -> R
 }
 
 pub(crate) fn read_into(buffer: &Buffer, out: &Bound<'_, PyAny>, offset: isize) -> Result<()> {
-    let (py, offset) = (out.py(), index("offset", offset)?);
+    let offset = index("offset", offset)?;
+    fill(buffer, out, move |buffer, out| buffer.read_into(offset, out))
+}
+
+pub(crate) fn read_rows_into(
+    buffer: &Buffer,
+    out: &Bound<'_, PyAny>,
+    starts: Vec<usize>,
+) -> Result<()> {
+    fill(buffer, out, move |buffer, out| buffer.read_rows_into(&starts, out))
+}
+
+fn fill(
+    buffer: &Buffer,
+    out: &Bound<'_, PyAny>,
+    read: impl FnOnce(&tiered_storage::Buffer, &mut [u8]) -> tiered_storage::Result<()> + Send + 'static,
+) -> Result<()> {
+    let py = out.py();
     let (inner, shared) = buffer.settled(py)?;
     buffer.watch.before_read(py)?;
     let out = Import::to_fill(out, &shared.place, &shared.stream)?;
@@ -75,6 +92,6 @@ pub(crate) fn read_into(buffer: &Buffer, out: &Bound<'_, PyAny>, offset: isize) 
         let ptr = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the tensor has that many writable bytes in a row, and its owner outlives this call.
         let out = if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(ptr, len) } };
-        Ok(inner.read_into(offset, out)?)
+        Ok(read(&inner, out)?)
     })
 }

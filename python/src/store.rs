@@ -417,6 +417,11 @@ impl Buffer {
         derived::read_into(self, &out, offset)
     }
 
+    /// As `read_into`, with equally long rows that begin at the bytes `starts`.
+    fn read_rows_into(&self, out: Bound<'_, PyAny>, starts: Vec<usize>) -> Result<()> {
+        derived::read_rows_into(self, &out, starts)
+    }
+
     /// Leases the buffer on the device, for reading.
     ///
     /// A pass over the bytes at the lease's end finds a write to them. `check=False` spares it.

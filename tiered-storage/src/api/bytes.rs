@@ -105,7 +105,7 @@ impl Runtime {
     ///
     /// The copy must be borrowed until the joint has ended. `out` must be host memory of the part's
     /// length, which nothing else touches until then.
-    unsafe fn read_part(
+    pub(super) unsafe fn read_part(
         self: &Arc<Self>,
         copy: &BufferCopy,
         part: Range<usize>,

@@ -9,6 +9,7 @@ pub(crate) mod derived;
 pub(crate) mod lease;
 pub(crate) mod lent;
 pub(crate) mod plan;
+mod rows;
 pub(crate) mod spans;
 pub(crate) mod stable;
 pub(crate) mod stats;

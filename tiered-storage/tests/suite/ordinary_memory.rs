@@ -98,3 +98,30 @@ fn bad_lengths_leases_and_a_lack_of_room_are_refused() -> Outcome {
     assert!(matches!(outcome, Err(Error::TooLarge { tier: Tier::Host, .. })));
     Ok(())
 }
+
+#[test]
+fn rows_are_read_in_any_order_from_any_tier_and_no_stored_byte_twice() -> Outcome {
+    let (it, mut rng) = (Fixture::new(4 * MIB, 4 * MIB), Rng::with_seed(2));
+    let read = || it.store.stats().moved_stored(Tier::File, Tier::Host);
+    for bytes in [pattern(LEN, 1), normal(Float::Bf16, LEN, 1)] {
+        for tier in TIERS {
+            let buffer = it.holding(Tier::Device, &bytes);
+            buffer.move_to(tier).wait()?;
+            for (count, len) in [(0, 0), (3, 0), (1, LEN), (5, 70_001), (200, 300)] {
+                let mut starts: Vec<_> = (0..count).map(|_| rng.usize(..=LEN - len)).collect();
+                starts.extend_from_within(..count / 2);
+                let (mut out, before) = (vec![7; starts.len() * len], read());
+                buffer.read_rows_into(&starts, &mut out)?;
+                let rows: Vec<_> = starts.iter().map(|&start| &bytes[start..][..len]).collect();
+                assert!(out == rows.concat(), "{count} rows of {len} from {tier}");
+                assert!(read() - before <= LEN as u64);
+            }
+            for (starts, total) in [(&[0, 1][..], 3), (&[], 1), (&[LEN], 1), (&[usize::MAX], 1)] {
+                let refused = buffer.read_rows_into(starts, &mut vec![0; total]);
+                assert!(matches!(refused, Err(Error::Invalid(_))), "{refused:?}");
+            }
+            buffer.discard().wait()?;
+        }
+    }
+    Ok(())
+}
