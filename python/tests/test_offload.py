@@ -266,7 +266,7 @@ def test_a_model_from_a_checkpoint_goes_back_to_meta_or_to_a_device(device, tmp_
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"device_budget": 1000}, memlane.NoRoomError, "embed_tokens.weight and .* raise `device"),
+        ({"device_budget": 1000}, memlane.NoRoomError, "lm_head.weight and .* raise `device"),
         ({"device_budget": "lots"}, memlane.InvalidError, "is not a size"),
         ({"device_budget": -1}, memlane.InvalidError, "is not a size"),
         ({"host_budget": "1MiB"}, memlane.NoRoomError, "raise `host_budget`"),

@@ -27,6 +27,11 @@ class _Alias(NamedTuple):
     layout: tuple[torch.Size, tuple[int, ...], int] | None
     """Its shape, strides and offset, unless it is that tensor itself."""
 
+    @property
+    def is_there(self) -> bool:
+        module, name = self.slots.places[0]
+        return getattr(module, name, None) is not None
+
     def tensor(self) -> torch.Tensor:
         whole = self.slots.get()
         if self.layout is None:
@@ -72,6 +77,13 @@ class Attributes:
             vars(tensor)["_memlane_name"], tensor.__class__ = name, _WithoutData
         self._refresh_rnns()
 
+    def let_go(self) -> None:
+        """Stops following parameters, which may be replaced. An undo finds their stand-ins."""
+        self._held = [
+            (module, name, [it if it and not it.slots.is_parameter else None for it in aliases])
+            for module, name, aliases in self._held
+        ]
+
     def lift_guards(self) -> None:
         while self._classes:
             tensor, kind = self._classes.pop()
@@ -94,6 +106,7 @@ class Attributes:
             value = vars(module).get(name)
             if len(found := tensors(value)) != len(aliases):
                 continue
+            aliases = [it if it and it.is_there else None for it in aliases]
             # A result that was kept with its graph, as by `weight_norm`, would keep old weights.
             new = {
                 id(old): alias.tensor() if alias else old if old.grad_fn is None else old.detach()

@@ -39,6 +39,8 @@ def share_out(
     resident = sum(in_use(it) for it in slots if not it.is_offloaded)
 
     sets = [[it] for it in stored] + list(_used_together(model, slots))
+    # A table that doesn't fit is read by rows.
+    sets = [[it for it in members if not _is_table(it)] for members in sets]
     largest = max(sets, key=lambda members: sum(stored[it] for it in members), default=[])
     if (asked := resident + sum(stored[it] for it in largest)) > device:
         what = "".join(f"{it.names[0]} and " for it in largest) + "the model's buffers"
@@ -65,6 +67,11 @@ def share_out(
         if not can_code:
             raise refusal()
     return Shares(device, host // GRAIN * GRAIN, refusal)
+
+
+def _is_table(slots: Slots) -> bool:
+    kinds = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+    return any(isinstance(it, kinds) and name == "weight" for it, name in slots.places)
 
 
 def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[Slots]]:

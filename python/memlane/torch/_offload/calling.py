@@ -25,7 +25,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and torch._C._dispatch_keys(tensor).has(_WRAPPER)
 
 
-def _is_stand_in(tensor: torch.Tensor) -> TypeGuard[Weight]:
+def is_stand_in(tensor: torch.Tensor) -> TypeGuard[Weight]:
     return hasattr(type(tensor), "_memlane_share")
 
 
@@ -39,8 +39,8 @@ def run(
 ) -> Any:
     """`inputs` are the tensors among the arguments, and `weights` the stand-ins among those."""
     changed = written(func, args, kwargs)
-    targets = [tensor for tensor in changed if _is_stand_in(tensor)]
-    changed = [tensor for tensor in changed if not _is_stand_in(tensor)]
+    targets = [tensor for tensor in changed if is_stand_in(tensor)]
+    changed = [tensor for tensor in changed if not is_stand_in(tensor)]
 
     anchors = [tensor for tensor in inputs if tensor.requires_grad and torch.is_grad_enabled()]
     if not anchors:
@@ -53,7 +53,7 @@ def run(
 
     def tie_to_graph(output: torch.Tensor) -> torch.Tensor:
         is_exact = not (output.is_floating_point() or output.is_complex())
-        if is_exact or _is_stand_in(output) or (is_tracked and not output.requires_grad):
+        if is_exact or is_stand_in(output) or (is_tracked and not output.requires_grad):
             return output
         output = output.detach() if is_tracked else output
         return _NoGradient.apply([output], weights[0]._memlane_source, *anchors)  # type: ignore[no-any-return]

@@ -15,10 +15,13 @@ from .._devices import DeviceLike, resolve
 from .attributes import Attributes
 from .budgets import share_out
 from .checkpoint import Account, Checkpoint, account
+from .giving_back import Origins
 from .hub import locate
 from .initial_values import work_out
 from .library import Library
 from .loading.load import Load
+from .replacing import watch_assignments
+from .saving.libraries import wrap_savers
 from .slots import slots_of
 from .taking import Change, Taker, modules_within
 from .weight import Lender, Weight, room_for
@@ -126,9 +129,11 @@ def _take(
     except BaseException:
         handle._give_back(None, keep_values=True)
         raise
+    was_on_gpu = any(change.origin.type == "cuda" for change in handle._changes)
     handle._learn_from(model)
+    handle._allow_changes(model)
     sources.library.finish(sources.settings)
-    if any(change.origin.type == "cuda" for change in handle._changes):
+    if was_on_gpu:
         torch.cuda.empty_cache()
     return handle
 
@@ -165,6 +170,7 @@ class Offload:
         self._lender = Lender(Weights(store), device, store.stats().budget["device"])
         self._attributes = attributes
         self._changes: list[Change] = []
+        self._origins: Origins | None = None
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._last_stats = store.stats()
 
@@ -180,8 +186,8 @@ class Offload:
     def undo(self, device: DeviceLike | None = None) -> None:
         """Gives the model ordinary tensors again, and frees the budgets.
 
-        They go to `device`, or else to where each was, which may be the meta device. If that fails,
-        such as for lack of memory, it can be called again.
+        They go to `device`, or else to where each was. That may be the meta device, unless a weight
+        was written to: then it is the CPU. If that fails, as for lack of memory, call it again.
         """
         self._give_back(None if device is None else torch.device(device), keep_values=False)
 
@@ -205,15 +211,26 @@ class Offload:
                 module.register_forward_hook(lambda *_: weights.end_pass(), always_call=True),
             ]
 
+    def _allow_changes(self, model: torch.nn.Module) -> None:
+        """From now on its tensors and modules may be replaced, so an undo must look for them."""
+        self._origins = Origins(model, self._changes, self._lender)
+        self._changes = [it for it in self._changes if type(it) is not Change]
+        self._attributes.let_go()
+        watch_assignments()
+        wrap_savers()
+
     def _give_back(self, device: torch.device | None, *, keep_values: bool) -> None:
         if self._store is None:
             return
         self._last_stats = self.stats()
         self._attributes.lift_guards()
+        device = device if self._origins is None else self._origins.device_for(device)
         with torch.inference_mode(False), torch.no_grad():
             while self._changes:
                 self._changes[-1].revert(device, keep_values=keep_values)
                 self._changes.pop()
+            if self._origins is not None:
+                self._origins.give_back(device)
             self._attributes.give_back()
         while self._hooks:
             self._hooks.pop().remove()

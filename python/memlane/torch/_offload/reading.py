@@ -25,7 +25,7 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
         elif compute is None:
             source.check_alive()
         elif source not in found:
-            found[source] = compute()
+            found[source] = compute().to(source.lender.device)
     for lender, buffers in by_lender.items():
         found |= _bytes_of(lender, buffers)
     return {it: data.view(types[it]).to(it.used_as) for it, data in found.items()}
@@ -72,7 +72,25 @@ def copied(source: Source) -> torch.Tensor:
 
 def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
     """A copy of those elements on the CPU. Only they are moved, and the store is left as it is."""
-    return copied(source)[start : start + count].to("cpu", copy=True)
+    buffer, compute, stored_as = source.buffer, source.compute, source.stored_as
+    if buffer is None:
+        source.check_alive()
+        assert compute is not None
+        return compute().view(stored_as)[start : start + count].to("cpu", copy=True)
+    data = torch.empty(count, dtype=stored_as, device="cpu")
+    if count:
+        buffer.read_into(data.view(torch.uint8), start * stored_as.itemsize)
+    return data.to(source.used_as)
+
+
+def read_rows(source: Source, starts: torch.Tensor, count: int) -> torch.Tensor:
+    """`count` elements from each of `starts` on, end to end on the device."""
+    buffer, stored_as = source.buffer, source.stored_as
+    assert buffer is not None
+    data = torch.empty(len(starts) * count, dtype=stored_as, device="cpu")
+    if data.numel():
+        buffer.read_rows_into(data.view(torch.uint8), (starts * stored_as.itemsize).tolist())
+    return data.to(source.lender.device).to(source.used_as)
 
 
 def read_around(source: Source, view: View) -> tuple[torch.Tensor, View]:
@@ -85,3 +103,9 @@ def read_around(source: Source, view: View) -> tuple[torch.Tensor, View]:
     end = min(math.ceil((view.offset + view.span) * size / used), source.count)
     flat = read_elements(source, first // used, max(end - first // used, 0))
     return flat, view._replace(offset=view.offset - first // size)
+
+
+def read_tensor(source: Source, view: View) -> torch.Tensor:
+    """A copy of a view on the CPU, with its strides."""
+    flat, within = read_around(source, view)
+    return within.within(flat)

@@ -31,6 +31,7 @@ class Lender:
     device: torch.device
     budget: int
     has_warned: bool = False
+    was_written: bool = False
     sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
     writing: threading.RLock = field(default_factory=threading.RLock)
     """Writes take turns, since each may replace a buffer that another has copied."""
@@ -58,7 +59,7 @@ class Source:
     used_as: torch.dtype
     lender: Lender
     compute: Callable[[], torch.Tensor] | None = None
-    """Gives bytes that are in no store, on the device."""
+    """Gives the bytes, on any device, if they are in no store."""
     nbytes: int = 0
     is_own: bool = False
     """Whether the buffer is this source's alone, and has no file of the user's behind it."""

@@ -17,9 +17,11 @@ from ..._errors import InvalidError
 from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
-from . import lists, views
+from . import lists, rows, views
 from .calling import NO_GRADIENTS, _lease, _NoGradient, is_wrapper, run
 from .reading import copied, read_elements
+from .saving import deferring
+from .saving.identity import Identity, is_seeking_ties
 from .source import GRAIN, Lender, Source, View, flattened, room_for
 from .writing import source_for
 
@@ -81,7 +83,7 @@ class Weight(torch.Tensor):
         view.mark(weight)
         # Nothing tells us of `ordinary.data = weight`, after which kernels would read address 0.
         with torch._C.DisableTorchFunctionSubclass():
-            storage = weight.untyped_storage()
+            storage = torch.Tensor.untyped_storage(weight)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _TAKEN_AS_DATA)
         return weight
 
@@ -91,9 +93,25 @@ class Weight(torch.Tensor):
         result._memlane_writes = self._memlane_writes
         return result
 
+    @staticmethod
+    def _memlane_over(source: Source, view: View, requires_grad: bool) -> Weight:
+        """The constructor, for the modules that this one imports."""
+        # A parameter is no inference tensor.
+        with torch.inference_mode(False):
+            return Weight(source, view, requires_grad)
+
     def __repr__(self) -> str:  # type: ignore[override]
         source, view = self._memlane_source, self._memlane_view
         return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
+
+    def data_ptr(self) -> int:
+        if is_seeking_ties():
+            view = self._memlane_view
+            return Identity(self._memlane_source).data_ptr() + view.offset * view.dtype.itemsize
+        return super().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return Identity(self._memlane_source) if is_seeking_ties() else super().untyped_storage()
 
     def __copy__(self) -> torch.Tensor:
         copy = self.detach().requires_grad_(self.requires_grad)
@@ -154,6 +172,7 @@ def _point(weight: Weight, source: Source, view: View) -> None:
     with torch.inference_mode(weight.is_inference()):
         torch.Tensor.data.__set__(weight, Weight(source, view, False))  # type: ignore[attr-defined]
     vars(weight).update(_memlane_source=source, _memlane_view=view)
+    source.lender.was_written = True
 
 
 def _set_data(weight: Weight, data: torch.Tensor) -> None:
@@ -249,4 +268,8 @@ def _operate(
     if lists.is_separable(name, args):
         with torch._C._EnableTorchFunction():
             return lists.one_by_one(func, name, args, kwargs)
+    if deferring.is_on() and (later := deferring.deferred(func, name, args, kwargs, weights)):
+        return Weight(*later, False)
+    if any(it._memlane_source.is_oversized for it in weights):
+        return rows.run_on_parts(func, name, args, kwargs, weights, below_autograd)
     return run(func, args, kwargs, inputs, weights, below_autograd)

@@ -30,7 +30,7 @@ def for_writing(
     assert lender.weights is not None
     found = {it: copied(it) for it in others}
     capsule = lender.weights.lease_mut([buffer], current_stream(lender.device)).pop()
-    first.pickled = None
+    first.pickled, lender.was_written = None, True
     return found | {first: from_dlpack(capsule).view(first.used_as)}, others
 
 
@@ -44,16 +44,18 @@ def keep(source: Source, flat: torch.Tensor) -> None:
     with source.lender.writing:
         if flat.numel():
             _point(source, _place(flat, source.name, source.lender, source), flat.dtype)
+            source.lender.was_written = True
 
 
-def source_for(flat: torch.Tensor, instead_of: Source, name: str | None = None) -> Source:
+def source_for(flat: torch.Tensor, instead_of: Source) -> Source:
     """A new source with a copy of `flat`, which may take the room of `instead_of`."""
-    lender, name = instead_of.lender, name or instead_of.name
+    lender, name = instead_of.lender, instead_of.name
     instead_of.check_alive()
     if not flat.numel():
         return Source.of_tensor(name, flat.new_empty(0, device=lender.device), lender)
     with lender.writing:
         buffer = _place(flat, name, lender, instead_of)
+        lender.was_written = True
         return Source(name, buffer, flat.dtype, flat.dtype, lender, is_own=True)
 
 
@@ -92,9 +94,7 @@ def _put_in_room_of(source: Source, flat: torch.Tensor, name: str) -> Buffer:
     """The old elements wait in ordinary memory, where they last for as long as a view has them."""
     old, lender = read_elements(source, 0, source.count), source.lender
     data = old.view(torch.uint8)
-    vars(source).update(
-        buffer=None, compute=lambda: data.to(lender.device), stored_as=old.dtype, nbytes=old.nbytes
-    )
+    vars(source).update(buffer=None, compute=lambda: data, stored_as=old.dtype, nbytes=old.nbytes)
     try:
         return _put(flat, name, lender)
     except BaseException:
@@ -111,7 +111,7 @@ def _put(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
     if not _has_room(lender, size):
         # They may still fit as they are coded, which only moving them there tells.
         _send_to_host(lender)
-        buffer = lender.weights.put(data, name, to_host=size <= lender.budget)
+        buffer = lender.weights.put(data, name, to_host=True)
         buffer.move_to("host")
         _send_to_host(lender)
         return buffer

@@ -1,0 +1,107 @@
+"""Wraps the libraries' savers, from the first offload on. Other models are saved as ever.
+
+safetensors takes the addresses of all its tensors at once, which no tensor subclass can change.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..._arguments import tensors
+from ..calling import is_stand_in
+from . import deferring, files
+
+_MODELS = (
+    ("transformers.modeling_utils", "PreTrainedModel"),
+    ("diffusers.models.modeling_utils", "ModelMixin"),
+)
+_TURN = threading.RLock()
+
+
+def wrap_savers() -> None:
+    with _TURN:
+        if importlib.util.find_spec("safetensors") and importlib.util.find_spec("numpy"):
+            library = importlib.import_module("safetensors.torch")
+            _wrap(library, "save_file", _save_file)
+            _wrap(library, "save", _save)
+        for module, name in _MODELS:
+            if kind := getattr(sys.modules.get(module), name, None):
+                _wrap(kind, "save_pretrained", _save_pretrained)
+
+
+def _wrap(owner: Any, name: str, ours: Callable[..., Any]) -> None:
+    """`owner.name(...)` calls `ours(theirs, ...)`, also in the modules that have imported it."""
+    theirs = getattr(owner, name)
+    if hasattr(theirs, "_memlane_wraps"):
+        return
+
+    @functools.wraps(theirs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return ours(theirs, *args, **kwargs)
+
+    vars(wrapper)["_memlane_wraps"] = True
+    setattr(owner, name, wrapper)
+    for module in () if isinstance(owner, type) else sys.modules.copy().values():
+        # A lazy module would be loaded by any ordinary look at it.
+        names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+        names.update({key: wrapper for key, it in names.copy().items() if it is theirs})
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), type(sys))
+
+
+def _has_stand_ins(value: Any) -> bool:
+    return any(map(is_stand_in, tensors(value)))
+
+
+def _save_file(theirs: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    # Even a shard with no stand-in may take the place of a file that the model is served from.
+    if isinstance(tensors, dict) and (deferring.is_on() or _has_stand_ins(tensors)):
+        return files.save_file(tensors, *args, **kwargs)
+    return theirs(tensors, *args, **kwargs)
+
+
+def _save(theirs: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensors, dict) and _has_stand_ins(tensors):
+        tensors = {key: files.on_cpu(it).contiguous() for key, it in tensors.items()}
+    return theirs(tensors, *args, **kwargs)
+
+
+def _save_pretrained(theirs: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not any(_is_offloaded(it) for it in model.parameters()):
+        return theirs(model, *args, **kwargs)
+    with deferring.while_saving(), _pickles_replacing():
+        return theirs(model, *args, **kwargs)
+
+
+def _is_offloaded(tensor: torch.Tensor) -> bool:
+    """A quantized tensor has its stand-ins as attributes."""
+    return is_stand_in(tensor) or _has_stand_ins(vars(tensor))
+
+
+@contextmanager
+def _pickles_replacing() -> Iterator[None]:
+    """`torch.save` empties its file first, and the weights may be read from that."""
+
+    def save(value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+        if not (deferring.is_on() and isinstance(file, str | os.PathLike)):
+            return theirs(value, file, *args, **kwargs)
+        with files.replacing(file) as draft:
+            return theirs(value, draft, *args, **kwargs)
+
+    with _TURN:
+        theirs, torch.save = torch.save, save  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            torch.save = theirs
