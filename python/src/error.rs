@@ -118,7 +118,11 @@ fn of_store(error: &StoreError, it: &Bound<'_, PyDict>) -> PyResult<&'static str
         ReadOnly { .. } => class!(InvalidError, ReadOnly, it),
         Invalid(_) => class!(InvalidError, Invalid, it),
         Io { path, source, .. } => class!(IoError, Io, it, path, code = source.raw_os_error()),
-        Checkpoint { path, .. } => class!(DataError, Checkpoint, it, path),
+        Checkpoint { path, problem, .. } => {
+            let is_unsupported =
+                matches!(problem, tiered_storage::CheckpointProblem::Unsupported { .. });
+            class!(DataError, Checkpoint, it, path, is_unsupported)
+        }
         FileChanged { path, .. } => class!(DataError, FileChanged, it, path),
         Corrupt { path, offset, expected, found, .. } => {
             class!(DataError, Corrupt, it, path, offset, expected, found)

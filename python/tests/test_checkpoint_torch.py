@@ -56,6 +56,7 @@ def refused(store, path, words):
     with pytest.raises(memlane.DataError, match=words) as caught:
         store.open_checkpoint(path)
     assert str(path) in str(caught.value)
+    assert caught.value.is_unsupported == ("`torch.load`" in str(caught.value))
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
@@ -167,6 +168,25 @@ def test_a_whole_module_has_the_names_of_its_state_dict(store, path):
     assert_holds(store.open_checkpoint(path).state_dict(), flat)
     torch.save(flat["head"], path)
     assert_holds(store.open_checkpoint(path), {"": flat["head"]})
+
+
+@pytest.mark.parametrize("options", [{}, LEGACY], ids=str)
+def test_a_model_is_offloaded_from_views_in_a_training_checkpoint(device, path, options):
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
+
+    # Whole numbers, so that no kernel's order of sums changes the result.
+    fused, data = torch.randint(4, (8, 16)).float(), torch.randint(4, (3, 8)).float()
+    views = [fused[:, :8].contiguous().t(), fused[:, 8:], fused[:, 8:], fused[0, :8].expand(8, 8)]
+    weights = {f"{n}.weight": view for n, view in enumerate(views)}
+    torch.save({"state_dict": weights, "optimizer": {"step": torch.ones(1)}}, path, **options)
+    resident = build()
+    resident.load_state_dict(weights)
+    with torch.device("meta"):
+        model = build()
+    memlane.torch.offload(model, device=device, device_budget="1MiB", checkpoint=path)
+    with torch.no_grad():
+        assert torch.equal(model(data.to(device)).cpu(), resident(data))
 
 
 def test_nothing_in_a_pickle_is_called(store, path, tmp_path):

@@ -79,7 +79,7 @@ class Load:
         self, path: str | os.PathLike[str], variant: str | None = None
     ) -> tuple[dict[str, Lazy], dict[str, Any]]:
         """A file's tensors, and its metadata."""
-        buffers = self.store.open_checkpoint(path, variant=variant)
+        buffers = self.store.open_checkpoint(path, variant=variant).state_dict()
         made: dict[Buffer, Lazy] = {}
         for key, buffer in buffers.items():
             self.keys[key] = os.fspath(path)
