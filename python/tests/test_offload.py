@@ -54,11 +54,14 @@ def test_a_real_model_gives_the_same_bits_and_text_under_half_its_size(name, dev
 def test_a_llama_generates_the_same_from_every_tier(home, tied, device, tmp_path):
     model = llama(torch.bfloat16, tie_word_embeddings=tied)
     resident, budget = copy.deepcopy(model).to(device), size_of(model) // 4
-    options = {"host": {}, "disk": {"spill_dir": tmp_path}, "checkpoint": {"checkpoint": tmp_path}}
+    options = {} if home == "host" else {"host_budget": 0}
+    options |= {"disk": {"spill_dir": tmp_path}, "checkpoint": {"checkpoint": tmp_path}}.get(
+        home, {}
+    )
     if home == "checkpoint":
         model.save_pretrained(tmp_path, max_shard_size="600KB")
         model = on_meta(tmp_path, dtype=torch.bfloat16)
-    handle = offload(model, budget, device=device, **options[home])
+    handle = offload(model, budget, device=device, **options)
 
     assert (model.device, model.dtype, handle.device) == (device, torch.bfloat16, device)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied

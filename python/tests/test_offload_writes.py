@@ -193,7 +193,8 @@ def test_a_move_to_another_device_is_refused_with_the_way_to_do_it(gpu, tmp_path
 
 
 @torch.no_grad()
-def test_a_write_that_finds_no_room_loses_nothing(device, tmp_path):
+def test_a_write_that_finds_no_room_loses_nothing(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("memlane.torch._offload.settings.default_spill_dir", lambda: None)
     resident, model = stack().to(device), stack()
     save_file(model.state_dict(), path := tmp_path / "model.safetensors")
     offload(model, 2 * LAYER, checkpoint=path, host_budget=2 * LAYER, device=device)

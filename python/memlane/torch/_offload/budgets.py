@@ -1,37 +1,33 @@
-"""Shares a model's budgets out between its resident tensors and its store."""
+"""How much memory a model's resident tensors and its store need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
-from ..._errors import NoRoomError
 from .library import Saved
 from .slots import Slots
-from .weight import GRAIN, room_for
+from .weight import room_for
 
 
 @dataclass(frozen=True)
-class Shares:
-    """The store's budgets. The host's has room for weights that are written to."""
+class Needs:
+    """In bytes, as a store counts them."""
 
-    device: int
-    host: int
-    refusal: Callable[[], NoRoomError] | None = None
-    """If the weights fit the host only by shrinking: the error to raise if they don't."""
+    resident: int
+    stored: int
+    own: int
+    """The part of the stored weights that has no file behind it."""
+    in_ram: int
+    """The part of those that is in RAM now."""
+    largest: int
+    """The largest weight, which may be a table that could be read by rows."""
+    at_once: int
+    """The most that one operation can't do without, and the weights that it is."""
+    names_at_once: tuple[str, ...]
 
 
-def share_out(
-    model: torch.nn.Module,
-    slots: list[Slots],
-    saved: dict[Slots, Saved],
-    device: int,
-    host: int | None,
-    *,
-    can_spill: bool,
-    can_code: bool,
-) -> Shares:
+def needs_of(model: torch.nn.Module, slots: list[Slots], saved: dict[Slots, Saved]) -> Needs:
     def in_use(it: Slots) -> int:
         return room_for(it.get().numel() * (saved[it].value if it in saved else it.get()).itemsize)
 
@@ -42,31 +38,16 @@ def share_out(
     # A table that doesn't fit is read by rows.
     sets = [[it for it in members if not _is_table(it)] for members in sets]
     largest = max(sets, key=lambda members: sum(stored[it] for it in members), default=[])
-    if (asked := resident + sum(stored[it] for it in largest)) > device:
-        what = "".join(f"{it.names[0]} and " for it in largest) + "the model's buffers"
-        message = (
-            f"{what} need {asked} bytes at once, but the budget is {device}; raise `device_budget`"
-        )
-        raise NoRoomError(message, "TooLarge", tier="device", asked=asked, budget=device)
-
-    in_files = {it for it in saved if saved[it].is_in_files}
-    own, most = sum(size for it, size in stored.items() if it not in in_files), sum(stored.values())
-    device = min((device - resident) // GRAIN * GRAIN, most)
-    if most == device:
-        return Shares(device, (host or 0) // GRAIN * GRAIN)
-    if host is None:
-        return Shares(device, 0 if can_spill else own)
-    refusal = None
-    if host < own and not can_spill:
-        coded = ", which doesn't hold them coded either" if can_code else ""
-        message = (
-            f"the weights take {own} bytes, and the host budget is {host}{coded}; "
-            "raise `host_budget`, or pass `spill_dir` or `checkpoint`"
-        )
-        refusal = partial(NoRoomError, message, "TooLarge", tier="host", asked=own, budget=host)
-        if not can_code:
-            raise refusal()
-    return Shares(device, host // GRAIN * GRAIN, refusal)
+    own = {it: size for it, size in stored.items() if not (it in saved and saved[it].is_in_files)}
+    return Needs(
+        resident=resident,
+        stored=sum(stored.values()),
+        own=sum(own.values()),
+        in_ram=sum(size for it, size in own.items() if it.get().is_cpu),
+        largest=max(stored.values(), default=0),
+        at_once=sum(stored[it] for it in largest),
+        names_at_once=tuple(it.names[0] for it in largest),
+    )
 
 
 def _is_table(slots: Slots) -> bool:

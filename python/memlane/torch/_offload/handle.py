@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 import torch
 
-from ..._errors import InvalidError, NoRoomError
-from ..._native import Store, Weights, bytes_of
+from ..._errors import InvalidError
+from ..._native import Store
 from ..._stats import Coding, Stats
 from .._devices import DeviceLike, resolve
 from .attributes import Attributes
-from .budgets import share_out
+from .budgets import needs_of
 from .checkpoint import Account, Checkpoint, account
+from .elastic import take_spare
 from .giving_back import Origins
 from .hub import locate
 from .initial_values import work_out
 from .library import Library
 from .loading.load import Load
+from .parts import as_one, parts_of
+from .passes import Passes
 from .replacing import watch_assignments
 from .saving.libraries import wrap_savers
+from .settings import Settings
 from .slots import slots_of
-from .taking import Change, Taker, modules_within
-from .weight import Lender, Weight, room_for
+from .source import Source
+from .taking import Change, Taker
+from .weight import Lender, Weight
 
-_LOOK_AHEAD = 256 << 20
+_KEY = "_memlane_offload"
+# For the modules within a model.
+_HANDLES: weakref.WeakKeyDictionary[Lender, weakref.ref[Offload]] = weakref.WeakKeyDictionary()
 
 
 def offload(
-    model: torch.nn.Module,
-    device_budget: float | str,
+    model: object,
+    device_budget: float | str | None = None,
     *,
     host_budget: float | str | None = None,
     spill_dir: str | PathLike[str] | None = None,
@@ -45,11 +55,14 @@ def offload(
     """Makes `model` run inference on `device`, in place, with its weights under a budget.
 
     Args:
-        device_budget: The device memory for parameters and buffers, in bytes or like `"2GiB"`.
-            Activations and the KV cache come on top.
-        host_budget: The pinned host memory. By default it holds the weights that have no other
-            place, and so is none with `spill_dir` or `checkpoint`.
-        spill_dir: Where weights go that fit neither budget.
+        model: A module, a `diffusers` pipeline, or a list, tuple or dict of those. All of them
+            share the budgets, and the one that is running gets most.
+        device_budget: The device memory for parameters and buffers, in bytes or like `"2GiB"` or
+            `"80%"`. Activations and the KV cache come on top. By default it is what the device can
+            spare, and gives way when PyTorch needs more.
+        host_budget: The most pinned host memory. By default it is what RAM can spare.
+        spill_dir: Where weights go that fit neither budget. By default it is a local disk's
+            directory for temporary files. The file there has no name.
         checkpoint: A file, a model's folder or its name on the hub, whose tensors take the place of
             the model's own. The model may then be on the meta device. It becomes what its library's
             `from_pretrained` would give, or the checkpoint is refused.
@@ -63,78 +76,95 @@ def offload(
 
     If it fails, the model is as it was.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidError(f"offload takes a torch.nn.Module, not a {type(model).__name__}")
-    if any(isinstance(parameter, Weight) for parameter in model.parameters()):
+    parts = parts_of(model)
+    whole = as_one(parts)
+    if _is_offloaded(whole):
         raise InvalidError("the model, or a part of it, is offloaded already")
-    device = resolve(device if device is not None else _gpu_of(model))
-    budgets = bytes_of(device_budget), None if host_budget is None else bytes_of(host_budget)
-    options = {"can_spill": spill_dir is not None, "can_code": coding != "never"}
-
-    def store_with(on_device: int, on_host: int) -> Store:
-        return Store(
-            device,
-            device_budget=on_device,
-            host_budget=on_host,
-            spill_dir=spill_dir,
-            look_ahead=min(on_device // 4, _LOOK_AHEAD),
-            coding=coding,
-        )
-
+    if checkpoint is not None and whole is not model:
+        raise InvalidError("`checkpoint` is for one model; `from_pretrained` loads a pipeline")
+    device = resolve(device if device is not None else _gpu_of(whole))
+    settings = Settings(device, device_budget, host_budget, spill_dir, coding)
     if checkpoint is None:
         if variant is not None or keep or ignore:
             raise InvalidError("`variant`, `keep` and `ignore` need a `checkpoint`")
-        sources = _sources_of(model)
-        shares = share_out(model, sources.slots, sources.saved, *budgets, **options)
-        return _take(model, store_with(shares.device, shares.host), device, sources, shares.refusal)
+        sources = _sources_of(whole)
+        return _take(parts, settings, settings.store(needs_of(whole, sources.slots, {})), sources)
 
     # The store comes first, since it takes each tensor that the library converts.
     given = Checkpoint(locate(checkpoint, variant), variant, _names(keep), _names(ignore))
-    most = 0 if spill_dir is not None else _room_for_all(model)
-    store = store_with(budgets[0], most if budgets[1] is None else budgets[1])
+    store = settings.store()
     with ExitStack() as undo:
-        sources = _sources_of(model, account(model, given, Load(store, device), undo))
-        shares = share_out(model, sources.slots, sources.saved, *budgets, **options)
-        store.set_device_budget(shares.device)
-        handle = _take(model, store, device, sources, shares.refusal)
+        sources = _sources_of(whole, account(whole, given, Load(store, device), undo))
+        handle = _take(parts, settings, store, sources)
         undo.pop_all()
     return handle
 
 
-def _room_for_all(model: torch.nn.Module) -> int:
-    """A library may load any of them in fp32."""
-    return sum(room_for(it.numel() * max(it.itemsize, 4)) for it in model.parameters())
+def adopt(loaded: object, settings: Settings, store: Store) -> None:
+    """Offloads what a loader has made of lazy tensors in `store`.
+
+    A pipeline may have been given models that are offloaded already. They stay as they are.
+    """
+    if parts := {name: it for name, it in parts_of(loaded).items() if not _is_offloaded(it)}:
+        _take(parts, settings, store, _sources_of(as_one(parts)))
 
 
-def adopt(model: torch.nn.Module, store: Store, device: torch.device) -> Offload:
-    """Offloads a model whose lazy tensors are in `store`."""
-    return _take(model, store, device, _sources_of(model), None)
+def handle(model: object) -> Offload:
+    """The `Offload` of an offloaded model, pipeline or set of models, or of a part of one."""
+    found = {name: _handles_in(it) for name, it in parts_of(model).items()}
+    handles, kind = set().union(*found.values()), type(model).__name__
+    if not handles:
+        raise InvalidError(f"the {kind} isn't offloaded; `offload` and `from_pretrained` do that")
+    if len(handles) > 1:
+        names = ", ".join(name for name, it in found.items() if it and name) or "its modules"
+        raise InvalidError(
+            f"the {kind} has parts of {len(handles)} offloads; ask for one of {names}"
+        )
+    return handles.pop()
+
+
+def _handles_in(model: torch.nn.Module) -> set[Offload]:
+    if (mark := vars(model).get(_KEY)) is not None:
+        return {mark.handle}
+    marks = (vars(it).get(_KEY) for it in model.modules())
+    lenders = {it._memlane_source.lender for it in model.parameters() if isinstance(it, Weight)}
+    handles = (_HANDLES[it]() for it in lenders if it in _HANDLES)
+    return {it.handle for it in marks if it} | {it for it in handles if it}
+
+
+def _is_offloaded(model: torch.nn.Module) -> bool:
+    return any(isinstance(it, Weight) for it in model.parameters()) or bool(_handles_in(model))
 
 
 def _take(
-    model: torch.nn.Module,
+    parts: dict[str, torch.nn.Module],
+    settings: Settings,
     store: Store,
-    device: torch.device,
     sources: Account,
-    refusal: Callable[[], NoRoomError] | None,
 ) -> Offload:
-    handle = Offload(store, device, Attributes(model, sources.slots))
+    model = as_one(parts)
+    needs = needs_of(model, sources.slots, sources.saved)
+    lender = settings.lender(store, needs)
+    handle = Offload(store, lender, Attributes(model, sources.slots))
     try:
         with torch.inference_mode(False), torch.no_grad():
             # Weights that get other values are kept until nothing more can fail.
             replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
-            Taker(handle._lender, handle._changes, refusal).take_all(model, sources)
+            Taker(lender, handle._changes, settings.refusal).take_all(model, sources)
             handle._attributes.take()
             del replaced
     except BaseException:
         handle._give_back(None, keep_values=True)
         raise
     was_on_gpu = any(change.origin.type == "cuda" for change in handle._changes)
-    handle._learn_from(model)
+    handle._watch(parts.values())
     handle._allow_changes(model)
     sources.library.finish(sources.settings)
     if was_on_gpu:
         torch.cuda.empty_cache()
+    if not isinstance(lender.limit, int):
+        # The model's own tensors have left their memory.
+        take_spare(lender.limit, lender.device, needs)
     return handle
 
 
@@ -160,18 +190,19 @@ def _sources_of(model: torch.nn.Module, saved: Account | None = None) -> Account
 
 
 class Offload:
-    """A model's offload. The model goes on working if this is dropped.
+    """The offload of a model, or of several. They keep it, and `handle` gives it again.
 
     As a context manager, it undoes the offload at its end.
     """
 
-    def __init__(self, store: Store, device: torch.device, attributes: Attributes) -> None:
+    def __init__(self, store: Store, lender: Lender, attributes: Attributes) -> None:
         self._store: Store | None = store
-        self._lender = Lender(Weights(store), device, store.stats().budget["device"])
+        self._lender = lender
         self._attributes = attributes
         self._changes: list[Change] = []
         self._origins: Origins | None = None
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._passes = Passes(lender)
+        self._models: list[weakref.ref[torch.nn.Module]] = []
         self._last_stats = store.stats()
 
     @property
@@ -197,19 +228,18 @@ class Offload:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
-    def _learn_from(self, model: torch.nn.Module) -> None:
-        """A pass is a call of the model, or of a part that is called alone, such as an encoder."""
-        weights, root = self._lender.weights, id(model)
-        assert weights is not None
-        # Most models use their weights in the order in which they made them.
-        weights.learn(it.source.buffer for it in self._changes if it.source and it.source.buffer)
-        # A hook would turn that layer's fused kernel off.
-        unhooked = modules_within(model, torch.nn.TransformerEncoderLayer)
-        for module in (it for it in (model, *model.children()) if id(it) not in unhooked):
-            self._hooks += [
-                module.register_forward_pre_hook(lambda it, _: weights.begin_pass(id(it) == root)),
-                module.register_forward_hook(lambda *_: weights.end_pass(), always_call=True),
-            ]
+    def _watch(self, models: Collection[torch.nn.Module]) -> None:
+        """From now on their passes are followed, and `handle` finds this."""
+        sources: dict[int, list[Source]] = {}
+        for change in self._changes:
+            if (source := change.source) is not None:
+                for module, _ in change.slots.places:
+                    sources.setdefault(id(module), []).append(source)
+        self._passes.follow(models, sources)
+        for model in models:
+            vars(model)[_KEY] = _Mark(self)
+            self._models.append(weakref.ref(model))
+        _HANDLES[self._lender] = weakref.ref(self)
 
     def _allow_changes(self, model: torch.nn.Module) -> None:
         """From now on its tensors and modules may be replaced, so an undo must look for them."""
@@ -232,7 +262,20 @@ class Offload:
             if self._origins is not None:
                 self._origins.give_back(device)
             self._attributes.give_back()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._passes.end()
+        _HANDLES.pop(self._lender, None)
+        while self._models:
+            if (model := self._models.pop()()) is not None:
+                vars(model).pop(_KEY, None)
         self._lender.end()
         self._store = None
+
+
+@dataclass
+class _Mark:
+    """Keeps a model's `Offload` for as long as the model. A copy of the model gets `None`."""
+
+    handle: Offload
+
+    def __reduce__(self) -> Any:
+        return type(None), ()

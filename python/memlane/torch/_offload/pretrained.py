@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Store
 from ..._stats import Coding
 from .._devices import DeviceLike, resolve
 from .handle import adopt
 from .loading import diffusers, transformers
 from .loading.load import Load
 from .loading.scales import refuse_unscaled
+from .parts import parts_of
+from .settings import Settings
 
 
 def from_pretrained(
@@ -44,21 +45,16 @@ def from_pretrained(
     device = _device_of(device, options.pop("device_map", None))
     # It would have files read whole. We map none either way.
     options.pop("disable_mmap", None)
-    store = Store(
-        device,
-        device_budget=device_budget or 64 << 20,
-        host_budget=1 << 36 if host_budget is None else host_budget,
-        spill_dir=spill_dir,
-        coding=coding,
-    )
+    settings = Settings(device, device_budget, host_budget, spill_dir, coding)
+    store = settings.store()
     load = Load(store, device)
     with load.running():
         _intercept(load)
         loaded = kind.from_pretrained(name, *args, **options)
     # With `output_loading_info`, the report comes after the model.
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    refuse_unscaled([model], load.keys)
-    adopt(model, store, device)
+    refuse_unscaled(list(parts_of(model).values()), load.keys)
+    adopt(model, settings, store)
     return loaded
 
 

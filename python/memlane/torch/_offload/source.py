@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Weights
+from ..._native import Buffer, Elastic, Weights
 
 # What a store rounds each buffer up to.
 GRAIN = 512
@@ -29,18 +29,24 @@ class Lender:
     weights: Weights | None
     """`None` once the offload is undone."""
     device: torch.device
-    budget: int
+    limit: int | Elastic
+    """The device budget, or what keeps it at what the device can spare."""
     has_warned: bool = False
     was_written: bool = False
     sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
     writing: threading.RLock = field(default_factory=threading.RLock)
     """Writes take turns, since each may replace a buffer that another has copied."""
 
+    @property
+    def budget(self) -> int:
+        limit = self.limit
+        return limit if isinstance(limit, int) else limit.budget
+
     def end(self) -> None:
         """Frees every weight. Stand-ins that are still held raise from now on."""
         for source in list(self.sources):
             source.buffer = None
-        self.weights = None
+        self.weights, self.limit = None, self.budget
 
     def warn_of_copy(self, why: str) -> None:
         if not self.has_warned:

@@ -1,0 +1,67 @@
+"""Has a default device budget give way to PyTorch's allocator, and take back what that leaves."""
+
+import functools
+import logging
+
+import torch
+
+from ..._native import Elastic, Store, guard_allocations
+from .budgets import Needs
+from .source import Lender
+
+# A cache with less to give isn't worth the wait for every kernel that emptying it takes.
+_WORTH_EMPTYING = 64 << 20
+
+
+def elastic_budget(store: Store, device: torch.device) -> Elastic:
+    return Elastic(store, is_guarded=bool(guarded_calls(device)))
+
+
+def take_spare(elastic: Elastic, device: torch.device, needs: Needs) -> None:
+    """Takes as much of what is free now as the model can use."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elastic.set_range(needs.at_once, needs.stored)
+    if needs.at_once < needs.largest <= elastic.budget // 2:
+        # An operation that takes all of a table would need as much for its copy.
+        elastic.set_range(needs.largest, needs.stored)
+
+
+def guarded_calls(device: torch.device) -> list[str]:
+    """The driver's functions before which PyTorch now has elastic budgets make room."""
+    if device.type != "cuda":
+        return []
+    calls = []
+    if torch.cuda.get_allocator_backend() == "native":
+        # A call is only found once it has been made.
+        torch.empty(1, device=device)
+        library = "libc10_hip.so" if torch.version.hip else "libc10_cuda.so"
+        calls = guard_allocations(library, str(device))
+    if not calls:
+        _warn_of_no_guard()
+    return calls
+
+
+@functools.cache
+def _warn_of_no_guard() -> None:
+    logging.getLogger("memlane").warning(
+        "PyTorch's allocator isn't its own caching one, so a default `device_budget` gives way "
+        "only between passes; it leaves an eighth of the GPU free for activations"
+    )
+
+
+def begin_pass(lender: Lender) -> None:
+    elastic, device = lender.limit, lender.device
+    if isinstance(elastic, int):
+        return
+    if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+        elastic.begin_pass(functools.partial(_empty_cache, device))
+
+
+def _empty_cache(device: torch.device) -> None:
+    if device.type == "cuda" and (
+        torch.cuda.get_allocator_backend() != "native"
+        or torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        >= _WORTH_EMPTYING
+    ):
+        torch.cuda.empty_cache()
