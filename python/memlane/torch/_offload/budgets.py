@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from .library import Saved
+from .quantized.lending import has_weights_within
+from .quantized.state import is_quantized, parts_of
 from .slots import Slots
 from .weight import room_for
 
@@ -64,7 +66,12 @@ def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[
             forward is torch.nn.TransformerEncoderLayer.forward
             and getattr(module.self_attn, "batch_first", False)
         )
-        if is_fused:
+        if is_quantized(module):
+            # It is lent them all, or else copies of them.
+            places = (
+                [] if has_weights_within(module) else [(id(module), it) for it in parts_of(module)]
+            )
+        elif is_fused:
             places = [(id(it), name) for it in module.modules() for name in it._parameters]
         elif isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase):
             places = [(id(module), name) for name in module._parameters]

@@ -11,7 +11,7 @@ from ..._errors import InvalidError
 from ..._stats import Coding
 from .._devices import DeviceLike, resolve
 from .handle import adopt
-from .loading import diffusers, transformers
+from .loading import diffusers, gguf, transformers
 from .loading.load import Load
 from .loading.scales import refuse_unscaled
 from .parts import parts_of
@@ -34,7 +34,7 @@ def from_pretrained(
 
     Args:
         kind: A class of `transformers` or `diffusers`, such as `AutoModelForCausalLM`.
-        name: A model's name on the hub, or its folder.
+        name: A model's name on the hub, its folder, or a GGUF file.
         device_budget, host_budget, spill_dir, device, coding: As for `offload`.
         args, options: For the class's own loader, such as `dtype`, `revision` and `variant`.
 
@@ -50,7 +50,10 @@ def from_pretrained(
     load = Load(store, device)
     with load.running():
         _intercept(load)
-        loaded = kind.from_pretrained(name, *args, **options)
+        if gguf.is_gguf(name):
+            loaded = gguf.load_file(kind, name, *args, **options)
+        else:
+            loaded = kind.from_pretrained(name, *args, **options)
     # With `output_loading_info`, the report comes after the model.
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     refuse_unscaled(list(parts_of(model).values()), load.keys)

@@ -14,7 +14,8 @@ from ..._native import Buffer
 from .checkpoint import Account
 from .loading.lazy import Lazy
 from .progress import with_progress
-from .slots import Slots
+from .quantized.lending import Lending
+from .slots import Part, Slots
 from .weight import AttentionWeight, Lender, Source, View, Weight
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
@@ -62,6 +63,26 @@ class Change:
         self.slots.set(original)
 
 
+class _PartChange(Change):
+    """Its module may have moved it since, so an undo finds it anew, in `Lending.give_back`."""
+
+    def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
+        if keep_values:
+            super().revert(device, keep_values=True)
+
+
+@dataclass
+class _LendingChange(Change):
+    """The last step, and so the first to be taken back."""
+
+    lending: Lending = field(kw_only=True)
+
+    def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
+        if not keep_values:
+            self.lending.give_back(device)
+        self.lending.end()
+
+
 @dataclass
 class Taker:
     """Takes a model's weights, and adds each step to `changes`."""
@@ -74,6 +95,8 @@ class Taker:
 
     def take_all(self, model: torch.nn.Module, sources: Account) -> None:
         in_attention = modules_within(model, _ATTENTION)
+        parts = [it for it in sources.slots if isinstance(it, Part)]
+        lending = Lending(model, [module for it in parts for module, _ in it.places], self.lender)
         for slots in with_progress(sources.slots, "Offloading", _size_of):
             kind = (
                 AttentionWeight if any(id(it) in in_attention for it, _ in slots.places) else Weight
@@ -82,6 +105,10 @@ class Taker:
                 self._take(slots, kind, saved.value, saved.value.dtype)
             else:
                 self._take(slots, kind, sources.worked_out.get(slots), slots.get().dtype)
+        if parts:
+            origin = self.changes[-1].origin
+            self.changes.append(_LendingChange(parts[0], origin, lambda: None, lending=lending))
+            lending.begin()
 
     def _take(
         self,
@@ -92,7 +119,10 @@ class Taker:
     ) -> None:
         """With no `value`, the tensor keeps its own."""
         old, name = slots.get(), slots.names[0]
-        change = Change(slots, old.device, weakref.ref(old), attributes=dict(vars(old)))
+        is_inner = isinstance(slots, Part) and not slots.is_ordinary
+        change = (_PartChange if is_inner else Change)(
+            slots, old.device, weakref.ref(old), attributes=dict(vars(old))
+        )
         if old.is_meta:
             change.original = lambda: old
         elif isinstance(old, Lazy):
@@ -119,7 +149,7 @@ class Taker:
 
         if isinstance(value, Weight) and slots.is_offloaded:
             change.source = value._memlane_source
-            vars(value).update(change.attributes, _is_param=True)
+            vars(value).update(change.attributes, _is_param=isinstance(old, torch.nn.Parameter))
         else:
             value = _like(old, value.to(self.lender.device, copy=isinstance(value, Weight)))
             if isinstance(old, Lazy):

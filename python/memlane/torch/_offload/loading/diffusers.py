@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from . import gguf, quantizers
 from .load import Load, skip
 
 
@@ -15,10 +16,12 @@ def intercept(load: Load) -> None:
     load.replace(loading, "load_state_dict", _load_state_dict)
     load.replace(loading, "_caching_allocator_warmup", skip)
     load.replace(loading, "ThreadPoolExecutor", _thread_pool)
+    quantizers.intercept_diffusers(load)
+    gguf.intercept_diffusers(load)
 
 
 def _load_state_dict(load: Load, theirs: Callable[..., Any], path: Any, **options: Any) -> Any:
-    if not isinstance(path, str | os.PathLike) or not load.can_open(path):
+    if not isinstance(path, str | os.PathLike) or gguf.is_gguf(path) or not load.can_open(path):
         return theirs(path, **options)
     tensors, metadata = load.open(path)
     # Later releases pass the metadata along in a dictionary of their own.

@@ -9,7 +9,7 @@ import sys
 import threading
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from ...._native import Buffer, Store
 from ..slots import is_plain
 from .lazy import Lazy
+from .quantizers import put_away_parts
 
 _CURRENT: ContextVar[Load | None] = ContextVar("load", default=None)
 # Replacements that overlapped could be undone in the wrong order.
@@ -43,6 +44,10 @@ class Load:
     def join(self) -> None:
         """Makes this thread, which must end with the load, a part of it."""
         _CURRENT.set(self)
+
+    def enter(self, context: AbstractContextManager[None]) -> None:
+        """It lasts until the load ends."""
+        self._undo.enter_context(context)
 
     def replace(self, owner: Any, name: str, ours: Callable[..., Any]) -> None:
         """Until the load ends, `owner.name(...)` calls `ours(load, theirs, ...)`.
@@ -89,6 +94,7 @@ class Load:
 
     def put_away(self, module: torch.nn.Module, name: str, full_name: str) -> None:
         """Moves a parameter that the loader has worked out to the host or the spill."""
+        put_away_parts(self, module, full_name.rpartition(".")[0])
         old = module._parameters.get(name)
         if old is None or isinstance(old, Lazy) or old.is_meta or not is_plain(old):
             return

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...._errors import UnsupportedError
+from . import gguf, quantizers
 from .lazy import Lazy
 from .load import Load, skip
 
@@ -24,6 +25,8 @@ def intercept(load: Load) -> None:
     # Such a file would be read whole, to spare it a mapping.
     load.replace(modeling, "_is_on_hf_mount", lambda *_: False)
     load.replace(loading, "set_param_for_module", _set_param)
+    quantizers.intercept_transformers(load)
+    gguf.intercept_transformers(load)
 
 
 class _File:

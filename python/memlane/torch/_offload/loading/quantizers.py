@@ -1,0 +1,146 @@
+"""Lets quantizers make their tensors of lazy ones, and puts away what they work out."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..._arguments import mapped
+from ..quantized.classes import bare, in_class, like, make_subclass
+from ..quantized.state import SMALL_PART, Walk, is_quantized
+from .lazy import Lazy
+
+if TYPE_CHECKING:
+    from .load import Load
+
+
+def intercept_transformers(load: Load) -> None:
+    load.enter(_lazy_subclasses())
+    load.replace(
+        importlib.import_module("transformers.modeling_utils"), "get_hf_quantizer", _choose
+    )
+    loading = importlib.import_module("transformers.core_model_loading")
+    for kind in (loading.WeightRenaming, loading.WeightConverter):
+        load.replace(kind, "convert", _convert)
+
+
+def intercept_diffusers(load: Load) -> None:
+    load.enter(_lazy_subclasses())
+    loading = importlib.import_module("diffusers.models.model_loading_utils")
+    load.replace(loading, "load_model_dict_into_meta", _load_into)
+
+
+def put_away_parts(load: Load, module: torch.nn.Module, prefix: str) -> None:
+    """Moves what a quantized module has in memory to the host or the spill."""
+    made: dict[object, tuple[Lazy, torch.Tensor]] = {}
+
+    def put(tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if isinstance(tensor, Lazy) or tensor.is_meta or tensor.nbytes <= SMALL_PART:
+            return tensor
+        key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if key not in made:
+            made[key] = Lazy.of_tensor(load.store, bare(tensor), f"{prefix}.{path}"), tensor
+        return like(tensor, made[key][0])
+
+    if is_quantized(module):
+        Walk(put).through(module)
+
+
+def _read(value: Any) -> Any:
+    return mapped(value, lambda it: it.read() if type(it) is Lazy else it)
+
+
+@contextlib.contextmanager
+def _lazy_subclasses() -> Iterator[None]:
+    """Classes such as `Params4bit` are made by `_make_subclass`, which takes no lazy tensor."""
+
+    def make(kind: Any, data: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not isinstance(data, Lazy):
+            return make_subclass(getattr(kind, "_memlane_class", kind), data, *args, **kwargs)
+        requires_grad = bool(args[0] if args else kwargs.get("require_grad"))
+        if kind is torch.Tensor:
+            return bare(data).detach().requires_grad_(requires_grad)
+        return in_class(kind, data, requires_grad)
+
+    if "_make_subclass" in vars(torch.Tensor):
+        yield
+        return
+    torch.Tensor._make_subclass = staticmethod(make)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del torch.Tensor._make_subclass
+
+
+def _choose(
+    load: Load,
+    theirs: Callable[..., Any],
+    config: Any,
+    settings: Any,
+    device_map: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A quantizer works on the model's device, since its kernels and layouts depend on that."""
+    if device_map is not None or kwargs.get("gguf_file"):
+        return theirs(config, settings, device_map, *args, **kwargs)
+    quantizer, config, device_map = theirs(config, settings, {"": load.device}, *args, **kwargs)
+    return quantizer, config, None if quantizer is None else device_map
+
+
+class _OnElements:
+    """A step of quantization, which gets ordinary tensors, since its kernels may take addresses."""
+
+    def __init__(self, step: Any) -> None:
+        self._step = step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    def convert(self, values: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._step.convert(_read(values), *args, **kwargs)
+
+
+def _convert(
+    load: Load, theirs: Callable[..., Any], mapping: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
+    if (step := mapping.quantization_operation) is None:
+        return theirs(mapping, name, *args, **kwargs)
+    mapping.quantization_operation = _OnElements(step)
+    try:
+        values = theirs(mapping, name, *args, **kwargs)
+    finally:
+        mapping.quantization_operation = step
+    # Some steps set their results themselves.
+    prefix = name.rpartition(".")[0]
+    module = kwargs["model"].get_submodule(prefix)
+    load.put_away(module, name.rpartition(".")[2], name)
+    return values
+
+
+class _Quantizer:
+    """One of `diffusers`, whose every result is put away."""
+
+    def __init__(self, load: Load, quantizer: Any) -> None:
+        self._load, self._quantizer = load, quantizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._quantizer, name)
+
+    def create_quantized_param(
+        self, model: Any, value: torch.Tensor, name: str, _: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        load, value = self._load, value if self._quantizer.pre_quantized else _read(value)
+        self._quantizer.create_quantized_param(model, value, name, load.device, *args, **kwargs)
+        prefix, _, last = name.rpartition(".")
+        load.put_away(model.get_submodule(prefix), last, name)
+
+
+def _load_into(load: Load, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (quantizer := kwargs.get("hf_quantizer")) is not None:
+        kwargs["hf_quantizer"] = _Quantizer(load, quantizer)
+    return theirs(*args, **kwargs)

@@ -1,0 +1,155 @@
+"""Lends a quantized module ordinary tensors for the length of its `forward`.
+
+Its kernels may then take addresses. What it writes or replaces meanwhile goes back to the store.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ...._errors import InvalidError, UnsupportedError
+from ..._arguments import tensors
+from ..reading import read_elements
+from ..source import Lender, Source
+from ..weight import Weight
+from .classes import bare, like
+from .loan import Loan
+from .state import Walk, is_quantized
+
+# Their layers write only by assignment or through PyTorch's operations, which both leave a trace.
+_TRUSTED = frozenset({"torch", "torchao", "bitsandbytes", "transformers", "diffusers", "memlane"})
+
+
+def has_weights_within(module: torch.nn.Module) -> bool:
+    """Such a module gets copies, since its leases would leave its children no room."""
+    return any(it._parameters or is_quantized(it) for it in module.modules() if it is not module)
+
+
+def refuse_addresses(name: str, walk: Walk) -> None:
+    if walk.addresses:
+        where = f"{name}.{walk.addresses[0]}".lstrip(".")
+        raise UnsupportedError(
+            f"{where} looks like an address that a quantizer's kernel keeps, and offloaded weights "
+            "move; load the model with a kernel that takes its tensors at each call"
+        )
+
+
+class Lending:
+    """The quantized modules of one model. It is made before any weight is replaced."""
+
+    def __init__(
+        self, model: torch.nn.Module, holders: list[torch.nn.Module], lender: Lender
+    ) -> None:
+        """`holders` are those modules, and the others that are tied to them."""
+        # One for all, since modules may share their state.
+        lock = threading.RLock()
+        found = ((name, it) for name, it in model.named_modules() if is_quantized(it))
+        self._forwards = [_Forward(name, module, lock) for name, module in found]
+        self._origins = {it: _device_of(it) for it in dict.fromkeys(holders)}
+        self._device = lender.device
+
+    def begin(self) -> None:
+        for forward in self._forwards:
+            vars(forward.module)["forward"] = forward
+
+    def give_back(self, device: torch.device | None) -> None:
+        """Gives the modules ordinary tensors, on `device` or else where they were."""
+        copies: dict[Source, torch.Tensor] = {}
+
+        def own(tensor: torch.Tensor, _: str) -> torch.Tensor:
+            to = device or self._origins[module]
+            if not isinstance(tensor, Weight):
+                is_moved = tensor.device == self._device != to
+                return like(tensor, bare(tensor).detach().to(to)) if is_moved else tensor
+            source = tensor._memlane_source
+            if source not in copies:
+                copies[source] = _elements_of(source, to)
+            return like(tensor, tensor._memlane_view.within(copies[source]))
+
+        walk = Walk(own)
+        for module in self._origins:
+            walk.through(module)
+
+    def end(self) -> None:
+        while self._forwards:
+            self._forwards.pop().remove()
+
+
+def _elements_of(source: Source, device: torch.device) -> torch.Tensor:
+    if device.type == "meta":
+        return source.on_meta()
+    return read_elements(source, 0, source.count).to(device)
+
+
+def _device_of(module: torch.nn.Module) -> torch.device:
+    return next(chain(module.parameters(recurse=False), module.buffers(recurse=False))).device
+
+
+class _Forward:
+    """It takes the place of `forward`: hooks miss a direct call, and the end of one on Ctrl-C."""
+
+    def __init__(self, name: str, module: torch.nn.Module, lock: threading.RLock) -> None:
+        self.name, self.module, self._lock = name, module, lock
+        self.__wrapped__ = module.forward
+        self._before = vars(module).get("forward")
+        self._is_over = False
+        if isinstance(self._before, _Forward) and not self._before._is_over:
+            raise InvalidError("the model, or a part of it, is offloaded already")
+        walk = Walk(lambda tensor, _: tensor).through(module)
+        refuse_addresses(name, walk)
+        code = (
+            getattr(self.__wrapped__, "__module__", None),
+            *(it.__module__ for it in walk.classes),
+        )
+        self._is_trusted = all(str(it).partition(".")[0] in _TRUSTED for it in code)
+        self._may_lease = not has_weights_within(module)
+
+    def remove(self) -> None:
+        # If another library has wrapped it since, it stays and only passes calls on.
+        self._is_over = True
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
+            if self._before is not None:
+                vars(self.module)["forward"] = self._before
+
+    def __reduce__(self) -> Any:
+        """A copy of the module has ordinary tensors, and so its own `forward`."""
+        if self._before is not None:
+            return functools.partial, (self._before,)
+        return functools.partial, (type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            stand_ins = [] if self._is_over else self._stand_ins()
+            if not stand_ins:
+                return self.__wrapped__(*args, **kwargs)
+            loan = Loan(
+                self.module, stand_ins, is_trusted=self._is_trusted, may_lease=self._may_lease
+            )
+            try:
+                loan.begin()
+                return loan.cut_off(self.__wrapped__(*args, **kwargs), tensors((args, kwargs)))
+            except BaseException as error:
+                # Its frames would hold the leases for as long as anyone holds it.
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:
+                loan.end()
+
+    def _stand_ins(self) -> list[Weight]:
+        found: list[Weight] = []
+
+        def note(tensor: torch.Tensor, _: str) -> torch.Tensor:
+            if isinstance(tensor, Weight):
+                found.append(tensor)
+            return tensor
+
+        # A kernel may take an address at its first call.
+        refuse_addresses(self.name, Walk(note).through(self.module))
+        return found
