@@ -182,11 +182,12 @@ impl Store {
         };
         first.extent(dim)?;
         self.runtime().ids(tensors.iter().map(|it| &it.buffer))?;
-        let order = tensors.iter().find(|it| !it.order().is_sorted()).unwrap_or(&first).order();
+        tensors.iter().try_for_each(|it| check_alike(first, it, dim))?;
+        // One with a single index along `dim` doesn't tell where that lies among the others.
+        let order = tensors.iter().max_by_key(|it| it.shape()[dim]).unwrap_or(&first).order();
         let (mut shape, mut copies) = (first.shape().to_vec(), Vec::new());
         shape[dim] = 0;
         for tensor in &tensors {
-            check_alike(first, tensor, dim)?;
             copies.push(tensor.packed(dim, 0..tensor.shape()[dim], &order)?);
             shape[dim] = shape[dim].saturating_add(tensor.shape()[dim]);
         }

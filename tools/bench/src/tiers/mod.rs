@@ -3,6 +3,7 @@
 mod checkpoint;
 mod code;
 mod contents;
+mod derived;
 mod kv_pages;
 mod layers;
 mod million;
@@ -27,6 +28,7 @@ use crate::{
     },
 };
 use checkpoint::{Cached, OpenAndLoad};
+use derived::{Cut, DeriveAndLoad};
 use kv_pages::KvPages;
 use layers::{LAYERS, Scan, Swap, Wake, layer_len};
 pub(crate) use million::print_cost_of_buffers;
@@ -64,6 +66,11 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("save", save),
         Case::new("coded-size", moves::stored_size),
     ]);
+    for (name, cut) in [("experts", Cut::Experts), ("columns", Cut::Columns)] {
+        let cached = move |s: &Settings| DeriveAndLoad::new(s, cut, Cached::All);
+        cases.push(Case::new(format!("derived/{name}"), move |s| derived(s, cut)));
+        cases.push(link.case(format!("derived/cached-{name}"), cached, up));
+    }
     cases.extend(code::cases());
     cases.extend(one_by_one::cases());
     cases.extend(million::cases());
@@ -115,6 +122,12 @@ fn save(settings: &Settings) -> Result<Comparison> {
     let mut ours = Save::new(settings)?;
     let mut peer =
         DirectIo::scratch(&settings.dir, settings.size, Access::Write, settings.quick)?.durable();
+    compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
+}
+
+fn derived(settings: &Settings, cut: Cut) -> Result<Comparison> {
+    let mut ours = DeriveAndLoad::new(settings, cut, Cached::Nothing)?;
+    let mut peer = DirectIo::reading(ours.file(), settings.quick)?;
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
 }
 
