@@ -32,7 +32,8 @@
 //! ```
 //!
 //! [`Store::open_checkpoint`] makes buffers of a model's safetensors, GGUF or PyTorch files, without
-//! copying them, and [`Store::save`] writes safetensors. [`BufferBuilder::stable`] keeps a buffer's address across
+//! copying them, and [`Store::save`] writes safetensors. [`Tensor::slice`] and [`Store::concat`] derive
+//! buffers from those files, with no copy either. [`BufferBuilder::stable`] keeps a buffer's address across
 //! [`Store::sleep`] and [`Store::wake`]. [`Store::gather`] and [`Store::scatter`] serve a KV cache
 //! that lives in your own tensors.
 //!

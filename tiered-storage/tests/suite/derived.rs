@@ -7,18 +7,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use device_backend::testing::pattern;
+use device_backend::testing::{
+    pattern,
+    weights::{Float, normal},
+};
 use fastrand::Rng;
 use rustix::fs::{Advice, fadvise};
 use safetensors::{Dtype, slice::TensorIndexer, tensor::TensorView};
 use tiered_storage::{
-    Buffer, DType, Error, Result, Tensor, Tier,
+    Buffer, DType, Error, FallbackKind, Result, Tensor, Tier,
     testing::{Io, IoFaults},
 };
 
 use crate::{
     bad_disks::{assert_every_route_fails, every_engine},
-    fixture::{Fixture, MIB, Outcome},
+    fixture::{Fixture, MIB, Outcome, eventually},
 };
 
 /// A tensor of 16-bit elements in ordinary memory.
@@ -186,6 +189,66 @@ fn slices_are_those_of_the_safetensors_library() -> Outcome {
         assert_eq!(tensor.shape(), theirs.newshape());
         assert_eq!(it.contents(tensor.buffer()), theirs.collect::<Vec<_>>().concat());
     }
+    Ok(())
+}
+
+/// The elements of a strided tensor of bytes, in row-major order.
+fn elements(bytes: &[u8], shape: &[usize], strides: &[usize]) -> Vec<u8> {
+    match shape {
+        [] => vec![bytes[0]],
+        [extent, rest @ ..] => (0..*extent)
+            .flat_map(|it| elements(&bytes[it * strides[0]..], rest, &strides[1..]))
+            .collect(),
+    }
+}
+
+#[test]
+fn slices_and_joins_of_strided_tensors_have_their_elements_and_no_gaps() -> Outcome {
+    let (it, mut rng, plain) = (Fixture::new(0, 0), Rng::with_seed(1), Plain::new(&[50_000], 1));
+    let file = open(&it, "w", &plain, false);
+    let values = |it: &Tensor| elements(&read(it.buffer()).unwrap(), it.shape(), &it.strides());
+    for _ in 0..150 {
+        let (mut dims, mut span) = (Vec::new(), 1);
+        for _ in 0..rng.usize(1..5) {
+            let (extent, stride) = (rng.usize(1..6), span + rng.usize(..3) * rng.usize(..2));
+            dims.insert(rng.usize(..=dims.len()), (extent, stride));
+            span += (extent - 1) * stride;
+        }
+        let (shape, strides): (Vec<_>, Vec<_>) = dims.into_iter().unzip();
+        let buffer = file.buffer().slice(0..span)?;
+        let whole = buffer.as_tensor_with(DType::U8, &shape, Some(&strides), None)?;
+        let dim = rng.usize(..shape.len());
+        let cut = rng.usize(..shape[dim]);
+        let parts = [whole.slice(dim, 0..cut)?, whole.slice(dim, cut..shape[dim])?];
+        let wanted = elements(&plain.bytes[cut * strides[dim]..], parts[1].shape(), &strides);
+        assert_eq!((parts[1].buffer().len(), values(&parts[1])), (wanted.len(), wanted));
+        let joined = it.store.concat_along(dim, [&parts[0], &parts[1], &whole])?;
+        for half in [0..shape[dim], shape[dim]..2 * shape[dim]] {
+            assert_eq!(values(&joined.slice(dim, half)?), values(&whole), "{shape:?} {strides:?}");
+        }
+    }
+    let expanded =
+        file.buffer().slice(0..3)?.as_tensor_with(DType::U8, &[4, 3], Some(&[0, 1]), None)?;
+    assert_refused(expanded.slice(1, 0..2), "overlap");
+    assert_refused(
+        file.buffer().as_tensor_with(DType::U8, &[4, 3], Some(&[9]), None),
+        "strides [9]",
+    );
+    Ok(())
+}
+
+#[test]
+fn the_host_keeps_and_codes_a_derived_buffer() -> Outcome {
+    let it = Fixture::new(4 * MIB, 4 * MIB);
+    let plain = Plain { shape: vec![1024, 2048], bytes: normal(Float::Bf16, 4 * MIB, 1) };
+    let shard = open(&it, "w", &plain, false).slice(1, 7..1031)?;
+    let wanted = plain.slice(1, &(7..1031)).bytes;
+    assert!(it.contents(shard.buffer()) == wanted && shard.buffer().state().is_in(Tier::Host));
+    shard.buffer().move_to(Tier::Host).wait()?;
+    eventually("it is coded", || it.used()[1] < 2 * MIB || it.took(FallbackKind::Uncoded));
+    assert!(it.contents(shard.buffer()) == wanted);
+    assert_eq!(it.moved(Tier::File, Tier::Device), wanted.len());
+    assert!(read(shard.slice(0, 0..1)?.buffer())? == wanted[..2048]);
     Ok(())
 }
 
