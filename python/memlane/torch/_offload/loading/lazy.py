@@ -21,7 +21,10 @@ from ..._writes import written
 from .stored import Stored, is_long, span
 
 aten = torch.ops.aten
-_NO_MEMORY = "the loader has taken a tensor that is still in its file for memory; load the model, then `offload` it"
+_NO_MEMORY = (
+    "the loader has taken a tensor that is still in its file for memory; load the model with its "
+    "own loader, and then `offload` it"
+)
 
 
 class Lazy(torch.Tensor):
