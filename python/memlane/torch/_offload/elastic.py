@@ -34,9 +34,13 @@ def guarded_calls(device: torch.device) -> list[str]:
     calls = []
     if torch.cuda.get_allocator_backend() == "native":
         # A call is only found once it has been made.
-        torch.empty(1, device=device)
+        tensor = torch.empty(1, device=device)
         library = "libc10_hip.so" if torch.version.hip else "libc10_cuda.so"
         calls = guard_allocations(library, str(device))
+        is_mapped = any(it.get("is_expandable") for it in torch.cuda.memory_snapshot())
+        if is_mapped and not any(it.endswith("MemCreate") for it in calls):
+            calls = []
+        del tensor
     if not calls:
         _warn_of_no_guard()
     return calls
@@ -45,7 +49,7 @@ def guarded_calls(device: torch.device) -> list[str]:
 @functools.cache
 def _warn_of_no_guard() -> None:
     logging.getLogger("memlane").warning(
-        "PyTorch's allocator isn't its own caching one, so a default `device_budget` gives way "
+        "PyTorch's allocations can't be seen beforehand, so a default `device_budget` gives way "
         "only between passes; it leaves an eighth of the GPU free for activations"
     )
 

@@ -51,7 +51,7 @@ class Settings:
         if self.refusal is None and (folder := default_spill_dir()) is not None:
             try:
                 return make(host_budget=self._host(needs, can_spill=True), spill_dir=folder)
-            except IoError:
+            except (IoError, NoRoomError):
                 # Nobody asked for that disk. Whatever needs one says so when it finds none.
                 pass
         return make(host_budget=self._host(needs, can_spill=False))
