@@ -16,7 +16,7 @@ from memlane.torch import from_pretrained, offload
 
 # The type that is saved, and the one that is loaded. The last pair needs a cast.
 TYPES = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float16)]
-SAMPLE = {"mixtral", *random.Random(19).sample(NAMES, 9)}
+SAMPLE = {"mixtral", *random.Random(19).sample(NAMES, 4)}
 CASES = [pytest.param(it, marks=() if it in SAMPLE else pytest.mark.slow) for it in NAMES]
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -94,10 +94,11 @@ class Expected:
 
     def check(self, model, way):
         way = f"{way}, in {self.call[2]}"
-        assert differences(tensors_of(model), self.tensors) == [], way
+        assert not (found := differences(tensors_of(model), self.tensors)), f"{way}: {found}"
         assert len(list(model.parameters())) == self.count, f"{way}: other ties"
         if self.outputs is not None:
-            assert differences(outputs_of(model, *self.call), self.outputs) == [], way
+            found = differences(outputs_of(model, *self.call), self.outputs)
+            assert not found, f"{way}: {found}"
 
 
 def tensors_of(model):

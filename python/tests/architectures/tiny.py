@@ -29,7 +29,8 @@ def build(name, folder):
                     inputs = _inputs_of(model)
                     model.save_pretrained(folder)
                     # The library can't load all that it saves.
-                    outputs_of(kind.from_pretrained(folder), inputs, _CPU, torch.float32)
+                    loaded = kind.from_pretrained(folder)
+                    outputs_of(loaded, inputs, _CPU, torch.float32)
                     return model, inputs
                 except Exception as error:
                     failures.append(error)

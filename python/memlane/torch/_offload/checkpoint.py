@@ -131,7 +131,7 @@ def account(model: torch.nn.Module, checkpoint: Checkpoint, load: Load, undo: Ex
 def _quantized(
     library: Library, checkpoint: Checkpoint, config: dict[str, Any], load: Load, undo: ExitStack
 ) -> tuple[Loaded, list[torch.nn.Module]] | None:
-    """If it takes a quantizer to load it: what that gives, and the layers that the model has got."""
+    """If it takes a quantizer to load it: what that gives, and the model's new layers."""
     is_described = folder.quantization_of(config) is not None
     if getattr(library.model, "hf_quantizer", None) or not (is_described):
         return None

@@ -157,6 +157,9 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func in (aten.detach.default, aten.alias.default):
+        # Every tensor of a checkpoint goes through these several times.
+        return Lazy(args[0].stored, args[0], args[0].device)
     of, likes = args[0], _on_meta(func, args, kwargs)
     if not isinstance(of, Lazy) or any(it.is_conj() or it.is_neg() for it in tensors(likes)):
         return None

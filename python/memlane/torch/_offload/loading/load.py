@@ -61,11 +61,8 @@ class Load:
             load = _CURRENT.get()
             return theirs(*args, **kwargs) if load is None else ours(load, theirs, *args, **kwargs)
 
-        package = f"{owner.__name__.partition('.')[0]}."
         is_own = getattr(theirs, "__module__", None) == owner.__name__
-        others = [
-            it for key, it in sys.modules.copy().items() if is_own and key.startswith(package)
-        ]
+        others = _modules_of(owner.__name__.partition(".")[0], len(sys.modules)) if is_own else []
         for holder in (owner, *others):
             if holder is not None and vars(holder).get(name) is theirs:
                 setattr(holder, name, either)
@@ -101,6 +98,12 @@ class Load:
         new = torch.nn.Parameter(Lazy.of_tensor(self.store, old, full_name), old.requires_grad)
         vars(new).update(vars(old))
         module._parameters[name] = new
+
+
+@functools.lru_cache(maxsize=4)
+def _modules_of(package: str, count: int) -> list[Any]:
+    """The answer holds for as long as the count of all imported modules is the same."""
+    return [it for key, it in sys.modules.copy().items() if key.startswith(f"{package}.")]
 
 
 def skip(*_: Any, **__: Any) -> None:
