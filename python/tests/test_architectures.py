@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 from architectures import NAMES, Unbuildable, build, is_mixture, outputs_of
-from architectures.files import bytes_that_must_be_copied
+from architectures.files import bytes_that_may_be_copied
 
-from memlane.torch import from_pretrained, offload
+from memlane.torch import from_pretrained, handle, offload
 
 # The type that is saved, and the one that is loaded. The last pair needs a cast.
 TYPES = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float16)]
@@ -50,19 +50,20 @@ def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_pat
         folder = tmp_path / str(saved_as)
         resident = kind.from_pretrained(folder, dtype=dtype)
         in_memory = copy.deepcopy(resident)
-        copied = bytes_that_must_be_copied(resident, folder)
+        copied = bytes_that_may_be_copied(resident, saved_as)
         expected = Expected(resident.to(device), inputs, device, dtype)
-        # What leaves the files has nowhere else to go than the host.
         settings = {"device_budget": budget_for(resident), "device": device, "coding": "never"}
-        from_files = settings | {"host_budget": 2 * copied}
+        # Whatever leaves the files then shows in the spill.
+        from_files = settings | {"host_budget": 0, "spill_dir": tmp_path}
 
         offload(in_memory, **settings)
         expected.check(in_memory, "offload(model)")
-        expected.check(from_pretrained(kind, folder, dtype=dtype, **from_files), "from_pretrained")
+        loaded = from_pretrained(kind, folder, dtype=dtype, **from_files)
+        expected.check(loaded, "from_pretrained", copied)
         with meta_device():
             empty = kind._from_config(kind.config_class.from_pretrained(folder), dtype=dtype)
         offload(empty, checkpoint=folder, **from_files)
-        expected.check(empty, "offload(checkpoint=)")
+        expected.check(empty, "offload(checkpoint=)", copied)
 
 
 @pytest.mark.slow
@@ -92,9 +93,13 @@ class Expected:
             # The library lacks a kernel, or mixes types. The weights can still be compared.
             self.outputs = None
 
-    def check(self, model, way):
+    def check(self, model, way, copied=None):
         way = f"{way}, in {self.call[2]}"
         assert not (found := differences(tensors_of(model), self.tensors)), f"{way}: {found}"
+        stats = handle(model).stats()
+        assert stats.evictions > 0, f"{way}: nothing streams"
+        spilled = stats.used["file"]
+        assert copied is None or spilled <= copied, f"{way}: {spilled} bytes have left the files"
         assert len(list(model.parameters())) == self.count, f"{way}: other ties"
         if self.outputs is not None:
             found = differences(outputs_of(model, *self.call), self.outputs)

@@ -13,6 +13,7 @@ from ..._errors import DataError, InvalidError
 from . import folder
 from .initial_values import work_out
 from .library import Library, Loaded, Saved, library_of
+from .loading.gguf import is_gguf
 from .loading.load import Load
 from .loading.scales import is_scale, refuse_unscaled
 from .slots import Slots, slots_of
@@ -133,7 +134,8 @@ def _quantized(
 ) -> tuple[Loaded, list[torch.nn.Module]] | None:
     """If it takes a quantizer to load it: what that gives, and the model's new layers."""
     is_described = folder.quantization_of(config) is not None
-    if getattr(library.model, "hf_quantizer", None) or not (is_described):
+    has_quantizer = getattr(library.model, "hf_quantizer", None) is not None
+    if has_quantizer or not (is_described or is_gguf(checkpoint.path)):
         return None
     if (found := library.load_twin(load, checkpoint.path, checkpoint.variant)) is None:
         if is_described:

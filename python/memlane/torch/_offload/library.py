@@ -12,7 +12,7 @@ import torch
 
 from ..._errors import DataError
 from . import folder
-from .loading import diffusers, transformers
+from .loading import diffusers, gguf, transformers
 from .loading.conversions import convert
 from .loading.lazy import Lazy
 from .loading.load import Load
@@ -213,6 +213,9 @@ class _Transformers(_Transformers4):
         options = {"config": config, "dtype": main_dtype(self.model), "output_loading_info": True}
         # A shape that differs is then reported, and refused unless the model keeps that tensor.
         options["ignore_mismatched_sizes"] = True
+        if gguf.is_gguf(path):
+            twin, report = gguf.load_file(type(self.model), path, **options)
+            return twin, report
         config.quantization_config = folder.quantization_of(
             folder.config_of(folder.folder_of(path))
         )

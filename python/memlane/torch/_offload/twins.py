@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .quantized.state import is_quantized
+
 # Where PEFT's layers keep the one that they wrap.
 _WRAPPED = ("base_layer", "original_module")
 # What a quantizer notes on a model.
@@ -72,10 +74,6 @@ def _take_layers(
             yield theirs
         else:
             yield from _take_layers(ours, theirs, undo)
-
-
-def is_quantized(module: torch.nn.Module) -> bool:
-    return any(it.itemsize == 1 for it in module.parameters(recurse=False))
 
 
 def _children(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str]]:
