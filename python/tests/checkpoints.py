@@ -26,8 +26,12 @@ def assert_refused(model, checkpoint, words):
     assert all(new is old for new, old in zip(after, before, strict=True))
 
 
+def bits(tensor):
+    return tensor.to("cpu", copy=True).contiguous().unsqueeze(-1).view(torch.uint8)
+
+
 def assert_same_tensors(model, expected):
     ours, theirs = (it.state_dict() | dict(it.named_buffers()) for it in (model, expected))
     assert {it: ours[it].dtype for it in ours} == {it: theirs[it].dtype for it in theirs}
-    assert [it for it in ours if not torch.equal(ours[it].cpu(), theirs[it].cpu())] == []
+    assert [it for it in ours if not torch.equal(bits(ours[it]), bits(theirs[it]))] == []
     assert model.training == expected.training

@@ -7,7 +7,9 @@ import torch
 import transformers
 from checkpoints import TINY, assert_refused, assert_same_tensors, rewrite
 from models import downloaded, llama, logits, on_meta
+from quantizers import KINDS, denoised, flux, need, same_bits, settings
 from safetensors.torch import load_file
+from test_pretrained_gguf import language_model
 from transformers import AutoModelForCausalLM
 
 import memlane
@@ -28,9 +30,9 @@ def assert_as_loaded(model, folder, device, **options):
     assert torch.equal(logits(model, device), logits(expected, device))
 
 
-def describe(folder, settings):
+def describe(folder, more):
     path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings), encoding="utf-8")
+    path.write_text(json.dumps(json.loads(path.read_text()) | more), encoding="utf-8")
 
 
 @pytest.mark.parametrize("origin", ["meta", "cpu"])
@@ -40,6 +42,7 @@ def test_experts_are_merged_where_they_lie_and_saved_apart_again(origin, device,
         model = mixtral(seed=1)
     handle = offload(model, "96KiB", host_budget=0, checkpoint=tmp_path / "in", device=device)
     assert_as_loaded(model, tmp_path / "in", device)
+    assert handle.stats().used["file"] == 0
     handle.undo("cpu")
     model.save_pretrained(tmp_path / "out")
     assert EXPERT.format(3, "w1") in load_file(tmp_path / "out/model.safetensors")
@@ -138,8 +141,8 @@ def save_in_fp8(folder):
         tensors.update({key: it.contiguous() for key, it in tensors.items()})
 
     rewrite(folder, quantize)
-    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    describe(folder, {"quantization_config": settings})
+    method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    describe(folder, {"quantization_config": method})
 
 
 @pytest.mark.parametrize("file", ["", "model.safetensors"])
@@ -152,6 +155,71 @@ def test_fp8_loads_with_its_scales(file, device, tmp_path):
     assert_same_tensors(model, expected)
     if not torch.cuda.is_available():
         assert torch.equal(logits(model, device), logits(expected, device))
+
+
+def save_quantized(folder, kind, device):
+    llama(torch.bfloat16, num_hidden_layers=2).save_pretrained(folder / "plain")
+    options = {"quantization_config": settings(kind), "device_map": {"": device}}
+    AutoModelForCausalLM.from_pretrained(folder / "plain", **options).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(it, marks=() if it == "fp4" else pytest.mark.slow) for it in KINDS]
+)
+def test_a_model_gets_the_quantized_layers_of_its_checkpoint(kind, device, tmp_path):
+    save_quantized(tmp_path, kind, device)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"": device})
+    model = on_meta(tmp_path)
+    with offload(model, "168KiB", checkpoint=tmp_path, device=device):
+        assert same_bits(logits(model, device), logits(expected, device))
+        assert model.is_quantized and model.config.quantization_config.quant_method
+
+
+def test_a_failure_takes_the_quantized_layers_out_again(tmp_path):
+    save_quantized(tmp_path, "fp4", "cpu")
+    model = on_meta(tmp_path / "plain")
+    before = [*model.modules(), *model.parameters()]
+    with pytest.raises(memlane.NoRoomError):
+        offload(model, "1KiB", checkpoint=tmp_path, device="cpu")
+    assert list(map(id, before)) == list(map(id, [*model.modules(), *model.parameters()]))
+    rewrite(tmp_path, lambda it: it.pop("model.norm.weight"))
+    assert_refused(model, tmp_path, "model.norm.weight")
+    assert not hasattr(model, "hf_quantizer") and not hasattr(model.config, "quantization_config")
+
+
+def test_an_adapter_stays_around_a_layer_that_becomes_quantized(device, tmp_path):
+    peft = need("peft")
+    save_quantized(tmp_path, "fp4", device)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"": device})
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(llama(torch.bfloat16, num_hidden_layers=2), config).eval()
+    offload(model, "168KiB", checkpoint=tmp_path, keep="*.lora_*", device=device)
+    # A new adapter adds nothing.
+    assert same_bits(logits(model, device), logits(expected, device))
+
+
+@pytest.mark.slow
+def test_a_diffusion_model_gets_its_quantized_layers(device, tmp_path):
+    kind = type(source := flux().to(torch.bfloat16))
+    source.save_pretrained(tmp_path / "plain")
+    options = {"torch_dtype": torch.bfloat16, "device_map": {"": device}}
+    method = settings("ao-int8", "diffusers")
+    quantized = kind.from_pretrained(tmp_path / "plain", quantization_config=method, **options)
+    quantized.save_pretrained(tmp_path)
+    expected = kind.from_pretrained(tmp_path, **options)
+    offload(source, "168KiB", checkpoint=tmp_path, device=device)
+    assert same_bits(denoised(source, device), denoised(expected, device))
+
+
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("qwen35", marks=pytest.mark.slow)])
+def test_a_gguf_file_loads_as_in_transformers(architecture, device, tmp_path):
+    path = language_model(tmp_path / "model.gguf", architecture, "Q8_0")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype="float32")
+    config = transformers.AutoConfig.from_pretrained(tmp_path, gguf_file=path.name)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    offload(model, "1MiB", checkpoint=path, device=device)
+    assert same_bits(logits(model, device), logits(expected.to(device), device))
 
 
 def test_a_quantized_checkpoint_is_accounted_for_in_full(tmp_path):
