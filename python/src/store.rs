@@ -145,14 +145,16 @@ impl Store {
         coding: Coding,
     ) -> Result<Self> {
         let place = Place::named(py, device.map(|name| name.to_string()).as_deref())?;
+        let on_device = device_budget.0.on(&place.device)?;
         let mut builder = tiered_storage::Store::builder(&place.device)
-            .device_budget(device_budget.0.on(&place.device)?)
+            .device_budget(on_device)
             .host_budget(host_budget.on_host()?)
             .coding(coding.0)
             .lease_timeout(device::seconds(lease_timeout)?);
         builder = spill_dir.into_iter().fold(builder, |it, dir| it.spill_dir(dir));
         builder = look_ahead.into_iter().fold(builder, |it, size| it.look_ahead(size.0));
-        let build = || {
+        let build = move || {
+            tiered_storage::make_room(&place.device, on_device);
             let (store, stream, reaper) =
                 (builder.build()?, place.device.stream()?, Reaper::start()?);
             Ok(Shared { store, place, stream, lease_streams: Mutex::default(), reaper })
@@ -222,7 +224,10 @@ impl Store {
     fn set_device_budget(&self, py: Python<'_>, size: Budget) -> Result<()> {
         let shared = self.0.get()?;
         shared.reaper.settle(py)?;
-        wait(py, shared.store.set_device_budget(size.0.on(&shared.place.device)?))
+        let (device, now) = (&shared.place.device, shared.store.stats().reserved());
+        let bytes = size.0.on(device)?;
+        py.detach(|| tiered_storage::make_room(device, bytes.saturating_sub(now)));
+        wait(py, shared.store.set_device_budget(bytes))
     }
 
     /// Gives back the pinned memory that no buffer uses.

@@ -1,36 +1,27 @@
-//! Leases a model's weights to its operations, and tells their plan where its passes begin and end.
+//! Leases a model's weights to its operations, and makes the plans of its passes.
 
 use std::sync::{Arc, Mutex};
 
 use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::{prelude::*, types::PyCapsule};
-use tiered_storage::Plan;
 
 use crate::{
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
-    lock,
     process::Local,
     put::Preference,
-    store::{Buffer, Shared, Store, buffers_of},
+    store::{Buffer, Plan, Shared, Store, buffers_of},
     wait::{self, wait},
 };
 
-#[derive(Default)]
-struct Passes {
-    /// How many are under way: they nest.
-    depth: usize,
-    plan: Option<Plan>,
-}
-
 #[pyclass(frozen, module = "memlane._native")]
-pub(crate) struct Weights(Local<(Arc<Shared>, Mutex<Passes>)>);
+pub(crate) struct Weights(Local<Arc<Shared>>);
 
 #[pymethods]
 impl Weights {
     #[new]
     fn new(store: &Store) -> Result<Self> {
-        Ok(Self(Local::new((store.0.get()?.clone(), Mutex::default()))))
+        Ok(Self(Local::new(store.0.get()?.clone())))
     }
 
     /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
@@ -41,18 +32,9 @@ impl Weights {
     }
 
     /// A plan for one part's passes, which learns their order from a guess. The plans take turns.
-    fn plan(&self, guess: Bound<'_, PyAny>) -> Result<crate::store::Plan> {
-        let plan = self.0.get()?.0.store.learn_in_turn(&buffers_of(&guess)?)?;
-        Ok(crate::store::Plan(Local::new(plan)))
-    }
-
-    /// Starts to learn the order of use, from a guess.
-    fn learn(&self, guess: Bound<'_, PyAny>) -> Result<()> {
-        let (shared, passes) = self.0.get()?;
-        let plan = shared.store.learn_from(&buffers_of(&guess)?)?;
-        plan.begin_pass();
-        lock(passes).plan = Some(plan);
-        Ok(())
+    fn plan(&self, guess: Bound<'_, PyAny>) -> Result<Plan> {
+        let plan = self.0.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
+        Ok(Plan(Local::new(plan)))
     }
 
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
@@ -62,7 +44,7 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, (shared, _)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         if stream.is_none() {
@@ -77,7 +59,7 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, (shared, _)) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire_mut(&buffers, &on))?);
         if stream.is_none() {
@@ -88,7 +70,7 @@ impl Weights {
 
     /// Copies a buffer into a new, contiguous tensor on the store's device. It needs no budget.
     fn copy_out(&self, buffer: &Buffer, out: Bound<'_, PyAny>) -> Result<()> {
-        let (py, buffer, (shared, _)) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
+        let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
         let target = Import::of(&out, &shared.place, &shared.stream)?;
         let (device, len) = (&shared.place.device, target.layout.bytes()?);
         let ptr = match (target.address, &target.stream) {
@@ -107,23 +89,7 @@ impl Weights {
     /// The store that the weights are in.
     #[getter]
     fn store(&self) -> Result<Store> {
-        Ok(Store(Local::new(self.0.get()?.0.clone())))
-    }
-
-    /// The outermost starts afresh, since one that was interrupted has never ended.
-    fn begin_pass(&self, is_outermost: bool) -> Result<()> {
-        let mut passes = lock(&self.0.get()?.1);
-        passes.depth = if is_outermost { 1 } else { passes.depth + 1 };
-        passes.plan.iter().filter(|_| passes.depth == 1).for_each(Plan::begin_pass);
-        Ok(())
-    }
-
-    /// The order of the pass that ends becomes the plan for the next.
-    fn end_pass(&self) -> Result<()> {
-        let mut passes = lock(&self.0.get()?.1);
-        passes.depth = passes.depth.saturating_sub(1);
-        passes.plan.iter().filter(|_| passes.depth == 0).for_each(Plan::end_pass);
-        Ok(())
+        Ok(Store(Local::new(self.0.get()?.clone())))
     }
 }
 

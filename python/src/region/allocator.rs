@@ -74,6 +74,7 @@ pub(crate) fn functions_for(region: &Arc<RegionState>) -> Result<(usize, usize)>
 }
 
 pub(crate) fn allocate(region: &Arc<RegionState>, len: usize) -> Result<u64> {
+    tiered_storage::make_room(region.memory.store().device(), len as u64);
     let allocation = region.memory.allocate(len)?;
     let address = allocation.ptr().addr();
     lock(&REGISTRY).allocations.insert(address, (allocation, region.clone()));

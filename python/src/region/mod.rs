@@ -245,7 +245,10 @@ impl Region {
         if self.is_usable.load(Acquire) {
             return Ok(());
         }
-        Turn::take(shared, activity).run(py, tiered_storage::Region::wake)
+        Turn::take(shared, activity).run(py, |region| {
+            tiered_storage::make_room(region.store().device(), region.stats().size());
+            region.wake()
+        })
     }
 
     /// The fields of a `RegionStats`.

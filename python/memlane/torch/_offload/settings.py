@@ -9,7 +9,7 @@ from os import PathLike
 import torch
 
 from ..._errors import IoError, NoRoomError
-from ..._native import Store, Weights, bytes_of, default_spill_dir, make_room, spare_memory
+from ..._native import Store, Weights, bytes_of, default_spill_dir, spare_memory
 from ..._stats import Coding
 from .budgets import Needs
 from .elastic import elastic_budget, take_spare
@@ -59,7 +59,6 @@ class Settings:
     def lender(self, store: Store, needs: Needs) -> Lender:
         """Gives the store its device memory."""
         if (fixed := self._fixed_share(needs)) is not None:
-            make_room(str(self.device), fixed)
             store.set_device_budget(fixed)
             return Lender(Weights(store), self.device, fixed)
         elastic = elastic_budget(store, self.device)
