@@ -97,6 +97,12 @@ def test_a_write_shows_in_views_and_not_in_copies_or_the_file(both, tmp_path):
     assert (tmp_path / "a.safetensors").read_bytes() == before
 
 
+def test_calls_that_may_be_views_also_work_below_autograd(both):
+    with torch._C._AutoDispatchBelowAutograd():
+        ours, theirs = (it["a"].mT.reshape(4, -1).to("cpu", torch.float16) for it in both)
+    assert torch.equal(ours, theirs)
+
+
 def test_a_loader_that_wants_an_address_gets_an_error_and_no_null_pointer(both):
     with pytest.raises(memlane.InvalidError, match="address of a,"):
         both[0]["a"].data_ptr()

@@ -145,6 +145,9 @@ class Lazy(torch.Tensor):
         if torch.Tag.inplace_view in func.tags and func.overloadpacket not in _RESIZES:
             with no_dispatch():
                 return func(*args, **kwargs)
+        # Another subclass's dispatch passes on calls like `to`, which may or may not give a view.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         lazily = _view if func.is_view else _LAZILY.get(func)
         result = None if lazily is None else lazily(func, args, kwargs)
         return _compute(func, args, kwargs) if result is None else result
