@@ -27,7 +27,7 @@ LOOKUPS = {
     "list": lambda w, i: w[[5, -1, 5], 3:9],
     "array": lambda w, i: w[i.cpu().numpy()],
     "pairs": lambda w, i: w[i[0], i[1] % WIDTH],
-    "mask": lambda w, i: w[torch.arange(ROWS, device=i.device) % 3000 == 7],
+    "mask": lambda w, i: w[torch.arange(ROWS, device=i.device) % 30_000 == 7],
     "of a view": lambda w, i: F.embedding(i // 4, w[100::2, 8:40]),
     "one row": lambda w, i: w[i[0, 0]] * 2,
     "range": lambda w, i: w[77:80] @ w[11:14].T,
