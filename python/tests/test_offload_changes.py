@@ -159,3 +159,29 @@ def test_a_model_rescales_or_converts_its_own_weights(build, device):
         assert torch.equal(model(ids, labels=ids).logits, resident(ids, labels=ids).logits)
     assert all(map(torch.equal, model.parameters(), resident.parameters()))
     assert resident_names(model) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_a_lora_is_fused_into_a_diffusion_model_and_taken_out_again(device):
+    diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
+    torch.manual_seed(6)
+    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 16, "in_channels": 4}
+    model = diffusers.FluxTransformer2DModel(
+        num_attention_heads=2, joint_attention_dim=32, axes_dims_rope=(4, 4, 8), **sizes
+    ).bfloat16()
+    donor, resident = copy.deepcopy(model), copy.deepcopy(model).to(device)
+    donor.add_adapter(peft.LoraConfig(target_modules=["to_q", "proj_out"], init_lora_weights=False))
+    lora = {f"transformer.{key}": it for key, it in peft.get_peft_model_state_dict(donor).items()}
+    offload(model, "64KiB", device=device)
+    before = model.proj_out.weight.clone()
+    pipes = [diffusers.FluxPipeline(*[None] * 6, transformer=it) for it in (model, resident)]
+    for step in (
+        lambda pipe: pipe.load_lora_weights(dict(lora)),
+        lambda pipe: pipe.fuse_lora(lora_scale=0.7),
+        lambda pipe: pipe.unfuse_lora(),
+        lambda pipe: (pipe.fuse_lora(safe_fusing=True), pipe.unload_lora_weights()),
+    ):
+        step(pipes[0]), step(pipes[1])
+        assert all(map(torch.equal, model.parameters(), resident.parameters()))
+    assert resident_names(model) == [] and not torch.equal(model.proj_out.weight, before)

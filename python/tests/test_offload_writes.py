@@ -70,6 +70,13 @@ def add_to_data(weight, other):
     weight.data += other
 
 
+def unannounced(tensor):
+    if torch.overrides.has_torch_function_unary(tensor):
+        return torch.overrides.handle_torch_function(unannounced, (tensor,), tensor)
+    return tensor.add_(1)
+
+
+unannounced.__module__ = "torch.functional"
 WRITES = {
     "method": lambda w, m: w.mul_(1.1),
     "operator": lambda w, m: w.__isub__(0.3),
@@ -98,6 +105,8 @@ WRITES = {
     "max_norm": lambda w, m: F.embedding(ones(w, 2).long(), w, max_norm=0.1),
     "statistics": lambda w, m: F.batch_norm(m[1].weight + 1, w[0], w[1], training=True),
     "undeclared": lambda w, m: torch.ops.memlane_writes.undeclared(w),
+    "module_load": lambda w, m: w.module_load(w + 1),
+    "with no sign": lambda w, m: unannounced(w.detach()),
     "t_": lambda w, m: w.t_(),
     "new data": lambda w, m: assign(w, (w * 2).T),
     "set_": lambda w, m: w.set_(w + 1),

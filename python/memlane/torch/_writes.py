@@ -14,7 +14,7 @@ from ._arguments import tensors
 _IN_PLACE = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-) | {"__setitem__", "__setstate__"}
+) | {"__setitem__", "__setstate__", "module_load"}
 # Their names or schemas say that they write, but they leave the elements and the shape alone.
 _BOOKKEEPING = frozenset({"requires_grad_", "retain_grad", "record_stream", "detach_"})
 # Normalisations update these, and most of their schemas don't say so.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .weight import Weight
 
 NO_GRADIENTS = "no gradient can reach it or pass through it"
+_NO_TURN = nullcontext()
 _WRAPPER = torch._C.DispatchKey.Python
 
 
@@ -72,10 +74,9 @@ def _run(
     below_autograd: bool,
 ) -> Any:
     """`targets` are the weights that the call is known to write to."""
-    with ExitStack() as stack:
-        if targets:
-            for lender in sorted({it._memlane_source.lender for it in targets}, key=id):
-                stack.enter_context(lender.writing)
+    if targets and (kwargs.get("async_op") or "c10d" in getattr(func, "namespace", "")):
+        targets[0]._memlane_source.refuse("a call that ends later can't write to it")
+    with _turn_to_write(targets) if targets else _NO_TURN:
         try:
             result, copies = _call(func, args, kwargs, weights, targets, below_autograd)
         except BaseException as error:
@@ -87,6 +88,14 @@ def _run(
     for target in targets or (it for it in weights if it._memlane_source in copies):
         target._memlane_writes[0] += 1
     return result
+
+
+@contextmanager
+def _turn_to_write(targets: list[Weight]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for lender in sorted({it._memlane_source.lender for it in targets}, key=id):
+            stack.enter_context(lender.writing)
+        yield
 
 
 def _call(
@@ -105,6 +114,7 @@ def _call(
             flat, real, copies = _lend(weights, targets, below_autograd, is_trusted)
     else:
         flat, real, copies = _lend(weights, targets, below_autograd, is_trusted)
+    versions = {source: lent._version for source, (_, lent) in flat.items()}
     args, kwargs = mapped((args, kwargs), lambda tensor: real.get(id(tensor), tensor))
     try:
         if below_autograd:
@@ -120,7 +130,13 @@ def _call(
             torch.clear_autocast_cache()
 
     for source, (before, lent) in flat.items():
-        if lent is not before and not torch.equal(lent.view(torch.uint8), before.view(torch.uint8)):
+        if lent is before and not targets and lent._version != versions[source]:
+            # It has written with no sign beforehand, to bytes that an eviction would drop.
+            flat[source] = before, lent.clone()
+            copies.append(source)
+        elif lent is not before and not torch.equal(
+            lent.view(torch.uint8), before.view(torch.uint8)
+        ):
             copies.append(source)
     for target in targets:
         if real[id(target)].shape != target.shape:

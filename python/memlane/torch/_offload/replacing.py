@@ -11,6 +11,7 @@ import weakref
 import torch
 from torch.nn.modules import module as modules
 
+from .quantized.state import is_quantized
 from .reading import read_elements
 from .source import Source, View, flattened
 from .weight import AttentionWeight, Weight
@@ -25,7 +26,7 @@ _TAKEN: weakref.WeakKeyDictionary[object, weakref.WeakValueDictionary[View, Sour
 @functools.cache
 def watch_assignments() -> None:
     """PyTorch has these hooks only for all modules at once."""
-    modules.register_module_parameter_registration_hook(_on_parameter)
+    modules.register_module_parameter_registration_hook(_on_parameter)  # type: ignore[arg-type]
     modules.register_module_module_registration_hook(_on_module)
 
 
@@ -49,22 +50,17 @@ def _on_module(parent: torch.nn.Module, name: str, new: torch.nn.Module | None) 
     is_fresh = not any(isinstance(it, Weight) for it in new.parameters())
     fallback = next(iter(olds.values())) if is_fresh else None
     for prefix, module in new.named_modules():
-        own = {key: it for key, it in module._parameters.items() if it is not None}
-        # A quantized layer's kernels may need addresses.
-        if not all(isinstance(it, Weight) or _is_float(it) for it in own.values()):
+        # Its kernels may need addresses.
+        if is_quantized(module):
             continue
-        for key, parameter in own.items():
+        for key, parameter in module._parameters.items():
             like = olds.get(f"{prefix}.{key}".lstrip("."), fallback)
-            if like is not None and _is_ordinary(parameter):
+            if like is not None and parameter is not None and _is_ordinary(parameter):
                 module._parameters[key] = _offloaded(parameter, like)
 
 
 def _is_live(weight: Weight) -> bool:
     return weight._memlane_source.lender.weights is not None
-
-
-def _is_float(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.nn.Parameter and tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
 from . import lists, rows, views
-from .calling import NO_GRADIENTS, _lease, _NoGradient, is_wrapper, run
+from .calling import NO_GRADIENTS, is_wrapper, run
 from .reading import copied, read_elements
 from .saving import deferring
 from .saving.identity import Identity, is_seeking_ties
@@ -33,8 +33,6 @@ __all__ = [
     "Source",
     "View",
     "Weight",
-    "_NoGradient",
-    "_lease",
     "room_for",
 ]
 

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,11 +24,11 @@ _MODELS = (
     ("transformers.modeling_utils", "PreTrainedModel"),
     ("diffusers.models.modeling_utils", "ModelMixin"),
 )
-_TURN = threading.RLock()
+_WRAPPING, _PICKLING = threading.Lock(), threading.RLock()
 
 
 def wrap_savers() -> None:
-    with _TURN:
+    with _WRAPPING:
         if importlib.util.find_spec("safetensors") and importlib.util.find_spec("numpy"):
             library = importlib.import_module("safetensors.torch")
             _wrap(library, "save_file", _save_file)
@@ -80,7 +80,9 @@ def _save(theirs: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
 def _save_pretrained(theirs: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not any(_is_offloaded(it) for it in model.parameters()):
         return theirs(model, *args, **kwargs)
-    with deferring.while_saving(), _pickles_replacing():
+    # That is the fourth argument of diffusers' method.
+    is_pickled = False in (kwargs.get("safe_serialization"), *args[3:4])
+    with deferring.while_saving(), _pickles_replacing() if is_pickled else nullcontext():
         return theirs(model, *args, **kwargs)
 
 
@@ -99,7 +101,7 @@ def _pickles_replacing() -> Iterator[None]:
         with files.replacing(file) as draft:
             return theirs(value, draft, *args, **kwargs)
 
-    with _TURN:
+    with _PICKLING:
         theirs, torch.save = torch.save, save  # type: ignore[assignment]
         try:
             yield
