@@ -1,6 +1,7 @@
 """An embedding table that is larger than the device budget is read by rows."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from memlane.torch import offload
 
 ROWS, WIDTH = 40_000, 96
+MODES = (torch.no_grad, torch.inference_mode, torch.enable_grad)
 LOOKUPS = {
     "embedding": lambda w, i: F.embedding(i, w, padding_idx=-3),
     "built-in embedding": lambda w, i: torch.embedding(w, i.int()),
@@ -53,9 +55,10 @@ def tables(home, device, folder):
 def test_each_lookup_gives_the_resident_bits_from_a_few_rows(home, device, tmp_path, caplog):
     model, resident, handle = tables(home, device, tmp_path)
     index = torch.tensor([[7, 0, ROWS - 1, 7], [8, 9, 7, 123]], device=device)
-    for name, look_up in LOOKUPS.items():
+    for (name, look_up), mode in itertools.product(LOOKUPS.items(), MODES):
         before = handle.stats().moved["file", "host"]
-        found, expected = look_up(model.weight, index), look_up(resident.weight, index)
+        with mode():
+            found, expected = look_up(model.weight, index), look_up(resident.weight, index)
         assert torch.equal(found, expected) and found.stride() == expected.stride(), name
         assert handle.stats().moved["file", "host"] - before < model.weight.nbytes // 50, name
     assert (handle.stats().moved["file", "host"] > 0) == (home != "host")

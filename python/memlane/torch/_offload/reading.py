@@ -25,7 +25,9 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
         elif compute is None:
             source.check_alive()
         elif source not in found:
-            found[source] = compute().to(source.lender.device)
+            data = compute()
+            # A parameter can't view an inference tensor.
+            found[source] = data.to(source.lender.device, copy=data.is_inference())
     for lender, buffers in by_lender.items():
         found |= _bytes_of(lender, buffers)
     return {it: data.view(types[it]).to(it.used_as) for it, data in found.items()}
