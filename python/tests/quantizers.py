@@ -23,6 +23,12 @@ TORCHAO = {
     "ao-intx": "IntxWeightOnlyConfig",
 }
 KINDS = [*BITSANDBYTES, *TORCHAO]
+QUICK = ["int8", "nf4-nested", "ao-int8"]
+
+
+def some(cases, *always):
+    """The others are slow."""
+    return [pytest.param(it, marks=() if it in always else pytest.mark.slow) for it in cases]
 
 
 def need(name):

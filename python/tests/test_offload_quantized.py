@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from models import llama, logits, tokens
-from quantizers import KINDS, moved_in, need, same_bits, settings, stored_sizes
+from quantizers import KINDS, QUICK, moved_in, need, same_bits, settings, some, stored_sizes
 from torch import nn
 from transformers import AutoModelForCausalLM
 
@@ -27,7 +27,7 @@ def quantized(folder, kind, device):
     return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", some(KINDS, *QUICK))
 def test_a_quantized_model_streams_at_its_stored_size(kind, folder, device, tmp_path):
     resident, model = quantized(folder, kind, device), quantized(folder, kind, device)
     classes = [type(it) for it in model.parameters()]
@@ -55,7 +55,7 @@ def test_a_quantized_model_streams_at_its_stored_size(kind, folder, device, tmp_
     assert same_bits(logits(model, device), logits(resident, device))
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4-nested", "ao-int8"])
+@pytest.mark.parametrize("kind", some(QUICK, "ao-int8"))
 def test_a_quantized_model_counts_in_full_and_goes_to_another_device(
     kind, folder, device, tmp_path
 ):
@@ -76,7 +76,7 @@ def test_a_quantized_model_counts_in_full_and_goes_to_another_device(
     }
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4-nested", "ao-int8"])
+@pytest.mark.parametrize("kind", some(QUICK, "nf4-nested"))
 def test_graphs_threads_and_copies_hold_no_lease(kind, folder, device):
     resident, model = quantized(folder, kind, device), quantized(folder, kind, device)
     handle = offload(model, 200_000)

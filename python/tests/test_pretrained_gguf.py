@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import logits
-from quantizers import denoised, flux, moved_in, need, same_bits
+from quantizers import denoised, flux, moved_in, need, same_bits, some
 from transformers import AutoModelForCausalLM
 
 from memlane.torch import from_pretrained, handle, offload
@@ -77,7 +77,9 @@ def language_model(path, architecture, block_type):
     return write(path, architecture, tensors, block_type, describe)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3moe", "qwen35"])
+@pytest.mark.parametrize(
+    "architecture", some(["llama", "qwen3moe", "qwen35"], "qwen3moe", "qwen35")
+)
 @pytest.mark.parametrize(
     ("block_type", "dtype"), [("Q8_0", torch.bfloat16), ("F16", torch.float16)]
 )
@@ -93,7 +95,7 @@ def test_a_language_model_runs_as_in_transformers(
     )
     assert not report["missing_keys"]
     size, budget = sum(it.nbytes for it in resident.parameters()), 300 << 10
-    ours = {"device": device, "device_budget": budget, "coding": "never"}
+    ours = {"device": device, "device_budget": budget, "host_budget": "64MiB", "coding": "never"}
     if block_type == "F16":
         model = from_pretrained(AutoModelForCausalLM, path, dtype=dtype, **sizes, **ours)
     else:
@@ -131,7 +133,7 @@ def to_diffusers(checkpoint, **_):
     return tensors
 
 
-@pytest.mark.parametrize("block_type", ["Q4_0", "Q8_0", "BF16"])
+@pytest.mark.parametrize("block_type", some(["Q4_0", "Q8_0", "BF16"], "Q4_0"))
 def test_a_diffusion_model_stays_packed_in_its_file(block_type, device, tmp_path, monkeypatch):
     diffusers, source, budget = need("diffusers"), flux(), 100 << 10
     loaders = need("diffusers.loaders.single_file_model").SINGLE_FILE_LOADABLE_CLASSES
@@ -145,7 +147,9 @@ def test_a_diffusion_model_stays_packed_in_its_file(block_type, device, tmp_path
     resident = kind.from_single_file(str(path), quantization_config=settings, **options).to(device)
     expected, size = denoised(resident, device), sum(it.nbytes for it in resident.parameters())
 
-    model = from_pretrained(kind, path, device=device, device_budget=budget, **options)
+    model = from_pretrained(
+        kind, path, device=device, device_budget=budget, host_budget="64MiB", **options
+    )
     # That is its biases and norms, which are cast.
     assert handle(model).stats().plain["host"] < 64 << 10
     offload(resident, budget)

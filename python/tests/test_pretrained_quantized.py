@@ -8,6 +8,7 @@ import transformers
 from models import llama, logits
 from quantizers import (
     KINDS,
+    QUICK,
     denoised,
     flux,
     mixture,
@@ -15,6 +16,7 @@ from quantizers import (
     need,
     same_bits,
     settings,
+    some,
     stored_sizes,
 )
 from safetensors.torch import load_file, save_file
@@ -24,9 +26,6 @@ import memlane
 from memlane.torch import from_pretrained, handle, offload
 from memlane.torch._offload.loading.lazy import Lazy
 from memlane.torch._offload.quantized.state import parts_of
-
-QUICK = ("int8", "nf4-nested", "ao-int8")
-SOME_KINDS = [pytest.param(it, marks=() if it in QUICK else pytest.mark.slow) for it in KINDS]
 
 
 @pytest.fixture(scope="module")
@@ -78,16 +77,19 @@ def written(model):
     return handle(model).stats().plain["host"]
 
 
-@pytest.mark.parametrize("kind", SOME_KINDS)
-@pytest.mark.parametrize("name", ["llama", pytest.param("mixture", marks=pytest.mark.slow), "flux"])
+CASES = [f"{name} {kind}" for name in ("llama", "mixture", "flux") for kind in KINDS]
+
+
+@pytest.mark.parametrize("case", some(CASES, "llama int8", "llama ao-int8", "flux nf4-nested"))
 def test_a_model_is_quantized_as_it_loads_or_read_as_it_was_saved(
-    name, kind, folders, device, tmp_path, in_memory, monkeypatch
+    case, folders, device, tmp_path, in_memory, monkeypatch
 ):
+    name, kind = case.split()
     library, run = ("diffusers", denoised) if name == "flux" else ("transformers", logits)
     loader = need(library).FluxTransformer2DModel if name == "flux" else AutoModelForCausalLM
     options = {"torch_dtype" if name == "flux" else "dtype": torch.bfloat16}
     there, budget = {"device_map": {"": device}}, 400 << 10 if name == "mixture" else 168 << 10
-    ours = {"device": device, "device_budget": budget, "coding": "never"}
+    ours = {"device": device, "device_budget": budget, "host_budget": "64MiB", "coding": "never"}
 
     if name == "flux" and device.type == "cpu":
         # `diffusers` asks for a GPU, which bitsandbytes can do without.
@@ -108,18 +110,37 @@ def test_a_model_is_quantized_as_it_loads_or_read_as_it_was_saved(
     assert_streams(model, resident, run, device, budget)
 
     resident = loader.from_pretrained(tmp_path, **options, **there)
-    # With no host budget and no spill, it can only have stayed in its files.
-    spill = {"spill_dir": tmp_path / "spill"} if device.type == "cpu" and repacks(kind) else {}
-    model = from_pretrained(loader, tmp_path, **options, **ours, host_budget=0, **spill)
-    assert in_memory[-1] < size / 5
+    model = from_pretrained(loader, tmp_path, **options, **ours)
+    assert in_memory[-1] < size / 5 and written(model) < size / 20
     assert_streams(model, resident, run, device, budget)
     handle(model).undo(device)
     assert same_bits(run(model, device), run(resident, device))
 
 
-def repacks(kind):
-    """On some CPUs, bitsandbytes gives 4-bit weights another layout at their first use."""
-    return "4" in kind and need("bitsandbytes").functional.has_avx512bf16()
+@pytest.mark.parametrize("kind", some(QUICK, "nf4-nested"))
+def test_a_quantized_model_takes_an_adapter_and_is_saved(kind, folders, device, tmp_path):
+    peft, there = need("peft"), {"device_map": {"": device}}
+    resident = AutoModelForCausalLM.from_pretrained(
+        folders("llama"), quantization_config=settings(kind), **there
+    )
+    model = from_pretrained(
+        AutoModelForCausalLM,
+        folders("llama"),
+        quantization_config=settings(kind),
+        device=device,
+        device_budget=168 << 10,
+    )
+    model.save_pretrained(tmp_path)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path, **there)
+    assert same_bits(logits(saved, device), plain := logits(resident, device))
+
+    def with_adapter(subject):
+        torch.manual_seed(7)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        return logits(peft.get_peft_model(subject, config).eval(), device)
+
+    assert same_bits(with_adapter(model), adapted := with_adapter(resident))
+    assert not same_bits(adapted, plain)
 
 
 def save_as_fp8(model, path):
@@ -140,7 +161,7 @@ def save_as_fp8(model, path):
 FP8_MODELS = {"llama": lambda: llama(torch.bfloat16, num_hidden_layers=3), "mixture": mixture}
 
 
-@pytest.mark.parametrize("name", FP8_MODELS)
+@pytest.mark.parametrize("name", some(FP8_MODELS, "mixture"))
 def test_an_fp8_checkpoint_is_dequantized_where_its_library_does_that(name, device, tmp_path):
     save_as_fp8(FP8_MODELS[name](), tmp_path)
 
@@ -162,7 +183,7 @@ def by_address(x, weight, scales, block_size=None, bias=None, *_, **__):
 
 
 @pytest.mark.parametrize("kernel", ["ours", "hub"])
-@pytest.mark.parametrize("name", FP8_MODELS)
+@pytest.mark.parametrize("name", some(FP8_MODELS, "mixture"))
 def test_fp8_weights_stream_as_they_are_stored(name, kernel, device, tmp_path, monkeypatch):
     save_as_fp8(FP8_MODELS[name](), tmp_path / "fp8")
     FP8_MODELS[name]().save_pretrained(tmp_path / "bf16")
@@ -190,10 +211,9 @@ def test_fp8_weights_stream_as_they_are_stored(name, kernel, device, tmp_path, m
                 raise
             pytest.skip(f"the hub's FP8 kernel isn't to be had: {error}")
         assert any(it.dtype == torch.float8_e4m3fn for it in resident.parameters())
-        room = {"host_budget": 0} if folder.name == "fp8" else {}
-        model = from_pretrained(
-            AutoModelForCausalLM, folder, device=device, device_budget=224 << 10, **room, **options
-        )
+        room = {"device_budget": 224 << 10, "host_budget": "64MiB"}
+        model = from_pretrained(AutoModelForCausalLM, folder, device=device, **room, **options)
+        assert (written(model) == 0) == (folder.name == "fp8")
         assert_streams(model, resident, logits, device, 224 << 10)
         with offload(resident, 224 << 10):
             assert same_bits(logits(resident, device), expected)

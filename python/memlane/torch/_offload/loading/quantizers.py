@@ -132,12 +132,21 @@ class _Quantizer:
         return getattr(self._quantizer, name)
 
     def create_quantized_param(
-        self, model: Any, value: torch.Tensor, name: str, _: Any, *args: Any, **kwargs: Any
+        self, model: Any, value: torch.Tensor, name: str, device: Any, *args: Any, **kwargs: Any
     ) -> None:
         load, value = self._load, value if self._quantizer.pre_quantized else _read(value)
         self._quantizer.create_quantized_param(model, value, name, load.device, *args, **kwargs)
         prefix, _, last = name.rpartition(".")
-        load.put_away(model.get_submodule(prefix), last, name)
+        module, place = model.get_submodule(prefix), torch.device(device)
+        load.put_away(module, last, name)
+
+        def moved(tensor: torch.Tensor, _: str) -> torch.Tensor:
+            is_there = tensor.is_meta or tensor.device.type == place.type
+            return tensor if is_there else like(tensor, bare(tensor).to(place))
+
+        # It was made where it will run, and the loader expects it beside the rest.
+        if place.type != load.device.type:
+            Walk(moved).through(module)
 
 
 def _load_into(load: Load, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
