@@ -119,6 +119,27 @@ def test_the_budget_must_hold_a_weight_with_its_scales(folder, device):
     assert same_bits(logits(model, device), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Int4WeightOnlyConfig", {"int4_packing_format": "tile_packed_to_4d"}),
+        ("Float8DynamicActivationFloat8WeightConfig", {}),
+    ],
+)
+def test_the_layouts_that_torchao_has_only_for_gpus_stream(name, options, gpu):
+    torchao = need("torchao.quantization")
+    torch.manual_seed(8)
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).to(gpu, torch.bfloat16)
+    x = torch.randn(16, 1024, device=gpu, dtype=torch.bfloat16)
+    torchao.quantize_(model, getattr(torchao, name)(**options))
+    with torch.no_grad():
+        expected, size = model(x), sum(stored_sizes(model))
+        with offload(model, size // 3) as handle:
+            assert same_bits(model(x), expected) and same_bits(model(x), expected)
+            assert moved_in(handle) > size and handle.stats().peak["device"] <= size // 3
+        assert same_bits(model(x), expected)
+
+
 class Packed(nn.Module):
     """A layer of a quantizer that we know nothing of, with buffers and a state object."""
 

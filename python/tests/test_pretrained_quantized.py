@@ -143,6 +143,17 @@ def test_a_quantized_model_takes_an_adapter_and_is_saved(kind, folders, device, 
     assert not same_bits(adapted, plain)
 
 
+def test_a_pickle_of_torchao_tensors_loads(folders, device, tmp_path, in_memory):
+    resident = AutoModelForCausalLM.from_pretrained(
+        folders("llama"), quantization_config=settings("ao-int8"), device_map={"": device}
+    )
+    resident.config.save_pretrained(tmp_path)
+    torch.save(resident.state_dict(), tmp_path / "pytorch_model.bin")
+    model = from_pretrained(AutoModelForCausalLM, tmp_path, device=device, device_budget=168 << 10)
+    assert in_memory[-1] < in_memory[0] / 5
+    assert_streams(model, resident, logits, device, 168 << 10)
+
+
 def save_as_fp8(model, path):
     model.save_pretrained(path)
     tensors = load_file(path / "model.safetensors")
@@ -213,7 +224,8 @@ def test_fp8_weights_stream_as_they_are_stored(name, kernel, device, tmp_path, m
         assert any(it.dtype == torch.float8_e4m3fn for it in resident.parameters())
         room = {"device_budget": 224 << 10, "host_budget": "64MiB"}
         model = from_pretrained(AutoModelForCausalLM, folder, device=device, **room, **options)
-        assert (written(model) == 0) == (folder.name == "fp8")
+        # Only an expert's scales are too short to be joined where they lie.
+        assert (written(model) < 4096) == (folder.name == "fp8")
         assert_streams(model, resident, logits, device, 224 << 10)
         with offload(resident, 224 << 10):
             assert same_bits(logits(resident, device), expected)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ...._errors import DataError
 from . import gguf, quantizers
 from .load import Load, skip
 
@@ -23,7 +24,10 @@ def intercept(load: Load) -> None:
 def _load_state_dict(load: Load, theirs: Callable[..., Any], path: Any, **options: Any) -> Any:
     if not isinstance(path, str | os.PathLike) or gguf.is_gguf(path) or not load.can_open(path):
         return theirs(path, **options)
-    tensors, metadata = load.open(path)
+    try:
+        tensors, metadata = load.open(path)
+    except DataError as error:
+        return quantizers.unpickled(load, error, lambda: theirs(path, **options))
     # Later releases pass the metadata along in a dictionary of their own.
     kind = getattr(importlib.import_module(theirs.__module__), "_TorchStateDict", None)
     return tensors if kind is None else kind(tensors, metadata)

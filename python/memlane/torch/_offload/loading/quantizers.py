@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...._errors import DataError
 from ..._arguments import mapped
 from ..quantized.classes import bare, in_class, like, make_subclass
 from ..quantized.state import SMALL_PART, Walk, is_quantized
@@ -36,6 +37,24 @@ def intercept_diffusers(load: Load) -> None:
 
 def put_away_parts(load: Load, module: torch.nn.Module, prefix: str) -> None:
     """Moves what a quantized module has in memory to the host or the spill."""
+    if is_quantized(module):
+        _put_away(load, module, prefix)
+
+
+def unpickled(load: Load, error: DataError, read: Callable[[], Any]) -> Any:
+    """Has the library `read` a file that the store refused, as it does one of torchao's classes.
+
+    The library maps such a file, so its tensors pass through RAM one by one.
+    """
+    if not getattr(error, "is_unsupported", False):
+        raise error
+    holder = torch.nn.Module()
+    tensors = vars(holder)["tensors"] = read()
+    _put_away(load, holder, "unpickled")
+    return tensors
+
+
+def _put_away(load: Load, module: torch.nn.Module, prefix: str) -> None:
     made: dict[object, tuple[Lazy, torch.Tensor]] = {}
 
     def put(tensor: torch.Tensor, path: str) -> torch.Tensor:
@@ -46,8 +65,7 @@ def put_away_parts(load: Load, module: torch.nn.Module, prefix: str) -> None:
             made[key] = Lazy.of_tensor(load.store, bare(tensor), f"{prefix}.{path}"), tensor
         return like(tensor, made[key][0])
 
-    if is_quantized(module):
-        Walk(put).through(module)
+    Walk(put).through(module)
 
 
 def _read(value: Any) -> Any:

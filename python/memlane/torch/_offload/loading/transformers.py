@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...._errors import UnsupportedError
+from ...._errors import DataError, UnsupportedError
 from . import gguf, quantizers
 from .lazy import Lazy
 from .load import Load, skip
@@ -73,7 +73,11 @@ def _load_state_dict(
 ) -> Any:
     if not load.can_open(path):
         return theirs(path, map_location, **options)
-    return {key: it.to(map_location) for key, it in load.open(path)[0].items()}
+    try:
+        tensors = load.open(path)[0]
+    except DataError as error:
+        return quantizers.unpickled(load, error, lambda: theirs(path, map_location, **options))
+    return {key: it.to(map_location) for key, it in tensors.items()}
 
 
 def _set_param(

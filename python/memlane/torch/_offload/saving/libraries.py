@@ -33,6 +33,8 @@ def wrap_savers() -> None:
             library = importlib.import_module("safetensors.torch")
             _wrap(library, "save_file", _save_file)
             _wrap(library, "save", _save)
+        if torchao := sys.modules.get("torchao.prototype.safetensors.safetensors_support"):
+            _wrap(torchao, "flatten_tensor_state_dict", _flatten)
         for module, name in _MODELS:
             if kind := getattr(sys.modules.get(module), name, None):
                 _wrap(kind, "save_pretrained", _save_pretrained)
@@ -75,6 +77,13 @@ def _save(theirs: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(tensors, dict) and _has_stand_ins(tensors):
         tensors = {key: files.on_cpu(it).contiguous() for key, it in tensors.items()}
     return theirs(tensors, *args, **kwargs)
+
+
+def _flatten(theirs: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """torchao takes only its own classes and `torch.Tensor`, which it passes on untouched."""
+    stand_ins = {key: it for key, it in tensors.items() if is_stand_in(it)}
+    flat, metadata = theirs({**tensors, **dict.fromkeys(stand_ins, torch.empty(0))})
+    return flat | stand_ins, metadata
 
 
 def _save_pretrained(theirs: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
