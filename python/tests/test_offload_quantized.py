@@ -111,12 +111,31 @@ def test_a_quantized_weight_can_be_read_outside_its_module(folder, device):
 
 def test_the_budget_must_hold_a_weight_with_its_scales(folder, device):
     model = quantized(folder, "fp4", device)
-    mlp, expected = model.model.layers[0].mlp, logits(model, device)
+    mlp, expected = model.model.layers[0].mlp, logits(quantized(folder, "fp4", device), device)
     with pytest.raises(memlane.NoRoomError, match=r"gate_proj.weight.quant_state.absmax"):
         offload(mlp, 128 * 256 // 2 + 2048)
     with pytest.raises(memlane.NoRoomError, match="host"):
         offload(model, 200_000, host_budget=300_000)
     assert same_bits(logits(model, device), expected)
+
+
+def test_weights_that_bitsandbytes_repacks_for_a_cpu_stay_offloaded(folder, monkeypatch):
+    def product(x, packed, out, state):
+        """In place of the kernel that only some CPUs have. It depends on every byte too."""
+        scales = state.absmax.T.repeat_interleave(state.blocksize, 1)
+        return x @ ((packed.repeat_interleave(2, 1) - 128.0) / 128 * scales).to(x.dtype).T
+
+    monkeypatch.setattr(need("bitsandbytes").functional, "gemv_4bit", product)
+    resident, model = (quantized(folder, "nf4-nested", "cpu") for _ in range(2))
+    for layer in (*resident.modules(), *model.modules()):
+        layer.support_avx512bf16_for_cpu = True
+    handle = offload(model, 200_000, device="cpu")
+    for _ in range(2):
+        assert same_bits(logits(model, "cpu"), logits(resident, "cpu"))
+    weight = model.model.layers[2].mlp.up_proj.weight
+    assert weight.shape == (256, 64) and "Offloaded" in repr(weight)
+    handle.undo()
+    assert same_bits(logits(model, "cpu"), logits(resident, "cpu"))
 
 
 @pytest.mark.parametrize(

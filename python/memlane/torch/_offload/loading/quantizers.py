@@ -78,7 +78,8 @@ def _lazy_subclasses() -> Iterator[None]:
 
     def make(kind: Any, data: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not isinstance(data, Lazy):
-            return make_subclass(getattr(kind, "_memlane_class", kind), data, *args, **kwargs)
+            own: type[torch.Tensor] = getattr(kind, "_memlane_class", kind)
+            return make_subclass(own, data, *args, **kwargs)
         requires_grad = bool(args[0] if args else kwargs.get("require_grad"))
         if kind is torch.Tensor:
             return bare(data).detach().requires_grad_(requires_grad)
@@ -157,14 +158,23 @@ class _Quantizer:
         prefix, _, last = name.rpartition(".")
         module, place = model.get_submodule(prefix), torch.device(device)
         load.put_away(module, last, name)
-
-        def moved(tensor: torch.Tensor, _: str) -> torch.Tensor:
-            is_there = tensor.is_meta or tensor.device.type == place.type
-            return tensor if is_there else like(tensor, bare(tensor).to(place))
-
         # It was made where it will run, and the loader expects it beside the rest.
         if place.type != load.device.type:
-            Walk(moved).through(module)
+            _move(module, place)
+
+
+def _move(module: torch.nn.Module, device: torch.device) -> None:
+    made: dict[object, torch.Tensor] = {}
+
+    def moved(tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if tensor.is_meta or tensor.device.type == device.type:
+            return tensor
+        # Aliases stay so.
+        place = tensor.stored if isinstance(tensor, Lazy) else path
+        key = place, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+        return like(tensor, made.setdefault(key, bare(tensor).to(device)))
+
+    Walk(moved).through(module)
 
 
 def _load_into(load: Load, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

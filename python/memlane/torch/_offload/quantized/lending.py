@@ -40,6 +40,16 @@ def refuse_addresses(name: str, walk: Walk) -> None:
         )
 
 
+def _refuse_cpu_layout(name: str, module: torch.nn.Module) -> None:
+    """The GPU kernels of bitsandbytes would read such a weight as if it were in their own."""
+    state = getattr(module._parameters.get("weight"), "quant_state", None)
+    if getattr(state, "packing_format_for_cpu", False):
+        raise UnsupportedError(
+            f"bitsandbytes has repacked {name or 'the layer'} for this CPU, so it can't run on a "
+            "GPU; load the model again"
+        )
+
+
 class Lending:
     """The quantized modules of one model. It is made before any weight is replaced."""
 
@@ -51,6 +61,9 @@ class Lending:
         lock = threading.RLock()
         found = ((name, it) for name, it in model.named_modules() if is_quantized(it))
         self._forwards = [_Forward(name, module, lock) for name, module in found]
+        if lender.device.type != "cpu":
+            for forward in self._forwards:
+                _refuse_cpu_layout(forward.name, forward.module)
         self._origins = {it: _device_of(it) for it in dict.fromkeys(holders)}
         self._device = lender.device
 
