@@ -16,7 +16,8 @@ from memlane.torch import from_pretrained, handle, offload
 
 # The type that is saved, and the one that is loaded. The last pair needs a cast.
 TYPES = [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float16)]
-SAMPLE = {"mixtral", *random.Random(19).sample(NAMES, 4)}
+# The second and third fill a buffer from a module around it, and change a loaded weight.
+SAMPLE = {"mixtral", "falcon_h1", "chinese_clip", *random.Random(19).sample(NAMES, 3)}
 CASES = [pytest.param(it, marks=() if it in SAMPLE else pytest.mark.slow) for it in NAMES]
 
 pytestmark = pytest.mark.filterwarnings("ignore")

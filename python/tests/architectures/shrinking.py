@@ -144,6 +144,9 @@ def _keep_relations(old, new):
 def _make_shallow(old, new, key):
     """Keeps a layer of each kind, and the settings that list or name layers in step."""
     depth = old[key]
+    if key == "num_layers" and "depths" in old:
+        # It counts stages.
+        return
     lists = [at for at, it in new.items() if isinstance(it, list | tuple) and len(it) == depth]
     lists = [it for it in lists if it not in _NOT_BY_LAYER]
     overrides = {int(at): it for at, it in (new.get("per_layer_config") or {}).items()}

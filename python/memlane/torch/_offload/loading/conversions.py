@@ -1,5 +1,6 @@
 """Runs the renamings and conversions of `transformers` for a model that has been built already."""
 
+import contextlib
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Converted:
 def convert(
     load: Load, twin: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> Converted:
-    """`twin` is on the meta device, and stays there."""
+    """`twin` is on the meta device, and is used up."""
     modeling = importlib.import_module("transformers.modeling_utils")
     loading = importlib.import_module("transformers.core_model_loading")
     found, sizes = Converted(), {name: it.nbytes for name, it in twin.state_dict().items()}
@@ -67,4 +68,25 @@ def convert(
         # The library has put the exception's text between a traceback and a line of its own.
         found.failures[name] = trace.strip().splitlines()[-2:][0]
     found.used = twin._weight_conversions
+    _initialise(twin, found.values)
     return found
+
+
+def _initialise(twin: Any, values: dict[str, torch.Tensor]) -> None:
+    """The library ends a load with the model's initialiser, and some change loaded values."""
+    tables = {}
+    for prefix, module in twin.named_modules():
+        vars(module).pop("_is_hf_initialized", None)
+        for table in (module._parameters, module._buffers):
+            for last, old in table.items():
+                name = f"{prefix}.{last}".lstrip(".")
+                if old is not None and name in values and values[name].shape == old.shape:
+                    new, tables[name] = values[name], (table, last)
+                    is_parameter = table is module._parameters
+                    table[last] = torch.nn.Parameter(new, False) if is_parameter else new
+                if old is not None:
+                    table[last]._is_hf_initialized = True
+    # It may look for a layer that the user has replaced.
+    with torch.random.fork_rng(devices=[]), contextlib.suppress(AttributeError):
+        twin.initialize_weights()
+    values.update({name: table[last].detach() for name, (table, last) in tables.items()})

@@ -191,6 +191,11 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     return Lazy(copy, like, device)
 
 
+def _pad(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """`transformers` pads the bias of every tied head, mostly by nothing."""
+    return None if any(args[1]) else _copy(aten.clone.default, args[:1], {})
+
+
 def _part(of: Lazy) -> Buffer | None:
     if (stored := of._as_own_type()) is None:
         return None
@@ -253,6 +258,7 @@ _RESIZES = (aten.resize_, aten.resize_as_, aten.set_)
 _LAZILY: dict[Any, Callable[[Any, Any, dict[str, Any]], Any]] = {
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
+    aten.constant_pad_nd.default: _pad,
     aten.cat.default: _join,
     aten.stack.default: _join,
     **dict.fromkeys(
