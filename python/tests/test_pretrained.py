@@ -2,7 +2,6 @@
 
 import io
 import os
-import pickle
 import sys
 import threading
 
@@ -85,21 +84,21 @@ def test_a_bin_file_keeps_its_ties_and_strides(tmp_path, device):
     assert handle(model).stats().moved["host", "file"] == 0
 
 
-def test_a_format_that_we_do_not_read_is_left_to_the_library_with_a_warning(
-    tmp_path, device, caplog
-):
+def test_a_bin_file_from_before_zip_stays_in_its_file(tmp_path, device):
+    source, path = llama(), tmp_path / "pytorch_model.bin"
+    source.config.save_pretrained(tmp_path)
+    torch.save(source.state_dict(), path, _use_new_zipfile_serialization=False)
+    settings = {"device_budget": BUDGET, "host_budget": 0, "device": device}
+    model = from_pretrained(AutoModelForCausalLM, tmp_path, **settings)
+    assert torch.equal(logits(model, device), logits(source.to(device), device))
+    assert handle(model).stats().used["file"] == 0
+
+
+def test_a_file_that_only_the_library_reads_loads(tmp_path, device):
     llama().config.save_pretrained(tmp_path)
-    torch.save(
-        llama().state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False
-    )
-    try:
-        transformers.modeling_utils.load_state_dict(tmp_path / "pytorch_model.bin")
-    except pickle.UnpicklingError:
-        with pytest.raises(pickle.UnpicklingError):
-            compare(tmp_path, device)
-    else:
-        compare(tmp_path, device)
-    assert "read into RAM whole" in caplog.text
+    state = llama().state_dict() | {"unused": torch.eye(3).to_sparse()}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    compare(tmp_path, device)
 
 
 def test_an_adapters_folder_brings_its_base(tmp_path, device):

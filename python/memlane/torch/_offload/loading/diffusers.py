@@ -22,7 +22,7 @@ def intercept(load: Load) -> None:
 
 
 def _load_state_dict(load: Load, theirs: Callable[..., Any], path: Any, **options: Any) -> Any:
-    if not isinstance(path, str | os.PathLike) or gguf.is_gguf(path) or not load.can_open(path):
+    if not isinstance(path, str | os.PathLike) or gguf.is_gguf(path):
         return theirs(path, **options)
     try:
         tensors, metadata = load.open(path)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import sys
 import threading
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -19,6 +17,9 @@ from ...._native import Buffer, Store
 from ..slots import is_plain
 from .lazy import Lazy
 from .quantizers import put_away_parts
+
+# A file's tensors, and its metadata.
+Opened = tuple[dict[str, Lazy], dict[str, Any]]
 
 _CURRENT: ContextVar[Load | None] = ContextVar("load", default=None)
 # Replacements that overlapped could be undone in the wrong order.
@@ -68,19 +69,7 @@ class Load:
                 setattr(holder, name, either)
                 self._undo.callback(setattr, holder, name, theirs)
 
-    def can_open(self, path: str | os.PathLike[str]) -> bool:
-        """Whether it is safetensors or PyTorch's zip. Any other is left to the library."""
-        if os.fspath(path).endswith(".safetensors") or zipfile.is_zipfile(path):
-            return True
-        logging.getLogger("memlane").warning(
-            "%s is in a format that is read into RAM whole; save it as safetensors", path
-        )
-        return False
-
-    def open(
-        self, path: str | os.PathLike[str], variant: str | None = None
-    ) -> tuple[dict[str, Lazy], dict[str, Any]]:
-        """A file's tensors, and its metadata."""
+    def open(self, path: str | os.PathLike[str], variant: str | None = None) -> Opened:
         buffers = self.store.open_checkpoint(path, variant=variant).state_dict()
         made: dict[Buffer, Lazy] = {}
         for key, buffer in buffers.items():

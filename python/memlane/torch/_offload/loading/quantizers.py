@@ -44,7 +44,7 @@ def put_away_parts(load: Load, module: torch.nn.Module, prefix: str) -> None:
 def unpickled(load: Load, error: DataError, read: Callable[[], Any]) -> Any:
     """Has the library `read` a file that the store refused, as it does one of torchao's classes.
 
-    The library maps such a file, so its tensors pass through RAM one by one.
+    The library maps a zip file, so its tensors pass through RAM one by one.
     """
     if not getattr(error, "is_unsupported", False):
         raise error

@@ -71,8 +71,6 @@ class _Slice:
 def _load_state_dict(
     load: Load, theirs: Callable[..., Any], path: str, map_location: Any = "cpu", **options: Any
 ) -> Any:
-    if not load.can_open(path):
-        return theirs(path, map_location, **options)
     try:
         tensors = load.open(path)[0]
     except DataError as error:
