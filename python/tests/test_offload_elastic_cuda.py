@@ -9,6 +9,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import memlane.torch
 from memlane.torch import offload
@@ -62,10 +63,17 @@ def take(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-def ballast(leaving):
-    """Fills the GPU but for so much. No default budget may be alive."""
-    torch.cuda.empty_cache()
-    return take(free() - leaving)
+@pytest.fixture
+def ballast(empty_gpu):
+    """Fills the GPU but for so much, until the test ends. No default budget may be alive."""
+    held = []
+
+    def fill(leaving):
+        torch.cuda.empty_cache()
+        held.append(take(free() - leaving))
+
+    yield fill
+    held.clear()
 
 
 def stack():
@@ -127,12 +135,12 @@ def test_a_large_tensor_between_passes_gets_the_memory_and_gives_it_back():
     assert stats.budget["device"] >= SIZE and loaded(handle) == before
 
 
-def test_an_operation_that_holds_a_lease_gets_memory_for_its_result():
+def test_an_operation_that_holds_a_lease_gets_memory_for_its_result(ballast):
     model, x, _ = stack()
     # The last weight lies at the end of the budget, which is the part that goes back.
     rows = x.repeat(3 * GIB // x.nbytes, 1)
     expected = model[-1](rows)[::1001].clone()
-    held = ballast(leaving=2 * GIB + 256 * MIB)
+    ballast(leaving=2 * GIB + 256 * MIB)
     handle = offload(model)
     model(x)
     before = report("whole", handle)
@@ -141,10 +149,9 @@ def test_an_operation_that_holds_a_lease_gets_memory_for_its_result():
     after = report("with the result", handle)
     assert torch.equal(found[::1001], expected)
     assert after.reserved < before.reserved - GIB // 2
-    del held
 
 
-def test_a_long_prompt_generates_the_same_on_a_full_gpu():
+def test_a_long_prompt_generates_the_same_on_a_full_gpu(ballast):
     import transformers
 
     torch.manual_seed(1)
@@ -157,18 +164,20 @@ def test_a_long_prompt_generates_the_same_on_a_full_gpu():
     options |= {"output_logits": True, "return_dict_in_generate": True}
 
     def run(prompt):
-        return torch.stack(model.generate(prompt, **options).logits)
+        # cuDNN's attention doesn't give the same bits twice.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            return torch.stack(model.generate(prompt, **options).logits)
 
     expected = [run(it) for it in prompts]
+    assert torch.equal(run(prompts[1]), expected[1]), "the resident model differs from itself"
     # The long prompt's cache alone takes over 3 GiB.
-    held = ballast(leaving=2 * GIB + 256 * MIB)
+    ballast(leaving=2 * GIB + 256 * MIB)
     handle = offload(model)
     budgets = []
     for prompt, logits in zip(prompts, expected, strict=True):
         assert torch.equal(run(prompt), logits)
         budgets.append(report(f"after {tuple(prompt.shape)}", handle).budget["device"])
     assert budgets[1] < budgets[0] - GIB
-    del held
 
 
 def test_a_budget_that_was_given_is_kept_and_a_hopeless_request_takes_nothing():

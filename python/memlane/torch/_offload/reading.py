@@ -16,10 +16,9 @@ from .source import GRAIN, Lender, Source, View, room_for
 def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
     """Each one's elements on the device, for reading. The tensors hold the leases."""
     by_lender: dict[Lender, dict[Source, Buffer]] = {}
-    # Another thread's write may change a source's type together with its buffer.
-    types, found = {}, {}
+    found = {}
     for source in sources:
-        buffer, compute, types[source] = source.buffer, source.compute, source.stored_as
+        buffer, compute = source.buffer, source.compute
         if buffer is not None:
             by_lender.setdefault(source.lender, {})[source] = buffer
         elif compute is None:
@@ -30,7 +29,7 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
             found[source] = data.to(source.lender.device, copy=data.is_inference())
     for lender, buffers in by_lender.items():
         found |= _bytes_of(lender, buffers)
-    return {it: data.view(types[it]).to(it.used_as) for it, data in found.items()}
+    return {it: data.view(it.dtype) for it, data in found.items()}
 
 
 def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
@@ -66,33 +65,32 @@ def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
 
 def copied(source: Source) -> torch.Tensor:
     """Its elements on the device, in memory of their own."""
-    buffer, stored_as = source.buffer, source.stored_as
-    if buffer is None:
+    if (buffer := source.buffer) is None:
         return leased([source])[source].clone()
-    return _copy_of(buffer, source.lender).view(stored_as).to(source.used_as)
+    return _copy_of(buffer, source.lender).view(source.dtype)
 
 
 def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
     """A copy of those elements on the CPU. Only they are moved, and the store is left as it is."""
-    buffer, compute, stored_as = source.buffer, source.compute, source.stored_as
+    buffer, compute, dtype = source.buffer, source.compute, source.dtype
     if buffer is None:
         source.check_alive()
         assert compute is not None
-        return compute().view(stored_as)[start : start + count].to("cpu", copy=True)
-    data = torch.empty(count, dtype=stored_as, device="cpu")
+        return compute().view(dtype)[start : start + count].to("cpu", copy=True)
+    data = torch.empty(count, dtype=dtype, device="cpu")
     if count:
-        buffer.read_into(data.view(torch.uint8), start * stored_as.itemsize)
-    return data.to(source.used_as)
+        buffer.read_into(data.view(torch.uint8), start * dtype.itemsize)
+    return data
 
 
 def read_rows(source: Source, starts: torch.Tensor, count: int) -> torch.Tensor:
     """`count` elements from each of `starts` on, end to end on the device."""
-    buffer, stored_as = source.buffer, source.stored_as
+    buffer, dtype = source.buffer, source.dtype
     assert buffer is not None
-    data = torch.empty(len(starts) * count, dtype=stored_as, device="cpu")
+    data = torch.empty(len(starts) * count, dtype=dtype, device="cpu")
     if data.numel():
-        buffer.read_rows_into(data.view(torch.uint8), (starts * stored_as.itemsize).tolist())
-    return data.to(source.lender.device).to(source.used_as)
+        buffer.read_rows_into(data.view(torch.uint8), (starts * dtype.itemsize).tolist())
+    return data.to(source.lender.device)
 
 
 def read_around(source: Source, view: View) -> tuple[torch.Tensor, View]:
@@ -100,7 +98,7 @@ def read_around(source: Source, view: View) -> tuple[torch.Tensor, View]:
 
     Its alignment is kept, since that chooses kernels.
     """
-    size, used = view.dtype.itemsize, source.used_as.itemsize
+    size, used = view.dtype.itemsize, source.dtype.itemsize
     first = view.offset * size // GRAIN * GRAIN
     end = min(math.ceil((view.offset + view.span) * size / used), source.count)
     flat = read_elements(source, first // used, max(end - first // used, 0))

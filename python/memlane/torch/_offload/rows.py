@@ -74,7 +74,7 @@ def _row_of(table: Any) -> View | None:
     view = table._memlane_view
     row = view._replace(shape=view.shape[1:], strides=view.strides[1:])
     is_apart = 0 < row.span <= view.strides[0]
-    return row if is_apart and view.dtype == table._memlane_source.used_as else None
+    return row if is_apart and view.dtype == table._memlane_source.dtype else None
 
 
 def _narrowed(

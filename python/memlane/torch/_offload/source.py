@@ -61,8 +61,7 @@ class Source:
     name: str
     buffer: Buffer | None
     """`None` once the offload is undone, or if there is `compute`."""
-    stored_as: torch.dtype
-    used_as: torch.dtype
+    dtype: torch.dtype
     lender: Lender
     compute: Callable[[], torch.Tensor] | None = None
     """Gives the bytes, on any device, if they are in no store."""
@@ -83,18 +82,18 @@ class Source:
     def of_tensor(name: str, flat: torch.Tensor, lender: Lender) -> Source:
         """A source whose elements stay where they are."""
         data = flat.view(torch.uint8)
-        return Source(name, None, flat.dtype, flat.dtype, lender, lambda: data, data.nbytes)
+        return Source(name, None, flat.dtype, lender, lambda: data, data.nbytes)
 
     @property
     def count(self) -> int:
-        return self.nbytes // self.stored_as.itemsize
+        return self.nbytes // self.dtype.itemsize
 
     @property
     def is_oversized(self) -> bool:
         return self.buffer is not None and room_for(self.nbytes) > self.lender.budget
 
     def on_meta(self) -> torch.Tensor:
-        return torch.empty(self.count, dtype=self.used_as, device="meta")
+        return torch.empty(self.count, dtype=self.dtype, device="meta")
 
     def check_alive(self) -> None:
         if self.buffer is None and self.compute is None:
@@ -105,7 +104,7 @@ class Source:
 
 
 class View(NamedTuple):
-    """How a tensor lies in its weight's bytes, once those have the type that the model uses."""
+    """How a tensor lies in its weight's bytes."""
 
     dtype: torch.dtype
     shape: Sequence[int]

@@ -131,21 +131,21 @@ class Taker:
             change.attributes.pop("_is_param", None)
         value = old if value is None else value
 
-        def stand_in(buffer: Buffer, stored_as: torch.dtype, strides: tuple[int, ...]) -> Weight:
-            source = Source(name, buffer, stored_as, dtype, self.lender)
+        def stand_in(buffer: Buffer, strides: tuple[int, ...]) -> Weight:
+            source = Source(name, buffer, dtype, self.lender)
             return kind(source, View(dtype, old.shape, strides), old.requires_grad)
 
         if isinstance(value, Lazy):
             buffer = self._buffer_of(value) if slots.is_offloaded else None
             strides = torch.empty_like(value, device="meta").stride()
-            value = value.read() if buffer is None else stand_in(buffer, dtype, strides)
+            value = value.read() if buffer is None else stand_in(buffer, strides)
 
         if slots.is_offloaded and not isinstance(value, Weight):
             # The layout is kept, since it chooses the kernels.
             strides = torch.empty_like(value, device="meta").stride()
             dense = value if value.stride() == strides else value.clone()
             flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
-            value = stand_in(self._put(flat, name), dtype, strides)
+            value = stand_in(self._put(flat, name), strides)
 
         if isinstance(value, Weight) and slots.is_offloaded:
             change.source = value._memlane_source

@@ -31,19 +31,18 @@ def for_writing(
     found = {it: copied(it) for it in others}
     capsule = lender.weights.lease_mut([buffer], current_stream(lender.device)).pop()
     first.pickled, lender.was_written = None, True
-    return found | {first: from_dlpack(capsule).view(first.used_as)}, others
+    return found | {first: from_dlpack(capsule).view(first.dtype)}, others
 
 
 def _can_write_in_place(source: Source) -> bool:
-    is_as_used = source.is_own and source.stored_as == source.used_as
-    return is_as_used and not source.is_oversized and _has_room(source.lender, 0)
+    return source.is_own and not source.is_oversized and _has_room(source.lender, 0)
 
 
 def keep(source: Source, flat: torch.Tensor) -> None:
     """Makes `flat` the source's elements."""
     with source.lender.writing:
         if flat.numel():
-            _point(source, _place(flat, source.name, source.lender, source), flat.dtype)
+            _point(source, _place(flat, source.name, source.lender, source))
             source.lender.was_written = True
 
 
@@ -56,14 +55,13 @@ def source_for(flat: torch.Tensor, instead_of: Source) -> Source:
     with lender.writing:
         buffer = _place(flat, name, lender, instead_of)
         lender.was_written = True
-        return Source(name, buffer, flat.dtype, flat.dtype, lender, is_own=True)
+        return Source(name, buffer, flat.dtype, lender, is_own=True)
 
 
-def _point(source: Source, buffer: Buffer, dtype: torch.dtype) -> None:
+def _point(source: Source, buffer: Buffer) -> None:
     # In one step, for the threads that read.
     vars(source).update(
         buffer=buffer,
-        stored_as=dtype,
         nbytes=buffer.nbytes,
         compute=None,
         is_own=True,
@@ -94,12 +92,12 @@ def _put_in_room_of(source: Source, flat: torch.Tensor, name: str) -> Buffer:
     """The old elements wait in ordinary memory, where they last for as long as a view has them."""
     old, lender = read_elements(source, 0, source.count), source.lender
     data = old.view(torch.uint8)
-    vars(source).update(buffer=None, compute=lambda: data, stored_as=old.dtype, nbytes=old.nbytes)
+    vars(source).update(buffer=None, compute=lambda: data, nbytes=old.nbytes)
     try:
         return _put(flat, name, lender)
     except BaseException:
         with contextlib.suppress(Error):
-            _point(source, _put(old, source.name, lender), old.dtype)
+            _point(source, _put(old, source.name, lender))
         raise
 
 

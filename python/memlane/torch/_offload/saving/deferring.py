@@ -74,7 +74,7 @@ def deferred(
         return result.as_strided((result.numel(),), (1,)).view(torch.uint8)  # type: ignore[no-any-return]
 
     dtype, lender = like.dtype, first.lender
-    return Source(first.name, None, dtype, dtype, lender, _kept(compute), like.nbytes), view
+    return Source(first.name, None, dtype, lender, _kept(compute), like.nbytes), view
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -32,4 +32,4 @@ class Identity(NamedTuple):
         return id(self.source) << 64
 
     def nbytes(self) -> int:
-        return self.source.count * self.source.used_as.itemsize
+        return self.source.nbytes
