@@ -45,13 +45,13 @@ def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_pat
         assert not is_mixture(name), "every mixture must be covered"
         pytest.skip(f"fails in transformers itself: {error}")
     kind = type(source)
-    source.to(torch.bfloat16).save_pretrained(tmp_path / str(torch.bfloat16))
+    copy.deepcopy(source).to(torch.bfloat16).save_pretrained(tmp_path / str(torch.bfloat16))
 
     for saved_as, dtype in TYPES:
         folder = tmp_path / str(saved_as)
         resident = kind.from_pretrained(folder, dtype=dtype)
         in_memory = copy.deepcopy(resident)
-        copied = bytes_that_may_be_copied(resident, saved_as)
+        copied = bytes_that_may_be_copied(resident, saved_as, source)
         expected = Expected(resident.to(device), inputs, device, dtype)
         settings = {"device_budget": budget_for(resident), "device": device, "coding": "never"}
         # Whatever leaves the files then shows in the spill.
