@@ -6,13 +6,13 @@ use std::{
     fmt,
     ops::RangeInclusive,
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Mutex, MutexGuard, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
-use device_backend::drop_later;
+use device_backend::{drop_later, process::Birth};
 
 use self::patience::{Chance, Patience};
 use crate::{
@@ -25,8 +25,12 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
 /// How long a change is waited for. It waits for streams, which may be waiting for our caller.
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Never held while another lock is taken.
-static ALL: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+/// This process's budgets. The lock is never held while another is taken.
+fn all() -> MutexGuard<'static, Vec<Weak<Shared>>> {
+    /// By generation, since a forked child may find its parent's lock held.
+    static ALL: [Mutex<Vec<Weak<Shared>>>; 16] = [const { Mutex::new(Vec::new()) }; _];
+    lock(&ALL[(Birth::now().generation() % 16) as usize])
+}
 
 /// Keeps a store's device budget at what the device can spare, within a range.
 ///
@@ -87,7 +91,7 @@ impl ElasticBudget {
         };
         let (store, change, state) = (store.clone(), Mutex::default(), Mutex::new(state));
         let shared = Arc::new(Shared { store, headroom, bytes: bytes.into(), change, state });
-        let mut all = lock(&ALL);
+        let mut all = all();
         all.retain(|it| it.strong_count() > 0);
         all.push(Arc::downgrade(&shared));
         Self(shared)
@@ -109,6 +113,7 @@ impl ElasticBudget {
     /// As for [`Store::set_device_budget`], if even the least can't be had.
     pub fn set_range(&self, range: RangeInclusive<u64>) -> Result<()> {
         let (this, device) = (&self.0, self.0.store.device());
+        this.store.runtime().check_process()?;
         let (least, most) = (footprint(*range.start()), footprint(*range.end()));
         if least > most {
             return Err(Error::Invalid(format!("a budget can't be from {least} to {most} bytes")));
@@ -251,7 +256,7 @@ struct OnDevice(Vec<Arc<Shared>>);
 
 impl OnDevice {
     fn of(device: &Device) -> Self {
-        let mut all = Self(lock(&ALL).iter().filter_map(Weak::upgrade).collect());
+        let mut all = Self(all().iter().filter_map(Weak::upgrade).collect());
         let is_elsewhere = |it: &mut Arc<Shared>| {
             it.store.device() != device || it.store.runtime().check_process().is_err()
         };
@@ -291,5 +296,31 @@ impl fmt::Debug for ElasticBudget {
             .field("bytes", &self.bytes())
             .field("headroom", &self.0.headroom)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_makes_room_though_the_list_of_budgets_was_locked() {
+        if !device_backend::testing::in_own_process(|_| {}) {
+            return;
+        }
+        let (device, mut status) = (Device::host(), -1);
+        let _held = all();
+        // SAFETY: the child takes no lock of another thread's, and the alarm ends it if it hangs.
+        unsafe {
+            match libc::fork() {
+                0 => {
+                    libc::alarm(10);
+                    make_room(&device, 1);
+                    libc::_exit(0)
+                }
+                child => libc::waitpid(child, &raw mut status, 0),
+            }
+        };
+        assert_eq!(status, 0);
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use device_backend::testing::in_own_process;
-use tiered_storage::{BufferId, Error, Policy, Result, State, Tier};
+use tiered_storage::{BufferId, ElasticBudget, Error, Policy, Result, State, Tier};
 
 use crate::fixture::{Fixture, MIB, Outcome};
 
@@ -40,7 +40,9 @@ fn a_forked_childs_requests_fail_at_once() -> Outcome {
     }
     let it = Fixture::new(4 * MIB, 4 * MIB);
     let spilled = it.filled_in(Tier::File, MIB, 1);
+    let elastic = ElasticBudget::new(&it.store, 0);
     let ((), status) = in_a_child((), |()| {
+        assert_refused(elastic.set_range(4 << 20..=4 << 20));
         let moving = spilled.move_to(Tier::Host);
         assert!(moving.wait_timeout(Duration::ZERO));
         assert_refused(moving.wait());
