@@ -16,7 +16,7 @@ use device_backend::{drop_later, process::Birth};
 
 use self::patience::{Chance, Patience};
 use crate::{
-    Device, Error, Result, Store, Tier, lock,
+    Device, Error, Result, Store, lock,
     space::{ALIGNMENT, footprint},
 };
 
@@ -79,7 +79,8 @@ struct State {
 impl ElasticBudget {
     /// Takes over the device budget of `store`, which stays as it is until it gets a range.
     pub fn new(store: &Store, headroom: u64) -> Self {
-        let (bytes, now) = (store.stats().budget(Tier::Device), Instant::now());
+        let bytes = store.runtime().lock_if_ours().map_or(0, |it| it.device_budget());
+        let now = Instant::now();
         let state = State {
             least: bytes,
             most: bytes,

@@ -29,6 +29,11 @@ pub(crate) struct Needed {
 }
 
 impl Scheduler {
+    /// Without the stable budget and the stranded rooms, which the statistics add to it.
+    pub(crate) fn device_budget(&self) -> u64 {
+        self.spaces.device.budget()
+    }
+
     /// There must be memory behind the first `budget` bytes from `base` on.
     pub(crate) fn set_device_budget(&mut self, budget: u64, base: u64, reply: Box<dyn Reply>) {
         let rooms = self.entries.iter().map(|(_, it)| &it.rooms[Tier::Device as usize]);

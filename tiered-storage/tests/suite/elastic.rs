@@ -85,3 +85,12 @@ fn a_second_budget_gets_an_equal_share_and_the_idle_one_gives_first() -> Outcome
     assert!(first.bytes() == running && second.bytes() <= idle - 8 * M);
     Ok(())
 }
+
+#[test]
+fn a_stable_budget_is_not_taken_for_a_part_of_it() -> Outcome {
+    let Some(it) = small_device() else { return Ok(()) };
+    let store = Store::builder(&it.device).stable_budget(8 * M).build()?;
+    let budget = elastic(&store, 2, 8);
+    assert_eq!((budget.bytes(), store.stats().reserved()), (8 * M, 8 * M));
+    Ok(())
+}
