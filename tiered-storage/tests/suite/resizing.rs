@@ -1,9 +1,9 @@
 //! A device budget that changes while the store runs.
 
-use device_backend::testing::{Ability, Call, Faults, pattern};
+use device_backend::testing::{Ability, Call, Faults, Gate, pattern};
 use tiered_storage::{Buffer, Device, DeviceError, Error, Store, Tier};
 
-use crate::fixture::{Fixture, MIB, Outcome, eventually};
+use crate::fixture::{Fixture, HEAD_START, MIB, Outcome, eventually};
 
 fn resize(it: &Fixture, bytes: usize) -> tiered_storage::Result<()> {
     it.store.set_device_budget(bytes as u64).wait()
@@ -75,6 +75,25 @@ fn a_lease_keeps_only_its_own_piece_and_only_until_it_is_dropped() -> Outcome {
     drop(lease);
     eventually("the last piece goes back", || it.faults.device_bytes() == 2 * MIB);
     check(&it, &buffers);
+    Ok(())
+}
+
+#[test]
+fn a_dropped_lease_keeps_its_piece_until_its_stream_has_passed() -> Outcome {
+    for first in [Tier::Device, Tier::Host] {
+        let it = Fixture::new(4 * MIB, 8 * MIB);
+        let buffer = it.filled_in(first, 4 * MIB, 1);
+        let gate = Gate::hold(&it.stream)?;
+        drop(buffer.read(&it.stream)?);
+        let falling = it.store.set_device_budget(0);
+        assert!(!falling.wait_timeout(HEAD_START));
+        assert_eq!(it.store.stats().reserved(), 4 * MIB as u64);
+        gate.open();
+        falling.wait()?;
+        assert_eq!(it.store.stats().reserved(), 0);
+        resize(&it, 4 * MIB)?;
+        it.assert_holds(&buffer, 1);
+    }
     Ok(())
 }
 
