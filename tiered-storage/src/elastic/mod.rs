@@ -206,21 +206,17 @@ impl Shared {
             let pending = self.store.set_device_budget(bytes);
             pending.wait_timeout(DEADLINE).then(|| pending.wait())
         };
-        match change(bytes) {
-            Some(Ok(())) => self.bytes.store(bytes, Relaxed),
-            Some(Err(error)) => {
-                // Buffers that have no other place keep the memory, so it may as well be used.
-                if bytes < before && matches!(change(before), Some(Ok(()))) {
-                    self.bytes.store(before, Relaxed);
-                }
-                return Err(error);
-            }
-            None => {
-                tracing::warn!(bytes, "a change of the device budget still waits for a stream");
-                return Ok(false);
-            }
+        let Some(outcome) = change(bytes) else {
+            tracing::warn!(bytes, "a change of the device budget still waits for a stream");
+            return Ok(false);
+        };
+        if outcome.is_err() && bytes < before {
+            // Buffers that have no other place keep the memory, so it may as well be used.
+            change(before);
         }
-        Ok(true)
+        // An error doesn't tell whether the budget has changed.
+        self.bytes.store(self.store.runtime().lock().device_budget(), Relaxed);
+        outcome.map(|()| true)
     }
 
     /// Says whether memory has gone back, so that giving more could help.

@@ -94,3 +94,19 @@ fn a_stable_budget_is_not_taken_for_a_part_of_it() -> Outcome {
     assert_eq!((budget.bytes(), store.stats().reserved()), (8 * M, 8 * M));
     Ok(())
 }
+
+#[test]
+fn a_rise_is_counted_though_a_buffer_beyond_it_has_no_other_place() -> Outcome {
+    let Some(it) = small_device() else { return Ok(()) };
+    let store = Store::builder(&it.device).build()?;
+    let budget = elastic(&store, 2, 16);
+    let [filler, last] = [store.buffer(15 * MIB)?, store.buffer(MIB)?];
+    drop(filler.write(&it.stream)?);
+    let lease = last.write(&it.stream)?;
+    filler.discard().wait()?;
+    budget.set_range(2 * M..=2 * M)?;
+    drop(lease);
+    budget.set_range(2 * M..=8 * M)?;
+    assert_eq!(budget.bytes(), 8 * M);
+    Ok(())
+}
