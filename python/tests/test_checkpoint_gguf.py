@@ -120,6 +120,14 @@ def test_a_split_file_opens_by_any_part_and_by_its_folder(store, tmp_path, optio
         assert checkpoint.metadata["general.architecture"] == "llama"
 
 
+def test_a_part_that_has_lost_a_few_bytes_is_not_read_at_another_alignment(store, tmp_path):
+    write_floats(tmp_path / "model.gguf", split_max_tensors=2, alignment=1024)
+    first, second, _ = sorted(tmp_path.iterdir())
+    second.write_bytes(second.read_bytes()[:-3])
+    with pytest.raises(memlane.DataError, match=rf"{second.name}.*download it again"):
+        store.open_checkpoint(first)
+
+
 def test_a_missing_foreign_or_renamed_part_is_named(store, tmp_path):
     (other := tmp_path / "other").mkdir()
     write_floats(tmp_path / "model.gguf", split_max_tensors=2)

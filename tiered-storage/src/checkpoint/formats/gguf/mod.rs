@@ -43,16 +43,16 @@ pub(super) fn read(input: Input<'_>, first: Option<Part>) -> Result<Contents> {
 
     let ends = tensors.iter().map(|tensor| tensor.offset.saturating_add(tensor.len as u64));
     let (header_len, data_len) = (fields.position(), ends.max().unwrap_or(0));
-    let padded_len =
-        |to| data_len.checked_next_multiple_of(to)?.checked_add(header_len.next_multiple_of(to));
-    let alignment = match metadata.get(ALIGNMENT) {
-        Some(&MetadataValue::U32(stated)) if stated.is_power_of_two() => stated.into(),
-        Some(_) => return Err(fields.bad(format!("`{ALIGNMENT}` isn't a power of two in a u32"))),
-        // The `gguf` package pads every part to the alignment that only the first states, and
-        // llama.cpp pads the others to the default. The file's length tells which was done.
-        None => (first.map(|first| first.alignment))
-            .filter(|&inherited| padded_len(inherited) == Some(input.len))
-            .unwrap_or(DEFAULT_ALIGNMENT),
+    let alignment = match (metadata.get(ALIGNMENT), first) {
+        (Some(&MetadataValue::U32(stated)), _) if stated.is_power_of_two() => stated.into(),
+        (Some(_), _) => {
+            return Err(fields.bad(format!("`{ALIGNMENT}` isn't a power of two in a u32")));
+        }
+        (None, Some(first)) if !tensors.is_empty() => {
+            later_alignment(first.alignment, header_len, data_len, input.len)
+                .map_err(|reason| fields.bad(reason))?
+        }
+        (None, _) => DEFAULT_ALIGNMENT,
     };
     let data_start = header_len.next_multiple_of(alignment);
     if !tensors.is_empty() {
@@ -62,6 +62,24 @@ pub(super) fn read(input: Input<'_>, first: Option<Part>) -> Result<Contents> {
     check_apart(&tensors).map_err(|problem| problem.at(path))?;
     let part = Part::of(&metadata, alignment).map_err(|problem| problem.at(path))?;
     Ok(Contents { tensors, metadata, part, ..Contents::default() })
+}
+
+/// The alignment of a part of `len` bytes that states none. The `gguf` package pads every part to the
+/// one that only the first states, and llama.cpp pads the others to the default. Only the length
+/// tells which was done.
+fn later_alignment(first: u64, header_len: u64, data_len: u64, len: u64) -> Result<u64, String> {
+    let start = |to| header_len.next_multiple_of(to);
+    let end = |to| start(to).saturating_add(data_len.div_ceil(to).saturating_mul(to));
+    match [first, DEFAULT_ALIGNMENT].into_iter().find(|&to| end(to) == len) {
+        Some(alignment) => Ok(alignment),
+        None if start(first) == start(DEFAULT_ALIGNMENT) => Ok(DEFAULT_ALIGNMENT),
+        None => Err(format!(
+            "it has {len} bytes, and should have {} at its first part's alignment or {} at the \
+             default, so it is truncated or damaged; download it again",
+            end(first),
+            end(DEFAULT_ALIGNMENT)
+        )),
+    }
 }
 
 fn check_version(version: u32) -> Result<(), Problem> {
