@@ -109,7 +109,9 @@ def test_data_starts_at_the_stated_alignment(store, tmp_path, alignment):
     assert_holds(store.open_checkpoint(tmp_path), tensors)
 
 
-@pytest.mark.parametrize("options", [{}, {"small_first_shard": True}, {"alignment": 1024}])
+@pytest.mark.parametrize(
+    "options", [{}, {"small_first_shard": True}, {"alignment": 1024}, {"alignment": 8}]
+)
 def test_a_split_file_opens_by_any_part_and_by_its_folder(store, tmp_path, options):
     tensors = write_floats(tmp_path / "model.gguf", split_max_tensors=2, **options)
     parts = sorted(tmp_path.iterdir())

@@ -54,13 +54,16 @@ pub(super) fn read(input: Input<'_>, first: Option<Part>) -> Result<Contents> {
         }
         (None, _) => DEFAULT_ALIGNMENT,
     };
+    let part = Part::of(&metadata, alignment).map_err(|problem| problem.at(path))?;
     let data_start = header_len.next_multiple_of(alignment);
     if !tensors.is_empty() {
-        input.check_reaches(data_start.saturating_add(data_len))?;
+        // A later part is read again once the first has told its alignment, which may be smaller.
+        let is_read_again = first.is_none() && part.is_some_and(|part| part.index > 0);
+        let earliest = if is_read_again { header_len } else { data_start };
+        input.check_reaches(earliest.saturating_add(data_len))?;
     }
     tensors.iter_mut().for_each(|tensor| tensor.offset += data_start);
     check_apart(&tensors).map_err(|problem| problem.at(path))?;
-    let part = Part::of(&metadata, alignment).map_err(|problem| problem.at(path))?;
     Ok(Contents { tensors, metadata, part, ..Contents::default() })
 }
 

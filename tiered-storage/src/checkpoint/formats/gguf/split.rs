@@ -12,7 +12,7 @@ use crate::{
 #[derive(Debug, Clone, Copy)]
 pub(in crate::checkpoint) struct Part {
     /// From zero, while the names count from one.
-    index: u16,
+    pub(super) index: u16,
     count: u16,
     total_tensors: Option<usize>,
     pub(super) alignment: u64,
