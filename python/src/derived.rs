@@ -10,7 +10,7 @@ use crate::{
     dlpack::{Import, Layout},
     error::{Result, invalid},
     store::{Buffer, Store},
-    wait,
+    wait, warnings,
 };
 
 /// The buffer as the crate's tensor. A pair of values that share a byte counts as that byte.
@@ -78,7 +78,7 @@ pub(crate) fn read_rows_into(
 fn fill(
     buffer: &Buffer,
     out: &Bound<'_, PyAny>,
-    read: impl FnOnce(&tiered_storage::Buffer, &mut [u8]) -> tiered_storage::Result<()> + Send + 'static,
+    read: impl FnOnce(&tiered_storage::Buffer, &mut [u8]) -> tiered_storage::Result<()> + Send,
 ) -> Result<()> {
     let py = out.py();
     let (inner, shared) = buffer.settled(py)?;
@@ -87,11 +87,14 @@ fn fill(
     let (Address::Host(ptr), len) = (out.address, out.layout.bytes()?) else {
         return Err(invalid("the tensor to fill is on a GPU; it must be on the CPU"));
     };
-    let (inner, address) = (inner.clone(), ptr.expose_provenance());
-    wait::copy(py, len, out.into_owner(), move || {
-        let ptr = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the tensor has that many writable bytes in a row, and its owner outlives this call.
-        let out = if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(ptr, len) } };
-        Ok(read(&inner, out)?)
-    })
+    if inner.state().is_leased() {
+        // A read of nothing waits for the lease, and can be left behind at Ctrl-C.
+        let inner = inner.clone();
+        wait::run(py, move || Ok(inner.read_into(0, &mut [])?))?;
+    }
+    // SAFETY: the tensor has that many writable bytes in a row, and `out` keeps it.
+    let bytes = if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(ptr, len) } };
+    // This read is never left behind, or it would write to a tensor that the caller has back.
+    py.detach(|| read(inner, bytes))?;
+    Ok(warnings::deliver(py)?)
 }

@@ -1,6 +1,10 @@
 """Slices and joins of buffers in files, reads into ordinary memory, and puts past both budgets."""
 
+import os
 import random
+import signal
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -181,3 +185,26 @@ def test_a_tensor_that_fits_neither_budget_goes_to_the_spill(device, tmp_path, b
             assert buffer.tiers == ("file",) and torch.equal(out, values)
     with pytest.raises(memlane.NoRoomError):
         memlane.Store(device, device_budget=budget, host_budget=budget).put(values)
+
+
+def assert_answers_ctrl_c(call):
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            call()
+        finally:
+            time.sleep(0)  # A signal that the call has left pending is raised here.
+    assert time.monotonic() - start < 5
+
+
+@pytest.mark.parametrize("size", [MIB, 33 * MIB])
+def test_a_read_that_waits_answers_ctrl_c_and_writes_nothing_afterwards(size):
+    store = memlane.Store("cpu", host_budget="64MiB", lease_timeout=10)
+    buffer, out = store.put(np.ones(size, "u1")), np.zeros(size, "u1")
+    with buffer.write_host():
+        assert_answers_ctrl_c(lambda: buffer.read_into(out))
+        assert_answers_ctrl_c(lambda: buffer.read_rows_into(out, [0]))
+    buffer.read_into(np.empty_like(out))
+    time.sleep(0.2)
+    assert not out.any()
