@@ -49,19 +49,28 @@ pub(crate) fn fill(
     };
 
     let fits_neither = !fits(Tier::Host, 0) && !fits(Tier::Device, 0);
-    let must_spill = fits_neither && stats.budget(Tier::File) > 0;
+    let can_spill = stats.budget(Tier::File) > 0;
+    let must_spill = fits_neither && can_spill;
     let wants_host = fits(Tier::Host, 0) && !wants_device;
 
     match from {
         Address::Host(from) if wants_host || must_spill => {
             let (buffer, address) = (buffer.clone(), from.expose_provenance());
-            return wait::copy(py, len, source.into_owner(), move || {
+            let write = move || {
                 let from = ptr::with_exposed_provenance(address);
-                // SAFETY: the tensor has that many bytes in a row, and its owner outlives this call.
-                let bytes =
-                    if len == 0 { &[] } else { unsafe { slice::from_raw_parts(from, len) } };
-                Ok(buffer.write_from(bytes)?)
-            });
+                Ok(buffer.write_from(match len {
+                    0 => &[],
+                    // SAFETY: the tensor has that many bytes in a row, and its owner outlives this call.
+                    _ => unsafe { slice::from_raw_parts(from, len) },
+                })?)
+            };
+            // With no spill, a full host may wait for leases however short the tensor is.
+            let may_wait = !can_spill && !fits(Tier::Host, stats.used(Tier::Host));
+            let owner = source.into_owner();
+            return match may_wait {
+                true => wait::run(py, move || write().map(|()| owner)).map(drop),
+                false => wait::copy(py, len, owner, write),
+            };
         }
         Address::Device(from) if must_spill && is_at_home => {
             // SAFETY: the tensor is ready on our stream, and its owner keeps it.

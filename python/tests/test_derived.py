@@ -208,3 +208,10 @@ def test_a_read_that_waits_answers_ctrl_c_and_writes_nothing_afterwards(size):
     buffer.read_into(np.empty_like(out))
     time.sleep(0.2)
     assert not out.any()
+
+
+def test_a_put_that_waits_for_room_answers_ctrl_c():
+    store = memlane.Store("cpu", host_budget=MIB, lease_timeout=10)
+    values = np.ones(MIB, "u1")
+    with store.put(values).write_host():
+        assert_answers_ctrl_c(lambda: store.put(values))
