@@ -50,6 +50,11 @@ impl Buffer {
         runtime.borrow(runtime.ids([self])?, None, |borrowed| completer.complete(borrowed));
         let borrowed = pending.wait()?;
         let copy = &borrowed.copies[0];
+        if let (Space::File(file), None) = (&copy.space, &copy.code)
+            && let Some(rows) = file.rows_if_derived(starts, len)
+        {
+            return borrowed.read_into(&BufferCopy::on_disk(Space::File(rows), out.len()), 0, out);
+        }
         let _span = trace::span(Some(copy.tier()), Tier::Host, out.len(), 1, "read");
 
         let mut order: Vec<_> = (0..starts.len()).filter(|_| len > 0).collect();

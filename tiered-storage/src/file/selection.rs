@@ -15,6 +15,17 @@ pub(super) struct Selection {
     rows: Box<[(Rows, usize)]>,
 }
 
+impl FileCopy {
+    /// Its rows of `len` bytes from `starts` on, end to end, if it is derived. Only its selections know
+    /// which of those share a checksum.
+    pub(crate) fn rows_if_derived(&self, starts: &[usize], len: usize) -> Option<Self> {
+        self.selections()?;
+        let row = |(row, &start)| Rows::new(len, 1, (start, len), (row * len, len));
+        let rows = starts.iter().enumerate().filter_map(row);
+        Some(Self::derived(starts.len() * len, rows.map(|it| (self.clone(), it))))
+    }
+}
+
 impl Selection {
     fn new(whole: FileCopy, mut rows: Vec<Rows>) -> Self {
         rows.sort_unstable_by_key(|it| it.from);

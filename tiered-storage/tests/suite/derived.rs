@@ -319,6 +319,25 @@ fn a_load_reads_little_more_than_its_own_bytes_in_few_calls() -> Outcome {
 }
 
 #[test]
+fn rows_of_a_derived_buffer_read_what_is_under_a_checksum_once() -> Outcome {
+    let (disk, mut rng) = (IoFaults::new(), Rng::with_seed(1));
+    let (it, plain) = (Fixture::with(0, 0, |it| it.io_faults(&disk)), Plain::new(&[1024, 1024], 1));
+    let table = open(&it, "saved", &plain, true).slice(1, 100..612)?;
+    let bytes = plain.slice(1, &(100..612)).bytes;
+    for (count, len) in [(0, 0), (3, 0), (1, MIB), (200, 64), (50, 3000)] {
+        let mut starts: Vec<_> = (0..count).map(|_| rng.usize(..=MIB - len)).collect();
+        starts.extend_from_within(..count / 2);
+        let (mut out, before) = (vec![7; starts.len() * len], disk.bytes(Io::Read));
+        table.buffer().read_rows_into(&starts, &mut out)?;
+        let rows: Vec<_> = starts.iter().map(|&start| &bytes[start..][..len]).collect();
+        assert!(out == rows.concat(), "{count} rows of {len}");
+        let read = disk.bytes(Io::Read) - before;
+        assert!(read <= 2 << 20, "{count} rows of {len} took {read} bytes");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_write_is_the_buffers_own_and_never_reaches_the_file() -> Outcome {
     let (it, plain) = (Fixture::new(MIB, 0), Plain::new(&[600, 1000], 1));
     let whole = open(&it, "w", &plain, true);
