@@ -123,13 +123,16 @@ impl Tensor {
     /// The bytes of `index` steps along `dim` in row-major order. The tensor must have elements.
     fn bytes_to(&self, dim: usize, index: usize) -> Result<usize> {
         let (name, dtype, shape) = (self.name(), self.dtype(), self.shape());
-        let bits = dtype.bits() * index * shape[dim + 1..].iter().product::<usize>();
+        let count = index * shape[dim + 1..].iter().product::<usize>();
+        // An expanded tensor may have more bits than a `usize` counts, though not more bytes.
+        let odd_bits = count % 8 * dtype.bits();
+        let bytes = count / 8 * dtype.bits() + odd_bits / 8;
         let inside = match self.block_type() {
-            _ if !bits.is_multiple_of(8) => format!("a byte, as its type is {dtype}"),
-            Some(block) if !(bits / 8).is_multiple_of(block.bytes()) => {
+            _ if !odd_bits.is_multiple_of(8) => format!("a byte, as its type is {dtype}"),
+            Some(block) if !bytes.is_multiple_of(block.bytes()) => {
                 format!("a block, as those of {} have {} bytes", block.name(), block.bytes())
             }
-            _ => return Ok(bits / 8),
+            _ => return Ok(bytes),
         };
         Err(Error::Invalid(format!(
             "index {index} of dimension {dim} of {name:?}, of shape {shape:?}, lies inside {inside}"

@@ -163,6 +163,22 @@ fn a_save_puts_strided_tensors_in_row_major_order_from_every_tier() -> Outcome {
 }
 
 #[test]
+fn a_tensor_that_is_expanded_to_exabytes_is_sliced_without_overflow() -> Outcome {
+    // One integer, repeated 2^59 times.
+    let mut file = LEGACY[..LEGACY.windows(3).position(|it| it == b"uu.").unwrap() + 3].to_vec();
+    file.extend(
+        b"}U\x01wctorch._utils\n_rebuild_tensor\n((U\x07storagectorch\nLongStorage\nU\x010",
+    );
+    file.extend(b"U\x03cpuK\x01tQK\0\x8a\x08\0\0\0\0\0\0\0\x08\x85K\0\x85tRs.]U\x010a.");
+    file.extend([1, 7].map(u64::to_le_bytes).concat());
+    let it = Fixture::new(MIB, MIB);
+    let (model, len) = (open(&it, &file), 1 << 59);
+    assert_eq!(it.contents(model["w"].slice(0, len - 1..len)?.buffer()), 7u64.to_le_bytes());
+    assert!(matches!(model["w"].slice(0, 0..len), Err(Error::Invalid(_))));
+    Ok(())
+}
+
+#[test]
 fn a_strided_tensor_that_spans_segments_of_a_save_is_whole() -> Outcome {
     // Each of 64 integers is repeated 66 Ki times, which makes 33 MiB.
     let mut file = LEGACY[..LEGACY.windows(3).position(|it| it == b"uu.").unwrap() + 3].to_vec();
