@@ -1,13 +1,18 @@
 //! Leases a model's weights to its operations, and makes the plans of its passes.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+};
 
 use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::{prelude::*, types::PyCapsule};
+use tiered_storage::Pending;
 
 use crate::{
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
+    lock,
     process::Local,
     put::Preference,
     store::{Buffer, Plan, Shared, Store, buffers_of},
@@ -15,13 +20,29 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "memlane._native")]
-pub(crate) struct Weights(Local<Arc<Shared>>);
+pub(crate) struct Weights {
+    shared: Local<Arc<Shared>>,
+    /// The ends of the uploads that leases were handed out ahead of.
+    arrivals: Local<Mutex<VecDeque<Pending<()>>>>,
+}
+
+impl Weights {
+    /// Fails, once, for an upload that has ended badly. It doesn't wait.
+    fn check_arrivals(&self) -> Result<()> {
+        let mut arrivals = lock(self.arrivals.get()?);
+        while let Some(ended) = arrivals.pop_front_if(|it| it.is_done()) {
+            ended.wait()?;
+        }
+        Ok(())
+    }
+}
 
 #[pymethods]
 impl Weights {
     #[new]
     fn new(store: &Store) -> Result<Self> {
-        Ok(Self(Local::new(store.0.get()?.clone())))
+        let shared = Local::new(store.0.get()?.clone());
+        Ok(Self { shared, arrivals: Local::new(Mutex::default()) })
     }
 
     /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
@@ -33,22 +54,28 @@ impl Weights {
 
     /// A plan for one part's passes, which learns their order from a guess. The plans take turns.
     fn plan(&self, guess: Bound<'_, PyAny>) -> Result<Plan> {
-        let plan = self.0.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
+        let plan = self.shared.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
         Ok(Plan(Local::new(plan)))
     }
 
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
     /// bytes as a DLPack capsule. The leases end behind that work, when the last tensor has gone.
+    ///
+    /// On a GPU it doesn't wait for an upload, so one that fails raises in a later call.
     fn lease(
         &self,
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.shared.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         if stream.is_none() {
+            wait(py, leases.arrived())?;
             wait::synchronize(py, &on)?;
+        } else {
+            lock(self.arrivals.get()?).push_back(leases.arrived());
+            self.check_arrivals()?;
         }
         leases.iter().map(|span| export(py, shared, span, leases.clone())).collect()
     }
@@ -59,7 +86,7 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.shared.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire_mut(&buffers, &on))?);
         if stream.is_none() {
@@ -70,7 +97,7 @@ impl Weights {
 
     /// Copies a buffer into a new, contiguous tensor on the store's device. It needs no budget.
     fn copy_out(&self, buffer: &Buffer, out: Bound<'_, PyAny>) -> Result<()> {
-        let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
+        let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.shared.get()?);
         let target = Import::of(&out, &shared.place, &shared.stream)?;
         let (device, len) = (&shared.place.device, target.layout.bytes()?);
         let ptr = match (target.address, &target.stream) {
@@ -89,7 +116,7 @@ impl Weights {
     /// The store that the weights are in.
     #[getter]
     fn store(&self) -> Result<Store> {
-        Ok(Store(Local::new(self.0.get()?.clone())))
+        Ok(Store(Local::new(self.shared.get()?.clone())))
     }
 }
 

@@ -1,6 +1,7 @@
 """The lossless code, through the store, offloading and regions."""
 
 import copy
+import ctypes
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from regions import MIB
 from transformers import AutoModelForCausalLM
 
 import memlane
+from memlane._native import Weights
 from memlane.torch import Region, offload, read
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -187,3 +189,29 @@ def test_a_regions_host_budget_counts_coded_bytes(device):
         region.sleep()
     assert caught.value.budget == budget < caught.value.asked < 32 * MIB
     assert not region.asleep and same_bits(tensor, expected)
+
+
+@pytest.mark.parametrize("way", ["offload", "store"])
+def test_a_damaged_coded_copy_raises_and_gives_no_bytes(way, device):
+    store = memlane.Store(device, device_budget="8MiB", host_budget="8MiB", coding="always")
+    whole = store.empty((8 * MIB,), "uint8")
+    with whole.write_host() as lease:
+        start = torch.from_dlpack(lease).data_ptr()
+    whole.discard()
+    other = store.put(torch.ones(4, device=device))
+    buffer = store.put(torch.randn(1 << 19, device=device).bfloat16())
+    buffer.move_to("host")
+    # The store has kept that memory, and has no other.
+    assert store.stats().pinned == 8 * MIB and store.stats().used["host"] < MIB
+    ctypes.memset(start, 0x55, 8 * MIB)
+    if way == "store":
+        with pytest.raises(memlane.DataError), read(buffer) as tensor:
+            tensor.sum()
+        return
+    weights, stream = Weights(store), None if device.type == "cpu" else 0
+    with pytest.raises(memlane.DataError):
+        weights.lease([buffer], stream)
+        # A GPU reports it to a later lease.
+        for _ in range(1000 if device.type == "cuda" else 0):
+            time.sleep(0.01)
+            weights.lease([other], stream)

@@ -159,12 +159,12 @@ def test_a_long_prompt_generates_the_same_on_a_full_gpu(ballast):
     config = transformers.LlamaConfig(vocab_size=4000, max_position_embeddings=4096, **sizes)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompts = [torch.randint(4000, shape) for shape in [(1, 16), (5, 2048), (1, 16)]]
+        prompts = [torch.randint(1, 4000, shape) for shape in [(1, 16), (5, 2048), (1, 16)]]
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     options |= {"output_logits": True, "return_dict_in_generate": True}
 
     def run(prompt):
-        # cuDNN's attention doesn't give the same bits twice.
+        # PyTorch doesn't count cuDNN's attention as deterministic.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
             return torch.stack(model.generate(prompt, **options).logits)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from ..._errors import NoRoomError
 from ..._native import Buffer
 from .._devices import current_stream
 from .source import GRAIN, Lender, Source, View, room_for
@@ -28,8 +29,19 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
             # A parameter can't view an inference tensor.
             found[source] = data.to(source.lender.device, copy=data.is_inference())
     for lender, buffers in by_lender.items():
-        found |= _bytes_of(lender, buffers)
+        found |= _under_any_budget(lender, buffers)
     return {it: data.view(it.dtype) for it, data in found.items()}
+
+
+def _under_any_budget(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
+    """A default budget may fall at any time, and what was to be leased then needs a copy."""
+    while True:
+        budget = lender.budget
+        try:
+            return _bytes_of(lender, dict(buffers))
+        except NoRoomError as error:
+            if error.kind != "TooLarge" or lender.budget >= budget:
+                raise
 
 
 def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
