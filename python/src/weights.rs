@@ -1,18 +1,16 @@
 //! Leases a model's weights to its operations, and makes the plans of its passes.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex},
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::{prelude::*, types::PyCapsule};
-use tiered_storage::Pending;
 
 use crate::{
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
-    lock,
     process::Local,
     put::Preference,
     store::{Buffer, Plan, Shared, Store, buffers_of},
@@ -20,41 +18,28 @@ use crate::{
 };
 
 #[pyclass(frozen, module = "memlane._native")]
-pub(crate) struct Weights {
-    shared: Local<Arc<Shared>>,
-    /// The ends of the uploads that leases were handed out ahead of.
-    arrivals: Local<Mutex<VecDeque<Pending<()>>>>,
-}
-
-impl Weights {
-    /// Fails, once, for an upload that has ended badly. It doesn't wait.
-    fn check_arrivals(&self) -> Result<()> {
-        let mut arrivals = lock(self.arrivals.get()?);
-        while let Some(ended) = arrivals.pop_front_if(|it| it.is_done()) {
-            ended.wait()?;
-        }
-        Ok(())
-    }
-}
+pub(crate) struct Weights(Local<Arc<Shared>>);
 
 #[pymethods]
 impl Weights {
     #[new]
     fn new(store: &Store) -> Result<Self> {
-        let shared = Local::new(store.0.get()?.clone());
-        Ok(Self { shared, arrivals: Local::new(Mutex::default()) })
+        Ok(Self(Local::new(store.0.get()?.clone())))
     }
 
     /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
     /// With `to_host` it goes there at once, coded if that pays, or fails if it doesn't fit.
     fn put(&self, tensor: Bound<'_, PyAny>, name: String, to_host: bool) -> Result<Buffer> {
         let preference = if to_host { Preference::CodedHost } else { Preference::FreeDevice };
-        self.store()?.put_with(&tensor, Some(name), preference)
+        let buffer = self.store()?.put_with(&tensor, Some(name), preference)?;
+        let len = buffer.inner.get()?.0.len();
+        tensor.py().detach(|| trim_heap_after(len));
+        Ok(buffer)
     }
 
     /// A plan for one part's passes, which learns their order from a guess. The plans take turns.
     fn plan(&self, guess: Bound<'_, PyAny>) -> Result<Plan> {
-        let plan = self.shared.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
+        let plan = self.0.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
         Ok(Plan(Local::new(plan)))
     }
 
@@ -67,15 +52,15 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.shared.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         if stream.is_none() {
             wait(py, leases.arrived())?;
             wait::synchronize(py, &on)?;
         } else {
-            lock(self.arrivals.get()?).push_back(leases.arrived());
-            self.check_arrivals()?;
+            shared.follow(leases.arrived());
+            shared.check_arrivals()?;
         }
         leases.iter().map(|span| export(py, shared, span, leases.clone())).collect()
     }
@@ -86,7 +71,7 @@ impl Weights {
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
-        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.shared.get()?);
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire_mut(&buffers, &on))?);
         if stream.is_none() {
@@ -97,7 +82,7 @@ impl Weights {
 
     /// Copies a buffer into a new, contiguous tensor on the store's device. It needs no budget.
     fn copy_out(&self, buffer: &Buffer, out: Bound<'_, PyAny>) -> Result<()> {
-        let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.shared.get()?);
+        let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
         let target = Import::of(&out, &shared.place, &shared.stream)?;
         let (device, len) = (&shared.place.device, target.layout.bytes()?);
         let ptr = match (target.address, &target.stream) {
@@ -116,7 +101,21 @@ impl Weights {
     /// The store that the weights are in.
     #[getter]
     fn store(&self) -> Result<Store> {
-        Ok(Store(Local::new(self.shared.get()?.clone())))
+        Ok(Store(Local::new(self.0.get()?.clone())))
+    }
+}
+
+/// A tensor that was put is freed next. glibc would keep those of up to 32 MiB, since small objects
+/// come to lie between them, and so a model that passes through RAM would end up there whole.
+fn trim_heap_after(len: usize) {
+    static SINCE: AtomicUsize = AtomicUsize::new(0);
+    if SINCE.fetch_add(len, Relaxed) >= 32 << 20 {
+        SINCE.store(0, Relaxed);
+        #[cfg(target_env = "gnu")]
+        // SAFETY: always safe.
+        unsafe {
+            libc::malloc_trim(0)
+        };
     }
 }
 

@@ -12,6 +12,7 @@ import transformers
 from architectures import NAMES, Unbuildable, build, is_mixture, outputs_of
 from architectures.files import bytes_that_may_be_copied
 
+from memlane import DataError
 from memlane.torch import from_pretrained, handle, offload
 
 # The type that is saved, and the one that is loaded. The last pair needs a cast.
@@ -49,11 +50,11 @@ def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_pat
 
     for saved_as, dtype in TYPES:
         folder = tmp_path / str(saved_as)
-        resident = kind.from_pretrained(folder, dtype=dtype)
+        resident, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
         in_memory = copy.deepcopy(resident)
         copied = bytes_that_may_be_copied(resident, saved_as, source)
         expected = Expected(resident.to(device), inputs, device, dtype)
-        settings = {"device_budget": budget_for(resident), "device": device, "coding": "never"}
+        settings = {"device_budget": budget_for(in_memory), "device": device, "coding": "never"}
         # Whatever leaves the files then shows in the spill.
         from_files = settings | {"host_budget": 0, "spill_dir": tmp_path}
 
@@ -63,6 +64,11 @@ def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_pat
         expected.check(loaded, "from_pretrained", copied)
         with meta_device():
             empty = kind._from_config(kind.config_class.from_pretrained(folder), dtype=dtype)
+        if report["missing_keys"] and report["unexpected_keys"]:
+            # The library doesn't find its own names again, and leaves those weights random.
+            with pytest.raises(DataError, match="lacks"):
+                offload(empty, checkpoint=folder, **from_files)
+            continue
         offload(empty, checkpoint=folder, **from_files)
         expected.check(empty, "offload(checkpoint=)", copied)
 
@@ -114,7 +120,7 @@ def tensors_of(model):
 
 def differences(ours, theirs):
     def bits(tensor):
-        return tensor.to("cpu", copy=True).contiguous().flatten().view(torch.uint8)
+        return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).flatten().view(torch.uint8)
 
     return sorted(ours.keys() ^ theirs.keys()) or [
         name

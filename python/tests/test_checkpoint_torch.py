@@ -175,8 +175,8 @@ def test_a_model_is_offloaded_from_views_in_a_training_checkpoint(device, path, 
     def build():
         return torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
 
-    # Whole numbers, so that no kernel's order of sums changes the result.
-    fused, data = torch.randint(4, (8, 16)).float(), torch.randint(4, (3, 8)).float()
+    # Small whole numbers, so that no kernel's precision or order of sums changes the result.
+    fused, data = torch.randint(-1, 2, (8, 16)).float(), torch.randint(-1, 2, (3, 8)).float()
     views = [fused[:, :8].contiguous().t(), fused[:, 8:], fused[:, 8:], fused[0, :8].expand(8, 8)]
     weights = {f"{n}.weight": view for n, view in enumerate(views)}
     torch.save({"state_dict": weights, "optimizer": {"step": torch.ones(1)}}, path, **options)

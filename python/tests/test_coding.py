@@ -192,26 +192,28 @@ def test_a_regions_host_budget_counts_coded_bytes(device):
 
 
 @pytest.mark.parametrize("way", ["offload", "store"])
-def test_a_damaged_coded_copy_raises_and_gives_no_bytes(way, device):
+def test_a_damaged_coded_copy_raises(way, device):
     store = memlane.Store(device, device_budget="8MiB", host_budget="8MiB", coding="always")
-    whole = store.empty((8 * MIB,), "uint8")
-    with whole.write_host() as lease:
-        start = torch.from_dlpack(lease).data_ptr()
-    whole.discard()
-    other = store.put(torch.ones(4, device=device))
-    buffer = store.put(torch.randn(1 << 19, device=device).bfloat16())
-    buffer.move_to("host")
-    # The store has kept that memory, and has no other.
-    assert store.stats().pinned == 8 * MIB and store.stats().used["host"] < MIB
-    ctypes.memset(start, 0x55, 8 * MIB)
-    if way == "store":
-        with pytest.raises(memlane.DataError), read(buffer) as tensor:
-            tensor.sum()
-        return
     weights, stream = Weights(store), None if device.type == "cpu" else 0
-    with pytest.raises(memlane.DataError):
-        weights.lease([buffer], stream)
-        # A GPU reports it to a later lease.
-        for _ in range(1000 if device.type == "cuda" else 0):
-            time.sleep(0.01)
-            weights.lease([other], stream)
+
+    def use(buffer):
+        if way == "offload":
+            weights.lease([buffer], stream)
+        else:
+            with read(buffer):
+                pass
+
+    # The host's first buffer shows where its only slab starts, and its lease keeps that there.
+    with store.empty((512,), "uint8").write_host() as lease:
+        start = torch.from_dlpack(lease).data_ptr()
+        other, buffer = (store.put(torch.randn(it, device=device).bfloat16()) for it in (4, MIB))
+        buffer.move_to("host")
+        stats = store.stats()
+        assert stats.pinned == 8 * MIB and start % 4096 == 0 and stats.used["host"] < 1.5 * MIB
+        ctypes.memset(start, 0x55, 8 * MIB)
+        with pytest.raises(memlane.DataError):
+            use(buffer)
+            # A GPU reports it to a later lease.
+            for _ in range(1000 if device.type == "cuda" else 0):
+                time.sleep(0.01)
+                use(other)

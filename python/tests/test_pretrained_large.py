@@ -27,6 +27,8 @@ def peak_rss():
 
 
 def run_offloaded(folder, device, dtype, device_budget, host_budget):
+    # The model's code is imported first, since that takes memory too.
+    assert transformers.Qwen3MoeForCausalLM
     before = peak_rss()
     budgets = {"device_budget": int(device_budget), "host_budget": int(host_budget)}
     model = from_pretrained(
@@ -80,8 +82,8 @@ def test_a_mixture_is_never_whole_in_ram_even_if_it_is_cast(folder, dtype):
     sizes = {"hidden_size": 1024, "num_attention_heads": 8, "vocab_size": 1000, "num_experts": 8}
     budgets = (96 * MIB, 64 * MIB)
     size, found = measure(folder, "cpu", dtype, budgets, num_hidden_layers=24, **sizes)
-    # The store's ring takes 128 MiB, and the model's code is imported meanwhile.
-    assert found["rss"] - found["rss_before"] <= sum(budgets) + 400 * MIB < 0.6 * size
+    # The store's ring takes 128 MiB.
+    assert found["rss"] - found["rss_before"] <= sum(budgets) + 300 * MIB < 0.6 * size
 
 
 if __name__ == "__main__":

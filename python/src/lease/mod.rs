@@ -105,9 +105,13 @@ impl Lease {
         watch.map_or(Ok(()), |watch| watch.check(py))
     }
 
-    /// As `release`, with no wait. If the memory has been written to, the next lease raises.
+    /// As `release`, with no wait. If the memory has been written to, or the upload fails, a later
+    /// lease raises.
     fn _release_later(&self, py: Python<'_>) {
         let held = self.take();
+        if let (Some(held), Ok(arrived)) = (&held, self.arrived.get()) {
+            lock(arrived).take().into_iter().for_each(|it| held.memory.shared.follow(it));
+        }
         py.detach(|| drop(held));
     }
 

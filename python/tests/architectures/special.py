@@ -34,6 +34,8 @@ SPECIAL = {
     | {"layer_types": ["sliding_attention", "indexed_attention"], "mlp_only_layers": [0]}
     | {"index_layers": [1], "kv_source_layers": [0, 1], "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    # Otherwise it has layers that it doesn't register, and so neither saves nor loads.
+    "mask2former": {"feature_size": 64, "hidden_dim": 64},
     "muse_spark_audio": {"num_hidden_layers": 4, "patch_sizes": [16, 6, 5, 4]},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}

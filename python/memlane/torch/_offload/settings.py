@@ -31,7 +31,7 @@ class Settings:
     ) -> None:
         self.device, self._spill_dir, self._coding = device, spill_dir, coding
         self._on_device = None if device_budget is None else bytes_of(device_budget, str(device))
-        self._on_host = None if host_budget is None else bytes_of(host_budget) // GRAIN * GRAIN
+        self._on_host = None if host_budget is None else bytes_of(host_budget)
         self.refusal: Callable[[], NoRoomError] | None = None
         """If the weights fit the host only by shrinking: the error to raise if they don't."""
 
@@ -80,7 +80,7 @@ class Settings:
     def _host(self, needs: Needs | None, *, can_spill: bool) -> int:
         """It is a limit: memory is pinned only for the weights that leave the device."""
         if self._on_host is not None:
-            return self._on_host
+            return self._on_host // GRAIN * GRAIN
         spare = spare_memory("cpu")
         if self.device.type != "cpu":
             # Weights that are in RAM make room there as they are taken.

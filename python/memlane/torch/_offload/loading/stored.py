@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...._native import Buffer, Store
+from ...._native import Buffer, Store, Weights
 
 # A buffer that is pieced together from shorter runs of a file would load too slowly.
 _LEAST_RUN = 32
@@ -30,7 +30,7 @@ class Stored:
 
     @staticmethod
     def of(store: Store, flat: torch.Tensor, name: str) -> Stored:
-        buffer = store.put(flat.detach().view(torch.uint8), name=name)
+        buffer = Weights(store).put(flat.detach().view(torch.uint8), name, to_host=False)
         return Stored(store, buffer, flat.dtype, is_in_files=False)
 
     @property

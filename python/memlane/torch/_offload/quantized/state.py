@@ -24,7 +24,7 @@ _PACKED = frozenset({torch.uint8, torch.int8, torch.int16, torch.uint16, torch.i
 _SCALARS = frozenset({bool, float, str, type(None), torch.dtype, torch.device, torch.Size})
 _DEPTH = 5
 # Where Linux and the GPUs' drivers place a process's memory.
-_ADDRESSES = range(1 << 40, 1 << 57)
+_ADDRESSES = range(1 << 33, 1 << 57)
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -94,7 +94,8 @@ class Walk:
 
     def _visit(self, value: Any, path: str, depth: int) -> Any:
         if isinstance(value, int):
-            if int(value) in _ADDRESSES:
+            # A GPU's addresses may be as small as sizes, which are round.
+            if int(value) in _ADDRESSES and value % (1 << 30):
                 self.addresses.append(path)
             return value
         if known := self._seen.get(id(value)):
