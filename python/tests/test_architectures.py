@@ -120,7 +120,9 @@ def tensors_of(model):
 
 def differences(ours, theirs):
     def bits(tensor):
-        return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).flatten().view(torch.uint8)
+        return (
+            torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).flatten().view(torch.uint8)
+        )
 
     return sorted(ours.keys() ^ theirs.keys()) or [
         name
