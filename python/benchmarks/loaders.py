@@ -159,7 +159,7 @@ def safetensors_loaders(device: str) -> dict[str, Loader]:
 
 
 def instanttensor_loaders(device: str, size: int, is_cold: bool) -> dict[str, Loader]:
-    """Its defaults for each buffered backend, and what uses more cores, a shorter queue or no copy."""
+    """Its defaults for each buffered backend, and more cores, a shorter queue or no copy."""
     os.environ.setdefault("INSTANTTENSOR_CACHE_BUFFER", "1")
     library, cores = importlib.import_module("instanttensor"), len(os.sched_getaffinity(0))
     # Direct I/O defaults to a depth of 512, which pins 4 GiB. These depths fill a disk as well.
