@@ -27,6 +27,9 @@ pub enum FallbackKind {
     Uncoded,
     /// The caller's eviction policy panicked, so the default one ranks in its place.
     DefaultPolicy,
+    /// A row cache's table isn't held on the host, or no kernel can fetch from it, so each call waits
+    /// for its indices and can't be captured.
+    RowsOnCpu,
     /// inotify was refused, so a rename or a `chmod` of an open checkpoint counts as a write to it.
     Unwatched,
     /// The peers' private memory isn't read, so large moves of ordinary slices are staged.
@@ -72,6 +75,7 @@ impl fmt::Display for Fallback {
             FallbackKind::CopyLoop => "copying small buffers one by one",
             FallbackKind::Uncoded => "keeping copies plain",
             FallbackKind::DefaultPolicy => "evicting by the default policy",
+            FallbackKind::RowsOnCpu => "looking rows up on the CPU",
             FallbackKind::Unwatched => "taking any change of a file's status for a write",
             FallbackKind::Staging => "staging instead of reading the peers' memory",
             FallbackKind::MessagesThroughHost => "channels go through the host",

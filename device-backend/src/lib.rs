@@ -24,8 +24,8 @@
 //!   only detaches it. Borrowed slices get blocking calls.
 //! - **Abilities are optional.** A backend may offer virtual memory ([`Reservation`]), kernels for
 //!   many small copies ([`Stream::copy_spans_raw`]) and for reductions ([`Stream::reduce_raw`]),
-//!   memory that other processes can reach ([`Exported`]), direct file I/O ([`DirectFile`]) and
-//!   the vendor's collective library ([`Communicator`]).
+//!   memory that other processes can reach ([`Exported`]), direct file I/O ([`DirectFile`]), graphs
+//!   ([`Graph`]) and the vendor's collective library ([`Communicator`]).
 //! - **Changes can be seen.** [`Stream::fingerprint`] tells whether device memory still has the
 //!   same bytes, and [`fingerprint`] does so for the host's.
 //! - **Drivers load at run time.** A binary built with `cuda` or `rocm` starts on any Linux machine.
@@ -59,6 +59,8 @@ mod fallback;
 mod kernels;
 mod memory;
 pub mod process;
+#[doc(hidden)]
+pub mod rows;
 mod size;
 mod stream;
 mod sync;
@@ -98,6 +100,7 @@ pub use stream::{
     Stream, StreamId,
     direct_file::DirectFile,
     event::Event,
+    graph::{CapturedEvent, Capturing, Graph},
     host_fn::in_host_function,
     pending::{Completer, Pending},
     transfer::Transfer,

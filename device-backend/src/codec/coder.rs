@@ -188,7 +188,7 @@ impl Coder {
     }
 
     /// The host is as strict as a GPU, where a kernel's misaligned access would lose the device.
-    fn check(&self, stream: &Stream, addresses: &[DevicePtr]) -> Result<()> {
+    pub(super) fn check(&self, stream: &Stream, addresses: &[DevicePtr]) -> Result<()> {
         stream.check_device(&self.device, "the coder")?;
         match addresses.iter().find(|it| !it.addr().is_multiple_of(16)) {
             Some(it) => {
@@ -209,7 +209,7 @@ fn check_cuts(recipe: &Recipe, part: &Range<usize>) -> Result<()> {
 }
 
 /// Empty memory has the address 0, which no slice may have.
-fn on_the_cpu(ptr: DevicePtr) -> *mut u8 {
+pub(super) fn on_the_cpu(ptr: DevicePtr) -> *mut u8 {
     if ptr.addr() == 0 { ptr::dangling_mut() } else { ptr.as_ptr() }
 }
 

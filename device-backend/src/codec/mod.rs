@@ -29,13 +29,15 @@
 
 mod coder;
 mod cpu;
-mod gpu;
+mod expander;
+pub(crate) mod gpu;
 mod header;
 mod layout;
 mod on_host;
 
 pub use coder::{Coder, Queued};
 pub use cpu::{decode_block, encode_block, is_vectorised, survey_block};
+pub use expander::Expander;
 #[doc(hidden)]
 pub use gpu::arguments::CodecCall;
 pub use header::{BLOCK, Header};

@@ -55,6 +55,15 @@ pub(super) fn expand(layout: &Layout, memory: &mut [u8]) -> Result<()> {
     layout.slice(rest.clone()).expect("it starts at a block").1.expand(&mut memory[rest])
 }
 
+/// Decodes the whole blocks into other memory.
+pub(super) fn expand_apart(layout: &Layout, stored: &[u8], plain: &mut [u8]) -> Result<()> {
+    side_by_side(plain.as_chunks_mut().0.chunks_mut(PART).enumerate(), |(index, blocks)| {
+        (index * PART..).zip(blocks).try_for_each(|(block, plain)| {
+            decode_block(&stored[layout.start(block)..layout.start(block + 1)], plain)
+        })
+    })
+}
+
 /// This thread works too, so a thread that can't be started is not missed.
 fn side_by_side<T>(
     parts: impl ExactSizeIterator<Item = T> + Send,

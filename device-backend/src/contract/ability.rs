@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use crate::{
     CommunicatorId, DType, Device, DevicePtr, Error, Op, Operation, RawStream, Reduction, Result,
-    SpanCopy, codec::CodecCall,
+    SpanCopy, codec::CodecCall, rows::RowCall,
 };
 
 /// Addresses that are reserved apart from the memory behind them.
@@ -112,6 +112,38 @@ pub unsafe trait Kernels: Send + Sync {
             ability: CODING,
             reason: "the backend has no such kernels".into(),
         })
+    }
+
+    /// Loads the kernels of a row cache, which may wait for running kernels the first time.
+    #[doc(hidden)]
+    fn rows(&self) -> Result<&dyn RowKernels> {
+        Err(Error::Unsupported { ability: ROWS, reason: "the backend has no such kernels".into() })
+    }
+}
+
+/// The kernels of `kernels/gpu/rows.cu`, loaded. Their argument is no part of the API.
+///
+/// # Safety
+///
+/// As for [`CodecKernels`]. A launch makes no call that a capturing stream refuses.
+#[doc(hidden)]
+pub unsafe trait RowKernels: Send + Sync {
+    /// Queues the kernel with that place among the [names](RowCall::NAMES), with a copy of `call`.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be alive, and the kernel sound with that argument on so many teams.
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        kernel: usize,
+        call: &RowCall,
+        teams: u32,
+    ) -> Result<()>;
+
+    /// The device to which launches are only passed on, if any. Its trial and its memory serve.
+    fn wrapped(&self) -> Option<&Device> {
+        None
     }
 }
 
@@ -296,11 +328,57 @@ pub unsafe trait Collectives: Send + Sync {
     unsafe fn destroy(&self, raw: RawCommunicator) -> Result<()>;
 }
 
+/// The vendor's handle to a graph that is ready to be launched, such as a `CUgraphExec`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawGraph(pub usize);
+
+/// A function that runs on the host at each launch of a graph. It doesn't unwind.
+pub type RepeatedFn = Box<dyn Fn() + Send + Sync>;
+
+/// Capturing the work that is given to streams, to launch it again and again.
+///
+/// A capturing stream runs none of the work that it is given. An event that is recorded on it can't
+/// be queried or waited for by the host, and a stream that waits for that event joins the capture.
+///
+/// # Safety
+///
+/// A launch runs all the captured work, in stream order, and keeps the order that the captured
+/// streams and events gave it. If it fails, it has queued nothing.
+///
+/// Callers of the methods pass only live handles of this backend.
+#[expect(clippy::missing_safety_doc, reason = "the rule for handles is stated once, above")]
+pub unsafe trait Graphs: Send + Sync {
+    /// A number that the streams of one capture share with those of no other, whoever began it.
+    /// A capture that has been spoiled, and not yet ended, may have another. Asking does no harm.
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>>;
+
+    /// Begins a capture, which restricts no other stream, and which any thread may end.
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()>;
+
+    /// Ends the capture that began on this stream, for all its streams, even if it fails.
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+
+    /// Adds a host function to the capture that the stream is part of.
+    unsafe fn capture_call(&self, stream: RawStream, function: RepeatedFn) -> Result<()> {
+        let _ = (stream, function);
+        let reason = "this backend's graphs hold only copies, fills and kernels".into();
+        Err(Error::Unsupported { ability: "a host function in a graph", reason })
+    }
+
+    /// Queues the graph's work, behind its earlier launches too. Its memory must be valid.
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+
+    /// Destroys a graph without waiting. Its queued launches still run.
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()>;
+}
+
 /// The abilities' names in [`Error::Unsupported`].
 pub(crate) const VIRTUAL_MEMORY: &str = "virtual memory";
 pub(crate) const DIRECT_IO: &str = "direct I/O";
 pub(crate) const COLLECTIVES: &str = "the collective library";
 pub(crate) const CODING: &str = "coding";
+pub(crate) const GRAPHS: &str = "capturing a graph";
+pub(crate) const ROWS: &str = "fetching rows in a kernel";
 pub(crate) const IPC: &str = "IPC";
 pub(crate) const KERNELS: &str = "running kernels";
 pub(crate) const FINGERPRINT: &str = "a fingerprint kernel";

@@ -2,7 +2,7 @@
 
 use std::{fmt, ptr::NonNull};
 
-use super::ability::{Collectives, DirectIo, Ipc, Kernels, VirtualMemory};
+use super::ability::{Collectives, DirectIo, Graphs, Ipc, Kernels, VirtualMemory};
 use crate::{Device, Error, Result};
 
 /// An address in a device's memory. The CPU can't dereference it, except on the host backend.
@@ -207,6 +207,16 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// What kept the device from having [`kernels`](Self::kernels), if it should have had them.
     fn why_no_kernels(&self) -> Option<Error> {
+        None
+    }
+
+    /// Graphs, if the device has them.
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
+    }
+
+    /// Why the device has no [`graphs`](Self::graphs), if there is more to say than that.
+    fn why_no_graphs(&self) -> Option<String> {
         None
     }
 

@@ -99,6 +99,17 @@ impl Event {
         self.0.outcome.get().unwrap_or_else(|| self.sleep()).clone()
     }
 
+    /// As [`Stream::after`], for the work that the event stands for. It makes no call to the driver,
+    /// so the stream may be capturing by now. An event of a whole device is waited for here.
+    pub fn after(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        match &self.0.source {
+            Source::Stream(stream, _) => {
+                stream.0.completions.push(self.clone(), Box::new(callback))
+            }
+            Source::AllWork(..) => callback(self.wait()),
+        }
+    }
+
     /// A GPU's driver refuses calls from a host function, and a refusal says nothing of the work.
     fn may_ask(&self) -> bool {
         self.0.device().is_host() || !crate::in_host_function()

@@ -12,6 +12,8 @@ use crate::{Error, Result, Stream, memory::reclaim};
 
 thread_local! {
     static RUNNING: Cell<bool> = const { Cell::new(false) };
+    /// Whether a function has panicked in the graph that this thread has just run.
+    static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether this thread is inside a [`Stream::call`], where the driver may not be called. A
@@ -58,9 +60,37 @@ impl Stream {
     ///
     /// The function must not call the driver or wait for other queued work, though it may drop
     /// memory and leases. If it panics, every wait for work behind it, on any stream, fails with
-    /// [`Error::Panicked`].
+    /// [`Error::Panicked`]. A stream that is capturing refuses it.
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.check_not_capturing("queue a function that runs only once")?;
         self.queue_host_fn(|| crate::process::contain(function).is_some())
+    }
+
+    /// [`call`](Self::call) for a function that can be captured, and then runs at each launch of the
+    /// graph. On the host backend this is how a graph gets a kernel.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the stream is a GPU's, and is capturing.
+    pub fn call_repeatedly(&self, function: impl Fn() + Send + Sync + 'static) -> Result<()> {
+        if !self.is_capturing() {
+            return self.call(function);
+        }
+        let repeated = move || {
+            RUNNING.set(true);
+            if reclaim::freeing_later(|| crate::process::contain(&function)).is_none() {
+                HAS_PANICKED.set(true);
+            }
+            RUNNING.set(false);
+        };
+        // SAFETY: the stream is alive.
+        unsafe { self.device().graphs()?.capture_call(self.raw(), Box::new(repeated)) }
+    }
+
+    /// Makes a panic in the graph that has just been launched fail the waits behind it.
+    pub(crate) fn report_repeated_calls(&self) {
+        // The host refuses a function only once its waits fail anyway.
+        let _ = self.queue_host_fn(|| !HAS_PANICKED.take());
     }
 
     /// `succeeds` must not unwind.

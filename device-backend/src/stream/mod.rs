@@ -3,6 +3,7 @@
 pub(crate) mod completions;
 pub(crate) mod direct_file;
 pub(crate) mod event;
+pub(crate) mod graph;
 pub(crate) mod host_fn;
 pub(crate) mod pending;
 pub(crate) mod transfer;
@@ -75,7 +76,7 @@ impl Device {
     /// # Safety
     ///
     /// `raw` must be a stream of this device's backend that lives for as long as `owner` does.
-    /// It must not be capturing a graph during any call of ours that uses it, drops included.
+    /// While it captures a graph, the rule of [`Stream::begin_capture`] holds.
     pub unsafe fn adopt_stream(
         &self,
         raw: RawStream,

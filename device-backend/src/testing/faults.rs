@@ -9,7 +9,7 @@ use std::{
 use super::faulty::Faulty;
 use crate::{
     Device, Error, MemoryInfo, Result,
-    backend::{CodecKernels, Collectives},
+    backend::{CodecKernels, Collectives, RowKernels},
     sync::lock,
 };
 
@@ -27,8 +27,8 @@ pub enum Call {
     Record,
     /// Making a stream wait for an event.
     WaitEvent,
-    /// Queueing a copy, a fill, a reduction, a coder's work, or a kernel's spans, of which the
-    /// first half is queued even so.
+    /// Queueing a copy, a fill, a reduction, a coder's work, a graph, or a kernel's spans, of which
+    /// the first half is queued even so.
     Copy,
     /// Mapping a piece of a reservation. It fails as out of memory.
     Map,
@@ -50,6 +50,8 @@ pub enum Ability {
     DirectIo,
     /// Exporting and importing memory.
     Ipc,
+    /// Capturing graphs.
+    Graphs,
 }
 
 /// The controls of a wrapped device.
@@ -87,7 +89,7 @@ impl Faults {
     /// A device that does what `device` does, until told otherwise. Memory and streams of the two
     /// don't mix.
     pub fn wrap(device: &Device) -> (Device, Self) {
-        Self::wrap_parts(device, None, None)
+        Self::wrap_parts(device, None, None, None)
     }
 
     /// As [`wrap`](Self::wrap), with a collective library of the test's own.
@@ -95,7 +97,7 @@ impl Faults {
         device: &Device,
         library: impl Collectives + 'static,
     ) -> (Device, Self) {
-        Self::wrap_parts(device, Some(Box::new(library)), None)
+        Self::wrap_parts(device, Some(Box::new(library)), None, None)
     }
 
     /// As [`wrap`](Self::wrap), with the lossless code's kernels replaced by the test's own.
@@ -104,16 +106,27 @@ impl Faults {
         device: &Device,
         kernels: impl CodecKernels + 'static,
     ) -> (Device, Self) {
-        Self::wrap_parts(device, None, Some(Box::new(kernels)))
+        Self::wrap_parts(device, None, Some(Box::new(kernels)), None)
+    }
+
+    /// As [`wrap`](Self::wrap), with a row cache's kernels replaced by the test's own.
+    #[cfg(test)]
+    pub(crate) fn wrap_with_rows(
+        device: &Device,
+        kernels: impl RowKernels + 'static,
+    ) -> (Device, Self) {
+        Self::wrap_parts(device, None, None, Some(Box::new(kernels)))
     }
 
     fn wrap_parts(
         device: &Device,
         collectives: Option<Box<dyn Collectives>>,
         codec: Option<Box<dyn CodecKernels>>,
+        rows: Option<Box<dyn RowKernels>>,
     ) -> (Device, Self) {
         let faults = Self(Arc::default());
-        let faulty = Faulty { inner: device.clone(), faults: faults.clone(), collectives, codec };
+        let faulty =
+            Faulty { inner: device.clone(), faults: faults.clone(), collectives, codec, rows };
         (Device::on_node(Box::new(faulty), device.node().cloned()), faults)
     }
 

@@ -6,10 +6,11 @@ use super::{Ability, Call, Faults};
 use crate::{
     Address, Device, DevicePtr, MemoryInfo, RawStream, Reduction, Result, SpanCopy,
     backend::{
-        AllWork, Backend, CodecKernels, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent,
-        RawFile, RawIpcHandle, VirtualMemory,
+        AllWork, Backend, CodecKernels, Collectives, DirectIo, Graphs, HostFn, Ipc, Kernels,
+        RawEvent, RawFile, RawGraph, RawIpcHandle, RepeatedFn, RowKernels, VirtualMemory,
     },
     codec::CodecCall,
+    rows::RowCall,
 };
 
 pub(super) struct Faulty {
@@ -19,6 +20,8 @@ pub(super) struct Faulty {
     pub(super) collectives: Option<Box<dyn Collectives>>,
     /// Likewise.
     pub(super) codec: Option<Box<dyn CodecKernels>>,
+    /// Likewise.
+    pub(super) rows: Option<Box<dyn RowKernels>>,
 }
 
 impl Faulty {
@@ -29,6 +32,11 @@ impl Faulty {
     fn inner_codec(&self) -> Result<&dyn CodecKernels> {
         let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
         self.codec.as_deref().map_or_else(|| kernels.codec(), Ok)
+    }
+
+    fn inner_rows(&self) -> Result<&dyn RowKernels> {
+        let kernels = self.inner().kernels().expect("offered only if the inner backend has them");
+        self.rows.as_deref().map_or_else(|| kernels.rows(), Ok)
     }
 
     /// # Safety
@@ -45,7 +53,11 @@ impl Faulty {
     /// The stream must be alive.
     unsafe fn delay(&self, stream: RawStream) -> Result<()> {
         let delay = self.faults.delay();
-        if delay.is_zero() {
+        // SAFETY: the caller's promise.
+        let capture =
+            || self.inner().graphs().and_then(|it| unsafe { it.capture_of(stream) }.ok()?);
+        // A graph is delayed as a whole, at its launch.
+        if delay.is_zero() || capture().is_some() {
             return Ok(());
         }
         // SAFETY: the caller's promise.
@@ -176,6 +188,15 @@ unsafe impl Backend for Faulty {
         self.faults.shows(Ability::Kernels).then_some(self)
     }
 
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        self.inner().graphs()?;
+        self.faults.shows(Ability::Graphs).then_some(self)
+    }
+
+    fn why_no_graphs(&self) -> Option<String> {
+        self.inner().why_no_graphs()
+    }
+
     fn ipc(&self) -> Option<&dyn Ipc> {
         self.inner().ipc()?;
         self.faults.shows(Ability::Ipc).then_some(self)
@@ -254,6 +275,30 @@ unsafe impl Kernels for Faulty {
         self.inner_codec()?;
         Ok(self)
     }
+
+    fn rows(&self) -> Result<&dyn RowKernels> {
+        self.inner_rows()?;
+        Ok(self)
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl RowKernels for Faulty {
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        kernel: usize,
+        call: &RowCall,
+        teams: u32,
+    ) -> Result<()> {
+        unsafe { self.before_copy(stream) }?;
+        unsafe { self.inner_rows()?.launch(stream, kernel, call, teams) }
+    }
+
+    fn wrapped(&self) -> Option<&Device> {
+        self.rows.is_none().then_some(&self.inner)
+    }
 }
 
 // SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
@@ -330,5 +375,36 @@ unsafe impl AllWork for Faulty {
 
     fn others_in_use(&self) -> Result<Vec<Device>> {
         self.inner.all_work()?.others_in_use()
+    }
+}
+
+// SAFETY: a call fails before it reaches the inner backend, or is passed on unchanged.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "each passes on its caller's promise")]
+unsafe impl Graphs for Faulty {
+    unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>> {
+        unsafe { self.inner.graphs()?.capture_of(stream) }
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        self.faults.alive()?;
+        unsafe { self.inner.graphs()?.begin_capture(stream) }
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        unsafe { self.inner.graphs()?.end_capture(stream) }
+    }
+
+    unsafe fn capture_call(&self, stream: RawStream, function: RepeatedFn) -> Result<()> {
+        self.faults.alive()?;
+        unsafe { self.inner.graphs()?.capture_call(stream, function) }
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        unsafe { self.before_copy(stream) }?;
+        unsafe { self.inner.graphs()?.launch_graph(graph, stream) }
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        unsafe { self.inner.graphs()?.destroy_graph(graph) }
     }
 }

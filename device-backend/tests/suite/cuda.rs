@@ -3,7 +3,7 @@
 use std::{ffi::c_int, thread};
 
 use device_backend::{
-    Device, Result,
+    Device, RawStream, Result,
     testing::{in_own_process, pattern, skip},
 };
 use libloading::Library;
@@ -99,6 +99,24 @@ fn a_thread_keeps_its_context_or_its_lack_of_one() -> Result<()> {
             Ok(())
         };
         thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap())
+    })
+}
+
+#[test]
+fn a_foreign_capture_shows_on_its_stream_and_never_on_the_default_one() -> Result<()> {
+    on_cuda(|device, driver| {
+        driver.bind_primary_context();
+        for flags in [0, NON_BLOCKING] {
+            // SAFETY: neither stream is ever destroyed, or given any work.
+            let adopt = |handle| unsafe { device.adopt_stream(RawStream(handle), ()) };
+            let (default, handle) = (adopt(0)?, driver.begin_capture(flags));
+            let foreign = adopt(handle)?;
+            assert!(foreign.is_capturing() && !default.is_capturing());
+            drop(foreign.record_captured()?);
+            assert!(driver.end_capture(handle), "the capture was ruined");
+            assert!(!foreign.is_capturing());
+        }
+        Ok(())
     })
 }
 

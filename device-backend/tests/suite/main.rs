@@ -7,6 +7,7 @@ mod cuda;
 mod driver_lock;
 mod exit;
 mod faults;
+mod host_graphs;
 mod memory_limit;
 mod nccl;
 mod rocm;

@@ -10,7 +10,8 @@ use std::{
 };
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUhostFn, CUmodule, CUstream,
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUgraph, CUgraphExec, CUhostFn,
+    CUmodule, CUstream,
 };
 use libloading::Library;
 
@@ -59,6 +60,15 @@ functions!(Driver {
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuStreamIsCapturing(CUstream, *mut c_uint);
+    cuStreamGetCaptureInfo_v2(
+        CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const c_void, *mut usize
+    );
+    cuStreamBeginCapture_v2(CUstream, c_uint);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphDestroy(CUgraph);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuGraphExecDestroy(CUgraphExec);
     cuStreamDestroy_v2(CUstream);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);

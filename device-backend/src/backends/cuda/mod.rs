@@ -5,6 +5,7 @@ mod collectives;
 mod context;
 mod cufile;
 mod driver;
+mod graphs;
 #[cfg(feature = "cudarc-0_19")]
 mod interop;
 mod ipc;
@@ -14,7 +15,7 @@ mod virtual_memory;
 use std::{
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use context::Context;
@@ -28,7 +29,8 @@ use driver::{CudaCode, Driver};
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Result,
     backend::{
-        AllWork, Backend, Collectives, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory,
+        AllWork, Backend, Collectives, DirectIo, Graphs, HostFn, Ipc, Kernels, RawEvent,
+        VirtualMemory,
     },
     backends::vendor::{ByHandle, Handles, checked, kernels::Loaded, nccl::Nccl, outlast_exit},
     process::limits,
@@ -45,6 +47,9 @@ pub(crate) struct Cuda {
     kernels: Result<Loaded>,
     ipc: ByHandle<Context>,
     nccl: Nccl<Arc<Context>>,
+    /// Streams that were given up while they were part of a capture, which destroying them might
+    /// spoil. They go with the first stream that is destroyed after it.
+    retired: Mutex<Vec<RawStream>>,
 }
 
 fn cu_stream(stream: RawStream) -> CUstream {
@@ -65,6 +70,7 @@ impl Cuda {
             kernels,
             ipc: ByHandle(context.clone()),
             nccl: Nccl(context.clone()),
+            retired: Mutex::default(),
             context,
         })
     }
@@ -160,7 +166,16 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        self.context.enter(|d| unsafe { checked!(d, cuStreamDestroy_v2(cu_stream(stream))) })
+        let mut streams = std::mem::take(&mut *sync::lock(&self.retired));
+        streams.push(stream);
+        let destroy = |stream| {
+            if let Ok(Some(_)) = unsafe { self.context.capture_of(stream) } {
+                sync::lock(&self.retired).push(stream);
+                return Ok(());
+            }
+            self.context.enter(|d| unsafe { checked!(d, cuStreamDestroy_v2(cu_stream(stream))) })
+        };
+        streams.into_iter().map(destroy).fold(Ok(()), Result::and)
     }
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
@@ -255,6 +270,10 @@ unsafe impl Backend for Cuda {
 
     fn why_no_kernels(&self) -> Option<Error> {
         self.kernels.as_ref().err().cloned()
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&*self.context)
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {

@@ -1,7 +1,9 @@
 //! The host backend: device memory is ordinary memory, and each stream is a thread.
 
+mod capture;
 mod copy;
 mod direct_io;
+mod graph;
 mod ipc;
 mod queue;
 mod reduce;
@@ -12,11 +14,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use capture::{Capture, Captured};
 use queue::{Mark, Queue};
 
 use crate::{
     Address, DevicePtr, Error, MemoryInfo, RawStream, Reduction, Result, SpanCopy,
-    backend::{Backend, DirectIo, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
+    backend::{Backend, DirectIo, Graphs, HostFn, Ipc, Kernels, RawEvent, VirtualMemory},
     memory::mapping::Mapping,
     process::limits::host_memory_info,
     sync::lock,
@@ -27,7 +30,44 @@ pub(crate) struct Host;
 /// What a stream's handle points to.
 type HostStream = Arc<Queue>;
 /// What an event's handle points to.
-type HostEvent = Mutex<Option<Mark>>;
+type HostEvent = Mutex<Option<Point>>;
+
+/// What an event stands for.
+#[derive(Clone)]
+enum Point {
+    Queued(Mark),
+    Captured(Captured),
+}
+
+/// What the host can wait for of an event.
+///
+/// # Safety
+///
+/// The event must be ours, and alive.
+unsafe fn mark_of(event: RawEvent) -> Result<Option<Mark>> {
+    // SAFETY: the caller's promise.
+    let point = lock(unsafe { slot(event) }).clone();
+    match point {
+        None => Ok(None),
+        Some(Point::Queued(mark)) => Ok(Some(mark)),
+        Some(Point::Captured(captured)) => Err(captured.refuse_host()),
+    }
+}
+
+/// Queues work, or adds it to the stream's capture.
+///
+/// # Safety
+///
+/// The stream must be ours, and alive.
+unsafe fn submit(stream: RawStream, work: impl Fn() + Send + Sync + 'static) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let queue = unsafe { queue(stream) };
+    match Capture::of(queue) {
+        Some(capture) => capture.add(queue, Box::new(work))?,
+        None => queue.push(Box::new(work)),
+    }
+    Ok(())
+}
 
 fn into_handle<T>(value: T) -> usize {
     Box::into_raw(Box::new(value)).expose_provenance()
@@ -116,8 +156,9 @@ unsafe impl Backend for Host {
 
     unsafe fn sync_stream(&self, stream: RawStream) -> Result<()> {
         // SAFETY: a live handle.
-        unsafe { queue(stream) }.mark().wait();
-        Ok(())
+        let queue = unsafe { queue(stream) };
+        queue.mark().wait();
+        Capture::of(queue).map_or(Ok(()), |it| Err(it.refuse("a wait for the stream")))
     }
 
     fn create_event(&self) -> Result<RawEvent> {
@@ -132,28 +173,39 @@ unsafe impl Backend for Host {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: live handles.
-        unsafe { *lock(slot(event)) = Some(queue(stream).mark()) };
+        let (slot, queue) = unsafe { (slot(event), queue(stream)) };
+        let point = match Capture::of(queue) {
+            Some(capture) => Point::Captured(capture.record(queue)?),
+            None => Point::Queued(queue.mark()),
+        };
+        *lock(slot) = Some(point);
         Ok(())
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         // SAFETY: live handles.
-        let (queue, mark) = unsafe { (queue(stream), lock(slot(event)).clone()) };
-        if let Some(mark) = mark.filter(|mark| !mark.has_passed()) {
-            queue.push(Box::new(move || mark.wait()));
+        let (queue, point) = unsafe { (queue(stream), lock(slot(event)).clone()) };
+        match (point, Capture::of(queue)) {
+            (Some(Point::Captured(captured)), _) => captured.hold_back(queue)?,
+            (Some(Point::Queued(_)), Some(capture)) => {
+                return Err(capture.refuse("a wait for work outside the capture"));
+            }
+            (Some(Point::Queued(mark)), None) if !mark.has_passed() => {
+                queue.push(Box::new(move || mark.wait()));
+            }
+            _ => {}
         }
         Ok(())
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
         // SAFETY: a live handle.
-        Ok(lock(unsafe { slot(event) }).as_ref().is_none_or(Mark::has_passed))
+        Ok(unsafe { mark_of(event) }?.as_ref().is_none_or(Mark::has_passed))
     }
 
     unsafe fn sync_event(&self, event: RawEvent) -> Result<()> {
         // SAFETY: a live handle.
-        let mark = lock(unsafe { slot(event) }).clone();
-        mark.iter().for_each(Mark::wait);
+        unsafe { mark_of(event) }?.iter().for_each(Mark::wait);
         Ok(())
     }
 
@@ -161,19 +213,23 @@ unsafe impl Backend for Host {
         // SAFETY: the caller keeps both ranges valid and apart until the work has ended.
         let work = move || unsafe { copy::copy(dst, src, len) };
         // SAFETY: a live handle.
-        unsafe { self.call(stream, Box::new(work)) }
+        unsafe { submit(stream, work) }
     }
 
     unsafe fn fill(&self, stream: RawStream, dst: DevicePtr, byte: u8, len: usize) -> Result<()> {
         // SAFETY: the caller keeps the range valid until the work has ended.
         let work = move || unsafe { dst.as_ptr().write_bytes(byte, len) };
         // SAFETY: a live handle.
-        unsafe { self.call(stream, Box::new(work)) }
+        unsafe { submit(stream, work) }
     }
 
     unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()> {
         // SAFETY: a live handle.
-        unsafe { queue(stream) }.push(function);
+        let queue = unsafe { queue(stream) };
+        if let Some(capture) = Capture::of(queue) {
+            return Err(capture.refuse("a function that runs only once"));
+        }
+        queue.push(function);
         Ok(())
     }
 
@@ -182,6 +238,10 @@ unsafe impl Backend for Host {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
+        Some(self)
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
         Some(self)
     }
 
@@ -199,13 +259,13 @@ unsafe impl Kernels for Host {
     unsafe fn copy_spans(&self, stream: RawStream, spans: &[SpanCopy]) -> Result<()> {
         let spans = spans.to_vec();
         let work = move || {
-            for SpanCopy { dst, src, len } in spans {
+            for &SpanCopy { dst, src, len } in &spans {
                 // SAFETY: the caller keeps the ranges valid and apart until the work has ended.
                 unsafe { copy::copy(dst, src, len) }
             }
         };
         // SAFETY: a live handle.
-        unsafe { self.call(stream, Box::new(work)) }
+        unsafe { submit(stream, work) }
     }
 
     unsafe fn reduce(&self, stream: RawStream, reduction: Reduction<'_>) -> Result<()> {
@@ -217,6 +277,6 @@ unsafe impl Kernels for Host {
             unsafe { reduce::reduce(Reduction { dst, sources: &sources, count, dtype, op }) }
         };
         // SAFETY: a live handle.
-        unsafe { self.call(stream, Box::new(work)) }
+        unsafe { submit(stream, work) }
     }
 }

@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use super::{Host, slot};
+use super::{Host, Point, capture::Capture, slot};
 use crate::{
     Result,
     backend::{AllWork, HostFn, RawEvent},
@@ -24,6 +24,8 @@ pub(super) struct Queue {
     ended: AtomicU64,
     work_arrived: Condvar,
     work_ended: Condvar,
+    /// Where new work goes in place of this queue.
+    pub(super) capture: Mutex<Option<Arc<Capture>>>,
 }
 
 #[derive(Default)]
@@ -67,7 +69,7 @@ unsafe impl AllWork for Host {
         let queues: Vec<_> = lock(queues()).iter().filter_map(Weak::upgrade).collect();
         let marks = queues.iter().map(Queue::mark).filter(|mark| !mark.has_passed());
         // SAFETY: the caller's promise.
-        *lock(unsafe { slot(event) }) = Some(Mark::Several(marks.collect()));
+        *lock(unsafe { slot(event) }) = Some(Point::Queued(Mark::Several(marks.collect())));
         Ok(())
     }
 }

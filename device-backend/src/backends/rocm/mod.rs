@@ -258,6 +258,12 @@ unsafe impl Backend for Rocm {
         self.gpu.enter(queue).inspect_err(|_| drop(unsafe { Box::from_raw(function) }))
     }
 
+    fn why_no_graphs(&self) -> Option<String> {
+        let reason = "memlane's ROCm backend has no graphs, since nothing shows that its threads can \
+                      work beside a capture of HIP's; run the work without a graph";
+        Some(reason.into())
+    }
+
     fn all_work(&self) -> Option<&dyn AllWork> {
         Some(&*self.gpu)
     }

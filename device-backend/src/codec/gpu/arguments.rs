@@ -81,7 +81,7 @@ pub struct Encoding {
     pub(super) len: u32,
 }
 
-/// Has blocks decoded in place, once all earlier ones have been.
+/// Has blocks decoded, in place or into other memory, once all earlier ones have been.
 ///
 /// It holds their places itself, since a read of pinned memory would queue behind the uploads.
 #[derive(Debug)]
@@ -99,8 +99,9 @@ pub struct Expansion {
 }
 
 impl Expansion {
+    /// `plain` and `stored` are where all of the layout's plain and stored bytes start.
     pub(super) fn new(
-        memory: DevicePtr,
+        (plain, stored): (DevicePtr, DevicePtr),
         layout: &Layout,
         blocks: Range<usize>,
         turns: DevicePtr,
@@ -109,8 +110,8 @@ impl Expansion {
         let first = layout.start(blocks.start);
         let units = |block| (layout.start(blocks.start + block) - first) / 16;
         let mut expansion = Self {
-            plain: memory.add(blocks.start * BLOCK),
-            stored: memory.add(layout.saved() + first),
+            plain: plain.add(blocks.start * BLOCK),
+            stored: stored.add(first),
             turns,
             damaged,
             blocks: narrow(blocks.len()),

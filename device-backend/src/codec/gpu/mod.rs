@@ -1,17 +1,18 @@
 //! The code in a GPU's kernels: how a call becomes launches. A *team* is a block of threads.
 
 pub(super) mod arguments;
-mod slots;
+pub(crate) mod slots;
 #[cfg(test)]
-mod tests;
-mod trial;
+pub(crate) mod tests;
+pub(crate) mod trial;
 
 use std::{ops::Range, sync::Arc};
 
 use super::{BLOCK, Header, Layout, Queued, Recipe};
 use crate::{DevicePtr, Error, Result, Stream, contract::ability::CODING};
-use arguments::{CodecCall, Encoding, Expansion, MOST_BLOCKS, PIECE, Survey, narrow, piece};
-use slots::{PinnedSlot, Slots};
+use arguments::{CodecCall, Encoding, Expansion, MOST_BLOCKS, PIECE, Survey, TURNS, narrow, piece};
+use slots::Slots;
+pub(super) use slots::{PinnedSlot, TurnsSlot};
 
 /// The kind of no header, which shows where a survey has written none.
 const UNWRITTEN: u8 = 0xfe;
@@ -132,21 +133,42 @@ impl Gpu {
             Ok(slots) => slots,
             Err(error) => return Queued::refused(error),
         };
-        let queued = self.launches(0..layout.blocks()).try_for_each(|blocks| {
-            let teams = blocks.len().min(self.limits.expand_teams);
-            // SAFETY: the outcome keeps the slots, and the caller vouches for the memory. No plain
-            // bytes cover a later block's stored ones, so the launches go in order.
-            unsafe {
-                let expansion =
-                    Expansion::new(memory, layout, blocks, turns.ptr(), damaged.device_ptr());
-                launch(stream, CodecCall::Expand(&expansion), teams)
-            }
-        });
+        let places = (memory, memory.add(layout.saved()));
+        // SAFETY: the outcome keeps the slots, and the caller vouches for the memory.
+        let queued = unsafe { self.expand_blocks(stream, places, layout, &turns, &damaged) };
         unless_raised(queued, damaged, Error::Damaged, turns)
     }
 
+    /// Decodes the whole blocks. `places` are where the plain and the stored bytes start. The slots
+    /// must be kept until the stream has passed, and `turns` be this stream's alone.
+    pub(super) unsafe fn expand_blocks(
+        &self,
+        stream: &Stream,
+        places: (DevicePtr, DevicePtr),
+        layout: &Layout,
+        turns: &TurnsSlot,
+        damaged: &PinnedSlot,
+    ) -> Result<()> {
+        self.launches(0..layout.blocks()).try_for_each(|blocks| {
+            let teams = blocks.len().min(self.limits.expand_teams);
+            let expansion =
+                Expansion::new(places, layout, blocks, turns.ptr(), damaged.device_ptr());
+            // SAFETY: the caller's promise. No plain bytes cover a later block's stored ones, so the
+            // launches go in order.
+            unsafe { launch(stream, CodecCall::Expand(&expansion), teams) }
+        })
+    }
+
+    /// Takes a slot for a stream whose work may be captured, and so may never run. That work clears
+    /// the slot first, which must be kept until the stream has passed.
+    pub(super) unsafe fn own_turns(&self, stream: &Stream) -> Result<TurnsSlot> {
+        let slot = self.slots.idle_turns()?;
+        // SAFETY: the range is this slot's alone, and the caller keeps that.
+        unsafe { stream.fill_raw(slot.ptr(), 0, TURNS) }.map(|()| slot)
+    }
+
     /// A word that a kernel sets to report a failure.
-    fn flag(&self) -> Result<PinnedSlot> {
+    pub(super) fn flag(&self) -> Result<PinnedSlot> {
         self.slots.pinned(size_of::<u32>(), 0)
     }
 }

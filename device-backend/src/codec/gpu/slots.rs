@@ -20,7 +20,7 @@ type Place<T> = (Arc<T>, usize);
 
 /// One device's idle slots. It grows under no lock, since that takes the driver's.
 #[derive(Debug)]
-pub(super) struct Slots {
+pub(crate) struct Slots {
     device: Device,
     /// By size, the smallest first.
     pinned: Mutex<[Vec<Place<PinnedMemory>>; SIZES]>,
@@ -30,7 +30,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new(device: &Device) -> Arc<Self> {
+    pub(crate) fn new(device: &Device) -> Arc<Self> {
         Arc::new(Self {
             device: device.clone(),
             pinned: Mutex::default(),
@@ -40,7 +40,7 @@ impl Slots {
     }
 
     /// `len` bytes of pinned memory, at most a page, which all hold `byte`.
-    pub(super) fn pinned(self: &Arc<Self>, len: usize, byte: u8) -> Result<PinnedSlot> {
+    pub(crate) fn pinned(self: &Arc<Self>, len: usize, byte: u8) -> Result<PinnedSlot> {
         let size = len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize;
         let idle =
             (size..SIZES).find_map(|larger| Some((lock(&self.pinned)[larger].pop()?, larger)));
@@ -96,7 +96,8 @@ impl Slots {
 }
 
 /// Goes back to the idle ones when it is dropped.
-pub(super) struct PinnedSlot {
+#[derive(Debug)]
+pub(crate) struct PinnedSlot {
     home: Arc<Slots>,
     page: Arc<PinnedMemory>,
     offset: usize,
@@ -105,12 +106,22 @@ pub(super) struct PinnedSlot {
 }
 
 impl PinnedSlot {
-    pub(super) fn device_ptr(&self) -> DevicePtr {
+    pub(crate) fn device_ptr(&self) -> DevicePtr {
         self.page.device_ptr().add(self.offset)
     }
 
+    /// Whether its first word, which a running kernel may be setting, is other than zero.
+    pub(in crate::codec) fn is_raised(&self) -> bool {
+        // SAFETY: every slot has an aligned word, and only `&mut self` gives a reference to it.
+        unsafe { self.page.host_ptr().add(self.offset).cast::<u32>().read_volatile() != 0 }
+    }
+
+    pub(crate) fn host_ptr(&self) -> *mut u8 {
+        self.page.host_ptr().wrapping_add(self.offset)
+    }
+
     /// Whoever hands the address to a kernel leaves these alone until that has ended.
-    pub(super) fn bytes(&mut self) -> &mut [u8] {
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the range lies in the page, and no other slot overlaps it.
         unsafe { std::slice::from_raw_parts_mut(self.page.host_ptr().add(self.offset), self.len) }
     }
@@ -124,7 +135,7 @@ impl Drop for PinnedSlot {
 
 /// Device memory for one stream's expansions. Each finds it all zeros and leaves it so, and one
 /// that fails to launch hasn't touched it. It goes back to the idle ones when it is dropped.
-pub(super) struct TurnsSlot {
+pub(in crate::codec) struct TurnsSlot {
     home: Arc<Slots>,
     page: Arc<DeviceMemory>,
     offset: usize,

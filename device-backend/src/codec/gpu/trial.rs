@@ -80,7 +80,7 @@ fn ended<T>(stream: &Stream, work: Queued<T>) -> Result<Option<T>> {
 }
 
 /// Noise, in which each symbol is half as common as the one before, so that every level has some.
-fn pattern() -> Vec<u8> {
+pub(crate) fn pattern() -> Vec<u8> {
     let mut state = 1u64;
     let mut random = || {
         state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);

@@ -9,6 +9,7 @@
 
 #include "codec/format.cuh"
 
+#include "codec/decode.cuh"
 #include "codec/encode.cuh"
 #include "codec/expand.cuh"
 #include "codec/survey.cuh"

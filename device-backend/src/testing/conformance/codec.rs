@@ -247,3 +247,26 @@ pub fn wrong_coding_is_refused(device: &Device) -> Result<()> {
     }
     Ok(())
 }
+
+/// Every kind of block and the plain rest arrive, nothing else is written, and damage is reported.
+pub fn an_expander_decodes_into_other_memory(device: &Device) -> Result<()> {
+    let Some(bench) = Bench::new(device)? else { return Ok(()) };
+    let (bytes, mut expander) = (one_of_each(9), bench.coder.expander()?);
+    let recipe = Recipe::survey(&bytes);
+    let mut stored = encoded_on_the_cpu(&recipe, &bytes)?;
+    for is_damaged in [false, true] {
+        if is_damaged {
+            stored[..BLOCK / 2].fill(0xff);
+        }
+        let (from, to) = (bench.upload(&stored)?, bench.upload(&vec![0xa5; bytes.len() + 32])?);
+        let (_, layout) = recipe.layout().slice(0..bytes.len()).expect("that is all of it");
+        // SAFETY: the memory and the expander outlive the wait.
+        let queued =
+            unsafe { expander.expand(&bench.stream, to.ptr().add(16), from.ptr(), layout) };
+        let found = contents(&bench.stream, &to)?;
+        queued?;
+        assert_eq!(expander.check(), if is_damaged { Err(Error::Damaged) } else { Ok(()) });
+        assert!(is_damaged || found == [&[0xa5; 16], &*bytes, &[0xa5; 16]].concat());
+    }
+    Ok(())
+}

@@ -5,6 +5,7 @@
 mod abilities;
 mod codec;
 mod fingerprint;
+mod graphs;
 mod ipc;
 mod reduce;
 
@@ -17,6 +18,7 @@ use std::{
 pub use abilities::*;
 pub use codec::*;
 pub use fingerprint::*;
+pub use graphs::*;
 pub use ipc::*;
 pub use reduce::*;
 
@@ -71,6 +73,9 @@ macro_rules! conformance_tests {
             changed_bytes_are_an_error
             coding_waits_its_turn
             wrong_coding_is_refused
+            an_expander_decodes_into_other_memory
+            a_graph_runs_only_when_launched_and_keeps_its_edges
+            a_capture_refuses_what_it_cannot_repeat_and_always_ends
             direct_files_move_any_range
             imports_share_a_block_and_outlive_it
             wrong_handles_are_refused

@@ -26,10 +26,10 @@ use crate::{
     testing::{Faults, skip},
 };
 
-type Emulate = unsafe extern "C" fn(usize, *const c_void, u32, u64);
+pub(crate) type Emulate = unsafe extern "C" fn(usize, *const c_void, u32, u64);
 
 /// It runs one launch at a time.
-type Compiled = Mutex<(Emulate, Library)>;
+pub(crate) type Compiled = Mutex<(Emulate, Library)>;
 
 pub(super) struct Emulator {
     compiled: &'static Compiled,
@@ -41,7 +41,7 @@ impl Emulator {
     /// For wavefronts of 32 or 64. If it can't be built here, this says that the test was skipped.
     pub(super) fn new(wave: usize) -> Option<Self> {
         static COMPILED: [OnceLock<Option<Compiled>>; 2] = [const { OnceLock::new() }; 2];
-        let compiled = COMPILED[wave / 64].get_or_init(|| compile(wave)).as_ref();
+        let compiled = COMPILED[wave / 64].get_or_init(|| compile("kernels", wave)).as_ref();
         if compiled.is_none() {
             skip("the emulator needs g++, and the kernels' source");
         }
@@ -53,10 +53,11 @@ impl Emulator {
     }
 }
 
-fn compile(wave: usize) -> Option<Compiled> {
+/// Builds the file of that name in this folder.
+pub(crate) fn compile(name: &str, wave: usize) -> Option<Compiled> {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/codec/gpu/tests");
     Command::new("g++").arg("--version").current_dir(&sources).output().ok()?;
-    let scratch = env::temp_dir().join(format!("memlane-emulator-{}-{wave}", process::id()));
+    let scratch = env::temp_dir().join(format!("memlane-emulator-{}-{name}-{wave}", process::id()));
     let [object, library] = ["o", "so"].map(|extension| scratch.with_extension(extension));
     let gxx = |flags: &str, paths: &[&Path]| {
         let mut command = Command::new("g++");
@@ -65,9 +66,9 @@ fn compile(wave: usize) -> Option<Compiled> {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     };
     let checks = "-fsanitize=thread,alignment,bounds,shift -fsanitize-undefined-trap-on-error";
-    gxx(&format!("-O1 -DWAVE={wave} {checks} -c kernels.cpp -o"), &[&object]);
+    gxx(&format!("-O1 -DWAVE={wave} {checks} -c {name}.cpp -o"), &[&object]);
     gxx("-O2 -shared -Wl,-Bsymbolic teams.cpp -o", &[&library, &object]);
-    // SAFETY: the library's constructors do nothing, and `kernels.cpp` has this function.
+    // SAFETY: the library's constructors do nothing, and the file has this function.
     let compiled = unsafe {
         let loaded = Library::new(&library).expect("the emulator loads");
         (*loaded.get(b"emulate").expect("the emulator has its function"), loaded)

@@ -1,6 +1,6 @@
 //! The kernels and their launches, on an emulator and on the GPU if there is one.
 
-mod emulator;
+pub(crate) mod emulator;
 mod speed;
 
 use std::sync::Arc;
@@ -48,6 +48,7 @@ emulated!(wavefronts_of_32, 32:
 emulated!(wavefronts_of_64, 64:
     mixtures_of_any_length_survive_the_code
     damage_stays_inside_the_memory
+    an_expander_decodes_into_other_memory
 );
 
 /// A bench whose launches have few blocks, and fewer teams.

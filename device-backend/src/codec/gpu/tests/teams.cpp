@@ -49,7 +49,7 @@ static Team teams[RESIDENT], *team;
 static Thread* thread;
 static jmp_buf scheduler;
 static Shadow shadows[MOST_SHARED];
-static struct { const char* start; Word len; Access access; } grants[8];
+static struct { const char* start; Word len; Access access; } grants[64];
 static struct { Kernel kernel; const void* argument; unsigned teams, wave; } launch;
 static unsigned grant_count, epoch, me;
 static Word state, progress;

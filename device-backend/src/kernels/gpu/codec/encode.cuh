@@ -27,11 +27,6 @@ struct Encoder {
     Piece piece;
 };
 
-INLINE void put_group(void* stored, unsigned offset, const unsigned (&bytes)[GROUP / 4]) {
-    at<uint4>(stored, offset) = make_uint4(bytes[0], bytes[1], bytes[2], bytes[3]);
-    at<uint4>(stored, offset + 16) = make_uint4(bytes[4], bytes[5], bytes[6], bytes[7]);
-}
-
 // Stores the low bytes of a group's rotated values, and gives the top ones.
 template <unsigned WIDTH>
 INLINE void split_group(Encoder& team, const Byte* plain, unsigned group, unsigned (&top)[8]) {

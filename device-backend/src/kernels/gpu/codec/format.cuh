@@ -63,6 +63,11 @@ INLINE Format format_of(uint4 header) {
 // Where a level keeps the low bits of a group's codes. The high bits lie 8 bytes further on.
 INLINE unsigned codes_at(unsigned group) { return group / 2 * 16 + group % 2 * 4; }
 
+INLINE void put_group(void* stored, unsigned offset, const unsigned (&bytes)[GROUP / 4]) {
+    at<uint4>(stored, offset) = make_uint4(bytes[0], bytes[1], bytes[2], bytes[3]);
+    at<uint4>(stored, offset + 16) = make_uint4(bytes[4], bytes[5], bytes[6], bytes[7]);
+}
+
 // The code of a symbol in each level, in a byte each. It is 0 in those that it doesn't reach.
 INLINE unsigned codes_of(uint4 header, unsigned symbol) {
     unsigned codes = 0;
