@@ -91,6 +91,24 @@ pub enum Error {
         tier: Tier,
     },
 
+    /// The buffer would have been changed while a [`RowCache`](crate::RowCache) has rows of it.
+    #[error("{buffer} can't be changed while a row cache has rows of it; drop the cache first")]
+    #[non_exhaustive]
+    Cached {
+        /// The buffer.
+        buffer: String,
+    },
+
+    /// An index of a gather named no row, so that its row of the output is zeros.
+    #[error("index {index} is out of range for a table of {rows} rows")]
+    #[non_exhaustive]
+    NoSuchRow {
+        /// The call's first such index.
+        index: i64,
+        /// How many rows the table has.
+        rows: usize,
+    },
+
     /// An argument can't be used, such as a buffer of another store.
     #[error("{0}")]
     Invalid(String),

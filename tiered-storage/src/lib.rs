@@ -35,7 +35,8 @@
 //! copying them, and [`Store::save`] writes safetensors. [`Tensor::slice`] and [`Store::concat`] derive
 //! buffers from those files, with no copy either. [`BufferBuilder::stable`] keeps a buffer's address across
 //! [`Store::sleep`] and [`Store::wake`]. [`Store::gather`] and [`Store::scatter`] serve a KV cache
-//! that lives in your own tensors.
+//! that lives in your own tensors. [`Store::capture`] makes uploads part of a captured graph.
+//! [`Store::row_cache`] pages the rows of a table, such as a layer's experts.
 //!
 //! # Design
 //!
@@ -65,14 +66,17 @@ mod elastic;
 mod error;
 mod fallback;
 mod file;
+mod graph;
 mod home;
 mod pinning;
 mod policy;
 mod region;
+mod row_cache;
 mod runtime;
 mod scheduler;
 mod space;
 mod state;
+mod staying;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod tier;
@@ -95,6 +99,8 @@ pub use api::{
 pub use checkpoint::{
     BlockType, Checkpoint, CheckpointProblem, MetadataValue, OpenCheckpoint, Save, Tensor,
 };
+#[doc(inline)]
+pub use device_backend::rows::{Gather, IndexType, RowStats};
 pub use device_backend::{
     self, Budget, ByteSize, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, HostBuffer, HostBufferMut, PinnedMemory, RawStream, Stream,
@@ -103,9 +109,12 @@ pub use elastic::{ElasticBudget, make_room};
 pub use error::{Error, Result};
 pub use fallback::{Fallback, FallbackKind};
 pub use file::{DiskReport, default_spill_dir, probe};
+pub use graph::{Capture, CapturedRead, Recording, Replay};
 pub use policy::Policy;
 pub use region::{Allocation, AllocationLease, Region, RegionStats};
+pub use row_cache::{RowCache, RowReplay};
 pub use state::{Move, State};
+pub use staying::{Choice, Item, Kept};
 pub use tier::Tier;
 
 /// Work that has been submitted to a store. Await it, or `wait()` for it.

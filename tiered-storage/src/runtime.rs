@@ -15,6 +15,8 @@ use crate::{
     Buffer, BufferId, Error, Pending, Result,
     backing::Backing,
     file::Disk,
+    graph::Stage,
+    row_cache::traffic::Traffic,
     scheduler::{Batch, Clock, Command, Effect, Grant, Mover, Reply, Scheduler, Via},
     state::Goal,
     transfer::{on_device::Coders, run::Streams},
@@ -39,6 +41,9 @@ pub(crate) struct Runtime {
     pub(crate) pin_thread: Option<Worker>,
     pub(crate) pinner: Pinner,
     pub(crate) host_budget: u64,
+    /// What the live recordings of graphs have in common.
+    pub(crate) stage: Mutex<Weak<Stage>>,
+    pub(crate) row_traffic: Mutex<Traffic>,
     pub(crate) birth: Birth,
 }
 
@@ -162,7 +167,7 @@ impl Runtime {
         stream: Option<&Stream>,
         finish: impl FnOnce(&Arc<Self>, Grant) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
-        match stream.map(|stream| self.check_device(stream.device(), "the stream")) {
+        match stream.map(|stream| self.check_stream(stream)) {
             Some(Err(error)) => Pending::ready(Err(error)),
             _ => self.submit(goal, buffers, stream.cloned().map(Via::Stream), finish),
         }
@@ -201,6 +206,18 @@ impl Runtime {
             ids.push(buffer.id());
         }
         Ok(ids)
+    }
+
+    /// For a stream that is to run work now. A graph would keep an address beyond its lease.
+    pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
+        self.check_process()?;
+        self.check_device(stream.device(), "the stream")?;
+        if stream.is_capturing() {
+            let reason = "the stream is capturing a graph, which can hold no lease, move or replay; \
+                          load buffers into it through `Store::capture`";
+            return Err(Error::Invalid(reason.into()));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_device(&self, device: &Device, what: &str) -> Result<()> {

@@ -258,6 +258,8 @@ impl StoreBuilder {
                 pin_thread,
                 pinner,
                 host_budget,
+                stage: Mutex::default(),
+                row_traffic: Mutex::default(),
                 birth,
             }
         });

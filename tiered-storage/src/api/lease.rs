@@ -6,6 +6,8 @@ use std::{
     ops::{Deref, DerefMut},
     slice,
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use device_backend::{
@@ -42,9 +44,7 @@ impl Held {
         stream: Option<&Stream>,
         wrap: fn(Self) -> T,
     ) -> Pending<T> {
-        if let Some(Err(error)) =
-            stream.map(|stream| runtime.check_device(stream.device(), "the stream"))
-        {
+        if let Some(Err(error)) = stream.map(|stream| runtime.check_stream(stream)) {
             return Pending::ready(Err(error));
         }
         let stream = stream.cloned();
@@ -150,6 +150,9 @@ pub(crate) fn end_on_stream(
     access: Access,
     stream: &Stream,
 ) {
+    if stream.is_capturing() {
+        return end_after_capture(runtime.clone(), buffers, access, stream.clone());
+    }
     let fence = stream.record();
     if fence.is_done() {
         let ok = fence.wait().is_ok();
@@ -163,6 +166,24 @@ pub(crate) fn end_on_stream(
         later.update(|scheduler| scheduler.leases_passed(&buffers, access, &fence, ok));
     });
     runtime.update(|_| {});
+}
+
+/// A mark in a capture says nothing of the work that was queued before it, and nothing tells when a
+/// capture ends. So a thread asks until it has.
+#[cold]
+fn end_after_capture(runtime: Arc<Runtime>, ids: Vec<BufferId>, access: Access, stream: Stream) {
+    let kept = runtime.clone();
+    let end = move || {
+        while stream.is_capturing() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        end_on_stream(&runtime, ids, access, &stream);
+    };
+    if let Err(error) = thread::Builder::new().name("memlane-lease".into()).spawn(end) {
+        // Earlier work may still use the memory.
+        std::mem::forget(kept);
+        tracing::warn!(%error, "a lease that was dropped in a capture never ends");
+    }
 }
 
 impl fmt::Debug for Held {

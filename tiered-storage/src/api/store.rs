@@ -176,6 +176,9 @@ impl Store {
         (usage.used, usage.peak) = (disk.spilled_bytes(), disk.spilled_peak());
         usage.budget = disk.quota();
         stats.reserved = self.0.reserved.load(std::sync::atomic::Ordering::Relaxed);
+        let [plain, stored] = crate::lock(&self.0.row_traffic).moved();
+        stats.moved[Tier::Host as usize][Tier::Device as usize] += plain;
+        stats.moved_stored[Tier::Host as usize][Tier::Device as usize] += stored;
         stats.ring_size = disk.ring_bytes() as u64;
         stats.fallbacks = disk.fallbacks.list();
         stats

@@ -6,13 +6,16 @@ use std::{
     fmt,
     ops::RangeInclusive,
     sync::{
-        Arc, Mutex, MutexGuard, Weak,
+        Arc, Mutex, MutexGuard, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
-use device_backend::{drop_later, process::Birth};
+use device_backend::{
+    drop_later,
+    process::{Birth, contain},
+};
 
 use self::patience::{Chance, Patience};
 use crate::{
@@ -63,6 +66,7 @@ struct Shared {
     change: Mutex<()>,
     /// Held only for a moment.
     state: Mutex<State>,
+    let_go: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 struct State {
@@ -91,11 +95,21 @@ impl ElasticBudget {
             last_look: now,
         };
         let (store, change, state) = (store.clone(), Mutex::default(), Mutex::new(state));
-        let shared = Arc::new(Shared { store, headroom, bytes: bytes.into(), change, state });
+        let (bytes, let_go) = (bytes.into(), OnceLock::new());
+        let shared = Arc::new(Shared { store, headroom, bytes, change, state, let_go });
         let mut all = all();
         all.retain(|it| it.strong_count() > 0);
         all.push(Arc::downgrade(&shared));
         Self(shared)
+    }
+
+    /// Has `let_go` called before each change that leases would be in the way of, so that it can end
+    /// those of [buffers that stay](crate::Kept). Only the first such function counts.
+    ///
+    /// It runs on whichever thread causes the change, perhaps inside an allocator. It must not wait
+    /// for that allocator or change this budget.
+    pub fn before_change(&self, let_go: impl Fn() + Send + Sync + 'static) {
+        drop(self.0.let_go.set(Box::new(let_go)));
     }
 
     /// The budget now.
@@ -199,6 +213,10 @@ impl Shared {
         let (before, bytes) = (self.bytes.load(Relaxed), bytes - bytes % ALIGNMENT);
         if bytes == before {
             return Ok(true);
+        }
+        let is_in_the_way = bytes < before || !self.store.device().joins_pieces();
+        if let Some(let_go) = self.let_go.get().filter(|_| is_in_the_way) {
+            contain(let_go);
         }
         // Whoever reads the figure must never see more than the store has.
         self.bytes.fetch_min(bytes, Relaxed);

@@ -137,6 +137,7 @@ impl Owner {
         let word = match command.goal {
             Goal::Lease(..) => "lease",
             Goal::Load(Tier::Device) => "wake",
+            Goal::Hold => "hold",
             Goal::Fill(_) => "gather",
             _ => "move",
         };

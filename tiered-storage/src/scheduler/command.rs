@@ -21,7 +21,7 @@ pub(crate) struct Command {
 impl Command {
     /// Whether the caller's own work waits for it, so that it overtakes background moves.
     pub(super) fn is_urgent(&self) -> bool {
-        matches!(self.goal, Goal::Lease(..))
+        matches!(self.goal, Goal::Lease(..) | Goal::Hold)
             || self.is_wake()
             || matches!(self.via, Some(Via::Spans(_)))
     }

@@ -16,7 +16,7 @@ pub(crate) struct Grant {
     pub(crate) buffers: Vec<BufferId>,
     /// The memory of each lease.
     pub(crate) extents: Vec<Extent>,
-    /// The fastest copy of each borrowed buffer.
+    /// The fastest copy of each borrowed buffer, or the host's of each held one.
     pub(crate) copies: Vec<BufferCopy>,
     /// Stream work that must end before device memory is used.
     pub(crate) after: Vec<StreamEvent>,
@@ -113,6 +113,17 @@ impl Scheduler {
             }
         }
         self.leases_changed(buffers);
+    }
+
+    /// Grants read leases on the host's copies as they are. Nobody needs their plain bytes there, so
+    /// this has no bearing on how they are coded.
+    pub(super) fn hold_on_host(&mut self, buffers: Vec<BufferId>) -> Grant {
+        let mut copies = Vec::with_capacity(buffers.len());
+        for &id in &buffers {
+            self.step(id, Event::Grant(Tier::Host, Access::Read));
+            copies.extend(self.copy_in(id, Tier::Host));
+        }
+        Grant { buffers, copies, ..Grant::default() }
     }
 
     /// Keeps the buffers' copies for the store's own reading, and says where the fastest are.

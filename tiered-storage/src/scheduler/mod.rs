@@ -30,6 +30,7 @@ mod request;
 mod resizing;
 mod room;
 mod seating;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -93,6 +94,8 @@ pub(crate) struct Scheduler {
     has_seated: bool,
     /// How many borrows of a buffer there are.
     borrowed: usize,
+    /// How many row caches each of their tables has.
+    row_caches: BTreeMap<BufferId, usize>,
     /// Rooms on the host that copies have moved out of, and that a borrow may still read.
     old_rooms: BTreeMap<BufferId, Vec<Room>>,
     batches: Batches,
@@ -175,6 +178,7 @@ impl Scheduler {
             shrinking: Shrinking::default(),
             has_seated: false,
             borrowed: 0,
+            row_caches: BTreeMap::new(),
             old_rooms: BTreeMap::new(),
             batches: Batches::default(),
             effects: Vec::new(),
@@ -184,6 +188,10 @@ impl Scheduler {
 
     pub(crate) fn state(&self, id: BufferId) -> State {
         self.entries[id].state
+    }
+
+    pub(crate) fn lease_timeout(&self) -> Duration {
+        self.settings.lease_timeout
     }
 
     /// The stored length of the buffer's copy in `tier`.

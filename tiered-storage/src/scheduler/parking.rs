@@ -6,7 +6,7 @@ use super::{
     Effect, RequestId, Scheduler,
     waiting::{Obstacle, Parked},
 };
-use crate::Error;
+use crate::{Error, state::Goal};
 
 impl Scheduler {
     /// Sets a request aside until a lease is dropped or another request lets go.
@@ -20,6 +20,13 @@ impl Scheduler {
                 self.give_up(id, obstacle, Duration::ZERO);
             }
             return;
+        }
+        // What fills the host is most likely other holds, which no waiting would end.
+        if matches!(obstacle, Obstacle::Room { .. })
+            && !is_brief
+            && self.requests.get(&id).is_some_and(|request| request.command.goal == Goal::Hold)
+        {
+            return self.give_up(id, obstacle, Duration::ZERO);
         }
         let Some(mut request) = self.requests.remove(&id) else { return };
         let (now, patience) = (self.clock.now(), request.patience);

@@ -6,7 +6,7 @@ use device_backend::ByteSize;
 
 use super::{Request, Scheduler, area::AreaId, entry::Entry};
 use crate::{
-    BufferId, Error, Result,
+    BufferId, Error, Result, Tier,
     space::{footprint, stable::PageId},
     state::{Access, Goal},
 };
@@ -25,12 +25,13 @@ impl Scheduler {
     pub(super) fn add_up(&self, totals: &mut Totals, id: BufferId, goal: Goal) {
         let tier = match goal {
             Goal::Lease(tier, _) | Goal::MoveTo(tier) | Goal::Fill(tier) | Goal::Load(tier) => tier,
+            Goal::Hold => Tier::Host,
             _ => return,
         };
         let entry = &self.entries[id];
         if let Some(area) = entry.area(tier) {
             let (asked, room) = &mut totals.areas[area];
-            if let (AreaId::Host, Goal::MoveTo(_) | Goal::Load(_)) = (area, goal) {
+            if let (AreaId::Host, Goal::MoveTo(_) | Goal::Load(_) | Goal::Hold) = (area, goal) {
                 let len = self.host_len(id) as u64;
                 (*asked, *room) = (asked.saturating_add(len), room.saturating_add(footprint(len)));
                 totals.may_shrink |= self.may_shrink(entry);
@@ -75,6 +76,19 @@ impl Scheduler {
         let mut totals = Totals::default();
         request.members.iter().for_each(|&id| self.add_up(&mut totals, id, request.command.goal));
         self.check(request, &totals)
+    }
+
+    /// The longest range of the device budget in which no buffer is leased or pinned.
+    pub(crate) fn longest_unheld(&self) -> u64 {
+        let budget = self.spaces.device.budget();
+        let held = self.entries.iter().map(|(_, it)| it).filter(|it| it.is_held(AreaId::Device));
+        let range = |it: &Entry| {
+            let start = it.rooms[Tier::Device as usize].first()?.offset();
+            Some((start.min(budget), start + footprint(it.len as u64)))
+        };
+        let mut ranges: Vec<_> = held.filter_map(range).chain([(0, 0), (budget, budget)]).collect();
+        ranges.sort_unstable();
+        ranges.windows(2).map(|it| it[1].0.saturating_sub(it[0].1)).max().unwrap_or(0)
     }
 
     pub(super) fn no_room(&self, area: AreaId, asked: u64, waited: Duration) -> Error {

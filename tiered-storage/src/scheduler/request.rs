@@ -105,6 +105,10 @@ impl Scheduler {
             this.add_up(&mut totals, member, goal);
             match goal {
                 Goal::Lease(tier, _) => this.note_use(member, tier),
+                // This is the last chance for a plain copy to be encoded.
+                Goal::Hold if !this.entries[member].coded.has(Tier::Host) => {
+                    this.recode_soon(member, false);
+                }
                 _ if has_spans => this.note_exchange(member, goal),
                 _ => {}
             }
@@ -245,6 +249,7 @@ impl Scheduler {
         request: &mut Request,
         jumps_line: bool,
     ) -> Result<bool, Stop> {
+        self.check_tables(request).map_err(Stop::Failed)?;
         if self.waiting.has_claims()
             && let Some(until) = self.held_back_until(id, request)
         {
@@ -279,6 +284,7 @@ impl Scheduler {
     fn held_back_until(&self, id: RequestId, request: &Request) -> Option<Instant> {
         let tier = match request.command.goal {
             Goal::Lease(tier, _) => Some(tier),
+            Goal::Hold => Some(Tier::Host),
             Goal::Borrow => None,
             _ => return None,
         };
@@ -387,7 +393,9 @@ impl Scheduler {
             {
                 self.step(member, Event::Want(Goal::Relocate))
             }
-            (Verdict::Ready, Goal::MoveTo(Tier::Host)) if self.entries[member].is_recoding => {
+            (Verdict::Ready, Goal::MoveTo(Tier::Host) | Goal::Hold)
+                if self.entries[member].is_recoding =>
+            {
                 Verdict::Busy
             }
             (verdict, _) => verdict,
@@ -411,7 +419,7 @@ impl Scheduler {
             Stage::Undoing(cause) => Err((**cause).clone()),
             _ => outcome.and_then(|()| self.fulfil(id, &mut request)),
         };
-        let is_use = matches!(request.command.goal, Goal::Lease(..) | Goal::Borrow);
+        let is_use = matches!(request.command.goal, Goal::Lease(..) | Goal::Hold | Goal::Borrow);
         if let (Goal::Lease(..), Some(since)) = (request.command.goal, request.stalled) {
             self.stats.stalls += 1;
             self.stats.stall_time += self.clock.now().saturating_duration_since(since);
@@ -437,6 +445,7 @@ impl Scheduler {
                 request.members.clear();
                 Ok(self.grant(id, buffers, tier, access))
             }
+            (Goal::Hold, _) => Ok(self.hold_on_host(buffers)),
             (Goal::Borrow, _) => Ok(self.lend_to_store(buffers)),
             // A region asks for this when it has written to its slabs with no lease.
             (Goal::Evict { .. }, _) => {

@@ -44,6 +44,8 @@ pub(crate) enum Access {
 pub(crate) enum Goal {
     /// A lease could be granted.
     Lease(Tier, Access),
+    /// A read lease on the host could be granted, on the copy in whatever form and pieces it has.
+    Hold,
     /// The tier is the fastest that has the bytes, and what was left is released.
     MoveTo(Tier),
     /// The tier has a copy, and the other copies are kept. Only the device is given zeros for no data.
@@ -292,6 +294,7 @@ impl State {
     fn want(&mut self, goal: Goal) -> Verdict {
         match goal {
             Goal::Lease(tier, access) => self.lease(tier, access),
+            Goal::Hold => self.lease(Tier::Host, Access::Read),
             _ if self.moving.is_some() => Verdict::Busy,
             Goal::Load(tier) if self.is_in(tier) => Verdict::Ready,
             Goal::Load(tier) if tier != Tier::Device && !self.has_data() => Verdict::Ready,

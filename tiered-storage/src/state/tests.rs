@@ -15,6 +15,7 @@ const LEASES: [(Tier, Access); 4] = [
 
 fn goals() -> Vec<Goal> {
     let mut goals = vec![Goal::Relocate, Goal::Discard, Goal::Borrow, Goal::Idle, Goal::Survey];
+    goals.push(Goal::Hold);
     goals.extend(LEASES.map(|(tier, access)| Goal::Lease(tier, access)));
     for tier in Tier::ALL {
         goals.extend([Goal::MoveTo(tier), Goal::Fill(tier), Goal::Load(tier)]);

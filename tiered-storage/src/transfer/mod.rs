@@ -3,6 +3,7 @@
 pub(crate) mod borrow;
 pub(crate) mod decoded;
 pub(crate) mod exchange;
+pub(crate) mod hold;
 pub(crate) mod on_cpu;
 pub(crate) mod on_device;
 pub(crate) mod on_disk;

@@ -20,6 +20,10 @@ fn public_types_can_be_shared_and_printed() {
     shareable::<LeaseSet>();
     shareable::<WriteLeaseSet>();
     shareable::<Plan>();
+    shareable::<Capture>();
+    shareable::<CapturedRead<'_>>();
+    shareable::<Recording>();
+    shareable::<Replay>();
     shareable::<Checkpoint>();
     shareable::<OpenCheckpoint<'_>>();
     shareable::<Tensor>();

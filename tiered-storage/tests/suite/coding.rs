@@ -189,7 +189,7 @@ fn weights_that_fill_the_host_plain_are_all_leased_there_within_its_budget() -> 
 }
 
 /// A coded copy on a host of 2 MiB, in which the first block contradicts itself.
-fn damaged(it: &Fixture) -> Buffer {
+pub(crate) fn damaged(it: &Fixture) -> Buffer {
     let buffer = it.store.buffer(MIB).unwrap();
     let mut lease = buffer.write_host().unwrap();
     lease.copy_from_slice(&bf16(MIB, 1));
@@ -202,7 +202,7 @@ fn damaged(it: &Fixture) -> Buffer {
     buffer
 }
 
-fn is_damaged<T>(outcome: &Result<T, Error>) -> bool {
+pub(crate) fn is_damaged<T>(outcome: &Result<T, Error>) -> bool {
     matches!(outcome, Err(Error::Device(device_backend::Error::Damaged)))
 }
 

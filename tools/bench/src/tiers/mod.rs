@@ -10,6 +10,7 @@ mod million;
 mod moves;
 mod one_by_one;
 mod rig;
+mod rows;
 mod small_pages;
 mod tenfold;
 
@@ -33,6 +34,7 @@ use kv_pages::KvPages;
 use layers::{LAYERS, Scan, Swap, Wake, layer_len};
 pub(crate) use million::print_cost_of_buffers;
 use moves::{Load, Offload, Save};
+use rows::RowMisses;
 use small_pages::{PAGES, SmallPages};
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -55,6 +57,7 @@ pub(crate) fn cases() -> Vec<Case> {
         link.case("kv-pages", KvPages::new, |s| {
             Work::out_and_back(kv_pages::pieces(s), kv_pages::PIECE_LEN)
         }),
+        link.case("row-misses", RowMisses::new, |s| Work::in_a_row(Up, rows::calls(s), rows::CALL)),
         link.case("cached-to-device", |s| OpenAndLoad::new(s, Cached::All), up),
         link.case("fast-file-to-device", Load::from_ram, up),
         Case::new("file-to-device", |s| from_spill(s, Pattern::new())),
