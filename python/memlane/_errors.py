@@ -26,6 +26,10 @@ class InvalidError(Error, ValueError):
     """An argument can't be used, or the call makes no sense in this state."""
 
 
+class NoSuchRowError(InvalidError, IndexError):
+    """An `index` is out of range for a table of so many `rows`."""
+
+
 class UnsupportedError(Error):
     """The device, or an ability of it, isn't there."""
 

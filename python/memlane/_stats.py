@@ -1,10 +1,36 @@
 """What a store holds and has done."""
 
-from dataclasses import dataclass
+import operator
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 Tier = Literal["device", "host", "file"]
 Coding = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True)
+class RowStats:
+    """What the caches of an offload's experts and embedding tables have done, in all."""
+
+    hits: int = 0
+    """Rows that a call found on the device."""
+    misses: int = 0
+    bytes: int = 0
+    """What the misses have moved to the device, as stored."""
+    passes: int = 0
+    """The forward passes that took rows. In decoding, each is a token."""
+
+    @property
+    def hits_per_token(self) -> float:
+        return self.hits / max(self.passes, 1)
+
+    @property
+    def bytes_per_token(self) -> float:
+        return self.bytes / max(self.passes, 1)
+
+    def __sub__(self, before: "RowStats") -> "RowStats":
+        """What they have done since."""
+        return RowStats(*map(operator.sub, astuple(self), astuple(before)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +59,5 @@ class Stats:
     stall_seconds: float
     evictions: int
     fallbacks: tuple[str, ...]
+    rows: RowStats = RowStats()
+    """Only an offload has these."""

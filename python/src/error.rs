@@ -115,6 +115,8 @@ fn of_store(error: &StoreError, it: &Bound<'_, PyDict>) -> PyResult<&'static str
         DiskFull { path, asked, free, .. } => class!(NoRoomError, DiskFull, it, path, asked, free),
         Leased { waited, .. } => class!(DeadlineError, Leased, it, waited = waited.as_secs_f64()),
         Empty { .. } => class!(InvalidError, Empty, it),
+        Cached { .. } => class!(InvalidError, Cached, it),
+        NoSuchRow { index, rows, .. } => class!(NoSuchRowError, NoSuchRow, it, index, rows),
         ReadOnly { .. } => class!(InvalidError, ReadOnly, it),
         Invalid(_) => class!(InvalidError, Invalid, it),
         Io { path, source, .. } => class!(IoError, Io, it, path, code = source.raw_os_error()),

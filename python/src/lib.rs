@@ -11,11 +11,13 @@ mod dlpack;
 mod dtype;
 mod elastic;
 mod error;
+mod graphs;
 mod group;
 mod lease;
 mod process;
 mod put;
 mod region;
+mod rows;
 mod store;
 mod wait;
 mod warnings;
@@ -32,7 +34,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     elastic::register(module)?;
     region::register(module)?;
     module.add_class::<lease::Lease>()?;
+    module.add_class::<lease::Stay>()?;
     module.add_class::<weights::Weights>()?;
+    module.add_function(wrap_pyfunction!(weights::choose_what_stays, module)?)?;
+    module.add_class::<graphs::Recording>()?;
+    module.add_class::<rows::RowCache>()?;
     group::register(module)?;
     channel::register(module)?;
     Ok(())

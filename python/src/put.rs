@@ -26,6 +26,8 @@ pub(crate) enum Preference {
     /// To the host, by way of the device. They then take only the room that they need when coded,
     /// which a lease on the host can't do.
     CodedHost,
+    /// To the host or the spill, so that they leave no hole on the device.
+    OffDevice,
 }
 
 pub(crate) fn fill(
@@ -41,7 +43,7 @@ pub(crate) fn fill(
     let stats = store.stats();
     let fits = |tier, taken| len as u64 <= stats.budget(tier).saturating_sub(taken);
     let wants_device = match preference {
-        Preference::Nearest => {
+        Preference::Nearest | Preference::OffDevice => {
             is_at_home && matches!(from, Address::Device(_)) && fits(Tier::Device, 0)
         }
         Preference::FreeDevice => fits(Tier::Device, stats.used(Tier::Device)),
@@ -106,7 +108,9 @@ pub(crate) fn fill(
     drop(lease);
     match preference {
         Preference::CodedHost => wait(py, buffer.move_to(Tier::Host)),
-        Preference::Nearest | Preference::FreeDevice => Ok(()),
+        Preference::OffDevice if fits(Tier::Host, 0) => wait(py, buffer.move_to(Tier::Host)),
+        Preference::OffDevice if can_spill => wait(py, buffer.move_to(Tier::File)),
+        _ => Ok(()),
     }
 }
 

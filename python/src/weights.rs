@@ -7,10 +7,12 @@ use std::sync::{
 
 use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
 use pyo3::{prelude::*, types::PyCapsule};
+use tiered_storage::{Choice, Item};
 
 use crate::{
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
+    lease::Stay,
     process::Local,
     put::Preference,
     store::{Buffer, Plan, Shared, Store, buffers_of},
@@ -27,10 +29,16 @@ impl Weights {
         Ok(Self(Local::new(store.0.get()?.clone())))
     }
 
-    /// As the store's `put`, to the device while that has room: what stays there pins no host memory.
-    /// With `to_host` it goes there at once, coded if that pays, or fails if it doesn't fit.
-    fn put(&self, tensor: Bound<'_, PyAny>, name: String, to_host: bool) -> Result<Buffer> {
-        let preference = if to_host { Preference::CodedHost } else { Preference::FreeDevice };
+    /// As the store's `put`. To `"device"` it goes while that has room, since what stays there pins no
+    /// host memory. To `"host"` it goes coded if that pays, or fails if it doesn't fit. Sent `"away"`,
+    /// it goes to the host or the spill.
+    fn put(&self, tensor: Bound<'_, PyAny>, name: String, to: &str) -> Result<Buffer> {
+        let preference = match to {
+            "device" => Preference::FreeDevice,
+            "host" => Preference::CodedHost,
+            "away" => Preference::OffDevice,
+            _ => return Err(invalid(format!("{to:?} is no place for a weight"))),
+        };
         let buffer = self.store()?.put_with(&tensor, Some(name), preference)?;
         let len = buffer.inner.get()?.0.len();
         tensor.py().detach(|| trim_heap_after(len));
@@ -41,6 +49,21 @@ impl Weights {
     fn plan(&self, guess: Bound<'_, PyAny>) -> Result<Plan> {
         let plan = self.0.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
         Ok(Plan(Local::new(plan)))
+    }
+
+    /// Keeps those of the buffers on the device that fit beside a window of that size.
+    fn keep(&self, buffers: Bound<'_, PyAny>, window: u64) -> Result<Vec<Option<Stay>>> {
+        let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?.clone());
+        shared.reaper.settle(py)?;
+        wait::run(py, move || {
+            let kept = shared.store.keep(&buffers, window, &shared.stream)?;
+            Ok(kept.into_iter().map(|it| Some(Stay::new(&shared, it?))).collect())
+        })
+    }
+
+    /// The longest buffer that could be leased now.
+    fn longest_lease(&self) -> Result<u64> {
+        Ok(self.0.get()?.store.longest_lease())
     }
 
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
@@ -103,6 +126,14 @@ impl Weights {
     fn store(&self) -> Result<Store> {
         Ok(Store(Local::new(self.0.get()?.clone())))
     }
+}
+
+/// For sizes and counts of uses, in their order of use: whether each stays, and the window's size.
+#[pyfunction]
+pub(crate) fn choose_what_stays(items: Vec<(u64, u32)>, budget: u64) -> (Vec<bool>, u64) {
+    let items: Vec<_> = items.into_iter().map(|(len, uses)| Item { len, uses }).collect();
+    let Choice { stays, window } = Choice::new(&items, budget);
+    (stays, window)
 }
 
 /// A tensor that was put is freed next. glibc would keep those of up to 32 MiB, since small objects

@@ -36,3 +36,17 @@ def gpu():
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def deterministic():
+    """On CUDA, many mixtures would add up their experts' results in any order."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 
 import pytest
 import torch
@@ -48,3 +49,23 @@ def logits(model, device):
 
 def resident_logits(model, device):
     return logits(copy.deepcopy(model).to(device), device)
+
+
+def mixture(dtype=torch.float32, experts="grouped_mm", **changes):
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 3, "head_dim": 16}
+    sizes |= {"num_experts": 32, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(vocab_size=500, num_attention_heads=4, **sizes | changes)
+    config.initializer_range = 0.1
+    options = {"dtype": dtype, "experts_implementation": experts}
+    return AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+def loaded(handle):
+    """The plain bytes that have come to the device, once those on their way have arrived."""
+    before, now = None, handle.stats()
+    while before is None or before.moved != now.moved:
+        torch.get_device_module(handle.device).synchronize()
+        time.sleep(0.05)
+        before, now = now, handle.stats()
+    return now.moved["host", "device"] + now.moved["file", "device"]

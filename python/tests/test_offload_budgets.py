@@ -100,7 +100,8 @@ def test_a_default_budget_gives_way_in_mid_pass_and_grows_back():
     handle, other = offload(model, device="cpu"), offload(fixed, "8MiB", device="cpu")
     hook = model[9].register_forward_hook(lambda *_: _native.make_room("cpu", nearly_all_ram()))
     assert torch.equal(model(x), expected)
-    assert handle.stats().reserved <= 4 * MIB and other.stats().reserved == 8 * MIB
+    # The layer that was running has kept its weight, and the piece of memory under that.
+    assert handle.stats().reserved <= 8 * MIB and other.stats().reserved == 8 * MIB
     hook.remove()
     assert all(torch.equal(model(x), expected) for _ in range(4))
     before = loaded(handle)

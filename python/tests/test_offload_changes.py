@@ -10,12 +10,13 @@ from models import llama, logits, on_meta, size_of, tokens
 from torch import nn
 
 from memlane.torch import offload
+from memlane.torch._offload.staying.exposure import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|tied)")
 
 
 def resident_names(model):
-    return [name for name, it in model.named_parameters() if not repr(it).startswith("Offloaded")]
+    return [name for name, it in model.named_parameters() if source_of(it) is None]
 
 
 def pair(device, folder, build=llama, **changes):

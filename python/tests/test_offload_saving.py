@@ -94,9 +94,9 @@ def test_safetensors_saves_a_state_dict(device, tmp_path):
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
-    model, path = nn.Linear(4, 4), tmp_path / "model.safetensors"
+    model, path = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), tmp_path / "model.safetensors"
     path.write_bytes(b"old")
-    with offload(model, "1MiB", device="cpu"):
+    with offload(model, "1KiB", device="cpu"):
         stale = model.state_dict()
     with pytest.raises(memlane.InvalidError, match="was undone"):
         save_file(stale, path)

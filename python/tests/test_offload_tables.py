@@ -65,7 +65,7 @@ def test_each_lookup_gives_the_resident_bits_from_a_few_rows(home, device, tmp_p
     for wrong in (ROWS, -1):
         with pytest.raises(IndexError, match=f"index {wrong} is out of range .* of weight"):
             model(torch.tensor([1, wrong], device=device))
-    assert handle.stats().peak["device"] == 0 and "outside the budget" not in caplog.text
+    assert handle.stats().peak["device"] <= 64 << 10 and "outside the budget" not in caplog.text
 
 
 @pytest.mark.parametrize("home", ["host", "spill", "another type"])

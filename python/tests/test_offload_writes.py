@@ -14,6 +14,7 @@ from torch import nn
 
 import memlane
 from memlane.torch import offload
+from memlane.torch._offload.staying.exposure import source_of
 
 WIDTH = 64
 LAYER = WIDTH * WIDTH * 4
@@ -46,7 +47,7 @@ def pair(home, device, folder):
 
 
 def is_offloaded(tensor):
-    return repr(tensor).startswith("Offloaded")
+    return source_of(tensor) is not None
 
 
 def assert_same(model, resident):

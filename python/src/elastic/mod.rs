@@ -3,7 +3,12 @@
 mod guard;
 mod redirect;
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use pyo3::prelude::*;
 use tiered_storage::ElasticBudget;
@@ -31,6 +36,28 @@ impl Elastic {
         let memory = store.device().memory_info()?;
         let headroom = if is_guarded { memory.least_headroom() } else { memory.headroom() };
         Ok(Self(Local::new(ElasticBudget::new(store, headroom))))
+    }
+
+    /// Has `let_go` called before the budget falls, on a thread of its own.
+    ///
+    /// The thread that allocates waits for that under its allocator's lock, which the holder of the
+    /// GIL may be waiting for. So it waits only for a while.
+    fn before_change(&self, let_go: Py<PyAny>) -> Result<()> {
+        const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
+        let let_go = Arc::new(let_go);
+        self.0.get()?.before_change(move || {
+            let (let_go, (has_gil, steps)) = (let_go.clone(), mpsc::channel());
+            let call = move |py: Python<'_>| {
+                // Too late, it would only undo what a later pass has settled.
+                if has_gil.send(()).is_ok() {
+                    let_go.call0(py).map_or_else(|error| error.write_unraisable(py, None), drop);
+                }
+            };
+            let thread = thread::Builder::new().name("memlane-let-go".into());
+            drop(thread.spawn(|| Python::try_attach(call)));
+            PATIENCE.into_iter().all(|it| steps.recv_timeout(it).is_ok());
+        });
+        Ok(())
     }
 
     /// The budget now.

@@ -32,6 +32,9 @@ impl Memory {
     /// nothing is left for the host to wait for.
     fn fence(&self) -> Result<Vec<Event>> {
         let device = &self.shared.place.device;
+        if !device.is_host() {
+            crate::graphs::check_no_capture()?;
+        }
         Ok(match &self.stream {
             Some(stream) => stream.wait_event(&device.record_all()?).map(|()| Vec::new())?,
             // Such a store's memory isn't pinned, so a GPU's copy stages it within the call.

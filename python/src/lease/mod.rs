@@ -2,6 +2,7 @@
 
 mod held;
 mod reaper;
+mod stay;
 mod watch;
 
 use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
@@ -15,7 +16,7 @@ use pyo3::{
 use tiered_storage::Pending;
 
 use self::held::Held;
-pub(crate) use self::{held::Memory, reaper::Reaper, watch::Watch};
+pub(crate) use self::{held::Memory, reaper::Reaper, stay::Stay, watch::Watch};
 use crate::{
     dlpack::{self, Export, Layout, Location},
     error::{Result, invalid},

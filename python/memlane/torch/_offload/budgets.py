@@ -1,6 +1,6 @@
 """How much memory a model's resident tensors and its store need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from .library import Saved
 from .quantized.lending import has_weights_within
 from .quantized.state import is_quantized, parts_of
 from .slots import Slots
-from .weight import room_for
+from .source import room_for
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ def needs_of(model: torch.nn.Module, slots: list[Slots], saved: dict[Slots, Save
     stored = {it: in_use(it) for it in slots if it.is_offloaded}
     resident = sum(in_use(it) for it in slots if not it.is_offloaded)
 
-    sets = [[it] for it in stored] + list(_used_together(model, slots))
+    sets = [[it] for it in stored] + list(used_together(model, stored))
     # A table that doesn't fit is read by rows.
-    sets = [[it for it in members if not _is_table(it)] for members in sets]
+    sets = [[it for it in members if not is_embedding(it)] for members in sets]
     largest = max(sets, key=lambda members: sum(stored[it] for it in members), default=[])
     own = {it: size for it, size in stored.items() if not (it in saved and saved[it].is_in_files)}
     return Needs(
@@ -52,14 +52,14 @@ def needs_of(model: torch.nn.Module, slots: list[Slots], saved: dict[Slots, Save
     )
 
 
-def _is_table(slots: Slots) -> bool:
+def is_embedding(slots: Slots) -> bool:
     kinds = (torch.nn.Embedding, torch.nn.EmbeddingBag)
     return any(isinstance(it, kinds) and name == "weight" for it, name in slots.places)
 
 
-def _used_together(model: torch.nn.Module, slots: list[Slots]) -> Iterator[list[Slots]]:
+def used_together(model: torch.nn.Module, weights: Iterable[Slots]) -> Iterator[list[Slots]]:
     """The weights that each module is known to pass to one operation."""
-    at = {(id(module), name): it for it in slots if it.is_offloaded for module, name in it.places}
+    at = {(id(module), name): it for it in weights for module, name in it.places}
     for module in model.modules():
         forward = type(module).forward
         is_fused = forward is torch.nn.MultiheadAttention.forward or (

@@ -11,7 +11,7 @@ import torch
 
 from .._arguments import mapped
 from .._writes import is_known, written
-from .reading import copied, leased
+from .reading import capture_of, copied, leased
 from .source import Source, View
 from .writing import for_writing, keep
 
@@ -65,6 +65,19 @@ def run(
     return mapped(result, tie_to_graph)
 
 
+def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """What `run` does for the commonest call, with no gradient, autocast or other subclass."""
+    source = weight._memlane_source
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_TURN:
+        lent = weight._memlane_view.within(leased((source,))[source])
+        lent.requires_grad_(weight.requires_grad)
+    try:
+        return torch.nn.functional.linear(x, lent, bias)
+    finally:
+        # An error's traceback would hold the lease.
+        del lent
+
+
 def _run(
     func: Any,
     args: Any,
@@ -107,7 +120,8 @@ def _call(
     below_autograd: bool,
 ) -> tuple[Any, dict[Source, torch.Tensor]]:
     """The result, and the copies of weights that were written. The leases end with this call."""
-    is_trusted = is_known(func)
+    # In a graph, what streams is a copy already, and no comparison can wait for its result.
+    is_trusted = is_known(func) or capture_of(weights[0]._memlane_source.lender) is not None
     if torch.is_inference_mode_enabled():
         # A parameter is no inference tensor, and some operations choose their kernel by that.
         with torch.inference_mode(False):

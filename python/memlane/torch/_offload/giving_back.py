@@ -12,6 +12,7 @@ from .._arguments import mapped
 from .reading import read_elements
 from .replacing import swapped
 from .source import Lender, Source
+from .staying.exposure import own_memory
 from .taking import Change
 from .weight import Weight
 
@@ -87,6 +88,7 @@ class _Restorer:
         return isinstance(tensor, Weight) and tensor._memlane_source.lender is self._lender
 
     def _restore(self, now: torch.Tensor, origin: _Origin | None, to: torch.device) -> torch.Tensor:
+        own_memory(now, self._lender)
         if isinstance(now, Weight):
             if not self._is_ours(now):
                 return now

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -20,19 +20,23 @@ from .budgets import needs_of
 from .checkpoint import Account, Checkpoint, account
 from .elastic import take_spare
 from .giving_back import Origins
+from .graphs import follow_graphs
 from .hub import locate
 from .initial_values import work_out
 from .library import Library
 from .loading.load import Load
+from .paging.pager import Pager
 from .parts import as_one, parts_of
 from .passes import Passes
 from .replacing import watch_assignments
 from .saving.libraries import wrap_savers
 from .settings import Settings
 from .slots import slots_of
-from .source import Source
+from .source import Lender
+from .staying.arrangement import streamed_at_first
+from .staying.exposure import source_of
+from .staying.residence import Residence
 from .taking import Change, Taker
-from .weight import Lender, Weight
 
 _KEY = "_memlane_offload"
 # For the modules within a model.
@@ -127,13 +131,13 @@ def _handles_in(model: torch.nn.Module) -> set[Offload]:
     if (mark := vars(model).get(_KEY)) is not None:
         return {mark.handle}
     marks = (vars(it).get(_KEY) for it in model.modules())
-    lenders = {it._memlane_source.lender for it in model.parameters() if isinstance(it, Weight)}
+    lenders = {source.lender for it in model.parameters() if (source := source_of(it))}
     handles = (_HANDLES[it]() for it in lenders if it in _HANDLES)
     return {it.handle for it in marks if it} | {it for it in handles if it}
 
 
 def _is_offloaded(model: torch.nn.Module) -> bool:
-    return any(isinstance(it, Weight) for it in model.parameters()) or bool(_handles_in(model))
+    return any(map(source_of, model.parameters())) or bool(_handles_in(model))
 
 
 def _take(
@@ -145,12 +149,17 @@ def _take(
     model = as_one(parts)
     needs = needs_of(model, sources.slots, sources.saved)
     lender = settings.lender(store, needs)
+    lender.pager, lender.residence = Pager(lender), Residence(lender)
     handle = Offload(store, lender, Attributes(model, sources.slots))
     try:
         with torch.inference_mode(False), torch.no_grad():
             # Weights that get other values are kept until nothing more can fail.
             replaced = [it.get() for it in (*sources.saved, *sources.worked_out)]
-            Taker(lender, handle._changes, settings.refusal).take_all(model, sources)
+            # Of several models, any may be the first to run.
+            streamed = (
+                streamed_at_first(model, sources.slots, lender.budget) if len(parts) == 1 else ()
+            )
+            Taker(lender, handle._changes, settings.refusal, streamed).take_all(model, sources)
             handle._attributes.take()
             del replaced
     except BaseException:
@@ -165,6 +174,8 @@ def _take(
     if not isinstance(lender.limit, int):
         # The model's own tensors have left their memory.
         take_spare(lender.limit, lender.device, needs)
+    follow_graphs(lender)
+    lender.residence.begin(parts.values())
     return handle
 
 
@@ -212,7 +223,9 @@ class Offload:
 
     def stats(self) -> Stats:
         """What the store of weights holds and has done. After `undo`, it gives the last figures."""
-        return self._last_stats if self._store is None else self._store.stats()
+        if self._store is None:
+            return self._last_stats
+        return replace(self._store.stats(), rows=self._lender.pager.stats())
 
     def undo(self, device: DeviceLike | None = None) -> None:
         """Gives the model ordinary tensors again, and frees the budgets.
@@ -230,12 +243,7 @@ class Offload:
 
     def _watch(self, models: Collection[torch.nn.Module]) -> None:
         """From now on their passes are followed, and `handle` finds this."""
-        sources: dict[int, list[Source]] = {}
-        for change in self._changes:
-            if (source := change.source) is not None:
-                for module, _ in change.slots.places:
-                    sources.setdefault(id(module), []).append(source)
-        self._passes.follow(models, sources)
+        self._passes.follow(models)
         for model in models:
             vars(model)[_KEY] = _Mark(self)
             self._models.append(weakref.ref(model))
@@ -253,6 +261,7 @@ class Offload:
         if self._store is None:
             return
         self._last_stats = self.stats()
+        self._lender.residence.release()
         self._attributes.lift_guards()
         device = device if self._origins is None else self._origins.device_for(device)
         with torch.inference_mode(False), torch.no_grad():
@@ -267,7 +276,7 @@ class Offload:
         while self._models:
             if (model := self._models.pop()()) is not None:
                 vars(model).pop(_KEY, None)
-        self._lender.end()
+        self._lender.residence.end()
         self._store = None
 
 

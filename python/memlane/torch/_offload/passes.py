@@ -14,26 +14,22 @@ from typing import Any
 
 import torch
 
-from ..._native import Plan
 from .elastic import begin_pass
-from .source import Lender, Source
+from .reading import capture_of
+from .source import Lender
+from .staying.way import Way
 from .taking import modules_within
 
-
-@dataclass(eq=False)
-class _Way:
-    """A model, or a child of it that a pass may begin with."""
-
-    sources: list[weakref.ref[Source]]
-    """Most models use their weights in the order in which they made them."""
-    model: _Way | None = None
-    plan: Plan | None = None
+# The ways of whole models, by their ids, since traced code can pass on only constants.
+_WAYS: weakref.WeakValueDictionary[int, Way] = weakref.WeakValueDictionary()
+# The id of our hooks in every module. With one each, modules couldn't share their compiled code.
+_HOOK = -1
 
 
 @dataclass
 class _MethodPass:
-    first: _Way
-    called: set[_Way] = field(default_factory=set)
+    first: Way
+    called: set[Way] = field(default_factory=set)
 
 
 class Passes:
@@ -41,86 +37,101 @@ class Passes:
 
     def __init__(self, lender: Lender) -> None:
         self._lender = lender
-        self._ways: list[_Way] = []
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._ways: list[Way] = []
         self._depth = 0
-        self._called: _Way | None = None
+        self._called: Way | None = None
         self._method: _MethodPass | None = None
 
-    def follow(self, models: Iterable[torch.nn.Module], sources: dict[int, list[Source]]) -> None:
-        """`sources` has each module's own, by its id."""
-
-        def within(module: torch.nn.Module) -> list[weakref.ref[Source]]:
-            found = (it for inner in module.modules() for it in sources.get(id(inner), ()))
-            return [weakref.ref(it) for it in dict.fromkeys(found)]
-
+    def follow(self, models: Iterable[torch.nn.Module]) -> None:
         models = list(models)
         inner = {id(it) for model in models for it in model.modules() if it is not model}
         for model in (it for it in models if id(it) not in inner):
-            way = _Way(within(model))
+            way = Way(self._lender, model)
+            _WAYS[id(way)] = way
             # A hook would turn that layer's fused kernel off.
             unhooked = modules_within(model, torch.nn.TransformerEncoderLayer)
             for module in (it for it in (model, *model.children()) if id(it) not in unhooked):
-                self._hook(module, way if module is model else _Way(within(module), way))
-            self._ways.append(way)
-            # The first plan has the turn, and may load ahead at once.
-            self._plan_of(way)
+                own = way if module is model else Way(self._lender, module, way)
+                self._hook(module, own)
 
     def end(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
         while self._ways:
-            self._ways.pop().plan = None
+            way = self._ways.pop()
+            way.plan = None
+            if (module := way.module()) is not None:
+                for hooks in _hooks_of(module):
+                    hooks.pop(_HOOK, None)
 
-    def _hook(self, module: torch.nn.Module, way: _Way) -> None:
+    def _hook(self, module: torch.nn.Module, way: Way) -> None:
         self._ways.append(way)
-        self._hooks += [
-            module.register_forward_pre_hook(_Hook(lambda: self._enter(way))),
-            module.register_forward_hook(_Hook(self._leave), always_call=True),
-        ]
+        enter = _Hook(lambda: self._enter(way), id(way) if way.model is None else 0)
+        before, after, always = _hooks_of(module)
+        before[_HOOK], after[_HOOK], always[_HOOK] = enter, _Hook(self._leave), True
 
-    def _plan_of(self, way: _Way) -> Plan:
-        if way.plan is None:
-            assert self._lender.weights is not None
-            guess = dict.fromkeys(way.sources + (way.model.sources if way.model else []))
-            buffers = (source.buffer for it in guess if (source := it()))
-            way.plan = self._lender.weights.plan(it for it in buffers if it is not None)
-        return way.plan
-
-    def _enter(self, way: _Way) -> None:
+    def _enter(self, way: Way) -> None:
         # A model's call starts afresh, since a pass that was interrupted has never ended.
         self._depth = 1 if way.model is None else self._depth + 1
-        if self._depth > 1 or self._lender.weights is None:
+        lender = self._lender
+        if self._depth > 1 or lender.weights is None or capture_of(lender):
             return
         before = self._method
         if before and before.first.model is way.model and way not in before.called:
             before.called.add(way)
             return
         self._called, self._method = (None, _MethodPass(way, {way})) if way.model else (way, None)
-        begin_pass(self._lender)
+        begin_pass(lender)
+        if before:
+            lender.residence.end_pass(before.first)
         if before and before.first is way:
-            self._plan_of(way).end_pass()
-        self._plan_of(way).begin_pass()
+            self._end(way)
+        lender.residence.begin_pass(way)
+        lender.pager.begin_pass()
+        way.planned().begin_pass()
         if before and before.first is not way:
             # Only now, so that it doesn't load the start of a pass that isn't next.
-            self._plan_of(before.first).end_pass()
+            self._end(before.first)
 
     def _leave(self) -> None:
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0:
             way, self._called = self._called, None
-            if way is not None and way.plan is not None:
-                way.plan.end_pass()
+            if way is not None and self._lender.weights is not None:
+                self._lender.residence.end_pass(way)
+                self._end(way)
+
+    def _end(self, way: Way) -> None:
+        # The next pass may take only a few rows of the tables that this one has streamed.
+        if self._lender.pager.end_pass():
+            way.plan = None
+        elif way.plan is not None:
+            way.plan.end_pass()
+
+
+def _hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+
+
+def _before_tracing(key: int) -> bool:
+    if (way := _WAYS.get(key)) is not None:
+        way.lender.residence.before_tracing(way)
+    return True
+
+
+# `torch.compile` then calls it once, as it traces. Its decorator for that takes seconds to import.
+vars(_before_tracing)["_dynamo_marked_constant"] = True
 
 
 class _Hook:
     """A copy or a pickle of the model has ordinary weights, and so gets one that does nothing."""
 
-    def __init__(self, call: Callable[[], None] = lambda: None) -> None:
-        self._call = call
+    def __init__(self, call: Callable[[], None] = lambda: None, key: int = 0) -> None:
+        self._call, self._key = call, key
 
     def __call__(self, *_: object) -> None:
-        self._call()
+        if not torch.compiler.is_dynamo_compiling():
+            self._call()
+        elif self._key:
+            _before_tracing(self._key)
 
     def __reduce__(self) -> Any:
         return _Hook, ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -13,18 +14,24 @@ from ..._native import Buffer
 from .._devices import current_stream
 from .source import GRAIN, Lender, Source, View, room_for
 
+if TYPE_CHECKING:
+    from .graphs import Capture
+
 
 def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
     """Each one's elements on the device, for reading. The tensors hold the leases."""
     by_lender: dict[Lender, dict[Source, Buffer]] = {}
     found = {}
-    for source in sources:
-        buffer, compute = source.buffer, source.compute
-        if buffer is not None:
+    for source in dict.fromkeys(sources):
+        flat, buffer, compute = source.flat, source.buffer, source.compute
+        source.lender.note_use(source)
+        if flat is not None:
+            found[source] = flat
+        elif buffer is not None:
             by_lender.setdefault(source.lender, {})[source] = buffer
         elif compute is None:
             source.check_alive()
-        elif source not in found:
+        else:
             data = compute()
             # A parameter can't view an inference tensor.
             found[source] = data.to(source.lender.device, copy=data.is_inference())
@@ -46,29 +53,46 @@ def _under_any_budget(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Sou
 
 def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
     assert lender.weights is not None
+    if (capture := capture_of(lender)) is not None:
+        return {source: capture.load(source, buffer) for source, buffer in buffers.items()}
     stream, found = current_stream(lender.device), {}
-    for source in [it for it in buffers if it.is_oversized]:
-        lender.warn_of_copy(
-            f"an operation takes all of {source.name}, which is larger than the device budget; "
-            "it gets a copy"
-        )
+    for source in [it for it in buffers if it.table is not None]:
+        if (data := lender.pager.before_whole_use(source)) is not None:
+            found[source] = data
+            del buffers[source]
+    room = lender.room
+    for source in [it for it in buffers if room_for(it.nbytes) > room]:
+        if room_for(source.nbytes) > lender.budget:
+            lender.warn_of_copy(
+                f"an operation takes all of {source.name}, which is larger than the device budget; "
+                "it gets a copy"
+            )
         found[source] = _copy_of(buffers.pop(source), lender)
-    while len(buffers) > 1 and sum(room_for(it.nbytes) for it in buffers.values()) > lender.budget:
+    while (
+        len(buffers) > 1 and (total := sum(room_for(it.nbytes) for it in buffers.values())) > room
+    ):
         source = min(buffers, key=lambda it: buffers[it].nbytes)
-        lender.warn_of_copy(
-            f"an operation takes {source.name} and other weights, which don't fit the device "
-            "budget together; it gets copies of the smallest"
-        )
+        if total > lender.budget:
+            lender.warn_of_copy(
+                f"an operation takes {source.name} and other weights, which don't fit the device "
+                "budget together; it gets copies of the smallest"
+            )
         found[source] = _copy_of(buffers.pop(source), lender)
     # One call, so that threads can't each hold a part of what they need.
     capsules = lender.weights.lease(buffers.values(), stream) if buffers else []
     return found | dict(zip(buffers, map(from_dlpack, capsules), strict=True))
 
 
+def capture_of(lender: Lender) -> Capture | None:
+    """The graph that this thread's work goes into."""
+    capture = lender.capture
+    return capture if capture is not None and torch.cuda.is_current_stream_capturing() else None
+
+
 def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
     assert lender.weights is not None
     stream = current_stream(lender.device)
-    if room_for(buffer.nbytes) <= lender.budget:
+    if room_for(buffer.nbytes) <= lender.room:
         return from_dlpack(lender.weights.lease([buffer], stream).pop()).clone()
     data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=lender.device)
     lender.weights.copy_out(buffer, data)
@@ -77,14 +101,20 @@ def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
 
 def copied(source: Source) -> torch.Tensor:
     """Its elements on the device, in memory of their own."""
-    if (buffer := source.buffer) is None:
+    buffer, lender = source.buffer, source.lender
+    if buffer is None or source.flat is not None:
         return leased([source])[source].clone()
-    return _copy_of(buffer, source.lender).view(source.dtype)
+    lender.note_use(source)
+    if (capture := capture_of(lender)) is not None:
+        return capture.load(source, buffer).view(source.dtype)
+    return _copy_of(buffer, lender).view(source.dtype)
 
 
 def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
     """A copy of those elements on the CPU. Only they are moved, and the store is left as it is."""
     buffer, compute, dtype = source.buffer, source.compute, source.dtype
+    if (flat := source.flat) is not None:
+        return flat[start : start + count].to("cpu", copy=True)
     if buffer is None:
         source.check_alive()
         assert compute is not None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from typing import Any
 
 import torch
 from torch.nn.modules import module as modules
@@ -14,6 +15,7 @@ from torch.nn.modules import module as modules
 from .quantized.state import is_quantized
 from .reading import read_elements
 from .source import Source, View, flattened
+from .staying.exposure import conceal, has_exposed
 from .weight import AttentionWeight, Weight
 from .writing import source_for
 
@@ -28,10 +30,25 @@ def watch_assignments() -> None:
     """PyTorch has these hooks only for all modules at once."""
     modules.register_module_parameter_registration_hook(_on_parameter)  # type: ignore[arg-type]
     modules.register_module_module_registration_hook(_on_module)
+    # `to`, `half` and their like go through this, and have no hook.
+    theirs = torch.nn.Module._apply
+
+    @functools.wraps(theirs)
+    def apply(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        lenders = conceal(module.parameters()) if has_exposed() else ()
+        try:
+            return theirs(module, *args, **kwargs)
+        finally:
+            for lender in lenders:
+                lender.residence.expose_if_unchanged()
+
+    torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
 
 
 def _on_parameter(module: torch.nn.Module, name: str, new: torch.Tensor) -> torch.Tensor | None:
     old = module._parameters.get(name)
+    if old is not new:
+        conceal((old, new))
     if isinstance(old, Weight) and _is_live(old) and _is_ordinary(new):
         return _offloaded(new, old)
     return None
@@ -41,6 +58,7 @@ def _on_module(parent: torch.nn.Module, name: str, new: torch.nn.Module | None) 
     old = parent._modules.get(name)
     if old is None or new is None or old is new:
         return
+    conceal((*old.parameters(), *new.parameters()))
     olds = {
         key: it for key, it in old.named_parameters() if isinstance(it, Weight) and _is_live(it)
     }

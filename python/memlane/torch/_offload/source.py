@@ -7,12 +7,17 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Elastic, Weights
+from ..._native import Buffer, Elastic, Stay, Weights
+
+if TYPE_CHECKING:
+    from .graphs import Capture
+    from .paging.pager import Pager, Table
+    from .staying.residence import Residence
 
 # What a store rounds each buffer up to.
 GRAIN = 512
@@ -36,22 +41,62 @@ class Lender:
     sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
     writing: threading.RLock = field(default_factory=threading.RLock)
     """Writes take turns, since each may replace a buffer that another has copied."""
+    residence: Residence = field(init=False)
+    pager: Pager = field(init=False)
+    capture: Capture | None = None
+    """The CUDA graph that is being captured."""
+    log: list[weakref.ref[Source]] | None = None
+    """The uses of weights in a pass that is being watched."""
+    _room: tuple[int, int] | None = None
+    """A budget, and the longest lease under it."""
 
     @property
     def budget(self) -> int:
         limit = self.limit
         return limit if isinstance(limit, int) else limit.budget
 
+    @property
+    def room(self) -> int:
+        """The part of the budget through which weights can stream."""
+        known, budget = self._room, self.budget
+        if known is None:
+            return budget
+        return known[1] if known[0] == budget else self.measure_room()
+
+    def measure_room(self) -> int:
+        """Call it when weights, rows or a graph have taken a part of the budget, or left it."""
+        budget = self.budget
+        room = budget if self.weights is None else min(budget, self.weights.longest_lease())
+        self._room = None if room == budget else (budget, room)
+        return room
+
+    def note_use(self, source: Source) -> None:
+        if (log := self.log) is not None:
+            log.append(weakref.ref(source))
+
     def end(self) -> None:
         """Frees every weight. Stand-ins that are still held raise from now on."""
         for source in list(self.sources):
-            source.buffer = None
+            source.buffer = source.stay = source.flat = source.table = None
         self.weights, self.limit = None, self.budget
 
     def warn_of_copy(self, why: str) -> None:
         if not self.has_warned:
             self.has_warned = True
             logging.getLogger("memlane").warning("%s, outside the budget", why)
+
+
+class OfLender:
+    """A part of a lender, which doesn't keep that alive. So a model's end frees its memory at once."""
+
+    def __init__(self, lender: Lender) -> None:
+        self._weak_lender = weakref.ref(lender)
+
+    @property
+    def lender(self) -> Lender:
+        lender = self._weak_lender()
+        assert lender is not None
+        return lender
 
 
 @dataclass(eq=False)
@@ -70,6 +115,16 @@ class Source:
     """Whether the buffer is this source's alone, and has no file of the user's behind it."""
     pickled: Callable[[], Any] | None = None
     """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""
+    stay: Stay | None = None
+    """Keeps the buffer on the device."""
+    flat: torch.Tensor | None = None
+    """The elements there. Whatever reads or writes them meanwhile goes through this."""
+    table: Table | None = None
+    """How it is taken by rows."""
+    is_captured: bool = False
+    """Whether a CUDA graph may read the buffer's copy on the host."""
+    ticket: torch.Tensor | None = None
+    """What stands for it in compiled code."""
 
     def __post_init__(self) -> None:
         if self.buffer is not None:
@@ -90,7 +145,8 @@ class Source:
 
     @property
     def is_oversized(self) -> bool:
-        return self.buffer is not None and room_for(self.nbytes) > self.lender.budget
+        is_leased = self.buffer is not None and self.flat is None
+        return is_leased and room_for(self.nbytes) > self.lender.room
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.count, dtype=self.dtype, device="meta")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,6 +91,8 @@ class Taker:
     changes: list[Change]
     refusal: Callable[[], NoRoomError] | None
     """If the weights fit the host only by shrinking: the error to raise if they don't."""
+    streamed: Collection[Slots]
+    """The weights that are expected not to stay on the device."""
     _claimed: set[Buffer] = field(default_factory=set)
 
     def take_all(self, model: torch.nn.Module, sources: Account) -> None:
@@ -145,7 +147,7 @@ class Taker:
             strides = torch.empty_like(value, device="meta").stride()
             dense = value if value.stride() == strides else value.clone()
             flat = dense.detach().as_strided((old.numel(),), (1,)).view(torch.uint8)
-            value = stand_in(self._put(flat, name), strides)
+            value = stand_in(self._put(flat, name, slots), strides)
 
         if isinstance(value, Weight) and slots.is_offloaded:
             change.source = value._memlane_source
@@ -170,11 +172,15 @@ class Taker:
         self._claimed.add(stored.buffer)
         return stored.buffer
 
-    def _put(self, tensor: torch.Tensor, name: str) -> Buffer:
+    def _put(self, tensor: torch.Tensor, name: str, slots: Slots) -> Buffer:
         assert self.lender.weights is not None
         try:
-            # A weight that stayed on the device might find no room on the host in mid-pass.
-            return self.lender.weights.put(tensor, name, to_host=self.refusal is not None)
+            if self.refusal is not None:
+                # A weight that stayed on the device might find no room on the host in mid-pass.
+                return self.lender.weights.put(tensor, name, "host")
+            return self.lender.weights.put(
+                tensor, name, "away" if slots in self.streamed else "device"
+            )
         except NoRoomError as error:
             if self.refusal is None or error.kind == "OutOfMemory":
                 raise

@@ -3,7 +3,7 @@
 It has the weight's shape, type and device, and no memory. Each operation on it leases the bytes,
 runs on an ordinary tensor, and ends the lease. So a model may use its weights from anywhere, and
 gets the kernels and the bits that it would if they were resident. A view is another stand-in, so no
-lease outlives its operation.
+lease outlives its operation. A weight that stays on the device is no stand-in: see `staying/`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from ..._errors import InvalidError
 from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
-from . import lists, rows, views
-from .calling import NO_GRADIENTS, is_wrapper, run
+from . import addresses, lists, tracing, views
+from .calling import NO_GRADIENTS, is_wrapper, linear, run
+from .paging import lookups, rows
 from .reading import copied, read_elements
 from .saving import deferring
 from .saving.identity import Identity, is_seeking_ties
@@ -50,6 +51,7 @@ _ADDRESSES = frozenset(
 )
 # Their results would share memory with the weight, and aren't tensors.
 _ARRAYS = frozenset({"numpy", "__array__"})
+_LINEAR = torch.nn.functional.linear
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _TAKEN_AS_DATA = (
     "this tensor was given an offloaded weight as its `.data`, and those have no memory; assign "
@@ -99,17 +101,36 @@ class Weight(torch.Tensor):
             return Weight(source, view, requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        source, view = self._memlane_source, self._memlane_view
-        return f"Offloaded({source.name}, shape={tuple(view.shape)}, dtype={view.dtype})"
+        name = "traced" if tracing.is_traced(self) else self._memlane_source.name
+        return f"Offloaded({name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def data_ptr(self) -> int:
         if is_seeking_ties():
             view = self._memlane_view
             return Identity(self._memlane_source).data_ptr() + view.offset * view.dtype.itemsize
-        return super().data_ptr()
+        return addresses.lent(self._memlane_source, self._memlane_view)
 
     def untyped_storage(self) -> Any:
+        if tracing.is_traced(self) or tracing.is_compiler_asking():
+            # It only tells which tensors share one.
+            with torch._C.DisableTorchFunctionSubclass():
+                return torch.Tensor.untyped_storage(self)
         return Identity(self._memlane_source) if is_seeking_ties() else super().untyped_storage()
+
+    @tracing.only_for_the_compiler
+    def __tensor_flatten__(self) -> tuple[list[str], tracing.Context]:
+        return ["_memlane_ticket"], tracing.context_of(self)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: tracing.Context, shape: Any, strides: Any) -> Any:
+        return tracing.rebuilt(inner["_memlane_ticket"], context, shape, strides)
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((tracing.context_of(self), self.shape, self.stride(), self.requires_grad))
+
+    @property
+    def _memlane_ticket(self) -> torch.Tensor:
+        return tracing.ticket_of(self)
 
     def __copy__(self) -> torch.Tensor:
         copy = self.detach().requires_grad_(self.requires_grad)
@@ -131,10 +152,15 @@ class Weight(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling() or tracing.has_traced(args, kwargs):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if name in METADATA:
                 return func(*args, **kwargs)
+            if func is _LINEAR and not kwargs and _is_simple(*args):
+                return linear(*args)
             if name in ("__get__", "__set__", "__delete__"):
                 is_read, name = name == "__get__", getattr(func.__self__, "__name__", "")
                 if name == "data" and not is_read:
@@ -150,6 +176,9 @@ class Weight(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Calls from C++ come here instead."""
+        if tracing.has_traced(args, kwargs):
+            with torch._C.DisableTorchFunctionSubclass():
+                return tracing.dispatch(func, args, kwargs or {})
         with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
             return _operate(func, func.__name__, args, kwargs or {}, below_autograd=True)
 
@@ -158,6 +187,18 @@ class AttentionWeight(Weight):
     """A weight of attention, whose fused kernels reach it through `__torch_dispatch__`."""
 
     __torch_function__ = hidden_from_attention(vars(Weight)["__torch_function__"].__func__)
+
+
+def _is_simple(x: Any, weight: Any = None, bias: Any = None) -> bool:
+    """Whether `linear` can take the call."""
+    return (
+        type(x) is torch.Tensor
+        and type(weight) is Weight
+        and (bias is None or type(bias) is torch.nn.Parameter)
+        and weight._memlane_source.table is None
+        and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        and not weight._memlane_source.is_oversized
+    )
 
 
 def _as_parameter_if(weight: Weight, copy: torch.Tensor) -> torch.Tensor:
@@ -268,6 +309,10 @@ def _operate(
             return lists.one_by_one(func, name, args, kwargs)
     if deferring.is_on() and (later := deferring.deferred(func, name, args, kwargs, weights)):
         return Weight(*later, False)
+    if len(weights) == 1 and source.table is not None and source.flat is None:
+        result = lookups.run_on_rows(func, name, args, kwargs, weights[0], below_autograd)
+        if result is not NotImplemented:
+            return result
     if any(it._memlane_source.is_oversized for it in weights):
         return rows.run_on_parts(func, name, args, kwargs, weights, below_autograd)
     return run(func, args, kwargs, inputs, weights, below_autograd)

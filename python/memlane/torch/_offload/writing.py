@@ -25,6 +25,10 @@ def for_writing(
     """Each one's elements, and those of them that are copies, which are yet to be `kept`."""
     first, *others = dict.fromkeys(sources)
     lender, buffer = first.lender, first.buffer
+    if may_lease and (flat := first.flat) is not None:
+        first.pickled, lender.was_written = None, True
+        return {it: copied(it) for it in others} | {first: flat.view(-1)}, others
+    lender.pager.drop_rows_of(first)
     if not (may_lease and buffer and _can_write_in_place(first)):
         return {it: copied(it) for it in (first, *others)}, [first, *others]
     assert lender.weights is not None
@@ -35,13 +39,19 @@ def for_writing(
 
 
 def _can_write_in_place(source: Source) -> bool:
-    return source.is_own and not source.is_oversized and _has_room(source.lender, 0)
+    is_free = source.is_own and not source.is_captured and source.flat is None
+    return is_free and not source.is_oversized and _has_room(source.lender, 0)
 
 
 def keep(source: Source, flat: torch.Tensor) -> None:
     """Makes `flat` the source's elements."""
     with source.lender.writing:
-        if flat.numel():
+        if (staying := source.flat) is not None:
+            with torch.no_grad():
+                staying.copy_(flat)
+            source.pickled, source.lender.was_written = None, True
+        elif flat.numel():
+            source.lender.pager.drop_rows_of(source)
             _point(source, _place(flat, source.name, source.lender, source))
             source.lender.was_written = True
 
@@ -53,6 +63,7 @@ def source_for(flat: torch.Tensor, instead_of: Source) -> Source:
     if not flat.numel():
         return Source.of_tensor(name, flat.new_empty(0, device=lender.device), lender)
     with lender.writing:
+        lender.residence.note_change()
         buffer = _place(flat, name, lender, instead_of)
         lender.was_written = True
         return Source(name, buffer, flat.dtype, lender, is_own=True)
@@ -66,16 +77,20 @@ def _point(source: Source, buffer: Buffer) -> None:
         compute=None,
         is_own=True,
         pickled=None,
+        is_captured=False,
     )
     source.lender.sources.add(source)
 
 
 def _place(flat: torch.Tensor, name: str, lender: Lender, instead_of: Source) -> Buffer:
+    size = room_for(flat.nbytes)
+    if lender.room < lender.budget and (size > lender.room or not _has_room(lender, size)):
+        lender.residence.release()
     try:
         try:
             return _put(flat, name, lender)
         except NoRoomError:
-            if instead_of.buffer is None or not instead_of.is_own:
+            if instead_of.buffer is None or instead_of.stay or not instead_of.is_own:
                 raise
         return _put_in_room_of(instead_of, flat, name)
     except NoRoomError as error:
@@ -109,11 +124,11 @@ def _put(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
     if not _has_room(lender, size):
         # They may still fit as they are coded, which only moving them there tells.
         _send_to_host(lender)
-        buffer = lender.weights.put(data, name, to_host=True)
+        buffer = lender.weights.put(data, name, "host")
         buffer.move_to("host")
         _send_to_host(lender)
         return buffer
-    buffer = lender.weights.put(data, name, to_host=False)
+    buffer = lender.weights.put(data, name, "device")
     if budgets["file"] and buffer.tiers == ("device",):
         # A full disk then fails this write, and not the passes after it.
         buffer.move_to("host" if size <= budgets["host"] else "file")
@@ -122,7 +137,7 @@ def _put(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
 
 def _send_to_host(lender: Lender) -> None:
     for source in list(lender.sources):
-        if source.is_own and source.buffer and "device" in source.buffer.tiers:
+        if source.is_own and source.buffer and not source.stay and "device" in source.buffer.tiers:
             source.buffer.move_to("host")
 
 

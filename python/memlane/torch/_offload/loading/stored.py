@@ -30,7 +30,7 @@ class Stored:
 
     @staticmethod
     def of(store: Store, flat: torch.Tensor, name: str) -> Stored:
-        buffer = Weights(store).put(flat.detach().view(torch.uint8), name, to_host=False)
+        buffer = Weights(store).put(flat.detach().view(torch.uint8), name, "device")
         return Stored(store, buffer, flat.dtype, is_in_files=False)
 
     @property

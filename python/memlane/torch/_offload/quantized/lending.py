@@ -15,7 +15,8 @@ import torch
 
 from ...._errors import InvalidError, UnsupportedError
 from ..._arguments import tensors
-from ..reading import read_elements
+from ..paging.experts import narrowed
+from ..reading import capture_of, read_elements
 from ..source import Lender, Source
 from ..weight import Weight
 from .classes import bare, like
@@ -60,7 +61,7 @@ class Lending:
         # One for all, since modules may share their state.
         lock = threading.RLock()
         found = ((name, it) for name, it in model.named_modules() if is_quantized(it))
-        self._forwards = [_Forward(name, module, lock) for name, module in found]
+        self._forwards = [Forward(name, module, lock) for name, module in found]
         if lender.device.type != "cpu":
             for forward in self._forwards:
                 _refuse_cpu_layout(forward.name, forward.module)
@@ -104,7 +105,7 @@ def _device_of(module: torch.nn.Module) -> torch.device:
     return next(chain(module.parameters(recurse=False), module.buffers(recurse=False))).device
 
 
-class _Forward:
+class Forward:
     """It takes the place of `forward`: hooks miss a direct call, and the end of one on Ctrl-C."""
 
     def __init__(self, name: str, module: torch.nn.Module, lock: threading.RLock) -> None:
@@ -112,7 +113,9 @@ class _Forward:
         self.__wrapped__ = module.forward
         self._before = vars(module).get("forward")
         self._is_over = False
-        if isinstance(self._before, _Forward) and not self._before._is_over:
+        self.is_exposed = False
+        """Whether all of its tensors are ordinary ones, which stay on the device."""
+        if isinstance(self._before, Forward) and not self._before._is_over:
             raise InvalidError("the model, or a part of it, is offloaded already")
         walk = Walk(lambda tensor, _: tensor).through(module)
         refuse_addresses(name, walk)
@@ -138,13 +141,18 @@ class _Forward:
         return functools.partial, (type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_exposed or torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         with self._lock:
+            if self._is_trusted and (call := narrowed(self.module, args, kwargs)) is not None:
+                with call as (args, kwargs):
+                    return self.__wrapped__(*args, **kwargs)
             stand_ins = [] if self._is_over else self._stand_ins()
             if not stand_ins:
                 return self.__wrapped__(*args, **kwargs)
-            loan = Loan(
-                self.module, stand_ins, is_trusted=self._is_trusted, may_lease=self._may_lease
-            )
+            # A graph can't wait for a comparison.
+            is_trusted = self._is_trusted or bool(capture_of(stand_ins[0]._memlane_source.lender))
+            loan = Loan(self.module, stand_ins, is_trusted=is_trusted, may_lease=self._may_lease)
             try:
                 loan.begin()
                 return loan.cut_off(self.__wrapped__(*args, **kwargs), tensors((args, kwargs)))

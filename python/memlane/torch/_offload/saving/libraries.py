@@ -18,6 +18,7 @@ import torch
 
 from ..._arguments import tensors
 from ..calling import is_stand_in
+from ..staying.exposure import conceal, lies_in_store
 from . import deferring, files
 
 _MODELS = (
@@ -68,7 +69,9 @@ def _has_stand_ins(value: Any) -> bool:
 
 def _save_file(theirs: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     # Even a shard with no stand-in may take the place of a file that the model is served from.
-    if isinstance(tensors, dict) and (deferring.is_on() or _has_stand_ins(tensors)):
+    if isinstance(tensors, dict) and (
+        deferring.is_on() or _has_stand_ins(tensors) or any(map(lies_in_store, tensors.values()))
+    ):
         return files.save_file(tensors, *args, **kwargs)
     return theirs(tensors, *args, **kwargs)
 
@@ -87,6 +90,7 @@ def _flatten(theirs: Any, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def _save_pretrained(theirs: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    conceal(it for tensor in model.parameters() for it in (tensor, *tensors(vars(tensor))))
     if not any(_is_offloaded(it) for it in model.parameters()):
         return theirs(model, *args, **kwargs)
     # That is the fourth argument of diffusers' method.

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._arguments import mapped, tensors
-from .._writes import is_known, written
-from .calling import is_stand_in, run
-from .reading import read_around, read_rows
-from .source import Source, View
+from ..._arguments import mapped, tensors
+from ..._writes import is_known, written
+from ..calling import is_stand_in, run
+from ..reading import read_around, read_rows
+from ..source import Source, View
 
 if TYPE_CHECKING:
-    from .weight import Weight
+    from ..weight import Weight
 
 _Call = tuple[Any, dict[str, Any]]
 _INDICES = (torch.int64, torch.int32)
@@ -54,7 +54,9 @@ def run_on_parts(
 
 def _is_small_part(weight: Weight) -> bool:
     source, view = weight._memlane_source, weight._memlane_view
-    return source.is_oversized and view.span * view.dtype.itemsize <= source.lender.budget
+    size, budget = view.span * view.dtype.itemsize, source.lender.budget
+    # Most of a weight that the budget could hold is better streamed.
+    return source.is_oversized and size <= budget and not source.nbytes <= min(2 * size, budget)
 
 
 def _part_of(weight: Weight) -> Weight:

@@ -1,0 +1,79 @@
+"""Lends a streamed weight an address, for a kernel that takes raw pointers.
+
+The address is that of a copy, which lasts until the running module's call returns. Whatever the
+kernel has written there is then kept.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any
+
+import torch
+
+from .reading import capture_of, copied, leased
+from .source import Source, View
+from .writing import keep
+
+_CALL = torch.nn.Module._call_impl.__code__
+# Among the locals of that call's frame, which end with it.
+_KEY = "_memlane_addresses"
+
+
+def lent(source: Source, view: View) -> int:
+    source.check_alive()
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _CALL:
+        frame = frame.f_back
+    if frame is None:
+        source.refuse("it has an address only while a module is being called")
+    names = frame.f_locals
+    if _KEY not in names:
+        names[_KEY] = _Loans(names["self"])
+    return int(names[_KEY].elements_of(source).data_ptr() + view.offset * view.dtype.itemsize)
+
+
+class _Loans:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._elements: dict[Source, torch.Tensor] = {}
+        self._copies: list[Source] = []
+
+    def elements_of(self, source: Source) -> torch.Tensor:
+        if source not in self._elements:
+            if (flat := source.flat) is not None:
+                source.lender.note_use(source)
+            else:
+                with torch.inference_mode(False):
+                    flat = copied(source)
+                if capture_of(source.lender) is None:
+                    self._copies.append(source)
+            self._elements[source] = flat
+        return self._elements[source]
+
+    def __del__(self) -> None:
+        kept = [it for it in map(_as_address, vars(self._module).values()) if it]
+        for source, flat in self._elements.items():
+            if any(0 <= it - flat.data_ptr() < flat.nbytes for it in kept):
+                _keep_for_good(source, flat)
+            elif source in self._copies and not _is_unchanged(source, flat):
+                keep(source, flat)
+
+
+def _as_address(value: object) -> int | None:
+    if isinstance(value, ctypes.c_void_p | ctypes._Pointer):
+        return ctypes.cast(value, ctypes.c_void_p).value
+    return value if type(value) is int else None
+
+
+def _is_unchanged(source: Source, flat: torch.Tensor) -> bool:
+    return torch.equal(leased([source])[source].view(torch.uint8), flat.view(torch.uint8))
+
+
+def _keep_for_good(source: Source, flat: torch.Tensor) -> None:
+    """The module has kept the address, so the weight must never lie anywhere else."""
+    if source.stay is None:
+        source.lender.warn_of_copy(f"a module keeps the address of {source.name}; it stays there")
+        source.flat = flat
+    source.lender.residence.shared.append(flat.view(-1))

@@ -1,0 +1,143 @@
+"""Lets a CUDA graph hold an offloaded model's uploads, and keeps what the graph reads.
+
+Not every release of PyTorch has hooks for this, so four methods of `torch.cuda.CUDAGraph` are wrapped.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..._errors import InvalidError
+from ..._native import Buffer, Recording, RowCache
+from .source import GRAIN, Lender, Source
+
+_LENDERS: weakref.WeakSet[Lender] = weakref.WeakSet()
+_KEY = "_memlane_captures"
+# With more than this on its way, the link is no busier.
+_MOST_STAGING = 256 << 20
+
+
+class Capture:
+    """What one graph has of one offload."""
+
+    def __init__(self, lender: Lender) -> None:
+        assert lender.weights is not None
+        self._lender = weakref.ref(lender)
+        self._device = lender.device
+        sources = list(lender.sources)
+        # Nothing shows which ordinary tensors a graph uses, so it keeps all that stay.
+        self._staying = [it.flat.view(-1) for it in sources if it.flat is not None]
+        self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, str]] = {}
+        self._turns: list[Recording | RowCache] = []
+        self._recording: Recording | None = None
+        if any(it.flat is None for it in sources):
+            staging = (
+                min((lender.residence.window or lender.room) // 2, _MOST_STAGING) // GRAIN * GRAIN
+            )
+            self._recording = Recording(lender.weights.store, self._stream(), max(staging, GRAIN))
+
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self._device).cuda_stream)
+
+    def _note(self, source: Source, turn: Recording | RowCache) -> None:
+        source.is_captured = True
+        self._loaded[id(source)] = weakref.ref(source), source.buffer, source.name
+        if turn not in self._turns:
+            self._turns.append(turn)
+
+    def load(self, source: Source, buffer: Buffer) -> torch.Tensor:
+        """The weight's bytes, in the graph's own memory."""
+        if self._recording is None:
+            raise InvalidError(f"{source.name} was made while the graph was being captured")
+        data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=self._device)
+        self._recording.load(buffer, data.data_ptr(), self._stream())
+        self._note(source, self._recording)
+        return data
+
+    def take(self, source: Source, cache: RowCache) -> int:
+        """The graph is about to take rows from the cache, on the stream that this gives."""
+        self._note(source, cache)
+        return self._stream()
+
+    def finish(self) -> None:
+        if (lender := self._lender()) is not None:
+            lender.capture = None
+            recording, self._recording = self._recording, None
+            if recording is not None:
+                recording.finish()
+            if self._turns:
+                lender.measure_room()
+
+    def begin_replay(self, ends: ExitStack) -> None:
+        if not self._turns:
+            return
+        lender, stream = self._lender(), self._stream()
+        if lender is not None and lender.weights is not None:
+            for weak, buffer, name in self._loaded.values():
+                if (source := weak()) is None or source.buffer is not buffer:
+                    raise InvalidError(
+                        f"{name} streams, and has changed since this graph was captured; capture "
+                        "it again, or call `torch.compiler.reset()` for a compiled model"
+                    )
+            if any(isinstance(it, RowCache) for it in self._turns):
+                lender.pager.count_replay()
+        for turn in self._turns:
+            turn.before_replay(stream)
+            ends.callback(turn.after_replay, stream)
+
+
+def follow_graphs(lender: Lender) -> None:
+    if lender.device.type == "cuda":
+        _wrap_graphs()
+        _LENDERS.add(lender)
+
+
+@functools.cache
+def _wrap_graphs() -> None:
+    for ours in (_capture_begin, _capture_end, _replay, _reset):
+        name = ours.__name__.lstrip("_")
+        setattr(torch.cuda.CUDAGraph, name, _wrapped(getattr(torch.cuda.CUDAGraph, name), ours))
+
+
+def _wrapped(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(theirs)
+    def method(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        return ours(graph, lambda: theirs(graph, *args, **kwargs))
+
+    return method
+
+
+def _capture_begin(graph: Any, theirs: Callable[[], None]) -> None:
+    # The end of an earlier capture's leases would fail this one.
+    vars(graph).pop(_KEY, None)
+    theirs()
+    captures = vars(graph)[_KEY] = []
+    for lender in list(_LENDERS):
+        if lender.weights is not None and lender.device.index == torch.cuda.current_device():
+            lender.capture = Capture(lender)
+            captures.append(lender.capture)
+
+
+def _capture_end(graph: Any, theirs: Callable[[], None]) -> None:
+    with ExitStack() as ends:
+        ends.callback(theirs)
+        for capture in vars(graph).get(_KEY, ()):
+            ends.callback(capture.finish)
+
+
+def _replay(graph: Any, theirs: Callable[[], None]) -> None:
+    with ExitStack() as ends:
+        for capture in vars(graph).get(_KEY, ()):
+            capture.begin_replay(ends)
+        theirs()
+
+
+def _reset(graph: Any, theirs: Callable[[], None]) -> None:
+    theirs()
+    vars(graph).pop(_KEY, None)

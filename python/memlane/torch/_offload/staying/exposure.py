@@ -1,0 +1,149 @@
+"""Turns the stand-in of a weight that stays into an ordinary tensor, and back.
+
+It is the same Python object throughout, so ties and whoever holds it follow. An *exposed* weight is
+the ordinary one.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..calling import is_stand_in
+from ..source import Lender, Source, View
+
+if TYPE_CHECKING:
+    from ..weight import Weight
+
+# Sources that stay, by the addresses of their bytes.
+ADDRESSES: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
+# By their tensors' ids.
+_EXPOSED: dict[int, Exposed] = {}
+
+
+@dataclass(eq=False)
+class Exposed:
+    """It lasts as long as its tensor, which can't hold it: that would show in a pickle."""
+
+    tensor: weakref.ref[torch.Tensor]
+    source: Source
+    address: int
+    kind: type[Weight]
+    attributes: dict[str, Any]
+    holders: int
+    """How many references to the tensor its modules are known to have."""
+
+
+def has_exposed() -> bool:
+    return bool(_EXPOSED)
+
+
+def exposed_by(lender: Lender) -> list[Exposed]:
+    return [it for it in list(_EXPOSED.values()) if it.source.lender is lender]
+
+
+def source_of(tensor: torch.Tensor | None) -> Source | None:
+    """That of a stand-in, or of an exposed weight."""
+    if tensor is not None and is_stand_in(tensor):
+        return tensor._memlane_source
+    exposed = _EXPOSED.get(id(tensor))
+    return None if exposed is None else exposed.source
+
+
+def lies_in_store(tensor: Any) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.untyped_storage().data_ptr() in ADDRESSES
+
+
+def conceal(tensors: Iterable[torch.Tensor | None]) -> set[Lender]:
+    """Has the offloads that expose any of these go back to stand-ins, until their next pass."""
+    found = {it.source.lender for tensor in tensors if (it := _EXPOSED.get(id(tensor)))}
+    for lender in found:
+        lender.residence.conceal()
+    return found
+
+
+def own_memory(tensor: torch.Tensor, lender: Lender) -> None:
+    """For an undo. An exposed weight that couldn't be concealed gets memory of its own."""
+    if (exposed := _EXPOSED.get(id(tensor))) is not None and exposed.source.lender is lender:
+        tensor.data = tensor.data.clone()
+        del _EXPOSED[id(tensor)]
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """No other thread, and no collection, sees a tensor that is half the one and half the other."""
+    interval, collects = sys.getswitchinterval(), gc.isenabled()
+    sys.setswitchinterval(60)
+    gc.disable()
+    try:
+        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            yield
+    finally:
+        sys.setswitchinterval(interval)
+        if collects:
+            gc.enable()
+
+
+def expose(weight: Weight, holders: int) -> None:
+    source, names = weight._memlane_source, vars(weight)
+    assert source.flat is not None
+    if weight._backward_hooks or weight.is_inference():
+        return
+    ordinary = torch.nn.Parameter if names.get("_is_param") else torch.Tensor
+    kind, own = type(weight), getattr(weight, "_memlane_class", ordinary)
+    if _swap(weight, weight._memlane_view.within(source.flat).data, own):
+        ours = [it for it in names if it.startswith("_memlane") or it == "_is_param"]
+        key, attributes = id(weight), {it: names.pop(it) for it in ours}
+        tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
+        _EXPOSED[key] = Exposed(tensor, source, weight.data_ptr(), kind, attributes, holders)
+
+
+def conceal_one(exposed: Exposed, *, may_be_in_use: bool, spared: Collection[int] = ()) -> None:
+    """A running kernel's caller holds its tensors, so one that anyone else holds may be in use.
+
+    `spared` has the ids of tensors that stay as they are.
+    """
+    tensor, source = exposed.tensor(), exposed.source
+    if tensor is None or id(tensor) in spared or source.flat is None:
+        return
+    if tensor.untyped_storage().data_ptr() != source.flat.data_ptr():
+        return
+    view = View.of(tensor)
+    weight = exposed.kind._memlane_over(source, view, False)
+    # This function has one reference, and `getrefcount` another.
+    if may_be_in_use and sys.getrefcount(tensor) > exposed.holders + 2:
+        return
+    exposed.attributes["_memlane_writes"][0] += tensor._version
+    if _swap(tensor, weight, exposed.kind):
+        vars(tensor).update(exposed.attributes, _memlane_view=view)
+        del _EXPOSED[id(tensor)]
+
+
+def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
+    """For a tensor that was given other data, which is in `source` now."""
+    if (tensor := exposed.tensor()) is not None:
+        if _swap(tensor, exposed.kind._memlane_over(source, view, False), exposed.kind):
+            vars(tensor).update(exposed.attributes, _memlane_source=source, _memlane_view=view)
+        del _EXPOSED[id(tensor)]
+
+
+def _swap(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor]) -> bool:
+    """Makes it like `other`, unless a graph, a view or a running call holds it."""
+    if tensor._use_count() > 1 or not tensor.is_leaf:
+        return False
+    other.requires_grad_(tensor.requires_grad).grad = tensor.grad
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        # Autocast's cache has a weak reference.
+        return False
+    other.__class__, tensor.__class__ = torch.Tensor, kind
+    return True

@@ -1,0 +1,348 @@
+"""Decides when weights stay on the device, and when they leave it again.
+
+If all of an offload's weights fit, they stay from the start. Otherwise the way that runs gets the
+budget. Its first passes are watched, on stand-ins, to see which weights they take and in what
+order. After those, the weights that stay are exposed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ...._errors import Error
+from ..calling import is_stand_in
+from ..quantized.lending import Forward
+from ..quantized.state import parts_of
+from ..source import Lender, OfLender, Source, flattened, room_for
+from ..writing import source_for
+from . import exposure
+from .arrangement import Arrangement, arrange, guessed_uses
+from .way import Way, weights_of
+
+# A prompt's pass, and a token's. Only the weights that both take can stay.
+_WATCHED = 2
+_CALL = torch.nn.Module._call_impl.__code__
+
+
+@dataclass
+class _Settled:
+    """What the budget was last divided for."""
+
+    way: Way | None
+    """`None` if every weight stays."""
+    budget: int
+    window: int
+    wanted: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
+
+
+class Residence(OfLender):
+    """It keeps no module and no weight."""
+
+    def __init__(self, lender: Lender) -> None:
+        super().__init__(lender)
+        self._models: list[weakref.ref[torch.nn.Module]] = []
+        self._lock = threading.RLock()
+        self._settled: _Settled | None = None
+        self._is_stale = self._has_run = self._is_exposed = False
+        self._last: Way | None = None
+        self._planned: weakref.WeakSet[Way] = weakref.WeakSet()
+        self._tensors: list[weakref.ref[torch.Tensor]] = []
+        self._addresses: list[int] = []
+        self.shared: list[torch.Tensor] = []
+        """The weights whose addresses modules have kept."""
+        self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
+
+    @property
+    def window(self) -> int:
+        """The room that is meant for the weights which stream."""
+        return self.lender.room if self._settled is None else self._settled.window
+
+    def begin(self, models: Iterable[torch.nn.Module]) -> None:
+        self._models = [weakref.ref(it) for it in models]
+        if not isinstance(limit := self.lender.limit, int):
+            give_way = weakref.WeakMethod(self._give_way)
+            limit.before_change(lambda: (give_way() or (lambda: None))())
+        with self._lock:
+            if self._fits():
+                self._settle(None)
+                self._expose()
+
+    def begin_pass(self, way: Way) -> None:
+        with self._lock:
+            is_again, self._last = self._last in (None, way), way
+            self._planned.add(way)
+            if self._is_exposed and self._has_new_data():
+                self.conceal()
+            if self._is_due(way, is_again) and not self._runs_elsewhere():
+                self._settle(None if self._fits() else way)
+            settled = self._settled
+            if settled and not self._is_exposed and not self._runs_elsewhere():
+                is_known = settled.way is None or settled.way.passes >= _WATCHED
+                if is_known or _is_compiled(way):
+                    self._expose()
+            is_watched = way.passes < _WATCHED and not self._is_exposed
+            self.lender.log = [] if is_watched else None
+
+    def end_pass(self, way: Way) -> None:
+        with self._lock:
+            log, self.lender.log = self.lender.log, None
+            if not self._has_run:
+                # Quantized layers have set themselves up.
+                self._has_run, self._is_exposed = True, False
+            way.passes += 1
+            if log and self._last is way:
+                counts = Counter(source for it in log if (source := it()))
+                common = (it for it in counts.items() if way.uses is None or it[0] in way.uses)
+                way.uses = weakref.WeakKeyDictionary(common)
+                is_ours = self._settled is not None and self._settled.way is way
+                self._is_stale |= is_ours and way.passes == _WATCHED
+
+    def before_tracing(self, way: Way) -> None:
+        """Compiled code has no hooks, so it gets the best guess."""
+        with self._lock:
+            if self.lender.weights is None or self._runs_elsewhere():
+                return
+            if self._is_due(way, is_again=True):
+                self._settle(None if self._fits() else way)
+            self.lender.log, self._last = None, way
+            self._planned.add(way)
+            self._expose(while_tracing=True)
+            way.planned().begin_pass()
+
+    def note_change(self) -> None:
+        """The model has another weight."""
+        self._is_stale = True
+
+    def expose_if_unchanged(self) -> None:
+        with self._lock:
+            if self._settled and not self._is_stale and not self._runs_elsewhere():
+                self._expose()
+
+    def conceal(self) -> None:
+        """Gives the model stand-ins again. Data that a weight was given meanwhile is offloaded."""
+        with self._lock:
+            self._conceal(may_be_in_use=False)
+            for exposed in exposure.exposed_by(self.lender):
+                tensor = exposed.tensor()
+                if tensor is None or exposure.lies_in_store(tensor.data):
+                    continue
+                if tensor.device != self.lender.device:
+                    exposed.source.refuse(f"it can't move to {tensor.device}")
+                with torch._C.DisableTorchFunctionSubclass():
+                    flat, view = flattened(tensor)
+                source = source_for(flat, exposed.source)
+                del flat
+                with exposure.undisturbed():
+                    exposure.conceal_as(exposed, source, view)
+
+    def release(self) -> None:
+        """Lets every weight be evicted again, but for those whose memory a tensor or graph has."""
+        with self._lock:
+            self._conceal(may_be_in_use=False)
+            self._let_go()
+
+    def end(self) -> None:
+        """Frees the budgets, but for the memory that a view or a graph still has."""
+        lender = self.lender
+        assert lender.weights is not None
+        store, is_shared = lender.weights.store, lender.room < lender.budget
+        for exposed in exposure.exposed_by(lender):
+            if (tensor := exposed.tensor()) is not None:
+                exposure.own_memory(tensor, lender)
+        lender.end()
+        if is_shared:
+            with contextlib.suppress(Error):
+                store.set_device_budget(0)
+
+    def _give_way(self) -> None:
+        """A default budget is about to fall, perhaps under a running kernel's caller."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if self.lender.weights is not None and self.lender.capture is None:
+                    # They may have taken their weights' addresses.
+                    running = (it for stack in self._running().values() for it in stack)
+                    spared = {id(it) for module in running for it in _tensors_of(module)}
+                    self._conceal(may_be_in_use=True, spared=spared)
+                    self._let_go()
+            finally:
+                self._lock.release()
+
+    def _sources(self) -> list[Source]:
+        return [it for it in list(self.lender.sources) if it.buffer is not None]
+
+    def _fits(self) -> bool:
+        return sum(room_for(it.nbytes) for it in self._sources()) <= self.lender.budget
+
+    def _is_due(self, way: Way, is_again: bool) -> bool:
+        """A way that runs only once streams through the window, and evicts nothing that stays."""
+        settled = self._settled
+        if settled is None:
+            return is_again or self._fits()
+        if settled.way not in (None, way) and (is_again or not self._has_room_for(way)):
+            return True
+        is_ours = settled.way in (None, way)
+        return is_ours and (self._is_stale or settled.budget != self.lender.budget)
+
+    def _has_room_for(self, way: Way) -> bool:
+        module = way.module()
+        weights = weights_of(module, self.lender).values() if module is not None else ()
+        sizes = (room_for(it.nbytes) for it in weights if it.flat is None and it.table is None)
+        return min(2 * max(sizes, default=0), self.lender.budget) <= self.lender.room
+
+    def _running(self) -> dict[int, list[torch.nn.Module]]:
+        """The modules of this offload that each thread is in."""
+        # No local may hold this frame, or it would keep every caller's locals until a collection.
+        found = dict(map(_modules_in, sys._current_frames().items()))
+        if not any(found.values()):
+            return {}
+        ours = {id(it) for model in self._live_models() for it in model.modules()}
+        return {key: [it for it in stack if id(it) in ours] for key, stack in found.items()}
+
+    def _runs_elsewhere(self) -> bool:
+        return any(it for thread, it in self._running().items() if thread != threading.get_ident())
+
+    def _live_models(self) -> list[torch.nn.Module]:
+        return [model for it in self._models if (model := it()) is not None]
+
+    def _settle(self, way: Way | None) -> None:
+        """Divides the budget for a way, or keeps every weight."""
+        lender = self.lender
+        self.conceal()
+        model, budget = None if way is None else way.whole, lender.budget
+        wanted, tables, arranged = self._sources(), {}, Arrangement()
+        if way is not None and model is not None:
+            weights = weights_of(model, lender)
+            uses = guessed_uses(weights)
+            if way.uses is not None:
+                by_source = {source: it for it, source in weights.items()}
+                uses = {by_source[it]: n for it, n in way.uses.items() if it in by_source}
+            arranged = arrange(model, uses, budget)
+            wanted = list(dict.fromkeys(weights[it] for it in arranged.stays))
+            tables = {weights[it]: (it.get().shape[0], n) for it, n in arranged.tables.items()}
+
+        before = self._settled
+        if before is None or before.budget != budget or set(before.wanted) != set(wanted):
+            self._let_go()
+            self._keep(
+                [it for it in wanted if it.flat is None], arranged.window + arranged.for_rows
+            )
+        lender.pager.set_tables(tables)
+        self._settled, self._is_stale = (
+            _Settled(way, budget, arranged.window, weakref.WeakSet(wanted)),
+            False,
+        )
+        for planned in self._planned:
+            planned.plan = None
+
+    def _keep(self, sources: list[Source], window: int) -> None:
+        lender = self.lender
+        assert lender.weights is not None
+        try:
+            stays = lender.weights.keep([it.buffer for it in sources if it.buffer], window)
+        except Error as error:
+            # The operation that needs such a weight says so.
+            logging.getLogger("memlane").debug("no weight stays on the device: %s", error)
+            stays = []
+        for source, stay in zip(sources, stays, strict=False):
+            source.stay = stay
+            _take_flat(source)
+        lender.measure_room()
+
+    def _let_go(self) -> None:
+        lender = self.lender
+        self._settled = None
+        lender.pager.set_tables({})
+        for source in self._sources():
+            if (stay := source.stay) is None or source.flat is None:
+                continue
+            address, source.flat = source.flat.data_ptr(), None
+            try:
+                if not stay.is_shared:
+                    if stay.end():
+                        source.is_own, source.pickled, lender.was_written = True, None, True
+                    source.stay = None
+                    exposure.ADDRESSES.pop(address, None)
+            finally:
+                _take_flat(source)
+        lender.measure_room()
+
+    def _expose(self, *, while_tracing: bool = False) -> None:
+        lender, models = self.lender, self._live_models()
+        held = Counter(
+            id(it) for model in models for module in model.modules() for it in _tensors_of(module)
+        )
+        with exposure.undisturbed():
+            for module in (it for model in models for it in model.modules()):
+                forward = vars(module).get("forward")
+                if isinstance(forward, Forward) and not (self._has_run or while_tracing):
+                    continue
+                for tensor in filter(is_stand_in, _tensors_of(module)):
+                    source = tensor._memlane_source
+                    # The compiler has such a reference to each tensor that it has looked at.
+                    is_seen = while_tracing and weakref.getweakrefcount(tensor)
+                    if source.lender is lender and source.flat is not None and not is_seen:
+                        exposure.expose(tensor, held[id(tensor)])
+                if isinstance(forward, Forward):
+                    forward.is_exposed = not any(map(is_stand_in, _tensors_of(module)))
+                    self._forwards.add(forward)
+        exposed = exposure.exposed_by(lender)
+        self._tensors = [it.tensor for it in exposed]
+        self._addresses, self._is_exposed = [it.address for it in exposed], True
+
+    def _has_new_data(self) -> bool:
+        """Whether an exposed weight has gone, or was given other memory."""
+        try:
+            with torch._C.DisableTorchFunctionSubclass():
+                tensors = map(weakref.ref.__call__, self._tensors)
+                return list(map(torch.Tensor.data_ptr, tensors)) != self._addresses  # type: ignore[arg-type]
+        except TypeError:
+            self._is_stale = True
+            return True
+
+    def _conceal(self, *, may_be_in_use: bool, spared: Collection[int] = ()) -> None:
+        self._is_exposed, self._tensors, self._addresses = False, [], []
+        for forward in self._forwards:
+            forward.is_exposed = False
+        with exposure.undisturbed():
+            for exposed in exposure.exposed_by(self.lender):
+                exposure.conceal_one(exposed, may_be_in_use=may_be_in_use, spared=spared)
+
+
+def _modules_in(thread: tuple[int, FrameType]) -> tuple[int, list[torch.nn.Module]]:
+    frames = (frame for frame, _ in traceback.walk_stack(thread[1]))
+    return thread[0], [it.f_locals["self"] for it in frames if it.f_code is _CALL]
+
+
+def _take_flat(source: Source) -> None:
+    if source.stay is not None:
+        with torch.inference_mode(False):
+            source.flat = from_dlpack(source.stay.capsule()).view(source.dtype)
+        exposure.ADDRESSES[source.flat.data_ptr()] = source
+
+
+def _tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Its own, which may be weights."""
+    if isinstance(vars(module).get("forward"), Forward):
+        return list(parts_of(module).values())
+    return [it for it in module._parameters.values() if it is not None]
+
+
+def _is_compiled(way: Way) -> bool:
+    """Exposing weights later would have it compiled again."""
+    model = way.whole
+    return model is not None and any(
+        it._compiled_call_impl is not None or hasattr(it.forward, "_torchdynamo_orig_callable")
+        for it in model.modules()
+    )

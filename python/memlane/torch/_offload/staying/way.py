@@ -1,0 +1,51 @@
+"""A way into a model, and the weights that its passes take."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+
+from ...._native import Plan
+from ..quantized.state import parts_of
+from ..slots import Part, Slots, slots_of
+from ..source import Lender, OfLender, Source
+from .exposure import source_of
+
+
+class Way(OfLender):
+    """A model, or a child of it that a pass may begin with."""
+
+    def __init__(self, lender: Lender, module: torch.nn.Module, model: Way | None = None) -> None:
+        super().__init__(lender)
+        self.module, self.model = weakref.ref(module), model
+        self.plan: Plan | None = None
+        self.passes = 0
+        self.uses: weakref.WeakKeyDictionary[Source, int] | None = None
+        """The weights that all watched passes have taken, in order, and how often."""
+
+    @property
+    def whole(self) -> torch.nn.Module | None:
+        return (self.model or self).module()
+
+    def planned(self) -> Plan:
+        """Its plan, for the weights that stream."""
+        if self.plan is None:
+            assert self.lender.weights is not None
+            modules = (it for it in (self.module(), self.whole) if it is not None)
+            guess = (source for it in modules for source in weights_of(it, self.lender).values())
+            order = list(self.uses) if self.uses is not None else dict.fromkeys(guess)
+            streamed = (it.buffer for it in order if it.flat is None and it.table is None)
+            self.plan = self.lender.weights.plan(it for it in streamed if it is not None)
+        return self.plan
+
+
+def weights_of(model: torch.nn.Module, lender: Lender) -> dict[Slots, Source]:
+    found = {}
+    for slots in slots_of(model):
+        module, path = slots.places[0]
+        tensor = parts_of(module)[path] if isinstance(slots, Part) else slots.get()
+        source = source_of(tensor)
+        if source is not None and source.lender is lender and source.buffer is not None:
+            found[slots] = source
+    return found

@@ -1,0 +1,144 @@
+"""A CUDA graph of an offloaded model holds its uploads, and never runs on memory that has gone."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from models import llama, mixture, size_of
+from torch import nn
+
+import memlane
+from memlane.torch import offload
+
+pytestmark = pytest.mark.usefixtures("gpu", "no_grad")
+
+
+class Graph:
+    def __init__(self, call, x, warm_ups=3):
+        self.x, self.graph, stream = x.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(warm_ups):
+                call(self.x)
+        with torch.cuda.graph(self.graph, stream=stream):
+            self.y = call(self.x)
+
+    def __call__(self, x):
+        self.x.copy_(x)
+        self.graph.replay()
+        return self.y.clone()
+
+
+def stack(count, seed=1):
+    torch.manual_seed(seed)
+    layers = (nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024)) for _ in range(count))
+    return nn.Sequential(*layers).to("cuda", torch.bfloat16)
+
+
+def inputs(count=3):
+    return [torch.randn(4, 1024, device="cuda", dtype=torch.bfloat16) for _ in range(count)]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9, 2])
+@pytest.mark.parametrize("warm_ups", [1, 3])
+def test_a_graph_gives_the_resident_bits_between_eager_passes(share, warm_ups):
+    model, resident, xs = stack(24), stack(24), inputs()
+    budget = int(size_of(model) * share)
+    offloaded = offload(model, budget)
+    graph, second = Graph(model, xs[0], warm_ups), Graph(model, xs[0][:2], warm_ups)
+    for x in xs:
+        assert torch.equal(graph(x), resident(x)) and torch.equal(model(x), resident(x))
+        assert torch.equal(second(x[:2]), resident(x[:2]))
+    assert offloaded.stats().peak["device"] <= budget
+
+
+def test_a_graph_replays_after_other_models_have_run_and_after_an_undo():
+    models, resident, xs = [stack(24), stack(24, 2)], stack(24), inputs()
+    offloaded = offload(models, size_of(resident) * 3 // 4)
+    graph = Graph(models[0], xs[0])
+    for x in xs * 2:
+        assert torch.equal(models[1](x), stack(24, 2)(x))
+    assert torch.equal(graph(xs[1]), resident(xs[1]))
+    offloaded.undo("cpu")
+    del models, offloaded
+    gc.collect()
+    torch.cuda.empty_cache()
+    others = offload(stack(48, 3), "64MiB"), torch.ones(1 << 28, device="cuda")
+    assert torch.equal(graph(xs[2]), resident(xs[2])) and others
+
+
+def test_a_replay_sees_a_write_to_a_weight_that_stays_and_refuses_one_that_streams():
+    model, resident, x = stack(24), stack(24), inputs()[0]
+    offload(model, size_of(model) // 2)
+    graph = Graph(model, x)
+    stays = [type(it[0].weight) is nn.Parameter for it in model]
+    for it in (model, resident):
+        it[stays.index(True)][0].weight.mul_(2)
+    assert torch.equal(graph(x), resident(x))
+    for it in (model, resident):
+        it[stays.index(False)][0].weight.mul_(2)
+    with pytest.raises(memlane.InvalidError, match="has changed since this graph was captured"):
+        graph(x)
+    assert torch.equal(model(x), resident(x)) and torch.equal(Graph(model, x)(x), resident(x))
+
+
+def test_weights_that_lie_only_on_disk_are_refused_with_what_to_change(tmp_path):
+    model, resident, x = stack(24), stack(24), inputs()[0]
+    offload(model, size_of(model) // 2, host_budget=0, spill_dir=tmp_path)
+    with pytest.raises(memlane.Error, match="host_budget"):
+        Graph(model, x)
+    assert torch.equal(model(x), resident(x))
+
+
+@pytest.mark.parametrize("kind", ["dense", "grouped_mm", "batched_mm"])
+def test_a_language_model_is_captured(kind):
+    model = llama(torch.bfloat16) if kind == "dense" else mixture(torch.bfloat16, kind)
+    resident, ids = copy.deepcopy(model).cuda(), torch.ones(1, 1, dtype=torch.int64, device="cuda")
+    offloaded = offload(model, size_of(model) // 2)
+    ours, theirs = (
+        Graph(lambda x, it=it: it(x, use_cache=False).logits, ids) for it in (model, resident)
+    )
+    before = offloaded.stats().rows
+    assert all(torch.equal(ours(ids * it), theirs(ids * it)) for it in range(1, 9))
+    rows = offloaded.stats().rows - before
+    assert rows.passes == 8 and rows.misses > 0
+    long = torch.arange(100, device="cuda")[None]
+    assert torch.equal(model(long).logits, resident(long).logits)
+    assert torch.equal(ours(ids), theirs(ids))
+
+
+def test_reduce_overhead_records_a_graph():
+    model, resident, xs = stack(12), stack(12), inputs(5)
+    offloaded = offload(model, size_of(model) // 2)
+    torch.compiler.reset()
+    ours, theirs = (
+        torch.compile(it, fullgraph=True, mode="reduce-overhead") for it in (model, resident)
+    )
+    for x in xs:
+        before = offloaded.stats()
+        assert torch.equal(ours(x).clone(), theirs(x))
+    after = offloaded.stats()
+    assert (after.hits, after.misses) == (before.hits, before.misses)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("way", ["eager", "graph", "compiled"])
+def test_a_triton_kernel_takes_a_streamed_weight(way):
+    from triton_layer import Shifted
+
+    model, resident = (nn.Sequential(*map(Shifted, range(12))).cuda() for _ in range(2))
+    x = torch.randn(Shifted.WIDTH, device="cuda")
+    offload(model, size_of(model) // 4)
+    ways = {"eager": lambda: model, "graph": lambda: Graph(model, x)}
+    ours = ways.get(way, lambda: torch.compile(model, fullgraph=True))()
+    assert all(torch.equal(ours(x), resident(x)) for _ in range(3))
+
+
+def test_cudnns_lstm_takes_streamed_weights():
+    torch.manual_seed(1)
+    model = nn.ModuleList(nn.LSTM(256, 256) for _ in range(6)).cuda()
+    resident, x = copy.deepcopy(model), torch.randn(5, 2, 256, device="cuda")
+    offload(model, size_of(model) // 3)
+    for ours, theirs in [*zip(model, resident, strict=True)] * 2:
+        assert torch.equal(ours(x)[0], theirs(x)[0])

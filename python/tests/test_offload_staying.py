@@ -1,0 +1,189 @@
+"""A weight that stays on the device is an ordinary tensor, and the others stream around it."""
+
+import copy
+import ctypes
+import pickle
+
+import pytest
+import torch
+from models import llama, loaded, logits, on_meta, size_of
+from torch import nn
+
+import memlane
+from memlane.torch import handle, offload
+
+WIDTH = 128
+LAYER = WIDTH * WIDTH * 4
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def stack(layers):
+    torch.manual_seed(layers)
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
+
+
+def is_ordinary(tensor):
+    return type(tensor) is nn.Parameter and tensor.data_ptr() != 0
+
+
+def run(model, device, passes=3):
+    return [model(torch.ones(WIDTH, device=device)) for _ in range(passes)][-1]
+
+
+def test_a_model_that_fits_has_ordinary_weights_and_takes_no_lease(device):
+    model = llama(tie_word_embeddings=True)
+    expected = logits(copy.deepcopy(model).to(device), device)
+    offloaded = offload(model, size_of(model) * 2, device=device)
+    before = offloaded.stats()
+    assert all(
+        is_ordinary(it) and it.device == device and not vars(it) for it in model.parameters()
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert torch.equal(logits(model, device), expected)
+    after = offloaded.stats()
+    assert (after.hits, after.misses, after.pinned) == (before.hits, before.misses, 0)
+    assert handle(model.model.layers[0]) is offloaded
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model)), device), expected)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.5])
+def test_the_weights_that_stream_are_few_and_spread_over_the_pass(share, device):
+    model = stack(80)
+    expected, budget = run(copy.deepcopy(model).to(device), device), int(80 * share)
+    offloaded = offload(model, budget * LAYER, device=device)
+    assert torch.equal(run(model, device), expected)
+    streams = [not is_ordinary(it) for it in model.parameters()]
+    assert sum(streams) == 80 - budget + 4
+    assert all(abs(sum(streams[at : at + 20]) - sum(streams) / 4) <= 1 for at in range(0, 80, 20))
+    assert offloaded.stats().peak["device"] <= budget * LAYER
+
+
+@pytest.mark.parametrize("percent", [10, 15, 25, 50, 90])
+def test_no_pass_moves_a_weight_twice(percent, device):
+    model = llama(num_hidden_layers=8)
+    offloaded = offload(model, size_of(model) * percent // 100, device=device)
+    for _ in range(4):
+        logits(model, device)
+    streamed, before = (
+        sum(it.nbytes for it in model.parameters() if not is_ordinary(it)),
+        loaded(offloaded),
+    )
+    for _ in range(4):
+        logits(model, device)
+    assert loaded(offloaded) - before <= 4 * streamed + 2 * size_of(model.lm_head)
+
+
+def test_a_part_that_no_pass_takes_leaves_its_room_to_the_others(device):
+    model = stack(30)
+    model[0].unused = nn.ModuleList([stack(30)])
+    offloaded = offload(model, 32 * LAYER, device=device)
+    run(model, device)
+    assert all(is_ordinary(it.weight) for it in model)
+    before = loaded(offloaded)
+    run(model, device)
+    assert loaded(offloaded) == before
+    assert torch.equal(run(model[0].unused[0], device), run(stack(30).to(device), device))
+
+
+WRITES = {
+    "in place": lambda it: it.mul_(2),
+    "through data": lambda it: it.data.mul_(2),
+    "new data": lambda it: setattr(it, "data", it.data * 2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("home", ["memory", "checkpoint"])
+def test_a_write_lasts_when_another_model_takes_the_budget(write, home, device, tmp_path):
+    resident = llama(num_hidden_layers=2)
+    resident.save_pretrained(tmp_path)
+    model = copy.deepcopy(resident) if home == "memory" else on_meta(tmp_path)
+    checkpoint = None if home == "memory" else tmp_path
+    offloaded = offload(model, size_of(resident) * 2, device=device, checkpoint=checkpoint)
+    for it in (model, resident.to(device)):
+        assert is_ordinary(it.lm_head.weight)
+        WRITES[write](it.lm_head.weight)
+    assert torch.equal(logits(model, device), logits(resident, device))
+
+    offloaded._lender.residence.release()
+    budget = offloaded.stats().budget["device"]
+    offloaded._store.set_device_budget(0)
+    assert offloaded.stats().used["device"] == 0
+    offloaded._store.set_device_budget(budget)
+    assert torch.equal(logits(model, device), logits(resident, device))
+    offloaded.undo()
+    assert torch.equal(model.lm_head.weight, resident.lm_head.weight.cpu())
+
+
+def test_a_view_keeps_its_weight_in_place_while_others_take_turns(device):
+    first, second = stack(24), stack(32)
+    expected = [run(copy.deepcopy(it).to(device), device) for it in (first, second)]
+    value = first[5].weight.clone().to(device)
+    offloaded = offload([first, second], 32 * LAYER, device=device)
+    run(first, device)
+    view, other = first[5].weight[3], first[6].weight
+    assert is_ordinary(other) and torch.equal(run(second, device, 4), expected[1])
+    assert not is_ordinary(other) and torch.equal(view, value[3])
+    assert torch.equal(run(first, device), expected[0]) and is_ordinary(other)
+    view.zero_()
+    run(second, device)
+    assert not first[5].weight[3].any()
+    offloaded.undo()
+    assert not view.any() and not first[5].weight[3].any()
+    assert offloaded.stats().peak["device"] <= 32 * LAYER
+
+
+def test_a_budget_that_falls_in_mid_pass_takes_only_weights_that_nothing_uses(device):
+    model = stack(8)
+    expected = run(copy.deepcopy(model).to(device), device)
+    offloaded, held, found = offload(model, device=device), model[6].weight, []
+
+    def fall(*_):
+        offloaded._lender.limit.set_range(4 * LAYER, 4 * LAYER)
+        found.extend(map(is_ordinary, model.parameters()))
+
+    hook = model[2].register_forward_pre_hook(fall)
+    assert torch.equal(run(model, device, 1), expected) and is_ordinary(held)
+    assert found == [it in (2, 6) for it in range(8)]
+    hook.remove()
+    assert torch.equal(run(model, device), expected)
+
+
+class ByAddress(nn.Module):
+    """Its kernel is a `memmove`."""
+
+    def __init__(self, value):
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((WIDTH, WIDTH), float(value)), requires_grad=False)
+
+    def address(self):
+        return self.weight[1].data_ptr()
+
+    def forward(self, x):
+        row = torch.empty(WIDTH)
+        ctypes.memmove(row.data_ptr(), self.address(), row.nbytes)
+        return x + row
+
+
+class Writer(ByAddress):
+    def forward(self, x):
+        x = super().forward(x)
+        ctypes.memset(self.address(), 0, 4)
+        return x
+
+
+class Keeper(ByAddress):
+    def address(self):
+        return vars(self).setdefault("kept", self.weight[1].data_ptr())
+
+
+@pytest.mark.parametrize("kind", [ByAddress, Writer, Keeper])
+def test_a_kernel_that_takes_a_raw_pointer_works_on_a_streamed_weight(kind):
+    model, resident = (nn.Sequential(*map(kind, range(1, 13))) for _ in range(2))
+    offload(model, 2 * LAYER, device="cpu")
+    for _ in range(4):
+        assert torch.equal(run(model, "cpu", 1), run(resident, "cpu", 1))
+    if kind is not Keeper:
+        with pytest.raises(memlane.InvalidError, match="only while a module is being called"):
+            model[0].weight.data_ptr()
