@@ -16,6 +16,8 @@ from harness import Failed, Outcome, Settings, Skipped, describe
 
 ALLREDUCE_RANKS = (2, 4, 8, 16)
 ALLREDUCE_SIZES = (8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
+# The budgets at which decoding stands beside accelerate's, in hundredths of the model.
+SHARES = (100, 90, 70, 50, 30, 10)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ JOBS = (
     Job("loaders", "cases", ("load-warm", "load-cold")),
     Job("offload", "from_host", ("offload-ceiling", "offload-host")),
     Job("offload", "from_disk", ("offload-disk",)),
+    Job(
+        "decoding",
+        "llama",
+        ("decode-fits", "decode-90", "decode-graph", *(f"budget/llama/{it}" for it in SHARES)),
+    ),
+    Job(
+        "decoding",
+        "mixture",
+        ("experts", "experts-graph", *(f"budget/mixture/{it}" for it in SHARES)),
+    ),
     Job("diffusion", "cases", ("diffusion-step",)),
     Job("beside_uploads", "cases", ("product-beside-uploads", "product-beside-uploads/both")),
     Job(
