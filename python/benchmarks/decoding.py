@@ -222,8 +222,8 @@ def beside_accelerate(subject: Subject, case: str) -> Row:
 class Pager:
     """What one would write by hand for this model.
 
-    Each layer's experts lie in pinned memory, and its last ones in slots on the device. The router's
-    choices are renumbered to slots. A prompt goes through a token at a time.
+    Each layer's experts lie in pinned memory, and its last ones in slots on the device. The
+    router's choices are renumbered to slots. A prompt goes through a token at a time.
     """
 
     def __init__(self, subject: Subject) -> None:

@@ -1,6 +1,7 @@
 //! Draws the manual's charts from what `bench --json` wrote.
 
 mod allreduce;
+mod budget;
 mod headline;
 mod page;
 mod results;
@@ -15,7 +16,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const CHARTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/charts");
 
-/// Draws headline.svg and allreduce.svg from what `bench --json` wrote.
+/// Draws headline.svg, allreduce.svg and budget.svg from what `bench --json` wrote.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask chart", args_override_self = true)]
 struct Options {
@@ -45,10 +46,11 @@ fn run(Options { files, out }: Options) -> Result {
         let text = fs::read(file).map_err(|error| format!("can't read {name}: {error}"))?;
         results.add(&name, &text)?;
     }
-    // Both are drawn before either is written, so that bad input changes nothing.
+    // All are drawn before any is written, so that bad input changes nothing.
     let charts = [
         ("headline.svg", headline::draw(&results)?),
         ("allreduce.svg", allreduce::draw(&results)?),
+        ("budget.svg", budget::draw(&results)?),
     ];
     if charts.iter().all(|(_, chart)| chart.is_none()) {
         return Err("the results hold no case that a chart shows".into());

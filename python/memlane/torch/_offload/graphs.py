@@ -1,6 +1,6 @@
 """Lets a CUDA graph hold an offloaded model's uploads, and keeps what the graph reads.
 
-Not every release of PyTorch has hooks for this, so four methods of `torch.cuda.CUDAGraph` are wrapped.
+Older releases of PyTorch have no hooks for this, so methods of `torch.cuda.CUDAGraph` are wrapped.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ..._native import Buffer, Recording, RowCache
 from .source import GRAIN, Lender, Source
 
 _LENDERS: weakref.WeakSet[Lender] = weakref.WeakSet()
+_CAPTURES: weakref.WeakSet[Capture] = weakref.WeakSet()
 _KEY = "_memlane_captures"
 # With more than this on its way, the link is no busier.
 _MOST_STAGING = 256 << 20
@@ -41,6 +42,13 @@ class Capture:
                 min((lender.residence.window or lender.room) // 2, _MOST_STAGING) // GRAIN * GRAIN
             )
             self._recording = Recording(lender.weights.store, self._stream(), max(staging, GRAIN))
+        _CAPTURES.add(self)
+
+    def __del__(self) -> None:
+        others = [it._loaded for it in list(_CAPTURES) if it is not self]
+        for key, (weak, *_) in getattr(self, "_loaded", {}).items():
+            if (source := weak()) is not None and not any(key in it for it in others):
+                source.is_captured = False
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
@@ -56,8 +64,9 @@ class Capture:
         if self._recording is None:
             raise InvalidError(f"{source.name} was made while the graph was being captured")
         data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=self._device)
-        self._recording.load(buffer, data.data_ptr(), self._stream())
+        # First, so that a replay raises if the load does.
         self._note(source, self._recording)
+        self._recording.load(buffer, data.data_ptr(), self._stream())
         return data
 
     def take(self, source: Source, cache: RowCache) -> int:

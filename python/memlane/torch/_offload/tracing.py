@@ -1,8 +1,8 @@
 """How `torch.compile` sees a stand-in.
 
-Compiled code gets a *ticket* in its place: a tiny tensor whose address names the weight. Before each
-operation it calls one of ours, which gives a copy of the weight, or of the rows that are wanted. The
-copy is the compiler's own memory, which it may keep and reuse as it likes.
+Compiled code gets a *ticket* in its place: a tiny tensor whose address names the weight. Before
+each operation it calls one of ours, which gives a copy of the weight, or of the rows that are
+wanted. The copy is the compiler's own memory, which it may keep and reuse as it likes.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def rebuilt(ticket: torch.Tensor, context: Context, shape: Any, strides: Any) ->
 
 
 def _traced(ticket: torch.Tensor, context: Context, view: View) -> torch.Tensor:
-    """A stand-in while code is compiled. It has no source, and the compiler insists on its class."""
+    """A stand-in while code is compiled. It has no source, but must have the real one's class."""
     traced: torch.Tensor = torch.Tensor._make_wrapper_subclass(
         context.kind, view.shape, view.strides, view.offset, dtype=view.dtype, device=ticket.device
     )
@@ -224,7 +224,8 @@ def _rows_shape(
 _LIBRARY = torch.library.Library("memlane", "FRAGMENT")
 _LIBRARY.define("fetch(Tensor ticket, int length, ScalarType dtype) -> Tensor")
 _LIBRARY.define(
-    "rows(Tensor ticket, Tensor indices, int rows, int length, ScalarType dtype, bool skips) -> Tensor"
+    "rows(Tensor ticket, Tensor indices, int rows, int length, ScalarType dtype, bool skips)"
+    " -> Tensor"
 )
 for _name, _real, _shape in (("fetch", _fetch, _fetched_shape), ("rows", _rows, _rows_shape)):
     _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
