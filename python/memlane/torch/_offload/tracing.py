@@ -156,9 +156,11 @@ def _narrowed(
     if not rows or view.dtype != dtype or not lookups.is_in_rows(view, rows, length):
         return None
 
-    def narrow(indices: torch.Tensor, skips: bool) -> torch.Tensor:
-        flat = torch.ops.memlane.rows(ticket, indices, rows, length, dtype, skips)
-        return _within(lookups.with_rows(view, indices.numel()), flat)
+    # Ours does all the work on the indices. More operations around it would change what the compiler
+    # fuses, and so where it rounds.
+    def narrow(indices: torch.Tensor, choice: lookups.Choice) -> tuple[torch.Tensor, torch.Tensor]:
+        flat, places = torch.ops.memlane.rows(ticket, indices, rows, length, dtype, *choice)
+        return _within(lookups.with_rows(view, places.numel()), flat), places
 
     return lookups.narrowed_call(name, args, kwargs, table, narrow)
 
@@ -203,12 +205,13 @@ def _fetch(ticket: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tenso
 
 
 def _rows(
-    ticket: torch.Tensor, indices: torch.Tensor, rows: int, length: int, _: Any, skips: bool
-) -> torch.Tensor:
-    source = _source_of(ticket)
+    ticket: torch.Tensor, indices: torch.Tensor, rows: int, length: int, _: Any, *choice: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    source, how = _source_of(ticket), lookups.Choice(*choice)
+    wanted, places = how.of(indices, rows)
     if source.table is None or source.flat is not None:
-        return rows_with_no_cache(source, indices, rows, skips)
-    return source.lender.pager.gather(source, indices, skips)
+        return rows_with_no_cache(source, wanted, rows, how.tokens > 0), places
+    return source.lender.pager.gather(source, wanted, how.tokens > 0), places
 
 
 def _fetched_shape(ticket: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:
@@ -216,16 +219,18 @@ def _fetched_shape(ticket: torch.Tensor, length: int, dtype: torch.dtype) -> tor
 
 
 def _rows_shape(
-    ticket: torch.Tensor, indices: torch.Tensor, rows: int, length: int, dtype: Any, _: bool
-) -> torch.Tensor:
-    return ticket.new_empty(indices.numel() * (length // rows), dtype=dtype)
+    ticket: torch.Tensor, indices: torch.Tensor, rows: int, length: int, dtype: Any, *choice: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = lookups.Choice(*choice).tokens
+    places = indices.new_empty((torch.sym_min(tokens, rows),) if tokens else indices.shape)
+    return ticket.new_empty(places.numel() * (length // rows), dtype=dtype), places
 
 
 _LIBRARY = torch.library.Library("memlane", "FRAGMENT")
 _LIBRARY.define("fetch(Tensor ticket, int length, ScalarType dtype) -> Tensor")
 _LIBRARY.define(
-    "rows(Tensor ticket, Tensor indices, int rows, int length, ScalarType dtype, bool skips)"
-    " -> Tensor"
+    "rows(Tensor ticket, Tensor indices, int rows, int length, ScalarType dtype,"
+    " SymInt tokens, bool wraps) -> (Tensor, Tensor)"
 )
 for _name, _real, _shape in (("fetch", _fetch, _fetched_shape), ("rows", _rows, _rows_shape)):
     _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")

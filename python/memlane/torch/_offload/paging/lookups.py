@@ -7,7 +7,7 @@ the resident kernel that does the work. Nothing here waits for the device.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -21,14 +21,33 @@ if TYPE_CHECKING:
     from ..weight import Weight
 
 Call = tuple[Any, dict[str, Any]]
-# Takes indices and whether -1 is among them, and gives the table with only those rows.
-Narrow = Callable[[torch.Tensor, bool], torch.Tensor]
+# Gives the table with only the rows that some indices choose, and the indices into that.
+Narrow = Callable[[torch.Tensor, "Choice"], tuple[torch.Tensor, torch.Tensor]]
 
 _INDICES = (torch.int64, torch.int32)
 _GROUPED = frozenset({"_grouped_mm", "grouped_mm", "grouped_mm_fallback"})
 _PRODUCTS = frozenset({"linear", "matmul", "__matmul__", "mm"})
 # With so many choices for each expert, nearly all are taken, and streaming them whole is faster.
 _CHOICES_FOR_ALL = 4
+
+
+class Choice(NamedTuple):
+    """How a call's indices choose rows."""
+
+    tokens: int
+    """Unless it is zero, the indices are the ends of each row's group among so many tokens."""
+    wraps: bool
+    """Whether negative ones count from the end."""
+
+    def of(self, indices: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows, with -1 for a group that only fills up, and the indices into those."""
+        if self.tokens:
+            used = used_experts(torch.diff(indices, prepend=indices.new_zeros(1)), self.tokens)
+            # Such a group ends where the last does, and so is empty.
+            return used, indices[used]
+        flat = indices.reshape(-1)
+        flat = torch.where(flat < 0, flat + rows, flat) if self.wraps else flat
+        return flat, torch.arange(len(flat), dtype=flat.dtype, device=flat.device).view(indices.shape)
 
 
 def takes_few(choices: int, experts: int) -> bool:
@@ -63,19 +82,15 @@ def narrowed_call(
             return None
         if not takes_few(args[0].shape[0], table.shape[0]):
             return None
-        used = used_experts(torch.diff(ends, prepend=ends.new_zeros(1)), args[0].shape[0])
-        # A group that fills up ends where the last does, and so is empty.
-        new = {id(table): narrow(used, True), id(ends): ends[used]}
+        indices, choice = ends, Choice(args[0].shape[0], False)
     elif (indices := indices_of(name, args, kwargs, table)) is not None:
-        wraps, flat = name in ("__getitem__", "index"), indices.reshape(-1)
-        flat = torch.where(flat < 0, flat + table.shape[0], flat) if wraps else flat
-        places = torch.arange(indices.numel(), dtype=indices.dtype, device=indices.device)
-        new = {id(table): narrow(flat, False), id(indices): places.view(indices.shape)}
+        choice = Choice(0, name in ("__getitem__", "index"))
         if name == "embedding":
             # The other arguments concern only gradients, and name rows.
             args, kwargs = args[:2], {}
     else:
         return None
+    new = dict(zip((id(table), id(indices)), narrow(indices, choice), strict=True))
     call: Call = mapped((args, kwargs), lambda it: new.get(id(it), it))
     return call
 
@@ -118,11 +133,12 @@ def run_on_rows(
         rows = Source.of_tensor(source.name, flat, source.lender)
         return weight._memlane_over(rows, view, weight.requires_grad)
 
-    def narrow(indices: torch.Tensor, skips: bool) -> torch.Tensor:
+    def narrow(given: torch.Tensor, choice: Choice) -> tuple[torch.Tensor, torch.Tensor]:
+        (indices, places), skips = choice.of(given, rows), choice.tokens > 0
         if not skips and weight.dim() == 2 and capture_of(source.lender) is None:
             # A user's tokens are checked before anything is worked out from them.
             _check(indices, rows, source.name)
-        return part(gather(source, indices, skips), with_rows(view, indices.numel()))
+        return part(gather(source, indices, skips), with_rows(view, indices.numel())), places
 
     call, length = None, source.count // rows
     if is_in_rows(view, rows, source.count):
