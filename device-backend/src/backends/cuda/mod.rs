@@ -154,6 +154,11 @@ unsafe impl Backend for Cuda {
         if stream == PER_THREAD_STREAM {
             return Err(Error::per_thread_stream());
         }
+        // Asking a capturing stream for its context may spoil the capture. If that is another's,
+        // the first event that is recorded on the stream fails.
+        if let Ok(Some(_)) = unsafe { self.context.capture_of(stream) } {
+            return Ok(());
+        }
         let mut context = ptr::null_mut();
         self.context.enter(|d| unsafe {
             checked!(d, cuStreamGetCtx(cu_stream(stream), &raw mut context))
