@@ -117,6 +117,10 @@ class Weights:
 # Graphs
 
 @final
+class CaptureNotice:
+    def __new__(cls) -> CaptureNotice: ...
+
+@final
 class Recording:
     def __new__(cls, store: Store, stream: int, staging: int) -> Recording: ...
     def load(self, buffer: Buffer, address: int, stream: int) -> None: ...

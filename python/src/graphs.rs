@@ -1,6 +1,9 @@
 //! A store's uploads, as part of a graph that the caller's library captures and launches.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{
+    Mutex, OnceLock,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
 
 use device_backend::{DevicePtr, Error as DeviceError, Stream};
 use pyo3::prelude::*;
@@ -18,11 +21,33 @@ use crate::{
 
 /// The streams on which recordings have begun.
 static CAPTURED_ON: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
+/// How many [`CaptureNotice`]s there are.
+static NOTICES: AtomicUsize = AtomicUsize::new(0);
+
+/// Says, for as long as it lives, that a graph is being captured. Leases whose tensors go meanwhile
+/// end afterwards. A capture that has no recording is known only through this.
+#[pyclass(frozen, module = "memlane._native")]
+pub(crate) struct CaptureNotice(());
+
+#[pymethods]
+impl CaptureNotice {
+    #[new]
+    fn new() -> Self {
+        NOTICES.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for CaptureNotice {
+    fn drop(&mut self) {
+        NOTICES.fetch_sub(1, SeqCst);
+    }
+}
 
 /// Refuses a mark of all the GPU's work while a capture is known of, as the driver would. The
 /// driver would spoil that capture too.
 pub(crate) fn check_no_capture() -> Result<()> {
-    if lock(&CAPTURED_ON).iter().any(Stream::is_capturing) {
+    if NOTICES.load(SeqCst) > 0 || lock(&CAPTURED_ON).iter().any(Stream::is_capturing) {
         let (call, message) = ("a mark of all work", "a graph is being captured".into());
         return Err(DeviceError::Driver { call, code: 900, message }.into());
     }

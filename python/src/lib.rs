@@ -37,6 +37,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<lease::Stay>()?;
     module.add_class::<weights::Weights>()?;
     module.add_function(wrap_pyfunction!(weights::choose_what_stays, module)?)?;
+    module.add_class::<graphs::CaptureNotice>()?;
     module.add_class::<graphs::Recording>()?;
     module.add_class::<rows::RowCache>()?;
     group::register(module)?;
