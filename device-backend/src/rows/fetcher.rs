@@ -132,7 +132,14 @@ impl Fetcher {
             // SAFETY: the stream is alive, and there are no spans.
             unsafe { kernels.copy_spans(stream, &[]) }?;
             // SAFETY: the stream is alive, and the work doesn't unwind.
-            return unsafe { device.backend().call(stream, Box::new(work)) };
+            return unsafe {
+                match device.backend().graphs() {
+                    Some(graphs) if graphs.capture_of(stream)?.is_some() => {
+                        graphs.capture_call(stream, Box::new(work))
+                    }
+                    _ => device.backend().call(stream, Box::new(work)),
+                }
+            };
         }
         let reports = [self.tally.device_ptr(), mishaps.device_ptr()];
         let call = RowCall::new(self.shape, self.books, slots, gather, reports);

@@ -53,8 +53,8 @@ impl RowCache {
     ///
     /// # Errors
     ///
-    /// Those of [`check`](Self::check), with nothing queued. After a driver's error, a part of the
-    /// work may be on the stream.
+    /// Those of [`check`](Self::check), and [`Error::Invalid`] if the stream is capturing, with nothing
+    /// queued. After a driver's error, a part of the work may be on the stream.
     ///
     /// # Safety
     ///
@@ -153,7 +153,7 @@ impl RowCache {
     ) -> Result<(Gather, Mishaps)> {
         let (parts, size, row_len) = (self.0.parts(), index_type.size(), self.row_len());
         self.check()?;
-        parts.runtime().check_device(stream.device(), "the stream")?;
+        parts.runtime().check_stream(stream)?;
         parts.runtime().check_device(indices.device(), "the list of indices")?;
         parts.runtime().check_device(out.device(), "the output")?;
         let (named, room, count) = (indices.len(), out.len(), indices.len() / size);

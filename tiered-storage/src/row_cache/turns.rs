@@ -52,6 +52,8 @@ pub(super) struct Turn {
     pub(super) was_captured: bool,
     /// The stream whose replays are being queued, and how many.
     replaying: Option<(StreamId, usize)>,
+    /// A stream that was capturing as its bracket closed, so that `last` lacks its replay.
+    unmarked: Option<Stream>,
 }
 
 impl Turn {
@@ -93,15 +95,19 @@ impl Shared {
     /// The turn, with `stream` ordered behind all the cache's work. Whoever queues more must make
     /// an event after that the last.
     pub(super) fn turn_on(&self, stream: &Stream) -> Result<MutexGuard<'_, Turn>> {
-        self.parts().runtime().check_device(stream.device(), "the stream")?;
+        self.parts().runtime().check_stream(stream)?;
         let is_taken = |turn: &mut Turn| turn.replaying.is_some_and(|it| it.0 != stream.id());
         let waited = self.replayed.wait_timeout_while(self.turn()?, PATIENCE, is_taken);
-        let (turn, waited) = waited.unwrap_or_else(PoisonError::into_inner);
+        let (mut turn, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         if waited.timed_out() {
             return Err(Error::Invalid(format!(
                 "another stream has been about to replay a row cache's graph for {PATIENCE:?}; end \
                  that replay's bracket as soon as it is queued"
             )));
+        }
+        if let Some(earlier) = &turn.unmarked {
+            self.parts().runtime().check_stream(earlier)?;
+            turn.last = turn.unmarked.take().map(|it| it.record());
         }
         if let Some(last) = turn.last.as_ref().filter(|it| it.stream_id() != stream.id()) {
             stream.wait_event(last)?;
@@ -142,7 +148,9 @@ impl Drop for Shared {
         let waiters = mem::take(self.waiters.get_mut().unwrap_or_else(PoisonError::into_inner));
         let (last, all) = (turn.last.take(), (turn.memory.take(), self.parts.take(), waiters));
         match last {
-            _ if is_inherited => mem::forget((last, all)),
+            _ if is_inherited => mem::forget((last, all, turn.unmarked.take())),
+            // Nothing tells when that replay ends.
+            _ if turn.unmarked.is_some() => mem::forget(all),
             // They may be what keeps the store, whose end waits for every kernel.
             Some(last) => last.after(|_| drop_later(all)),
             None => drop_later(all),
@@ -174,7 +182,11 @@ impl RowCache {
 impl Drop for RowReplay {
     fn drop(&mut self) {
         let Ok(mut turn) = self.cache.0.turn() else { return mem::forget(self.stream.clone()) };
-        turn.last = Some(self.stream.record());
+        if self.stream.is_capturing() {
+            turn.unmarked = Some(self.stream.clone());
+        } else {
+            turn.last = Some(self.stream.record());
+        }
         turn.replaying = turn.replaying.filter(|it| it.1 > 1).map(|(id, open)| (id, open - 1));
         self.cache.0.replayed.notify_all();
     }
