@@ -39,3 +39,4 @@ mod spans;
 mod spill;
 mod stable;
 mod statistics;
+mod staying;
