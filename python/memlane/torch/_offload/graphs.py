@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Recording, RowCache
+from ..._native import Buffer, CaptureNotice, Recording, RowCache
 from .source import GRAIN, Lender, Source
 
 _LENDERS: weakref.WeakSet[Lender] = weakref.WeakSet()
 _CAPTURES: weakref.WeakSet[Capture] = weakref.WeakSet()
-_KEY = "_memlane_captures"
+_KEY, _NOTICE = "_memlane_captures", "_memlane_notice"
 # With more than this on its way, the link is no busier.
 _MOST_STAGING = 256 << 20
 
@@ -125,7 +125,9 @@ def _wrapped(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[.
 def _capture_begin(graph: Any, theirs: Callable[[], None]) -> None:
     # The end of an earlier capture's leases would fail this one.
     vars(graph).pop(_KEY, None)
+    notice = CaptureNotice()
     theirs()
+    vars(graph)[_NOTICE] = notice
     captures = vars(graph)[_KEY] = []
     for lender in list(_LENDERS):
         if lender.weights is not None and lender.device.index == torch.cuda.current_device():
@@ -135,6 +137,7 @@ def _capture_begin(graph: Any, theirs: Callable[[], None]) -> None:
 
 def _capture_end(graph: Any, theirs: Callable[[], None]) -> None:
     with ExitStack() as ends:
+        ends.callback(vars(graph).pop, _NOTICE, None)
         ends.callback(theirs)
         for capture in vars(graph).get(_KEY, ()):
             ends.callback(capture.finish)
