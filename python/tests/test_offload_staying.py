@@ -3,6 +3,8 @@
 import copy
 import ctypes
 import pickle
+import sys
+import threading
 
 import pytest
 import torch
@@ -187,3 +189,18 @@ def test_a_kernel_that_takes_a_raw_pointer_works_on_a_streamed_weight(kind):
     if kind is not Keeper:
         with pytest.raises(memlane.InvalidError, match="only while a module is being called"):
             model[0].weight.data_ptr()
+
+
+def test_exposing_weights_leaves_a_busy_thread_no_long_turn(device):
+    """PyTorch's calls give up the GIL, and would then wait for that long to have it back."""
+    intervals = set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            intervals.add(sys.getswitchinterval())
+            return func(*args, **kwargs or {})
+
+    model = stack(2)
+    with Watch():
+        offload(model, 4 * LAYER, device=device)
+    assert is_ordinary(model[0].weight) and intervals == {sys.getswitchinterval()}

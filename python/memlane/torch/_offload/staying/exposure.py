@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -78,18 +79,9 @@ def own_memory(tensor: torch.Tensor, lender: Lender) -> None:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """No other thread, and no collection, sees a tensor that is half the one and half the other."""
-    interval, collects = sys.getswitchinterval(), gc.isenabled()
-    sys.setswitchinterval(60)
-    gc.disable()
-    try:
-        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
-            yield
-    finally:
-        sys.setswitchinterval(interval)
-        if collects:
-            gc.enable()
+def while_swapping() -> Iterator[None]:
+    with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+        yield
 
 
 def expose(weight: Weight, holders: int) -> None:
@@ -99,11 +91,12 @@ def expose(weight: Weight, holders: int) -> None:
         return
     ordinary = torch.nn.Parameter if names.get("_is_param") else torch.Tensor
     kind, own = type(weight), getattr(weight, "_memlane_class", ordinary)
-    if _swap(weight, weight._memlane_view.within(source.flat).data, own):
-        ours = [it for it in names if it.startswith("_memlane") or it == "_is_param"]
-        key, attributes = id(weight), {it: names.pop(it) for it in ours}
-        tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
-        _EXPOSED[key] = Exposed(tensor, source, weight.data_ptr(), kind, attributes, holders)
+    plain, key = weight._memlane_view.within(source.flat).data, id(weight)
+    ours = {it: names[it] for it in names if it.startswith("_memlane") or it == "_is_param"}
+    tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
+    exposed = Exposed(tensor, source, plain.data_ptr(), kind, ours, holders)
+    steps = (partial(names.pop, it) for it in ours)
+    _swap(weight, plain, own, *steps, partial(_EXPOSED.__setitem__, key, exposed))
 
 
 def conceal_one(exposed: Exposed, *, may_be_in_use: bool, spared: Collection[int] = ()) -> None:
@@ -122,28 +115,45 @@ def conceal_one(exposed: Exposed, *, may_be_in_use: bool, spared: Collection[int
     if may_be_in_use and sys.getrefcount(tensor) > exposed.holders + 2:
         return
     exposed.attributes["_memlane_writes"][0] += tensor._version
-    if _swap(tensor, weight, exposed.kind):
-        vars(tensor).update(exposed.attributes, _memlane_view=view)
-        del _EXPOSED[id(tensor)]
+    update = partial(vars(tensor).update, exposed.attributes, _memlane_view=view)
+    _swap(tensor, weight, exposed.kind, update, partial(_EXPOSED.pop, id(tensor)))
 
 
 def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
     """For a tensor that was given other data, which is in `source` now."""
     if (tensor := exposed.tensor()) is not None:
-        if _swap(tensor, exposed.kind._memlane_over(source, view, False), exposed.kind):
-            vars(tensor).update(exposed.attributes, _memlane_source=source, _memlane_view=view)
+        names = exposed.attributes | {"_memlane_source": source, "_memlane_view": view}
+        weight = exposed.kind._memlane_over(source, view, False)
+        _swap(tensor, weight, exposed.kind, partial(vars(tensor).update, names))
         del _EXPOSED[id(tensor)]
 
 
-def _swap(tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor]) -> bool:
-    """Makes it like `other`, unless a graph, a view or a running call holds it."""
+def _swap(
+    tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor], *then: partial[Any]
+) -> bool:
+    """Makes it like `other`, unless a graph, a view or a running call holds it.
+
+    No bytecode and no collection runs between the steps, so no other thread sees a tensor that is
+    half the one and half the other. Those in `then` must be functions of C too.
+    """
     if tensor._use_count() > 1 or not tensor.is_leaf:
         return False
     other.requires_grad_(tensor.requires_grad).grad = tensor.grad
+    steps = (
+        partial(torch._C._swap_tensor_impl, tensor, other),
+        partial(setattr, other, "__class__", torch.Tensor),
+        partial(setattr, tensor, "__class__", kind),
+        *then,
+    )
+    collects = gc.isenabled()
     try:
-        torch._C._swap_tensor_impl(tensor, other)
+        if collects:
+            gc.disable()
+        list(map(partial.__call__, steps))
     except RuntimeError:
         # Autocast's cache has a weak reference.
         return False
-    other.__class__, tensor.__class__ = torch.Tensor, kind
+    finally:
+        if collects:
+            gc.enable()
     return True

@@ -144,7 +144,7 @@ class Residence(OfLender):
                     flat, view = flattened(tensor)
                 source = source_for(flat, exposed.source)
                 del flat
-                with exposure.undisturbed():
+                with exposure.while_swapping():
                     exposure.conceal_as(exposed, source, view)
 
     def release(self) -> None:
@@ -283,7 +283,7 @@ class Residence(OfLender):
         held = Counter(
             id(it) for model in models for module in model.modules() for it in _tensors_of(module)
         )
-        with exposure.undisturbed():
+        with exposure.while_swapping():
             for module in (it for model in models for it in model.modules()):
                 forward = vars(module).get("forward")
                 if isinstance(forward, Forward) and not (self._has_run or while_tracing):
@@ -315,7 +315,7 @@ class Residence(OfLender):
         self._is_exposed, self._tensors, self._addresses = False, [], []
         for forward in self._forwards:
             forward.is_exposed = False
-        with exposure.undisturbed():
+        with exposure.while_swapping():
             for exposed in exposure.exposed_by(self.lender):
                 exposure.conceal_one(exposed, may_be_in_use=may_be_in_use, spared=spared)
 
