@@ -204,3 +204,18 @@ def test_exposing_weights_leaves_a_busy_thread_no_long_turn(device):
     with Watch():
         offload(model, 4 * LAYER, device=device)
     assert is_ordinary(model[0].weight) and intervals == {sys.getswitchinterval()}
+
+
+def test_weights_that_another_thread_is_using_are_left_as_they_are(device):
+    model = stack(4)
+    offload(model, 8 * LAYER, device=device)
+    is_in, may_go = threading.Event(), threading.Event()
+    model[2].register_forward_pre_hook(lambda *_: is_in.set() or may_go.wait(10) and None)
+    thread = threading.Thread(target=run, args=(model, device, 1))
+    thread.start()
+    assert is_in.wait(10)
+    model.to(device)
+    is_left = is_ordinary(model[2].weight)
+    may_go.set()
+    thread.join()
+    assert is_left

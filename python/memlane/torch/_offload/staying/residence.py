@@ -9,14 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import sys
 import threading
-import traceback
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FrameType
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -24,16 +21,15 @@ from torch.utils.dlpack import from_dlpack
 from ...._errors import Error
 from ..calling import is_stand_in
 from ..quantized.lending import Forward
-from ..quantized.state import parts_of
 from ..source import Lender, OfLender, Source, flattened, room_for
 from ..writing import source_for
 from . import exposure
 from .arrangement import Arrangement, arrange, guessed_uses
+from .running import ids_in_use, runs_elsewhere, tensors_of
 from .way import Way, weights_of
 
 # A prompt's pass, and a token's. Only the weights that both take can stay.
 _WATCHED = 2
-_CALL = torch.nn.Module._call_impl.__code__
 
 
 @dataclass
@@ -133,7 +129,7 @@ class Residence(OfLender):
     def conceal(self) -> None:
         """Gives the model stand-ins again. Data that a weight was given meanwhile is offloaded."""
         with self._lock:
-            self._conceal(may_be_in_use=False)
+            self._conceal(may_be_in_use=self._runs_elsewhere())
             for exposed in exposure.exposed_by(self.lender):
                 tensor = exposed.tensor()
                 if tensor is None or exposure.lies_in_store(tensor.data):
@@ -150,7 +146,7 @@ class Residence(OfLender):
     def release(self) -> None:
         """Lets every weight be evicted again, but for those whose memory a tensor or graph has."""
         with self._lock:
-            self._conceal(may_be_in_use=False)
+            self._conceal(may_be_in_use=self._runs_elsewhere())
             self._let_go()
 
     def end(self) -> None:
@@ -171,10 +167,7 @@ class Residence(OfLender):
         if self._lock.acquire(blocking=False):
             try:
                 if self.lender.weights is not None and self.lender.capture is None:
-                    # They may have taken their weights' addresses.
-                    running = (it for stack in self._running().values() for it in stack)
-                    spared = {id(it) for module in running for it in _tensors_of(module)}
-                    self._conceal(may_be_in_use=True, spared=spared)
+                    self._conceal(may_be_in_use=True)
                     self._let_go()
             finally:
                 self._lock.release()
@@ -201,17 +194,8 @@ class Residence(OfLender):
         sizes = (room_for(it.nbytes) for it in weights if it.flat is None and it.table is None)
         return min(2 * max(sizes, default=0), self.lender.budget) <= self.lender.room
 
-    def _running(self) -> dict[int, list[torch.nn.Module]]:
-        """The modules of this offload that each thread is in."""
-        # No local may hold this frame, or it would keep every caller's locals until a collection.
-        found = dict(map(_modules_in, sys._current_frames().items()))
-        if not any(found.values()):
-            return {}
-        ours = {id(it) for model in self._live_models() for it in model.modules()}
-        return {key: [it for it in stack if id(it) in ours] for key, stack in found.items()}
-
     def _runs_elsewhere(self) -> bool:
-        return any(it for thread, it in self._running().items() if thread != threading.get_ident())
+        return runs_elsewhere(self._live_models())
 
     def _live_models(self) -> list[torch.nn.Module]:
         return [model for it in self._models if (model := it()) is not None]
@@ -281,21 +265,21 @@ class Residence(OfLender):
     def _expose(self, *, while_tracing: bool = False) -> None:
         lender, models = self.lender, self._live_models()
         held = Counter(
-            id(it) for model in models for module in model.modules() for it in _tensors_of(module)
+            id(it) for model in models for module in model.modules() for it in tensors_of(module)
         )
         with exposure.while_swapping():
             for module in (it for model in models for it in model.modules()):
                 forward = vars(module).get("forward")
                 if isinstance(forward, Forward) and not (self._has_run or while_tracing):
                     continue
-                for tensor in filter(is_stand_in, _tensors_of(module)):
+                for tensor in filter(is_stand_in, tensors_of(module)):
                     source = tensor._memlane_source
                     # The compiler has such a reference to each tensor that it has looked at.
                     is_seen = while_tracing and weakref.getweakrefcount(tensor)
                     if source.lender is lender and source.flat is not None and not is_seen:
                         exposure.expose(tensor, held[id(tensor)])
                 if isinstance(forward, Forward):
-                    forward.is_exposed = not any(map(is_stand_in, _tensors_of(module)))
+                    forward.is_exposed = not any(map(is_stand_in, tensors_of(module)))
                     self._forwards.add(forward)
         exposed = exposure.exposed_by(lender)
         self._tensors = [it.tensor for it in exposed]
@@ -311,7 +295,8 @@ class Residence(OfLender):
             self._is_stale = True
             return True
 
-    def _conceal(self, *, may_be_in_use: bool, spared: Collection[int] = ()) -> None:
+    def _conceal(self, *, may_be_in_use: bool) -> None:
+        spared = ids_in_use(self._live_models()) if may_be_in_use else ()
         self._is_exposed, self._tensors, self._addresses = False, [], []
         for forward in self._forwards:
             forward.is_exposed = False
@@ -320,23 +305,11 @@ class Residence(OfLender):
                 exposure.conceal_one(exposed, may_be_in_use=may_be_in_use, spared=spared)
 
 
-def _modules_in(thread: tuple[int, FrameType]) -> tuple[int, list[torch.nn.Module]]:
-    frames = (frame for frame, _ in traceback.walk_stack(thread[1]))
-    return thread[0], [it.f_locals["self"] for it in frames if it.f_code is _CALL]
-
-
 def _take_flat(source: Source) -> None:
     if source.stay is not None:
         with torch.inference_mode(False):
             source.flat = from_dlpack(source.stay.capsule()).view(source.dtype)
         exposure.ADDRESSES[source.flat.data_ptr()] = source
-
-
-def _tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    """Its own, which may be weights."""
-    if isinstance(vars(module).get("forward"), Forward):
-        return list(parts_of(module).values())
-    return [it for it in module._parameters.values() if it is not None]
 
 
 def _is_compiled(way: Way) -> bool:
