@@ -219,3 +219,18 @@ def test_weights_that_another_thread_is_using_are_left_as_they_are(device):
     may_go.set()
     thread.join()
     assert is_left
+
+
+def test_a_pass_that_takes_new_data_and_a_write_do_not_wait_for_each_other(device):
+    model = stack(4)
+    lender = offload(model, 8 * LAYER, device=device)._lender
+    model[0].weight.data = model[0].weight * 2
+    thread = threading.Thread(target=run, args=(model, device, 1))
+    # A write has this lock when it asks the weights that stay to make room.
+    with lender.writing:
+        thread.start()
+        thread.join(0.2)
+        if is_free := lender.residence._lock.acquire(blocking=False):
+            lender.residence._lock.release()
+    thread.join()
+    assert is_free

@@ -25,7 +25,7 @@ def for_writing(
     """Each one's elements, and those of them that are copies, which are yet to be `kept`."""
     first, *others = dict.fromkeys(sources)
     lender, buffer = first.lender, first.buffer
-    if may_lease and (flat := first.flat) is not None:
+    if may_lease and (flat := lender.residence.elements_of(first)) is not None:
         first.pickled, lender.was_written = None, True
         return {it: copied(it) for it in others} | {first: flat.view(-1)}, others
     lender.pager.drop_rows_of(first)
@@ -46,7 +46,7 @@ def _can_write_in_place(source: Source) -> bool:
 def keep(source: Source, flat: torch.Tensor) -> None:
     """Makes `flat` the source's elements."""
     with source.lender.writing:
-        if (staying := source.flat) is not None:
+        if (staying := source.lender.residence.elements_of(source)) is not None:
             with torch.no_grad():
                 staying.copy_(flat)
             source.pickled, source.lender.was_written = None, True

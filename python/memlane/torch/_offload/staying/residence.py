@@ -44,7 +44,11 @@ class _Settled:
 
 
 class Residence(OfLender):
-    """It keeps no module and no weight."""
+    """It keeps no module and no weight.
+
+    Locks are taken in the order `Lender.writing`, this one's, the pager's. Giving way does without
+    the first, since the allocation that waits for it may be a write's.
+    """
 
     def __init__(self, lender: Lender) -> None:
         super().__init__(lender)
@@ -70,13 +74,13 @@ class Residence(OfLender):
         if not isinstance(limit := self.lender.limit, int):
             give_way = weakref.WeakMethod(self._give_way)
             limit.before_change(lambda: (give_way() or (lambda: None))())
-        with self._lock:
+        with self.lender.writing, self._lock:
             if self._fits():
                 self._settle(None)
                 self._expose()
 
     def begin_pass(self, way: Way) -> None:
-        with self._lock:
+        with self.lender.writing, self._lock:
             is_again, self._last = self._last in (None, way), way
             self._planned.add(way)
             if self._is_exposed and self._has_new_data():
@@ -107,7 +111,7 @@ class Residence(OfLender):
 
     def before_tracing(self, way: Way) -> None:
         """Compiled code has no hooks, so it gets the best guess."""
-        with self._lock:
+        with self.lender.writing, self._lock:
             if self.lender.weights is None or self._runs_elsewhere():
                 return
             if self._is_due(way, is_again=True):
@@ -117,18 +121,23 @@ class Residence(OfLender):
             self._expose(while_tracing=True)
             way.planned().begin_pass()
 
+    def elements_of(self, source: Source) -> torch.Tensor | None:
+        """Those of a weight that stays, for a write. It then stays for as long as they are held."""
+        with self._lock:
+            return source.flat
+
     def note_change(self) -> None:
         """The model has another weight."""
         self._is_stale = True
 
     def expose_if_unchanged(self) -> None:
-        with self._lock:
+        with self.lender.writing, self._lock:
             if self._settled and not self._is_stale and not self._runs_elsewhere():
                 self._expose()
 
     def conceal(self) -> None:
         """Gives the model stand-ins again. Data that a weight was given meanwhile is offloaded."""
-        with self._lock:
+        with self.lender.writing, self._lock:
             self._conceal(may_be_in_use=self._runs_elsewhere())
             for exposed in exposure.exposed_by(self.lender):
                 tensor = exposed.tensor()
@@ -145,7 +154,7 @@ class Residence(OfLender):
 
     def release(self) -> None:
         """Lets every weight be evicted again, but for those whose memory a tensor or graph has."""
-        with self._lock:
+        with self.lender.writing, self._lock:
             self._conceal(may_be_in_use=self._runs_elsewhere())
             self._let_go()
 
