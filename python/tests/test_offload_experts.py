@@ -1,6 +1,9 @@
 """A mixture's experts are paged: a token moves only those that it has chosen and that are missing."""
 
 import copy
+import sys
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -103,3 +106,27 @@ def test_rows_follow_a_write_to_their_table(device):
         assert torch.equal(*(it(prompt(device, 1, 2)).logits for it in (model, resident)))
         for experts in (*experts_of(model), *experts_of(resident)):
             experts.down_proj.mul_(1.5)
+
+
+@pytest.mark.parametrize(
+    ("allocation", "length"), [("nonzero_static", 1), ("empty", 1), ("arange", 100)]
+)
+def test_a_budget_gives_way_to_an_allocation_within_a_lookup(allocation, length, device):
+    model = mixture()
+    expected = copy.deepcopy(model).to(device)(prompt(device, 1, length)).logits
+    offloaded, threads = offload(model, size_of(model) * 9 // 10, device=device), []
+    for _ in range(3):
+        model(prompt(device, 1, 1))
+    theirs, is_in_experts = getattr(torch, allocation), []
+
+    def allocate(*args, **kwargs):
+        if is_in_experts and not threads and "paging" in sys._getframe(1).f_globals["__name__"]:
+            threads.append(threading.Thread(target=offloaded._lender.residence._give_way))
+            threads[0].start()
+            threads[0].join(5)
+            assert not threads[0].is_alive()
+        return theirs(*args, **kwargs)
+
+    experts_of(model)[1].register_forward_pre_hook(lambda *_: is_in_experts.append(True))
+    with mock.patch.object(torch, allocation, allocate):
+        assert torch.equal(model(prompt(device, 1, length)).logits, expected) and threads

@@ -71,11 +71,8 @@ def _rows_of(tensor: Any, used: torch.Tensor) -> torch.Tensor:
         return type(tensor).__tensor_unflatten__(inner, context, shape, tensor.stride())  # type: ignore[no-any-return]
     if is_stand_in(tensor):
         source, view = tensor._memlane_source, tensor._memlane_view
-        if (
-            source.table
-            and source.flat is None
-            and is_in_rows(view, source.table.rows, source.count)
-        ):
+        table = source.table
+        if table and source.flat is None and is_in_rows(view, table.rows, source.count):
             return with_rows(view, len(used)).within(source.lender.pager.gather(source, used, True))
         tensor = view.within(copied(source))
     # Not every type of 8 bits can be indexed.

@@ -116,8 +116,9 @@ def run_on_rows(
 ) -> Any:
     """Runs a call whose only weight is a table. It gives `NotImplemented` if that takes it all."""
     source, view = weight._memlane_source, weight._memlane_view
-    assert source.table is not None
-    rows, gather = source.table.rows, source.lender.pager.gather
+    if (table := source.table) is None:
+        return NotImplemented
+    rows, gather = table.rows, source.lender.pager.gather
     is_reading = (is_known(func) or name in _GROUPED) and not any(
         is_stand_in(it) for it in written(func, args, kwargs)
     )

@@ -27,12 +27,13 @@ class Table:
 
 
 class Pager(OfLender):
-    """It keeps no weight."""
+    """It keeps no weight. Giving way takes its lock, so no tensor is allocated under that."""
 
     def __init__(self, lender: Lender) -> None:
         super().__init__(lender)
         self._lock = threading.RLock()
         self._tables: list[weakref.ref[Source]] = []
+        self._rows: weakref.WeakKeyDictionary[Source, int] = weakref.WeakKeyDictionary()
         self._ended: Counter[str] = Counter()
         """The figures of the caches that have gone."""
         self._passes = 0
@@ -55,7 +56,8 @@ class Pager(OfLender):
                     self.drop_rows_of(source)
                     source.table = None
             for source, shape in tables.items():
-                source.table = source.table or Table(*shape)
+                table = source.table or Table(*shape)
+                self._rows[source], source.table = table.rows, table
             self._tables = [weakref.ref(it) for it in dict.fromkeys([*tables, *self._sources()])]
 
     def drop_rows_of(self, source: Source) -> None:
@@ -92,20 +94,25 @@ class Pager(OfLender):
         return RowStats(total["hits"], total["misses"], total["bytes"], self._passes)
 
     def gather(self, source: Source, indices: torch.Tensor, skips: bool) -> torch.Tensor:
-        """Those rows' elements, end to end. With `skips`, an index of -1 leaves its row unset."""
-        lender, table = self.lender, source.table
-        assert table is not None
+        """Those rows' elements, end to end. With `skips`, an index of -1 leaves its row unset.
+
+        The source is a table, or was one until a default budget gave way.
+        """
+        lender, rows = self.lender, self._rows[source]
         lender.note_use(source)
         capture = capture_of(source.lender)
         if capture is None:
             self._count(source)
-        cache = table.cache or self._make_cache(source, table)
-        if cache is None:
-            return rows_with_no_cache(source, indices, table.rows, skips)
+        # An allocation may wait for the caches to go, so none is held yet.
         indices = indices.to(lender.device).contiguous()
         with torch.inference_mode(False):
-            count = indices.numel() * (source.count // table.rows)
+            count = indices.numel() * (source.count // rows)
             out = torch.empty(count, dtype=source.dtype, device=lender.device)
+        table = source.table
+        cache = table and (table.cache or self._make_cache(source, table))
+        if cache is None:
+            del out
+            return rows_with_no_cache(source, indices, rows, skips)
         stream = current_stream(lender.device) if capture is None else capture.take(source, cache)
         if count:
             addresses = indices.data_ptr(), indices.numel(), indices.itemsize, out.data_ptr()
@@ -115,13 +122,13 @@ class Pager(OfLender):
     def before_whole_use(self, source: Source) -> torch.Tensor | None:
         """Makes room for a table to stream, as a long prompt's experts do, or else gives a copy."""
         lender, table = self.lender, source.table
-        assert table is not None and lender.weights is not None
+        assert lender.weights is not None
+        # With most rows on the device, it costs less to fetch the others.
+        if table and table.cache and (source.is_captured or 2 * table.slots > table.rows):
+            every = torch.arange(table.rows, device=lender.device)
+            return self.gather(source, every, False).view(torch.uint8)
         with self._lock:
-            # With most rows on the device, it costs less to fetch the others.
-            if table.cache and (source.is_captured or 2 * table.slots > table.rows):
-                every = torch.arange(table.rows, device=lender.device)
-                return self.gather(source, every, False).view(torch.uint8)
-            if self._whole is None:
+            if self._whole is None and source.table is not None:
                 sources, store = self._sources(), lender.weights.store
                 for other in (it for it in sources if not it.is_captured):
                     self.drop_rows_of(other)
@@ -141,7 +148,7 @@ class Pager(OfLender):
     def _make_cache(self, source: Source, table: Table) -> RowCache | None:
         """It gets as many of its slots as fit, and is `None` if not even its books do."""
         with self._lock:
-            if table.cache is None and source.buffer is not None:
+            if table.cache is None and source.table is table and source.buffer is not None:
                 self._whole = None
                 row_len, slots = source.nbytes // table.rows, table.slots
                 room = self.lender.measure_room() - self.lender.residence.window // 2
