@@ -10,6 +10,7 @@ import torch
 from models import loaded, mixture, on_meta, size_of
 
 from memlane.torch import offload
+from memlane.torch._offload import writing
 
 pytestmark = pytest.mark.usefixtures("no_grad", "deterministic")
 KINDS = ["eager", "batched_mm", "grouped_mm"]
@@ -130,3 +131,24 @@ def test_a_budget_gives_way_to_an_allocation_within_a_lookup(allocation, length,
     experts_of(model)[1].register_forward_pre_hook(lambda *_: is_in_experts.append(True))
     with mock.patch.object(torch, allocation, allocate):
         assert torch.equal(model(prompt(device, 1, length)).logits, expected) and threads
+
+
+def test_rows_that_a_thread_takes_during_a_write_do_not_outlast_it(device, tmp_path):
+    resident = mixture()
+    resident.save_pretrained(tmp_path)
+    model = on_meta(tmp_path)
+    offload(model, size_of(model) * 7 // 10, device=device, checkpoint=tmp_path, host_budget="9MiB")
+    for _ in range(3):
+        model(prompt(device, 1, 1))
+    table, index = experts_of(model)[0].down_proj, torch.tensor([1], device=device)
+    reader, point = threading.Thread(target=lambda: table[index]), writing._point
+
+    def point_later(*args):
+        reader.start()
+        reader.join(0.2)
+        point(*args)
+
+    with mock.patch.object(writing, "_point", point_later):
+        table.mul_(2)
+    reader.join()
+    assert torch.equal(table[index][0].cpu(), experts_of(resident)[0].down_proj[1] * 2)

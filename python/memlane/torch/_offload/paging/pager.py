@@ -147,7 +147,8 @@ class Pager(OfLender):
 
     def _make_cache(self, source: Source, table: Table) -> RowCache | None:
         """It gets as many of its slots as fit, and is `None` if not even its books do."""
-        with self._lock:
+        # One that was made during a write would keep the old rows.
+        with self.lender.writing, self._lock:
             if table.cache is None and source.table is table and source.buffer is not None:
                 self._whole = None
                 row_len, slots = source.nbytes // table.rows, table.slots
