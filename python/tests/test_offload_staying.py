@@ -234,3 +234,29 @@ def test_a_pass_that_takes_new_data_and_a_write_do_not_wait_for_each_other(devic
             lender.residence._lock.release()
     thread.join()
     assert is_free
+
+
+@pytest.mark.parametrize("room", [16, 24])
+def test_weights_take_each_others_data(room, device):
+    model, resident = stack(20), stack(20).to(device)
+    offloaded = offload(model, room * LAYER, device=device)
+    run(model, device)
+    for weights in (list(it.parameters()) for it in (model, resident)):
+        values = [it.data for it in weights]
+        for weight, value in zip(weights, values[1:] + values[:1], strict=True):
+            weight.data = value
+    assert torch.equal(run(model, device), run(resident, device))
+    offloaded.undo(device)
+    assert torch.equal(run(model, device), run(resident, device))
+
+
+def test_new_data_is_offloaded_once_no_graph_holds_its_weight(device):
+    model = stack(4)
+    offloaded = offload(model, 8 * LAYER, device=device)
+    with torch.enable_grad():
+        output = run(model, device, 1)
+    model[0].weight.data = model[0].weight * 2
+    run(model, device, 1)
+    del output
+    run(model, device, 1)
+    assert handle(model[0]) is offloaded

@@ -14,6 +14,7 @@ import torch
 
 from .reading import capture_of, copied, leased
 from .source import Source, View
+from .staying.exposure import ADDRESSES
 from .writing import keep
 
 _CALL = torch.nn.Module._call_impl.__code__
@@ -75,5 +76,5 @@ def _keep_for_good(source: Source, flat: torch.Tensor) -> None:
     """The module has kept the address, so the weight must never lie anywhere else."""
     if source.stay is None:
         source.lender.warn_of_copy(f"a module keeps the address of {source.name}; it stays there")
-        source.flat = flat
+        source.flat, ADDRESSES[flat.data_ptr()] = flat, source
     source.lender.residence.shared.append(flat.view(-1))

@@ -85,6 +85,8 @@ class Weight(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             storage = torch.Tensor.untyped_storage(weight)
         torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _TAKEN_AS_DATA)
+        # If that was an exposed weight, the next pass finds its elements by this.
+        vars(storage)["_memlane_source"] = source
         return weight
 
     def _memlane_share(self, view: View, requires_grad: bool) -> Weight:

@@ -58,9 +58,17 @@ def source_of(tensor: torch.Tensor | None) -> Source | None:
     return None if exposed is None else exposed.source
 
 
+def source_under(tensor: torch.Tensor) -> Source | None:
+    """The weight whose elements an ordinary tensor has, or whose stand-in it was given as data."""
+    if tensor.layout != torch.strided:
+        return None
+    storage = tensor.untyped_storage()
+    return vars(storage).get("_memlane_source") or ADDRESSES.get(storage.data_ptr())
+
+
 def lies_in_store(tensor: Any) -> bool:
     is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and tensor.untyped_storage().data_ptr() in ADDRESSES
+    return is_dense and source_under(tensor) is not None
 
 
 def conceal(tensors: Iterable[torch.Tensor | None]) -> set[Lender]:
@@ -104,39 +112,45 @@ def conceal_one(exposed: Exposed, *, may_be_in_use: bool, spared: Collection[int
 
     `spared` has the ids of tensors that stay as they are.
     """
-    tensor, source = exposed.tensor(), exposed.source
-    if tensor is None or id(tensor) in spared or source.flat is None:
+    tensor = exposed.tensor()
+    if tensor is None or id(tensor) in spared:
         return
-    if tensor.untyped_storage().data_ptr() != source.flat.data_ptr():
+    source = source_under(tensor)
+    if source is None or source.lender is not exposed.source.lender:
         return
-    view = View.of(tensor)
-    weight = exposed.kind._memlane_over(source, view, False)
     # This function has one reference, and `getrefcount` another.
-    if may_be_in_use and sys.getrefcount(tensor) > exposed.holders + 2:
-        return
-    exposed.attributes["_memlane_writes"][0] += tensor._version
-    update = partial(vars(tensor).update, exposed.attributes, _memlane_view=view)
-    _swap(tensor, weight, exposed.kind, update, partial(_EXPOSED.pop, id(tensor)))
+    if not (may_be_in_use and sys.getrefcount(tensor) > exposed.holders + 2):
+        conceal_as(exposed, source, View.of(tensor))
 
 
 def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
-    """For a tensor that was given other data, which is in `source` now."""
-    if (tensor := exposed.tensor()) is not None:
-        names = exposed.attributes | {"_memlane_source": source, "_memlane_view": view}
-        weight = exposed.kind._memlane_over(source, view, False)
-        _swap(tensor, weight, exposed.kind, partial(vars(tensor).update, names))
-        del _EXPOSED[id(tensor)]
+    """Its elements are in `source`, which is another if the tensor was given other data."""
+    if (tensor := exposed.tensor()) is None:
+        return
+    names = exposed.attributes | {"_memlane_source": source, "_memlane_view": view}
+    weight, version = exposed.kind._memlane_over(source, view, False), tensor._version
+    steps = partial(vars(tensor).update, names), partial(_EXPOSED.pop, id(tensor))
+    if _swap(tensor, weight, exposed.kind, *steps):
+        names["_memlane_writes"][0] += version
+        if source is not exposed.source:
+            source.lender.was_written = True
+            source.lender.residence.note_change()
+
+
+def is_held(tensor: torch.Tensor) -> bool:
+    """Whether a graph, a view or a running call has it."""
+    return tensor._use_count() > 1 or not tensor.is_leaf
 
 
 def _swap(
     tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor], *then: partial[Any]
 ) -> bool:
-    """Makes it like `other`, unless a graph, a view or a running call holds it.
+    """Makes it like `other`, unless it is held.
 
     No bytecode and no collection runs between the steps, so no other thread sees a tensor that is
     half the one and half the other. Those in `then` must be functions of C too.
     """
-    if tensor._use_count() > 1 or not tensor.is_leaf:
+    if is_held(tensor):
         return False
     other.requires_grad_(tensor.requires_grad).grad = tensor.grad
     steps = (

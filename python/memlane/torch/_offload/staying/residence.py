@@ -21,7 +21,8 @@ from torch.utils.dlpack import from_dlpack
 from ...._errors import Error
 from ..calling import is_stand_in
 from ..quantized.lending import Forward
-from ..source import Lender, OfLender, Source, flattened, room_for
+from ..reading import copied
+from ..source import Lender, OfLender, Source, View, flattened, room_for
 from ..writing import source_for
 from . import exposure
 from .arrangement import Arrangement, arrange, guessed_uses
@@ -138,19 +139,10 @@ class Residence(OfLender):
     def conceal(self) -> None:
         """Gives the model stand-ins again. Data that a weight was given meanwhile is offloaded."""
         with self.lender.writing, self._lock:
-            self._conceal(may_be_in_use=self._runs_elsewhere())
-            for exposed in exposure.exposed_by(self.lender):
-                tensor = exposed.tensor()
-                if tensor is None or exposure.lies_in_store(tensor.data):
-                    continue
-                if tensor.device != self.lender.device:
-                    exposed.source.refuse(f"it can't move to {tensor.device}")
-                with torch._C.DisableTorchFunctionSubclass():
-                    flat, view = flattened(tensor)
-                source = source_for(flat, exposed.source)
-                del flat
-                with exposure.while_swapping():
-                    exposure.conceal_as(exposed, source, view)
+            is_running = self._runs_elsewhere()
+            self._conceal(may_be_in_use=is_running)
+            for exposed in () if is_running else exposure.exposed_by(self.lender):
+                _offload_new_data(exposed)
 
     def release(self) -> None:
         """Lets every weight be evicted again, but for those whose memory a tensor or graph has."""
@@ -166,6 +158,8 @@ class Residence(OfLender):
         for exposed in exposure.exposed_by(lender):
             if (tensor := exposed.tensor()) is not None:
                 exposure.own_memory(tensor, lender)
+        for address in [key for key, it in exposure.ADDRESSES.items() if it.lender is lender]:
+            del exposure.ADDRESSES[address]
         lender.end()
         if is_shared:
             with contextlib.suppress(Error):
@@ -300,7 +294,7 @@ class Residence(OfLender):
             with torch._C.DisableTorchFunctionSubclass():
                 tensors = map(weakref.ref.__call__, self._tensors)
                 return list(map(torch.Tensor.data_ptr, tensors)) != self._addresses  # type: ignore[arg-type]
-        except TypeError:
+        except (TypeError, RuntimeError):
             self._is_stale = True
             return True
 
@@ -312,6 +306,24 @@ class Residence(OfLender):
         with exposure.while_swapping():
             for exposed in exposure.exposed_by(self.lender):
                 exposure.conceal_one(exposed, may_be_in_use=may_be_in_use, spared=spared)
+
+
+def _offload_new_data(exposed: exposure.Exposed) -> None:
+    """That of a tensor which is held waits for a later pass."""
+    tensor, lender = exposed.tensor(), exposed.source.lender
+    with exposure.while_swapping():
+        if tensor is None or exposure.is_held(tensor):
+            return
+        under = exposure.source_under(tensor)
+        if under is not None and under.lender is lender:
+            return
+        if tensor.device != lender.device:
+            exposed.source.refuse(f"it can't move to {tensor.device}")
+        if under is not None and under.buffer is not None:
+            # It is another offload's.
+            tensor = View.of(tensor).within(copied(under))
+        flat, view = flattened(tensor)
+        exposure.conceal_as(exposed, source_for(flat, exposed.source), view)
 
 
 def _take_flat(source: Source) -> None:
