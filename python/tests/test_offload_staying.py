@@ -260,3 +260,15 @@ def test_new_data_is_offloaded_once_no_graph_holds_its_weight(device):
     del output
     run(model, device, 1)
     assert handle(model[0]) is offloaded
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_an_undo_keeps_a_write_while_the_weights_are_held(write, device, tmp_path):
+    resident = llama(num_hidden_layers=1)
+    resident.save_pretrained(tmp_path)
+    model = on_meta(tmp_path)
+    offloaded = offload(model, size_of(resident) * 2, device=device, checkpoint=tmp_path)
+    held = model.state_dict()
+    WRITES[write](model.lm_head.weight)
+    offloaded.undo()
+    assert held and torch.equal(model.lm_head.weight, resident.lm_head.weight * 2)

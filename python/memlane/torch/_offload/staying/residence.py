@@ -149,6 +149,9 @@ class Residence(OfLender):
         with self.lender.writing, self._lock:
             self._conceal(may_be_in_use=self._runs_elsewhere())
             self._let_go()
+            # Only the end of its stay tells whether a weight was written.
+            if exposure.exposed_by(self.lender) or any(it.stay for it in self._sources()):
+                self.lender.was_written = True
 
     def end(self) -> None:
         """Frees the budgets, but for the memory that a view or a graph still has."""
