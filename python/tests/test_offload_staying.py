@@ -272,3 +272,12 @@ def test_an_undo_keeps_a_write_while_the_weights_are_held(write, device, tmp_pat
     WRITES[write](model.lm_head.weight)
     offloaded.undo()
     assert held and torch.equal(model.lm_head.weight, resident.lm_head.weight * 2)
+
+
+def test_a_weights_version_never_goes_back(device):
+    model = stack(2)
+    offload(model, 4 * LAYER, device=device)
+    for writes in (1, 2):
+        model[0].weight.mul_(2)
+        model.to(device)
+        assert is_ordinary(model[0].weight) and model[0].weight._version == writes

@@ -40,6 +40,8 @@ class Exposed:
     attributes: dict[str, Any]
     holders: int
     """How many references to the tensor its modules are known to have."""
+    version: int
+    """The one that it began with."""
 
 
 def has_exposed() -> bool:
@@ -101,8 +103,11 @@ def expose(weight: Weight, holders: int) -> None:
     kind, own = type(weight), getattr(weight, "_memlane_class", ordinary)
     plain, key = weight._memlane_view.within(source.flat).data, id(weight)
     ours = {it: names[it] for it in names if it.startswith("_memlane") or it == "_is_param"}
+    # A version that came round again would pass for no write.
+    version = weight._memlane_writes[0]
+    torch._C._autograd._unsafe_set_version_counter((plain,), (version,))
     tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
-    exposed = Exposed(tensor, source, plain.data_ptr(), kind, ours, holders)
+    exposed = Exposed(tensor, source, plain.data_ptr(), kind, ours, holders, version)
     steps = (partial(names.pop, it) for it in ours)
     _swap(weight, plain, own, *steps, partial(_EXPOSED.__setitem__, key, exposed))
 
@@ -131,7 +136,7 @@ def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
     weight, version = exposed.kind._memlane_over(source, view, False), tensor._version
     steps = partial(vars(tensor).update, names), partial(_EXPOSED.pop, id(tensor))
     if _swap(tensor, weight, exposed.kind, *steps):
-        names["_memlane_writes"][0] += version
+        names["_memlane_writes"][0] += version - exposed.version
         if source is not exposed.source:
             source.lender.was_written = True
             source.lender.residence.note_change()
