@@ -175,12 +175,19 @@ class Writer(ByAddress):
         return x
 
 
+class Changer(ByAddress):
+    def forward(self, x):
+        x = super().forward(x)
+        self.weight.add_(1)
+        return x
+
+
 class Keeper(ByAddress):
     def address(self):
         return vars(self).setdefault("kept", self.weight[1].data_ptr())
 
 
-@pytest.mark.parametrize("kind", [ByAddress, Writer, Keeper])
+@pytest.mark.parametrize("kind", [ByAddress, Writer, Changer, Keeper])
 def test_a_kernel_that_takes_a_raw_pointer_works_on_a_streamed_weight(kind):
     model, resident = (nn.Sequential(*map(kind, range(1, 13))) for _ in range(2))
     offload(model, 2 * LAYER, device="cpu")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .reading import capture_of, copied, leased
+from .reading import capture_of, copied
 from .source import Source, View
 from .staying.exposure import ADDRESSES
 from .writing import keep
@@ -39,7 +39,8 @@ class _Loans:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._elements: dict[Source, torch.Tensor] = {}
-        self._copies: list[Source] = []
+        self._before: dict[Source, torch.Tensor] = {}
+        """The copies as they were lent. Their weights may be written in other ways meanwhile."""
 
     def elements_of(self, source: Source) -> torch.Tensor:
         if source not in self._elements:
@@ -49,7 +50,7 @@ class _Loans:
                 with torch.inference_mode(False):
                     flat = copied(source)
                 if capture_of(source.lender) is None:
-                    self._copies.append(source)
+                    self._before[source] = flat.clone()
             self._elements[source] = flat
         return self._elements[source]
 
@@ -58,7 +59,7 @@ class _Loans:
         for source, flat in self._elements.items():
             if any(0 <= it - flat.data_ptr() < flat.nbytes for it in kept):
                 _keep_for_good(source, flat)
-            elif source in self._copies and not _is_unchanged(source, flat):
+            elif source in self._before and not _is_same(self._before[source], flat):
                 keep(source, flat)
 
 
@@ -68,8 +69,8 @@ def _as_address(value: object) -> int | None:
     return value if type(value) is int else None
 
 
-def _is_unchanged(source: Source, flat: torch.Tensor) -> bool:
-    return torch.equal(leased([source])[source].view(torch.uint8), flat.view(torch.uint8))
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
 def _keep_for_good(source: Source, flat: torch.Tensor) -> None:
