@@ -288,3 +288,17 @@ def test_a_weights_version_never_goes_back(device):
         model[0].weight.mul_(2)
         model.to(device)
         assert is_ordinary(model[0].weight) and model[0].weight._version == writes
+
+
+def test_an_address_that_a_module_took_of_an_ordinary_weight_lasts():
+    first, resident = (nn.Sequential(*map(Keeper, range(1, 5))) for _ in range(2))
+    second = stack(12)
+    offload([first, second], 14 * LAYER, device="cpu")
+    # It takes no address until its weights are ordinary.
+    first.forward = lambda x: sum(it.weight.sum() for it in first) + x
+    run(first, "cpu")
+    del first.forward
+    assert is_ordinary(first[0].weight)
+    for model in (first, second):
+        run(model, "cpu")
+    assert torch.equal(run(first, "cpu", 1), run(resident, "cpu", 1))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -55,12 +56,23 @@ class _Loans:
         return self._elements[source]
 
     def __del__(self) -> None:
-        kept = [it for it in map(_as_address, vars(self._module).values()) if it]
+        kept = kept_by([self._module])
         for source, flat in self._elements.items():
-            if any(0 <= it - flat.data_ptr() < flat.nbytes for it in kept):
+            if point_into(kept, flat):
                 _keep_for_good(source, flat)
             elif source in self._before and not _is_same(self._before[source], flat):
                 keep(source, flat)
+
+
+def kept_by(modules: Iterable[torch.nn.Module]) -> set[int]:
+    """Whatever may be an address among their attributes."""
+    values = (it for module in modules for it in list(vars(module).values()))
+    return {it for it in map(_as_address, values) if it}
+
+
+def point_into(addresses: Iterable[int], flat: torch.Tensor) -> bool:
+    start, length = flat.data_ptr(), flat.nbytes
+    return any(0 <= it - start < length for it in addresses)
 
 
 def _as_address(value: object) -> int | None:
@@ -78,4 +90,4 @@ def _keep_for_good(source: Source, flat: torch.Tensor) -> None:
     if source.stay is None:
         source.lender.warn_of_copy(f"a module keeps the address of {source.name}; it stays there")
         source.flat, ADDRESSES[flat.data_ptr()] = flat, source
-    source.lender.residence.shared.append(flat.view(-1))
+    source.lender.residence.shared[source] = flat.view(-1)

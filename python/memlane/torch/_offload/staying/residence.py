@@ -19,6 +19,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from ...._errors import Error
+from ..addresses import kept_by, point_into
 from ..calling import is_stand_in
 from ..quantized.lending import Forward
 from ..reading import copied
@@ -61,7 +62,7 @@ class Residence(OfLender):
         self._planned: weakref.WeakSet[Way] = weakref.WeakSet()
         self._tensors: list[weakref.ref[torch.Tensor]] = []
         self._addresses: list[int] = []
-        self.shared: list[torch.Tensor] = []
+        self.shared: weakref.WeakKeyDictionary[Source, torch.Tensor] = weakref.WeakKeyDictionary()
         """The weights whose addresses modules have kept."""
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
 
@@ -254,8 +255,9 @@ class Residence(OfLender):
         lender = self.lender
         self._settled = None
         lender.pager.set_tables({})
+        kept = kept_by(it for model in self._live_models() for it in model.modules())
         for source in self._sources():
-            if (stay := source.stay) is None or source.flat is None:
+            if (stay := source.stay) is None or source.flat is None or point_into(kept, source.flat):
                 continue
             address, source.flat = source.flat.data_ptr(), None
             try:
