@@ -1,4 +1,4 @@
-"""A mixture's experts are paged: a token moves only those that it has chosen and that are missing."""
+"""A mixture's experts are paged: a token moves only the missing ones that it has chosen."""
 
 import copy
 import sys
@@ -137,9 +137,10 @@ def test_rows_that_a_thread_takes_during_a_write_do_not_outlast_it(device, tmp_p
     resident = mixture()
     resident.save_pretrained(tmp_path)
     model = on_meta(tmp_path)
-    offload(model, size_of(model) * 7 // 10, device=device, checkpoint=tmp_path, host_budget="9MiB")
-    for _ in range(3):
-        model(prompt(device, 1, 1))
+    offload(model, size_of(model) // 2, device=device, checkpoint=tmp_path, host_budget="9MiB")
+    # A long prompt leaves room, so the write ends no table.
+    for length in (1, 1, 1, 100):
+        model(prompt(device, 1, length))
     table, index = experts_of(model)[0].down_proj, torch.tensor([1], device=device)
     reader, point = threading.Thread(target=lambda: table[index]), writing._point
 

@@ -5,6 +5,8 @@ import ctypes
 import pickle
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 
 import memlane
 from memlane.torch import handle, offload
+from memlane.torch._offload import calling
 
 WIDTH = 128
 LAYER = WIDTH * WIDTH * 4
@@ -217,7 +220,7 @@ def test_weights_that_another_thread_is_using_are_left_as_they_are(device):
     model = stack(4)
     offload(model, 8 * LAYER, device=device)
     is_in, may_go = threading.Event(), threading.Event()
-    model[2].register_forward_pre_hook(lambda *_: is_in.set() or may_go.wait(10) and None)
+    model[2].register_forward_pre_hook(lambda *_: is_in.set() or (may_go.wait(10) and None))
     thread = threading.Thread(target=run, args=(model, device, 1))
     thread.start()
     assert is_in.wait(10)
@@ -263,10 +266,11 @@ def test_new_data_is_offloaded_once_no_graph_holds_its_weight(device):
     with torch.enable_grad():
         output = run(model, device, 1)
     model[0].weight.data = model[0].weight * 2
-    run(model, device, 1)
+    run(model, device)
     del output
     run(model, device, 1)
-    assert handle(model[0]) is offloaded
+    offloaded._lender.residence.conceal()
+    assert not is_ordinary(model[0].weight)
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -302,3 +306,19 @@ def test_an_address_that_a_module_took_of_an_ordinary_weight_lasts():
     for model in (first, second):
         run(model, "cpu")
     assert torch.equal(run(first, "cpu", 1), run(resident, "cpu", 1))
+
+
+def test_a_weight_is_not_exposed_under_another_threads_operation(device):
+    model = stack(4)
+    expected = model[0].weight.to(device) * 2
+    residence = offload(model, 8 * LAYER, device=device)._lender.residence
+    residence.conceal()
+    theirs = calling.leased
+
+    def after_a_pass(sources):
+        with mock.patch.object(calling, "leased", theirs), ThreadPoolExecutor(1) as pool:
+            pool.submit(run, model, device, 1).result()
+        return theirs(sources)
+
+    with mock.patch.object(calling, "leased", after_a_pass):
+        assert torch.equal(model[0].weight * 2, expected) and is_ordinary(model[1].weight)

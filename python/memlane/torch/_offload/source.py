@@ -87,7 +87,7 @@ class Lender:
 
 
 class OfLender:
-    """A part of a lender, which doesn't keep that alive. So a model's end frees its memory at once."""
+    """A part of a lender, which doesn't keep that alive. So a model's end frees memory at once."""
 
     def __init__(self, lender: Lender) -> None:
         self._weak_lender = weakref.ref(lender)

@@ -24,6 +24,7 @@ from .reading import copied, read_elements
 from .saving import deferring
 from .saving.identity import Identity, is_seeking_ties
 from .source import GRAIN, Lender, Source, View, flattened, room_for
+from .staying.exposure import left_as_they_are, source_of
 from .writing import source_for
 
 __all__ = [
@@ -166,7 +167,8 @@ class Weight(torch.Tensor):
             if name in ("__get__", "__set__", "__delete__"):
                 is_read, name = name == "__get__", getattr(func.__self__, "__name__", "")
                 if name == "data" and not is_read:
-                    return _set_data(*args)
+                    with left_as_they_are(args):
+                        return (_set_data if isinstance(args[0], Weight) else func)(*args)
                 if name == "_version" and is_read:
                     return args[0]._memlane_writes[0]
                 if name != "data" and name not in _VIEW_PROPERTIES and name not in _ADDRESSES:
@@ -286,9 +288,24 @@ def _operate(
     func: Any, name: str, args: Any, kwargs: dict[str, Any], below_autograd: bool = False
 ) -> Any:
     inputs, name = tensors((args, kwargs)), name.partition(".")[0]
-    weights = [tensor for tensor in inputs if isinstance(tensor, Weight)]
-    if not weights:
-        raise InvalidError(f"{name} got an offloaded weight inside an argument that hides it")
+    with left_as_they_are(inputs):
+        if weights := [tensor for tensor in inputs if isinstance(tensor, Weight)]:
+            return _on_weights(func, name, args, kwargs, inputs, weights, below_autograd)
+        if not any(map(source_of, inputs)):
+            raise InvalidError(f"{name} got an offloaded weight inside an argument that hides it")
+        # Another thread has exposed it since PyTorch looked.
+        return func(*args, **kwargs)
+
+
+def _on_weights(
+    func: Any,
+    name: str,
+    args: Any,
+    kwargs: dict[str, Any],
+    inputs: list[torch.Tensor],
+    weights: list[Weight],
+    below_autograd: bool,
+) -> Any:
     source = weights[0]._memlane_source
     is_method = bool(args) and args[0] is weights[0] and is_known(func)
     if is_method and (result := _without_bytes(func, name, args, kwargs)) is not None:

@@ -60,7 +60,7 @@ def used_experts(is_used: torch.Tensor, choices: int) -> torch.Tensor:
 
 
 def is_in_rows(view: View, rows: int, count: int) -> bool:
-    """Whether each index of its first dimension lies in that row, of a table of `count` elements."""
+    """Whether each index of its first dimension lies in that row of a table of `count` elements."""
     if not view.shape or view.shape[0] != rows or view.strides[0] != count // rows:
         return False
     row = view._replace(shape=view.shape[1:], strides=view.strides[1:])
@@ -74,7 +74,7 @@ def with_rows(view: View, count: int) -> View:
 def narrowed_call(
     name: str, args: Any, kwargs: dict[str, Any], table: Any, narrow: Narrow
 ) -> Call | None:
-    """The same call on fewer rows of `table`, which `is_in_rows`, or `None` if it takes them all."""
+    """The same call on fewer rows of `table`, which `is_in_rows`, or `None` if it takes all."""
     if name in _GROUPED:
         ends = kwargs.get("offs", args[2] if len(args) > 2 else None)
         is_plain = len(tensors((args, kwargs))) == 3 and args[0].dim() == 2 and table.dim() == 3

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 ADDRESSES: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
 # By their tensors' ids.
 _EXPOSED: dict[int, Exposed] = {}
+# The ids of the tensors that operations on stand-ins are working with, on any thread.
+_AS_THEY_ARE: list[int] = []
 
 
 @dataclass(eq=False)
@@ -89,6 +91,18 @@ def own_memory(tensor: torch.Tensor, lender: Lender) -> None:
 
 
 @contextmanager
+def left_as_they_are(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within this, none of them turns from a stand-in into an ordinary tensor, or back."""
+    ids = list(map(id, tensors))
+    _AS_THEY_ARE.extend(ids)
+    try:
+        yield
+    finally:
+        for key in ids:
+            _AS_THEY_ARE.remove(key)
+
+
+@contextmanager
 def while_swapping() -> Iterator[None]:
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
         yield
@@ -108,7 +122,7 @@ def expose(weight: Weight, holders: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((plain,), (version,))
     tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
     exposed = Exposed(tensor, source, plain.data_ptr(), kind, ours, holders, version)
-    steps = (partial(names.pop, it) for it in ours)
+    steps = (partial(names.__delitem__, it) for it in ours)
     _swap(weight, plain, own, *steps, partial(_EXPOSED.__setitem__, key, exposed))
 
 
@@ -134,7 +148,7 @@ def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
         return
     names = exposed.attributes | {"_memlane_source": source, "_memlane_view": view}
     weight, version = exposed.kind._memlane_over(source, view, False), tensor._version
-    steps = partial(vars(tensor).update, names), partial(_EXPOSED.pop, id(tensor))
+    steps = partial(vars(tensor).update, names), partial(_EXPOSED.__delitem__, id(tensor))
     if _swap(tensor, weight, exposed.kind, *steps):
         names["_memlane_writes"][0] += version - exposed.version
         if source is not exposed.source:
@@ -153,12 +167,13 @@ def _swap(
     """Makes it like `other`, unless it is held.
 
     No bytecode and no collection runs between the steps, so no other thread sees a tensor that is
-    half the one and half the other. Those in `then` must be functions of C too.
+    half the one and half the other. Those in `then` must be functions of C too, and give `None`.
     """
     if is_held(tensor):
         return False
     other.requires_grad_(tensor.requires_grad).grad = tensor.grad
     steps = (
+        partial(_AS_THEY_ARE.__contains__, id(tensor)),
         partial(torch._C._swap_tensor_impl, tensor, other),
         partial(setattr, other, "__class__", torch.Tensor),
         partial(setattr, tensor, "__class__", kind),
@@ -168,11 +183,10 @@ def _swap(
     try:
         if collects:
             gc.disable()
-        list(map(partial.__call__, steps))
+        return not any(map(partial.__call__, steps))
     except RuntimeError:
         # Autocast's cache has a weak reference.
         return False
     finally:
         if collects:
             gc.enable()
-    return True

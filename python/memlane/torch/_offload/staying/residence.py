@@ -257,7 +257,11 @@ class Residence(OfLender):
         lender.pager.set_tables({})
         kept = kept_by(it for model in self._live_models() for it in model.modules())
         for source in self._sources():
-            if (stay := source.stay) is None or source.flat is None or point_into(kept, source.flat):
+            if (
+                (stay := source.stay) is None
+                or source.flat is None
+                or point_into(kept, source.flat)
+            ):
                 continue
             address, source.flat = source.flat.data_ptr(), None
             try:

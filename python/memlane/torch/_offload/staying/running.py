@@ -1,4 +1,4 @@
-"""Finds the modules that are being called, on any thread, and the tensors that they may be using."""
+"""Finds the modules that are being called, on any thread, and the tensors that they may use."""
 
 from __future__ import annotations
 
