@@ -31,7 +31,7 @@ def watch_assignments() -> None:
     modules.register_module_parameter_registration_hook(_on_parameter)  # type: ignore[arg-type]
     modules.register_module_module_registration_hook(_on_module)
     # `to`, `half` and their like go through this, and have no hook.
-    theirs = torch.nn.Module._apply
+    theirs: Any = torch.nn.Module._apply
 
     @functools.wraps(theirs)
     def apply(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -109,7 +109,7 @@ class Pager(OfLender):
             count = indices.numel() * (source.count // rows)
             out = torch.empty(count, dtype=source.dtype, device=lender.device)
         table = source.table
-        cache = table and (table.cache or self._make_cache(source, table))
+        cache = None if table is None else table.cache or self._make_cache(source, table)
         if cache is None:
             del out
             return rows_with_no_cache(source, indices, rows, skips)

@@ -79,7 +79,7 @@ def _is_looked_up(slots: Slots) -> bool:
 
 
 def _is_in_rows(tensor: torch.Tensor) -> bool:
-    return tensor.stride(0) * tensor.shape[0] == tensor.numel() and tensor.storage_offset() == 0
+    return tensor.stride(0) * tensor.shape[0] == tensor.numel() and not tensor.storage_offset()
 
 
 def _room_of(table: Slots, slots: int) -> int:

@@ -150,7 +150,7 @@ def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
     weight, version = exposed.kind._memlane_over(source, view, False), tensor._version
     steps = partial(vars(tensor).update, names), partial(_EXPOSED.__delitem__, id(tensor))
     if _swap(tensor, weight, exposed.kind, *steps):
-        names["_memlane_writes"][0] += version - exposed.version
+        exposed.attributes["_memlane_writes"][0] += version - exposed.version
         if source is not exposed.source:
             source.lender.was_written = True
             source.lender.residence.note_change()
