@@ -19,7 +19,7 @@ pub(crate) const MPI: &str = "mpi";
 pub(crate) const PYTHON: &str = "python";
 /// They stand in the bundle's folder only until they are packed.
 const FOLDERS: [&str; 6] = [BIN, LIB, TESTS, EXAMPLES, MPI, PYTHON];
-const ARCHIVE: &str = "files.tar.gz";
+const ARCHIVE: &str = "files.tar.xz";
 /// The name of two scripts: the one beside the archive unpacks it, and calls the one inside.
 const SCRIPT: &str = "run";
 /// The file that tells a bundle, which we may replace, from a folder of the user's.
@@ -111,7 +111,9 @@ impl Bundle {
     fn pack(&self) -> Result<u64> {
         let folders = FOLDERS.into_iter().filter(|name| self.dir.join(name).exists());
         let mut tar = Command::new("tar");
-        run(tar.current_dir(&self.dir).args(["-czf", ARCHIVE, SCRIPT]).args(folders))?;
+        // The binaries have much of their code in common, which a long dictionary finds.
+        tar.env("XZ_OPT", "--lzma2=preset=1,dict=32MiB");
+        run(tar.current_dir(&self.dir).args(["-cJf", ARCHIVE, SCRIPT]).args(folders))?;
         self.remove(&[SCRIPT])?;
         Ok(fs::metadata(self.dir.join(ARCHIVE))?.len())
     }

@@ -7,7 +7,7 @@
 memlane_home=$(dirname -- "$(readlink -f -- "$0")")
 
 unpack() {
-    tar -xzf - --no-same-owner -C "$1" <"$memlane_home/files.tar.gz"
+    tar -xJf - --no-same-owner -C "$1" <"$memlane_home/files.tar.xz"
 }
 
 if [ "${1-}" = --unpack ]; then
