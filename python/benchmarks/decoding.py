@@ -17,6 +17,7 @@ import memlane.torch
 PROMPT, LONGEST = 16, 512
 MIXTURE_BUDGET = 4 << 30
 PAGER_SLOTS = 28
+EMBEDDING_DEVIATION = 4
 
 
 class Subject:
@@ -29,6 +30,8 @@ class Subject:
         torch.backends.cuda.enable_cudnn_sdp(False)
         shapes = {name: it.shape for name, it in self.skeleton().state_dict().items()}
         self.weights = draw(shapes, self.device)
+        # Otherwise the context outweighs each token, and a mixture's routing hardly changes.
+        self.weights["model.embed_tokens.weight"].normal_(0, EMBEDDING_DEVIATION)
         self.size = size_of(self.weights)
         self.tokens = torch.randint(config.vocab_size, (LONGEST, 1, 1), device=self.device)
         self.resident = self.model_of(self.weights).to(self.device)
@@ -110,7 +113,8 @@ class Decoder:
             graph.replay()
             return logits.clone()
 
-        self.step = replay
+        # The graph reads the tensors of `step` too.
+        self.step, self.captured = replay, step
 
     def timed(self) -> float:
         def run() -> None:

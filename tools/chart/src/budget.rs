@@ -20,7 +20,8 @@ type Curves = BTreeMap<u32, [f64; 2]>;
 pub(super) fn draw(results: &Results) -> Result<Option<String>> {
     let mut panels = Vec::new();
     for (cases, caption) in MODELS {
-        let point = |row: &Row| parse(row, cases).map_err(|error| format!("{}: {error}", row.place));
+        let point =
+            |row: &Row| parse(row, cases).map_err(|error| format!("{}: {error}", row.place));
         let points = results.select("torch", cases)?.into_iter().map(point);
         let curves = points.collect::<std::result::Result<Curves, _>>()?;
         panels.extend((!curves.is_empty()).then_some((caption, curves)));

@@ -7,8 +7,8 @@ wanted. The copy is the compiler's own memory, which it may keep and reuse as it
 
 from __future__ import annotations
 
-import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ _COMPILER = tuple(
     f"torch.{it}"
     for it in "_dynamo _functorch _guards _higher_order_ops _inductor _subclasses fx".split()  # noqa: SIM905
 )
+# Until something has been traced, no call needs to look for such stand-ins.
+_BEGUN = threading.Event()
 _TRACED = "_memlane_traced"
 _SOURCES: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
 
@@ -99,7 +101,7 @@ def _source_of(ticket: torch.Tensor) -> Source:
 def rebuilt(ticket: torch.Tensor, context: Context, shape: Any, strides: Any) -> Any:
     view = View(context.dtype, shape, strides, context.offset)
     if is_fake(ticket) or ticket.is_meta:
-        _take_triton_calls(context.kind)
+        _BEGUN.set()
         return _traced(ticket, context, view)
     return context.kind(_source_of(ticket), view, False)
 
@@ -118,9 +120,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 def has_traced(args: Any, kwargs: dict[str, Any] | None) -> bool:
-    return _take_triton_calls.cache_info().currsize > 0 and any(
-        map(is_traced, tensors((args, kwargs)))
-    )
+    return _BEGUN.is_set() and any(map(is_traced, tensors((args, kwargs))))
 
 
 def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -156,8 +156,8 @@ def _narrowed(
     if not rows or view.dtype != dtype or not lookups.is_in_rows(view, rows, length):
         return None
 
-    # Ours does all the work on the indices. More operations around it would change what the compiler
-    # fuses, and so where it rounds.
+    # Ours does all the work on the indices. More operations around it would change what the
+    # compiler fuses, and so where it rounds.
     def narrow(indices: torch.Tensor, choice: lookups.Choice) -> tuple[torch.Tensor, torch.Tensor]:
         flat, places = torch.ops.memlane.rows(ticket, indices, rows, length, dtype, *choice)
         return _within(lookups.with_rows(view, places.numel()), flat), places
@@ -181,19 +181,11 @@ def _fetched(value: Any) -> Any:
     return mapped(value, fetched)
 
 
-@functools.cache
-def _take_triton_calls(kind: type) -> None:
-    """A user's Triton kernel is no operator, and needs a rule for each class of tensor."""
-    from torch._higher_order_ops import triton_kernel_wrap
-
-    for call in ("triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional"):
-        operator = getattr(triton_kernel_wrap, call)
-
-        def on_copies(*args: Any, operator: Any = operator, **kwargs: Any) -> Any:
-            args, kwargs = _fetched((args, kwargs))
-            return operator(*args, **kwargs)
-
-        operator.py_impl(kind)(on_copies)
+def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A user's Triton kernel is no operator, and so never comes to `dispatch`."""
+    if getattr(func, "__name__", "").startswith("triton_kernel_wrapper"):
+        args, kwargs = _fetched((args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _fetch(ticket: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -40,6 +41,16 @@ def on_meta(source: Source, view: View, requires_grad: bool) -> torch.Tensor:
     # A parameter is no inference tensor, and its views' `requires_grad` goes by that.
     with torch.inference_mode(False):
         return view.within(source.on_meta()).requires_grad_(requires_grad)
+
+
+@functools.lru_cache(maxsize=256)
+def transposed(view: View, dims: tuple[int, ...], modes: tuple[bool, ...]) -> tuple[View, bool]:
+    """Its transpose, and whether that requires a gradient. The first mode is whether it does."""
+    with torch.inference_mode(False):
+        flat = torch.empty(view.offset + view.span, dtype=view.dtype, device="meta")
+        like = view.within(flat).requires_grad_(modes[0])
+    result = like.transpose(*dims)
+    return View.of(result), result.requires_grad
 
 
 def viewed(func: Any, name: str, like: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -155,13 +155,15 @@ class Weight(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling() or tracing.has_traced(args, kwargs):
+        if torch.compiler.is_dynamo_compiling():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if name in METADATA:
                 return func(*args, **kwargs)
+            if tracing.has_traced(args, kwargs):
+                return tracing.call(func, args, kwargs)
             if func is _LINEAR and not kwargs and _is_simple(*args):
                 return linear(*args)
             if name in ("__get__", "__set__", "__delete__"):
@@ -277,6 +279,10 @@ def _without_bytes(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
         return _reshape_in_place(func, name, args, kwargs)
     if name not in views.VIEWS:
         return None
+    if name == "transpose" and not kwargs and all(type(it) is int for it in args[1:]):
+        # A mixture does this to each table at every token.
+        modes = weight.requires_grad, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return weight._memlane_share(*views.transposed(view, args[1:], modes))
     like = views.on_meta(source, view, weight.requires_grad)
     return mapped(
         views.viewed(func, name, like, args, kwargs),

@@ -41,13 +41,19 @@ class Choice(NamedTuple):
 
     def of(self, indices: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows, with -1 for a group that only fills up, and the indices into those."""
+        if 0 < self.tokens <= rows:
+            # Each token's row. One that comes again ends where it did before, and so is empty.
+            tokens = torch.arange(self.tokens, dtype=indices.dtype, device=indices.device)
+            used = torch.searchsorted(indices[:-1], tokens, right=True)
+            return used, indices[used]
         if self.tokens:
             used = used_experts(torch.diff(indices, prepend=indices.new_zeros(1)), self.tokens)
             # Such a group ends where the last does, and so is empty.
             return used, indices[used]
         flat = indices.reshape(-1)
         flat = torch.where(flat < 0, flat + rows, flat) if self.wraps else flat
-        return flat, torch.arange(len(flat), dtype=flat.dtype, device=flat.device).view(indices.shape)
+        places = torch.arange(len(flat), dtype=flat.dtype, device=flat.device)
+        return flat, places.view(indices.shape)
 
 
 def takes_few(choices: int, experts: int) -> bool:
