@@ -54,18 +54,12 @@ class Subject:
         )
         return source.nbytes / min(seconds_for(copy, self.device)[0] for _ in range(4)) / 1e3
 
-    def shorten(self) -> None:
-        """For a peer whose token takes seconds."""
-        self.rounds, self.count = min(self.rounds, 3), 2
-
     def race(self, *decoders: "Decoder") -> list[list[float]]:
         """Each one's milliseconds a token. All must give the logits of the last."""
         for decoder in decoders:
             decoder.timed()
         figures = take_turns(self.rounds, *(it.timed for it in decoders))
-        if not all(
-            torch.equal(torch.cat(it.logits), torch.cat(decoders[-1].logits)) for it in decoders
-        ):
+        if not all(all(map(torch.equal, it.logits, decoders[-1].logits)) for it in decoders):
             raise RuntimeError("the logits differ from the resident model's")
         return figures
 
@@ -75,7 +69,7 @@ class Decoder:
 
     def __init__(self, subject: Subject, model: Any, as_graph: bool = False) -> None:
         self.subject, self.model, self.logits = subject, model, list[torch.Tensor]()
-        self.tokens = iter(subject.tokens[PROMPT:])
+        self.tokens, self.count = iter(subject.tokens[PROMPT:]), subject.count
         self.cache = StaticCache(subject.config, max_cache_len=LONGEST) if as_graph else None
         self.cache = model(
             subject.tokens[:PROMPT].view(1, -1), past_key_values=self.cache
@@ -118,11 +112,11 @@ class Decoder:
 
     def timed(self) -> float:
         def run() -> None:
-            for _ in range(self.subject.count):
+            for _ in range(self.count):
                 self.logits.append(self.step(next(self.tokens)))
                 self.logits[-1].argmax().item()
 
-        return seconds_for(run, self.subject.device)[0] * 1e3 / self.subject.count
+        return seconds_for(run, self.subject.device)[0] * 1e3 / self.count
 
 
 def beside_resident(
@@ -207,7 +201,6 @@ def unless_no_graphs(settings: Settings, case: str, measure: Callable[[str], Out
 def beside_accelerate(subject: Subject, case: str) -> Row:
     """As `from_pretrained(device_map="auto")` divides the model between the GPU and the CPU."""
     budget = int(subject.size * 1.001) * int(case.rpartition("/")[2]) // 100
-    subject.shorten()
     model, is_gpu = subject.skeleton(), subject.device == "cuda"
     budgets: dict[int | str, int | str] = {0: budget} if is_gpu else {}
     budgets["cpu"] = 2 * subject.size
@@ -219,7 +212,10 @@ def beside_accelerate(subject: Subject, case: str) -> Row:
 
     model = subject.model_of({name: placed(name) for name in subject.weights})
     model = accelerate.dispatch_model(model, places, main_device=subject.device)
-    ours, theirs, _ = beside_resident(subject, budget, False, Decoder(subject, model))
+    peer = Decoder(subject, model)
+    # Its token takes up to seconds.
+    peer.count = subject.count if budget >= subject.size else 1
+    ours, theirs, _ = beside_resident(subject, budget, False, peer)
     return Row(case, "ms", ours, f"accelerate {accelerate.__version__}", theirs)
 
 

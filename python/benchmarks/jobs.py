@@ -17,7 +17,7 @@ from harness import Failed, Outcome, Settings, Skipped, describe
 ALLREDUCE_RANKS = (2, 4, 8, 16)
 ALLREDUCE_SIZES = (8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
 # The budgets at which decoding stands beside accelerate's, in hundredths of the model.
-SHARES = (100, 90, 70, 50, 30, 10)
+SHARES = (100, 90, 50, 25, 10)
 
 
 @dataclass(frozen=True)

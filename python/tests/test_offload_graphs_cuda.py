@@ -68,6 +68,17 @@ def test_a_graph_replays_after_other_models_have_run_and_after_an_undo():
     assert torch.equal(graph(xs[2]), resident(xs[2])) and others
 
 
+def test_a_default_budget_gives_way_but_for_what_a_graph_reads():
+    model, resident, x = stack(24), stack(24), inputs()[0]
+    torch.compiler.reset()
+    offloaded, view = offload(model), model[20][0].weight.data
+    graph = Graph(lambda it: model[3](it) @ view, x)
+    offloaded._lender.limit.set_range(8 << 20, 8 << 20)
+    assert offloaded.stats().used["device"] < size_of(model) // 3
+    assert all(torch.equal(model(x), resident(x)) for _ in range(3))
+    assert torch.equal(graph(x), resident[3](x) @ resident[20][0].weight)
+
+
 def test_a_replay_sees_a_write_to_a_weight_that_stays_and_refuses_one_that_streams():
     model, resident, x = stack(24), stack(24), inputs()[0]
     offload(model, size_of(model) // 2)

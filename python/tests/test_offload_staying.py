@@ -155,6 +155,17 @@ def test_a_budget_that_falls_in_mid_pass_takes_only_weights_that_nothing_uses(de
     assert torch.equal(run(model, device), expected)
 
 
+def test_only_weights_whose_use_would_not_show_are_named_before_a_capture():
+    model = stack(8)
+    torch.compiler.reset()
+    residence, view = offload(model, device="cpu")._lender.residence, model[5].weight[1]
+    assert [it.name for it in residence.before_capture()] == ["5.weight"] and view.any()
+    assert not is_ordinary(model[0].weight)
+    torch.compile(torch.nn.Tanh(), backend="eager")(view)
+    assert len(residence.before_capture()) == 8
+    torch.compiler.reset()
+
+
 class ByAddress(nn.Module):
     """Its kernel is a `memmove`."""
 

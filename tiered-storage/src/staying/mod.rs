@@ -131,6 +131,8 @@ impl Store {
             }
             // In their files' order, as far as the caller's is that.
             next.sort_unstable();
+            // Unlike a lease, this leaves no copy on the host. If it fails, the lease tells why.
+            drop(self.copy_to(next.iter().map(|&it| &buffers[it]), Tier::Device).wait());
             lease(&next)?;
         }
     }

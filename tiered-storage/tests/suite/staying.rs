@@ -229,3 +229,11 @@ fn a_row_cache_has_ended_once_its_work_has_and_its_room_can_be_leased() -> Outco
     it.fill(&it.store.buffer(16 * K)?, 2);
     Ok(table.discard().wait()?)
 }
+
+#[test]
+fn a_buffer_that_comes_from_disk_to_stay_takes_no_host_memory() {
+    let it = Fixture::new(4 * K, 4 * MIB);
+    let buffers = in_tier(&it, Tier::File, 4, K);
+    let kept = keep_all(&it, &buffers);
+    assert_eq!((bytes_of(&it, &kept[3]), it.used()[1]), (pattern(K, 3), 0));
+}

@@ -27,13 +27,15 @@ _MOST_STAGING = 256 << 20
 class Capture:
     """What one graph has of one offload."""
 
-    def __init__(self, lender: Lender) -> None:
+    def __init__(self, lender: Lender, unseen: list[Source]) -> None:
+        """`unseen` are the weights whose uses wouldn't show."""
         assert lender.weights is not None
         self._lender = weakref.ref(lender)
         self._device = lender.device
         sources = list(lender.sources)
-        # Nothing shows which ordinary tensors a graph uses, so it keeps all that stay.
-        self._staying = [it.flat.view(-1) for it in sources if it.flat is not None]
+        self._staying: dict[int, torch.Tensor] = {}
+        for source in unseen:
+            self.keep(source)
         self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, str]] = {}
         self._turns: list[Recording | RowCache] = []
         self._recording: Recording | None = None
@@ -49,6 +51,11 @@ class Capture:
         for key, (weak, *_) in getattr(self, "_loaded", {}).items():
             if (source := weak()) is not None and not any(key in it for it in others):
                 source.is_captured = False
+
+    def keep(self, source: Source) -> None:
+        """A weight that stays does so for as long as the graph lives."""
+        if (flat := source.flat) is not None:
+            self._staying[flat.data_ptr()] = flat.view(-1)
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
@@ -82,6 +89,7 @@ class Capture:
                 recording.finish()
             if self._turns:
                 lender.measure_room()
+            lender.residence.expose_if_unchanged()
 
     def begin_replay(self, ends: ExitStack) -> None:
         if not self._turns:
@@ -125,14 +133,16 @@ def _wrapped(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[.
 def _capture_begin(graph: Any, theirs: Callable[[], None]) -> None:
     # The end of an earlier capture's leases would fail this one.
     vars(graph).pop(_KEY, None)
+    here = torch.device("cuda", torch.cuda.current_device())
+    lenders = (it for it in list(_LENDERS) if it.weights is not None and it.device == here)
+    unseen = {it: it.residence.before_capture() for it in lenders}
     notice = CaptureNotice()
     theirs()
     vars(graph)[_NOTICE] = notice
     captures = vars(graph)[_KEY] = []
-    for lender in list(_LENDERS):
-        if lender.weights is not None and lender.device.index == torch.cuda.current_device():
-            lender.capture = Capture(lender)
-            captures.append(lender.capture)
+    for lender, sources in unseen.items():
+        lender.capture = Capture(lender, sources)
+        captures.append(lender.capture)
 
 
 def _capture_end(graph: Any, theirs: Callable[[], None]) -> None:

@@ -71,6 +71,8 @@ class Lender:
         return room
 
     def note_use(self, source: Source) -> None:
+        if (capture := self.capture) is not None:
+            capture.keep(source)
         if (log := self.log) is not None:
             log.append(weakref.ref(source))
 

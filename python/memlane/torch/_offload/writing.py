@@ -26,6 +26,7 @@ def for_writing(
     first, *others = dict.fromkeys(sources)
     lender, buffer = first.lender, first.buffer
     if may_lease and (flat := lender.residence.elements_of(first)) is not None:
+        lender.note_use(first)
         first.pickled, lender.was_written = None, True
         return {it: copied(it) for it in others} | {first: flat.view(-1)}, others
     lender.pager.drop_rows_of(first)
@@ -47,6 +48,7 @@ def keep(source: Source, flat: torch.Tensor) -> None:
     """Makes `flat` the source's elements."""
     with source.lender.writing:
         if (staying := source.lender.residence.elements_of(source)) is not None:
+            source.lender.note_use(source)
             with torch.no_grad():
                 staying.copy_(flat)
             source.pickled, source.lender.was_written = None, True

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -144,6 +145,19 @@ class Residence(OfLender):
             self._conceal(may_be_in_use=is_running)
             for exposed in () if is_running else exposure.exposed_by(self.lender):
                 _offload_new_data(exposed)
+
+    def before_capture(self) -> list[Source]:
+        """The weights that a graph might use unseen. Where others could leave, they are concealed.
+
+        Compiled code would then be compiled again, in the midst of the capture.
+        """
+        with self.lender.writing, self._lock:
+            staying = [it for it in self._sources() if it.flat is not None]
+            is_fixed = isinstance(self.lender.limit, int) and len(self._models) == 1
+            if is_fixed or _has_compiled_code():
+                return staying
+            self.conceal()
+            return list(filter(_is_shared, staying))
 
     def release(self) -> None:
         """Lets every weight be evicted again, but for those whose memory a tensor or graph has."""
@@ -340,6 +354,22 @@ def _take_flat(source: Source) -> None:
         with torch.inference_mode(False):
             source.flat = from_dlpack(source.stay.capsule()).view(source.dtype)
         exposure.ADDRESSES[source.flat.data_ptr()] = source
+
+
+def _is_shared(source: Source) -> bool:
+    """Whether any tensor but the source's own has its memory."""
+    if (stay := source.stay) is None:
+        return True
+    source.flat = None
+    try:
+        return stay.is_shared
+    finally:
+        _take_flat(source)
+
+
+def _has_compiled_code() -> bool:
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(compiler.input_codes.seen)
 
 
 def _is_compiled(way: Way) -> bool:
