@@ -128,8 +128,9 @@ def beside_resident(
     ours, resident = (Decoder(subject, it, as_graph) for it in (model, subject.resident))
     before = handle.stats()
     figures = subject.race(ours, *others, resident)
-    stats, route = handle.stats(), ("host", "device")
-    moved = (stats.moved_stored[route] - before.moved_stored[route]) // len(ours.logits)
+    stats = handle.stats()
+    then, now = (it.moved_stored["host", "device"] for it in (before, stats))
+    moved = (now - then) // len(ours.logits)
     note(f"under {budget} bytes, a token of ours moves {moved}; {stats.rows - before.rows}")
     note(f"a token of the resident model takes {sorted(figures[-1])[len(figures[-1]) // 2]:.2f} ms")
     if stats.peak["device"] > budget:
