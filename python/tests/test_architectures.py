@@ -32,7 +32,11 @@ def quiet_and_repeatable():
     torch.use_deterministic_algorithms(True, warn_only=True)
     # Collections would otherwise take much of the time, in going through the libraries' objects.
     gc.freeze()
+    # Tiny models gain nothing from more, and on a busy machine the others spin.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield
+    torch.set_num_threads(threads)
     gc.unfreeze()
     torch.use_deterministic_algorithms(False)
     transformers.logging.set_verbosity(verbosity)

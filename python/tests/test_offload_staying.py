@@ -196,6 +196,17 @@ class Changer(ByAddress):
         return x
 
 
+def test_a_write_through_an_address_lasts_even_if_it_finds_no_room(monkeypatch, caplog):
+    def refuse(*_):
+        raise memlane.NoRoomError("no room", "NoRoom")
+
+    model, resident = (nn.Sequential(*map(Writer, range(1, 5))) for _ in range(2))
+    offload(model, LAYER, device="cpu")
+    monkeypatch.setattr("memlane.torch._offload.addresses.keep", refuse)
+    assert torch.equal(run(model, "cpu"), run(resident, "cpu"))
+    assert "found no room" in caplog.text
+
+
 class Keeper(ByAddress):
     def address(self):
         return vars(self).setdefault("kept", self.weight[1].data_ptr())

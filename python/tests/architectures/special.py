@@ -7,6 +7,7 @@ _SLIDING = {"sliding_window": 4}
 SPECIAL = {
     "bailing_hybrid": {"num_experts_per_token": 2},
     "bamba": {"attn_layer_indices": [1]},
+    "cohere_asr_v2_alignment_head": {"word_timestamp_layer": 0, "word_boundary_layer": 1},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 24, "moe_top_k": 2},

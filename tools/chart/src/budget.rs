@@ -57,19 +57,19 @@ fn draw_panel(area: &Area, caption: &str, curves: &Curves, most: f64) -> Result 
         .margin_right(26)
         .x_label_area_size(32)
         .y_label_area_size(54)
-        .build_cartesian_2d(0..100u32, 0.0..most * 1.1)?;
+        .build_cartesian_2d(0.0..100.0, 0.0..most * 1.1)?;
     chart
         .configure_mesh()
         .x_labels(6)
-        .x_label_formatter(&|percent| format!("{percent}%"))
-        .y_label_formatter(&|speed| format!("{speed}"))
+        .x_label_formatter(&|percent| format!("{percent:.0}%"))
+        .y_label_formatter(&|speed| format!("{speed:.0}"))
         .label_style(page::note())
         .max_light_lines(0)
         .bold_line_style(GRID)
         .axis_style(GRID)
         .draw()?;
     for (side, colour) in [(1, ORANGE), (0, BLUE)] {
-        let points = curves.iter().map(|(percent, speeds)| (*percent, speeds[side]));
+        let points = curves.iter().map(|(percent, speeds)| (f64::from(*percent), speeds[side]));
         chart
             .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;
     }

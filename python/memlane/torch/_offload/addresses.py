@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..._errors import Error
 from .reading import capture_of, copied
 from .source import Source, View
 from .staying.exposure import ADDRESSES
@@ -59,9 +60,14 @@ class _Loans:
         kept = kept_by([self._module])
         for source, flat in self._elements.items():
             if point_into(kept, flat):
-                _keep_for_good(source, flat)
+                _keep_for_good(source, flat, f"a module keeps the address of {source.name}")
             elif source in self._before and not _is_same(self._before[source], flat):
-                keep(source, flat)
+                try:
+                    keep(source, flat)
+                except Error:
+                    # Nobody could be told, so the copy must stand.
+                    _keep_for_good(source, flat, f"a kernel's write to {source.name} found no room")
+                    source.lender.was_written = True
 
 
 def kept_by(modules: Iterable[torch.nn.Module]) -> set[int]:
@@ -85,9 +91,9 @@ def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
 
 
-def _keep_for_good(source: Source, flat: torch.Tensor) -> None:
-    """The module has kept the address, so the weight must never lie anywhere else."""
+def _keep_for_good(source: Source, flat: torch.Tensor, why: str) -> None:
+    """The weight never lies anywhere else from now on."""
     if source.stay is None:
-        source.lender.warn_of_copy(f"a module keeps the address of {source.name}; it stays there")
+        source.lender.warn_of_copy(f"{why}; it stays where it is")
         source.flat, ADDRESSES[flat.data_ptr()] = flat, source
     source.lender.residence.shared[source] = flat.view(-1)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from ...._errors import Error
+from ...._errors import Error, InvalidError
 from ..addresses import kept_by, point_into
 from ..calling import is_stand_in
 from ..quantized.lending import Forward
@@ -285,7 +285,11 @@ class Residence(OfLender):
                     source.stay = None
                     exposure.ADDRESSES.pop(address, None)
             finally:
-                _take_flat(source)
+                try:
+                    _take_flat(source)
+                except InvalidError:
+                    # It was written and its end has failed, so the store never evicts it.
+                    source.stay, source.is_own, lender.was_written = None, True, True
         lender.measure_room()
 
     def _expose(self, *, while_tracing: bool = False) -> None:
