@@ -173,11 +173,12 @@ def test_a_tensor_that_fits_neither_budget_goes_to_the_spill(device, tmp_path, b
     weights = memlane._native.Weights(store)
     puts = [
         store.put,
-        lambda it: weights.put(it, "w", False),
-        lambda it: weights.put(it, "w", True),
+        lambda it: weights.put(it, "w", "device"),
+        lambda it: weights.put(it, "w", "host"),
+        lambda it: weights.put(it, "w", "away"),
     ]
     # The first is long enough for a thread of its own.
-    for put, size in zip(puts, (33 * MIB, 2 * MIB, 2 * MIB), strict=True):
+    for put, size in zip(puts, (33 * MIB, 2 * MIB, 2 * MIB, 2 * MIB), strict=True):
         values = torch.arange(size // 4, dtype=torch.int32)
         for source in {torch.device("cpu"), device}:
             buffer, out = put(values.to(source)), torch.empty_like(values)

@@ -110,7 +110,7 @@ def test_rows_follow_a_write_to_their_table(device):
 
 
 @pytest.mark.parametrize(
-    ("allocation", "length"), [("nonzero_static", 1), ("empty", 1), ("arange", 100)]
+    ("allocation", "length"), [("searchsorted", 1), ("empty", 1), ("arange", 100)]
 )
 def test_a_budget_gives_way_to_an_allocation_within_a_lookup(allocation, length, device):
     model = mixture()
