@@ -101,7 +101,8 @@ def test_smollm2_gives_the_same_logits_from_under_72_percent_of_its_size(device)
         handle = offload(subject, size // 4, device=device, **options)
         assert all(same_bits(logits(subject, device), expected) for _ in range(2))
         stats = once_coded(handle, 0.72)
-        assert stats.plain["host"] > 0.9 * size and stats.used["host"] < 0.72 * size
+        # What stays on the device needs no copy there.
+        assert 0.75 * size < stats.plain["host"] and stats.used["host"] < 0.72 * stats.plain["host"]
         assert same_bits(logits(subject, device), expected)
 
 

@@ -150,8 +150,9 @@ def test_a_diffusion_model_stays_packed_in_its_file(block_type, device, tmp_path
     model = from_pretrained(
         kind, path, device=device, device_budget=budget, host_budget="64MiB", **options
     )
-    # That is its biases and norms, which are cast.
-    assert handle(model).stats().plain["host"] < 64 << 10
+    # That is its biases and norms, which are cast, and take at least 512 bytes each.
+    small = sum(-(-it.nbytes // 512) * 512 for it in resident.parameters() if it.dim() == 1)
+    assert handle(model).stats().plain["host"] <= small
     offload(resident, budget)
     for subject in (model, resident):
         assert type(subject.x_embedder.weight).__name__ == "GGUFParameter"

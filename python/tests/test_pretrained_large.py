@@ -82,8 +82,8 @@ def test_a_mixture_is_never_whole_in_ram_even_if_it_is_cast(folder, dtype):
     sizes = {"hidden_size": 1024, "num_attention_heads": 8, "vocab_size": 1000, "num_experts": 8}
     budgets = (96 * MIB, 64 * MIB)
     size, found = measure(folder, "cpu", dtype, budgets, num_hidden_layers=24, **sizes)
-    # The store's ring takes 128 MiB.
-    assert found["rss"] - found["rss_before"] <= sum(budgets) + 300 * MIB < 0.6 * size
+    # The store's ring takes 128 MiB. On the CPU, each call's copy of its experts is RAM too.
+    assert found["rss"] - found["rss_before"] <= sum(budgets) + 430 * MIB < 0.6 * size
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ use super::parts::Parts;
 use crate::Result;
 
 /// So many bytes of rows pass through the host at a time, or else one row.
-const WINDOW: usize = 64 << 20;
+const WINDOW: usize = 16 << 20;
 
 /// # Safety
 ///
