@@ -204,11 +204,12 @@ def _part(of: Lazy) -> Buffer | None:
 
 def _join(func: Any, args: Any, kwargs: dict[str, Any]) -> Lazy | None:
     parts: Sequence[Lazy] = args[0]
-    if not all(isinstance(it, Lazy) and it.dtype == it.stored.used_as for it in parts):
+    stored = [own for it in parts if isinstance(it, Lazy) and (own := it._as_own_type())]
+    if len(stored) < len(parts) or len({it.device for it in parts}) > 1:
         return None
-    if len({(it.stored.dtype, it.stored.casts, it.device) for it in parts}) > 1:
+    if len({(it.dtype, it.casts) for it in stored}) > 1:
         return None
-    like, first = _on_meta(func, args, kwargs), parts[0].stored
+    like, first = _on_meta(func, args, kwargs), stored[0]
     dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % like.dim()
     rows, buffers = math.prod(like.shape[:dim]), []
     for part in parts:
