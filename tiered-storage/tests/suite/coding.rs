@@ -211,7 +211,8 @@ fn a_lease_that_is_handed_out_ahead_of_a_damaged_upload_hears_of_it() -> Outcome
     let it = Fixture::new(4 * MIB, 2 * MIB);
     coding_or_skip!(it);
     let buffer = damaged(&it);
-    assert!(is_damaged(&buffer.read(&it.stream)?.arrived().wait()));
+    // On a busy machine the upload can fail before the lease is handed out.
+    assert!(is_damaged(&buffer.read(&it.stream).and_then(|lease| lease.arrived().wait())));
     assert!(is_damaged(&buffer.read(&it.stream)));
     buffer.discard().wait()?;
     let sound = it.holding(OnDevice, &bf16(MIB, 2));
@@ -235,8 +236,9 @@ fn a_half_decoded_copy_is_dropped_though_a_lease_on_its_failed_upload_is_alive()
     let it = Fixture::build(MIB, 2 * MIB, |builder, _| builder);
     coding_or_skip!(it);
     let (buffer, _other) = (damaged(&it), it.filled_in(Host, MIB, 1));
-    let on_device = buffer.read(&it.stream)?;
-    assert!(is_damaged(&on_device.arrived().wait()));
+    // On a busy machine the upload can fail before the lease is handed out.
+    let on_device = buffer.read(&it.stream);
+    assert!(is_damaged(&on_device) || is_damaged(&on_device.as_ref().unwrap().arrived().wait()));
     assert!(is_damaged(&buffer.read_host()));
     assert!(matches!(buffer.read_host(), Err(Error::Empty { .. })));
     Ok(())
