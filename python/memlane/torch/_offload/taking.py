@@ -36,16 +36,6 @@ class Change:
     original: Callable[[], torch.Tensor | None]
     """The tensor that the model had, if anyone still holds it."""
     attributes: dict[str, Any] = field(default_factory=dict)
-    _source: weakref.ref[Source] | None = None
-
-    @property
-    def source(self) -> Source | None:
-        """It isn't kept, so that a weight that is replaced gives its room back."""
-        return None if self._source is None else self._source()
-
-    @source.setter
-    def source(self, source: Source) -> None:
-        self._source = weakref.ref(source)
 
     def revert(self, device: torch.device | None, *, keep_values: bool) -> None:
         """With `keep_values`, an original that is still there goes back untouched."""
@@ -150,7 +140,6 @@ class Taker:
             value = stand_in(self._put(flat, name, slots), strides)
 
         if isinstance(value, Weight) and slots.is_offloaded:
-            change.source = value._memlane_source
             vars(value).update(change.attributes, _is_param=isinstance(old, torch.nn.Parameter))
         else:
             value = _like(old, value.to(self.lender.device, copy=isinstance(value, Weight)))

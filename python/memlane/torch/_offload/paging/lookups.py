@@ -24,7 +24,7 @@ Call = tuple[Any, dict[str, Any]]
 # Gives the table with only the rows that some indices choose, and the indices into that.
 Narrow = Callable[[torch.Tensor, "Choice"], tuple[torch.Tensor, torch.Tensor]]
 
-_INDICES = (torch.int64, torch.int32)
+INDEX_DTYPES = (torch.int64, torch.int32)
 _GROUPED = frozenset({"_grouped_mm", "grouped_mm", "grouped_mm_fallback"})
 _PRODUCTS = frozenset({"linear", "matmul", "__matmul__", "mm"})
 # With so many choices for each expert, nearly all are taken, and streaming them whole is faster.
@@ -112,7 +112,7 @@ def indices_of(name: str, args: Any, kwargs: dict[str, Any], table: Any) -> torc
     elif name in ("__getitem__", "index") and args[0] is table:
         is_one = isinstance(args[1], list | tuple) and len(args[1]) == 1
         found = args[1][0] if is_one else args[1]
-    if not isinstance(found, torch.Tensor) or found.dtype not in _INDICES or found.is_nested:
+    if not isinstance(found, torch.Tensor) or found.dtype not in INDEX_DTYPES or found.is_nested:
         return None
     return found if found.dim() and found.numel() and found.layout == torch.strided else None
 

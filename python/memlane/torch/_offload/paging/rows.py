@@ -15,12 +15,12 @@ from ..._writes import is_known, written
 from ..calling import is_stand_in, run
 from ..reading import read_around, read_rows
 from ..source import Source, View
+from .lookups import INDEX_DTYPES
 
 if TYPE_CHECKING:
     from ..weight import Weight
 
 _Call = tuple[Any, dict[str, Any]]
-_INDICES = (torch.int64, torch.int32)
 
 
 def run_on_parts(
@@ -86,7 +86,7 @@ def _narrowed(
     row = _row_of(table)
     if row is None or not isinstance(index, torch.Tensor):
         return None
-    if index.dtype not in _INDICES or index.is_nested or index.layout != torch.strided:
+    if index.dtype not in INDEX_DTYPES or index.is_nested or index.layout != torch.strided:
         return None
     with torch._C._EnableTorchFunction():
         wanted = index.detach().to("cpu", torch.int64, copy=True).reshape(-1)
@@ -109,7 +109,7 @@ def _embedding(args: Any, kwargs: dict[str, Any]) -> _Call | None:
     # The ninth argument of `torch.embedding_bag` is a row too.
     if not 2 <= len(args) <= 8:
         return None
-    step = 1 if args[1].dtype in _INDICES else -1
+    step = 1 if args[1].dtype in INDEX_DTYPES else -1
     table, index = args[:2][::step]
     if (found := _narrowed(table, index, also=kwargs.get("padding_idx"))) is None:
         return None
