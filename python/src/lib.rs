@@ -36,6 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<lease::Lease>()?;
     module.add_class::<lease::Stay>()?;
     module.add_class::<weights::Weights>()?;
+    module.add_class::<lease::Uploads>()?;
     module.add_function(wrap_pyfunction!(weights::choose_what_stays, module)?)?;
     module.add_class::<graphs::CaptureNotice>()?;
     module.add_class::<graphs::Recording>()?;

@@ -116,15 +116,6 @@ impl RowCache {
         Ok(self.0.get()?.cache.check()?)
     }
 
-    /// Changes the number of slots, which empties them.
-    fn resize(&self, py: Python<'_>, slots: usize) -> Result<()> {
-        let cache = self.0.get()?.cache.clone();
-        if slots == 0 || slots == cache.slots() {
-            return Ok(py.detach(|| cache.resize(slots))?);
-        }
-        wait::run(py, move || Ok(cache.resize(slots)?))
-    }
-
     /// Orders the stream behind the cache's work. `after_replay` must follow the graph's launch.
     fn before_replay(&self, py: Python<'_>, stream: usize) -> Result<()> {
         let Inner { cache, place, replays, .. } = self.0.get()?;
@@ -143,18 +134,6 @@ impl RowCache {
         drop(replays);
         py.detach(|| drop(replay));
         Ok(())
-    }
-
-    /// The number of slots, which is never more than that of the rows.
-    #[getter]
-    fn slots(&self) -> Result<usize> {
-        Ok(self.0.get()?.cache.slots())
-    }
-
-    /// Whether kernels do all the work, so that a call doesn't wait for its stream.
-    #[getter]
-    fn is_capturable(&self) -> Result<bool> {
-        Ok(self.0.get()?.cache.is_capturable())
     }
 
     /// What the calls and replays that have ended did. It counts distinct rows, and stored bytes.

@@ -11,7 +11,7 @@ use pyo3::{
     prelude::*,
     types::{IntoPyDict, PyDict, PyTuple},
 };
-use tiered_storage::{Pending, Stats, Tier};
+use tiered_storage::{Stats, Tier};
 
 use crate::{
     checkpoint, derived,
@@ -19,7 +19,7 @@ use crate::{
     dlpack::{Import, Layout},
     dtype::Element,
     error::{Result, invalid},
-    lease::{Access, Lease, Memory, Reaper, Watch},
+    lease::{Access, Lease, Memory, Reaper, Uploads, Watch},
     lock,
     process::Local,
     put,
@@ -50,25 +50,11 @@ pub(crate) struct Shared {
     pub(crate) stream: Stream,
     lease_streams: Mutex<VecDeque<Stream>>,
     pub(crate) reaper: Reaper,
-    /// The ends of uploads that leases were handed out ahead of, and that nobody waits for.
-    arrivals: Mutex<VecDeque<Pending<()>>>,
+    /// Those of leases that were released with no wait. A later lease raises if one fails.
+    pub(crate) uploads: Uploads,
 }
 
 impl Shared {
-    /// Has a later lease raise if that upload fails.
-    pub(crate) fn follow(&self, arrived: Pending<()>) {
-        lock(&self.arrivals).push_back(arrived);
-    }
-
-    /// Fails, once, for each followed upload that has ended badly. It doesn't wait.
-    pub(crate) fn check_arrivals(&self) -> Result<()> {
-        let mut arrivals = lock(&self.arrivals);
-        while let Some(ended) = arrivals.pop_front_if(|it| it.is_done()) {
-            ended.wait()?;
-        }
-        Ok(())
-    }
-
     /// A lease's end puts its stream behind all the GPU's work, prefetches too. The next lease
     /// shouldn't start behind that, so several streams take turns.
     fn lease_stream(&self) -> Result<Stream> {
@@ -173,8 +159,8 @@ impl Store {
             tiered_storage::make_room(&place.device, on_device);
             let (store, stream, reaper) =
                 (builder.build()?, place.device.stream()?, Reaper::start()?);
-            let (lease_streams, arrivals) = Default::default();
-            Ok(Shared { store, place, stream, lease_streams, reaper, arrivals })
+            let (lease_streams, uploads) = Default::default();
+            Ok(Shared { store, place, stream, lease_streams, reaper, uploads })
         };
         Ok(Self(Local::new(Arc::new(wait::run(py, build)?))))
     }
@@ -310,7 +296,7 @@ impl Buffer {
 
     fn lease(&self, py: Python<'_>, tier: Tier, access: Access) -> Result<Lease> {
         let (buffer, shared) = self.settled(py)?;
-        shared.check_arrivals()?;
+        shared.uploads.check()?;
         if access != Access::Write {
             self.watch.before_read(py)?;
         }

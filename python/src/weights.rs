@@ -12,7 +12,7 @@ use tiered_storage::{Choice, Item};
 use crate::{
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
-    lease::Stay,
+    lease::{Stay, Uploads},
     process::Local,
     put::Preference,
     store::{Buffer, Plan, Shared, Store, buffers_of},
@@ -69,21 +69,23 @@ impl Weights {
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
     /// bytes as a DLPack capsule. The leases end behind that work, when the last tensor has gone.
     ///
-    /// On a GPU it doesn't wait for an upload, so one that fails raises in a later call.
+    /// It waits for their upload, which may fail, unless a GPU's caller leaves that to `later`.
+    #[pyo3(signature = (buffers, stream, later = None))]
     fn lease(
         &self,
         buffers: Bound<'_, PyAny>,
         stream: Option<usize>,
+        later: Option<&Uploads>,
     ) -> Result<Vec<Py<PyCapsule>>> {
         let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
         let on = stream_of(shared, stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
+        match later.filter(|_| stream.is_some()) {
+            Some(later) => later.add(leases.arrived())?,
+            None => wait(py, leases.arrived())?,
+        }
         if stream.is_none() {
-            wait(py, leases.arrived())?;
             wait::synchronize(py, &on)?;
-        } else {
-            shared.follow(leases.arrived());
-            shared.check_arrivals()?;
         }
         leases.iter().map(|span| export(py, shared, span, leases.clone())).collect()
     }

@@ -11,7 +11,7 @@ from regions import MIB
 from transformers import AutoModelForCausalLM
 
 import memlane
-from memlane._native import Weights
+from memlane._native import Uploads, Weights
 from memlane.torch import Region, offload, read
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -192,14 +192,17 @@ def test_a_regions_host_budget_counts_coded_bytes(device):
     assert not region.asleep and same_bits(tensor, expected)
 
 
-@pytest.mark.parametrize("way", ["offload", "store"])
+@pytest.mark.parametrize("way", ["operation", "pass", "store"])
 def test_a_damaged_coded_copy_raises(way, device):
     store = memlane.Store(device, device_budget="8MiB", host_budget="8MiB", coding="always")
     weights, stream = Weights(store), None if device.type == "cpu" else 0
 
     def use(buffer):
-        if way == "offload":
+        if way == "operation":
             weights.lease([buffer], stream)
+        elif way == "pass":
+            weights.lease([buffer], stream, later := Uploads())
+            later.wait()
         else:
             with read(buffer):
                 pass
@@ -207,14 +210,10 @@ def test_a_damaged_coded_copy_raises(way, device):
     # The host's first buffer shows where its only slab starts, and its lease keeps that there.
     with store.empty((512,), "uint8").write_host() as lease:
         start = torch.from_dlpack(lease).data_ptr()
-        other, buffer = (store.put(torch.randn(it, device=device).bfloat16()) for it in (4, MIB))
+        _, buffer = (store.put(torch.randn(it, device=device).bfloat16()) for it in (4, MIB))
         buffer.move_to("host")
         stats = store.stats()
         assert stats.pinned == 8 * MIB and start % 4096 == 0 and stats.used["host"] < 1.5 * MIB
         ctypes.memset(start, 0x55, 8 * MIB)
         with pytest.raises(memlane.DataError):
             use(buffer)
-            # A GPU reports it to a later lease.
-            for _ in range(1000 if device.type == "cuda" else 0):
-                time.sleep(0.01)
-                use(other)

@@ -86,16 +86,13 @@ def test_a_long_prompt_streams_each_layer_whole_and_once(device):
     assert 0 < loaded(offloaded) - moved <= sum(map(size_of, experts_of(model)))
 
 
-def test_an_expert_that_is_out_of_range_is_an_error(device):
-    model = mixture()
+def test_an_expert_that_is_out_of_range_is_an_error():
+    model, device = mixture(), "cpu"
     offload(model, size_of(model) // 2, device=device)
     model(prompt(device, 1, 2))
     table = experts_of(model)[0].down_proj
     with pytest.raises(IndexError, match="32"):
         table[torch.tensor([1, 32], device=device)]
-        # A GPU reports it to the next call.
-        torch.get_device_module(device).synchronize()
-        table[torch.tensor([1], device=device)]
     assert torch.equal(table[torch.tensor([-1], device=device)][0], table[31].clone())
 
 

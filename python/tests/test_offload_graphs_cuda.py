@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -153,3 +155,27 @@ def test_cudnns_lstm_takes_streamed_weights():
     offload(model, size_of(model) // 3)
     for ours, theirs in [*zip(model, resident, strict=True)] * 2:
         assert torch.equal(ours(x)[0], theirs(x)[0])
+
+
+@torch.no_grad()
+def print_a_row_that_is_out_of_range(way):
+    model, index = mixture(torch.bfloat16), torch.ones(1, 1, dtype=torch.int64, device="cuda")
+    offload(model, size_of(model) // 2)
+    model(index)
+    table, experts = model.model.embed_tokens, model.model.layers[0].mlp.experts
+    ways = {"graph": lambda: Graph(table, index), "experts": lambda: experts.down_proj.__getitem__}
+    look_up = ways.get(way, lambda: torch.compile(table, backend="aot_eager"))()
+    print("in range:", look_up(index).sum().item(), flush=True)
+    print("out of range:", look_up(index * 500).sum().item(), flush=True)
+
+
+@pytest.mark.parametrize("way", ["graph", "compiled", "experts"])
+def test_no_result_of_an_index_that_is_out_of_range_can_be_read(way):
+    # As with a resident table, the process can't use the GPU afterwards.
+    ended = subprocess.run([sys.executable, __file__, way], capture_output=True, text=True)
+    assert "in range:" in ended.stdout and "out of range:" not in ended.stdout, ended.stderr
+    assert ended.returncode == 1 and "assert" in ended.stderr
+
+
+if __name__ == "__main__":
+    print_a_row_that_is_out_of_range(sys.argv[1])

@@ -48,7 +48,7 @@ def last(cache):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_only_missing_rows_move(table, device, coding, dtype):
     store, _, cache = cache_of(table, device, 3, coding=coding)
-    assert cache.is_capturable, store.stats().fallbacks
+    assert not any("host budget" in it for it in store.stats().fallbacks)
     before = store.stats().moved_stored["host", "device"]
     calls = [([1, 2, 1], (0, 2)), ([2, 5], (1, 1)), ([7, 2], (1, 1)), ([1, 5, 0, 3, 4], (1, 4))]
     for indices, counts in calls:
@@ -71,20 +71,9 @@ def test_a_bad_index_raises_once_and_minus_one_can_be_skipped(table, device):
     assert (out[0] == 1).all() and torch.equal(out[1], table[3])
 
 
-def test_a_resize_changes_the_room_and_empties_the_slots(table, device):
-    _, _, cache = cache_of(table, device, 2)
-    with_two, with_none = (RowCache.room(ROWS, ROW_LEN, slots) for slots in [2, 0])
-    assert 0 <= with_two - with_none - 2 * ROW_LEN < 1024
-    for slots in [0, 5]:
-        gather(cache, [1], device)
-        cache.resize(slots)
-        assert torch.equal(gather(cache, [1], device), table[[1]])
-        assert (cache.slots, last(cache)) == (slots, (0, 1))
-
-
 def test_a_table_that_the_host_cannot_hold_is_served_but_not_captured(table, device, tmp_path):
     store, _, cache = cache_of(table, device, 2, host_budget=0, spill_dir=tmp_path)
-    assert not cache.is_capturable and any("host budget" in it for it in store.stats().fallbacks)
+    assert any("host budget" in it for it in store.stats().fallbacks)
     for counts in [(0, 2), (2, 0)]:
         assert torch.equal(gather(cache, [4, 9, 4], device), table[[4, 9, 4]])
         assert last(cache) == counts
@@ -111,8 +100,6 @@ def test_a_graph_replays_with_new_indices_and_outlives_the_store(table, gpu):
         del spare
         doubled = out * 2
     assert cache.stats()["calls"] == 0
-    with pytest.raises(memlane.InvalidError, match="captured"):
-        cache.resize(0)
 
     def replay(cache, rows, delay=0):
         indices.copy_(torch.tensor(rows) - 1)

@@ -87,13 +87,17 @@ impl Runtime {
         let result = change(&mut scheduler);
         let effects = scheduler.run();
         drop(scheduler);
+        self.see_to(effects);
+        result
+    }
+
+    fn see_to(self: &Arc<Self>, effects: Vec<Effect>) {
         if !effects.is_empty() && in_host_function() {
             let this = self.clone();
             self.worker.run(move || this.carry_out(effects));
         } else {
             self.carry_out(effects);
         }
-        result
     }
 
     /// [`update`](Self::update) for a change that can't fail, which a forked child leaves out.
@@ -187,7 +191,18 @@ impl Runtime {
         };
         let (pending, reply) = reply_with(finish);
         let command = Command { goal, buffers, via, reply };
-        self.update(|scheduler| scheduler.submit(command));
+        let mut scheduler = self.lock();
+        scheduler.submit(command);
+        let mut effects = scheduler.run();
+        drop(scheduler);
+        let is_long = |it: &mut Effect| matches!(it, Effect::Launch(it) if it.is_long_prefetch());
+        let ahead: Vec<_> = effects.extract_if(.., is_long).collect();
+        self.see_to(effects);
+        if !ahead.is_empty() {
+            // Queueing one takes a tenth of a millisecond, in which the caller could launch kernels.
+            let this = self.clone();
+            self.worker.run(move || this.carry_out(ahead));
+        }
         pending
     }
 

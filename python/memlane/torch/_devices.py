@@ -25,4 +25,5 @@ def current_stream(device: torch.device) -> int | None:
         return None
     if torch.cuda.is_current_stream_capturing():
         raise InvalidError("memlane's calls wait on the host, so they can't be captured in a graph")
-    return int(torch.cuda.current_stream(device).cuda_stream)
+    # The public call takes several times as long.
+    return torch._C._cuda_getCurrentRawStream(-1 if device.index is None else device.index)

@@ -3,6 +3,7 @@
 mod held;
 mod reaper;
 mod stay;
+mod uploads;
 mod watch;
 
 use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
@@ -16,7 +17,7 @@ use pyo3::{
 use tiered_storage::Pending;
 
 use self::held::Held;
-pub(crate) use self::{held::Memory, reaper::Reaper, stay::Stay, watch::Watch};
+pub(crate) use self::{held::Memory, reaper::Reaper, stay::Stay, uploads::Uploads, watch::Watch};
 use crate::{
     dlpack::{self, Export, Layout, Location},
     error::{Result, invalid},
@@ -106,14 +107,16 @@ impl Lease {
         watch.map_or(Ok(()), |watch| watch.check(py))
     }
 
-    /// As `release`, with no wait. If the memory has been written to, or the upload fails, a later
-    /// lease raises.
-    fn _release_later(&self, py: Python<'_>) {
-        let held = self.take();
-        if let (Some(held), Ok(arrived)) = (&held, self.arrived.get()) {
-            lock(arrived).take().into_iter().for_each(|it| held.memory.shared.follow(it));
+    /// As `release`, with no wait for the GPU's kernels. If they have written to the memory, a later
+    /// lease raises. So it does if the upload of an unchecked lease fails.
+    fn _release_later(&self, py: Python<'_>) -> Result<()> {
+        let Some(held) = self.take() else { return Ok(()) };
+        let mut arrived = lock(self.arrived.get()?).take();
+        if let Some(unchecked) = arrived.take_if(|_| self.access != Access::Read) {
+            held.memory.shared.uploads.follow(unchecked);
         }
         py.detach(|| drop(held));
+        arrived.map_or(Ok(()), |it| wait(py, it))
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Result<Bound<'_, Self>> {

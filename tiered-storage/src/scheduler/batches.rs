@@ -74,6 +74,13 @@ impl Batch {
         }
     }
 
+    /// Whether it is an upload that nobody waits for, and that lasts much longer than a thread's waking.
+    pub(crate) fn is_long_prefetch(&self) -> bool {
+        matches!(self.cause, Cause::Prefetch(None))
+            && self.arrival.is_some()
+            && self.bytes >= BATCH_BYTES
+    }
+
     /// Why it runs, in a word.
     pub(crate) fn cause(&self) -> &'static str {
         self.word

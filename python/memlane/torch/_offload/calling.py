@@ -11,7 +11,7 @@ import torch
 
 from .._arguments import mapped
 from .._writes import is_known, written
-from .reading import capture_of, copied, leased
+from .reading import capture_of, copied, leased, leased_one
 from .source import Source, View
 from .writing import for_writing, keep
 
@@ -69,7 +69,7 @@ def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) ->
     """What `run` does for the commonest call, with no gradient, autocast or other subclass."""
     source = weight._memlane_source
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_TURN:
-        lent = weight._memlane_view.within(leased((source,))[source])
+        lent = weight._memlane_view.within(leased_one(source))
         lent.requires_grad_(weight.requires_grad)
     try:
         return torch.nn.functional.linear(x, lent, bias)

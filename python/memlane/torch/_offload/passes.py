@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..._native import Uploads
 from .elastic import begin_pass
 from .reading import capture_of
 from .source import Lender
@@ -71,7 +72,9 @@ class Passes:
     def _enter(self, way: Way) -> None:
         # A model's call starts afresh, since a pass that was interrupted has never ended.
         self._depth = 1 if way.model is None else self._depth + 1
-        lender = self._lender
+        lender, calls = self._lender, self._lender.calls
+        calls.depth = 1 if way.model is None else calls.depth + 1
+        calls.uploads = calls.uploads or Uploads()
         if self._depth > 1 or lender.weights is None or capture_of(lender):
             return
         before = self._method
@@ -98,6 +101,11 @@ class Passes:
             if way is not None and self._lender.weights is not None:
                 self._lender.residence.end_pass(way)
                 self._end(way)
+        calls = self._lender.calls
+        calls.depth = max(calls.depth - 1, 0)
+        if calls.depth == 0 and (uploads := calls.uploads) is not None:
+            calls.uploads = None
+            uploads.wait()
 
     def _end(self, way: Way) -> None:
         # The next pass may take only a few rows of the tables that this one has streamed.

@@ -40,6 +40,23 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
     return {it: data.view(it.dtype) for it, data in found.items()}
 
 
+def leased_one(source: Source) -> torch.Tensor:
+    """As `leased`, by a shorter way for a weight that simply streams."""
+    lender, buffer = source.lender, source.buffer
+    is_plain = source.flat is None and source.table is None and lender.capture is None
+    if not is_plain or buffer is None or lender.weights is None or source.is_oversized:
+        return leased((source,))[source]
+    lender.note_use(source)
+    try:
+        stream = current_stream(lender.device)
+        capsules = lender.weights.lease((buffer,), stream, lender.calls.uploads)
+    except NoRoomError as error:
+        if error.kind != "TooLarge":
+            raise
+        return leased((source,))[source]
+    return from_dlpack(capsules.pop()).view(source.dtype)
+
+
 def _under_any_budget(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, torch.Tensor]:
     """A default budget may fall at any time, and what was to be leased then needs a copy."""
     while True:
@@ -79,7 +96,8 @@ def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, tor
             )
         found[source] = _copy_of(buffers.pop(source), lender)
     # One call, so that threads can't each hold a part of what they need.
-    capsules = lender.weights.lease(buffers.values(), stream) if buffers else []
+    later = lender.calls.uploads
+    capsules = lender.weights.lease(buffers.values(), stream, later) if buffers else []
     return found | dict(zip(buffers, map(from_dlpack, capsules), strict=True))
 
 
@@ -93,7 +111,8 @@ def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
     assert lender.weights is not None
     stream = current_stream(lender.device)
     if room_for(buffer.nbytes) <= lender.room:
-        return from_dlpack(lender.weights.lease([buffer], stream).pop()).clone()
+        capsules = lender.weights.lease([buffer], stream, lender.calls.uploads)
+        return from_dlpack(capsules.pop()).clone()
     data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=lender.device)
     lender.weights.copy_out(buffer, data)
     return data
@@ -123,6 +142,13 @@ def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
     if count:
         buffer.read_into(data.view(torch.uint8), start * dtype.itemsize)
     return data
+
+
+def check_rows(indices: torch.Tensor, rows: int, name: str, *, wraps: bool = False) -> None:
+    """It waits for the device. With `wraps`, negative indices count from the end."""
+    for index in torch.stack(torch.aminmax(indices)).tolist() if indices.numel() else ():
+        if not (-rows if wraps else 0) <= index < rows:
+            raise IndexError(f"index {index} is out of range for the {rows} rows of {name}")
 
 
 def read_rows(source: Source, starts: torch.Tensor, count: int) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Elastic, Stay, Weights
+from ..._native import Buffer, Elastic, Stay, Uploads, Weights
 
 if TYPE_CHECKING:
     from .graphs import Capture
@@ -25,6 +25,14 @@ GRAIN = 512
 
 def room_for(nbytes: int) -> int:
     return -(-nbytes // GRAIN) * GRAIN
+
+
+class Calls(threading.local):
+    """The calls of an offload's models that a thread is in."""
+
+    depth = 0
+    uploads: Uploads | None = None
+    """Those that the outermost call waits for before it returns. Without it, each lease waits."""
 
 
 @dataclass(eq=False)
@@ -41,6 +49,7 @@ class Lender:
     sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
     writing: threading.RLock = field(default_factory=threading.RLock)
     """Writes take turns, since each may replace a buffer that another has copied."""
+    calls: Calls = field(default_factory=Calls)
     residence: Residence = field(init=False)
     pager: Pager = field(init=False)
     capture: Capture | None = None

@@ -14,7 +14,7 @@ import torch
 from ..._arguments import mapped, tensors
 from ..._writes import is_known, written
 from ..calling import is_stand_in, run
-from ..reading import capture_of
+from ..reading import capture_of, check_rows
 from ..source import Source, View
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ def run_on_rows(
         (indices, places), skips = choice.of(given, rows), choice.tokens > 0
         if not skips and weight.dim() == 2 and capture_of(source.lender) is None:
             # A user's tokens are checked before anything is worked out from them.
-            _check(indices, rows, source.name)
+            check_rows(indices, rows, source.name)
         return part(gather(source, indices, skips), with_rows(view, indices.numel())), places
 
     call, length = None, source.count // rows
@@ -163,9 +163,3 @@ def run_on_rows(
     if parts := [it for it in inputs if is_stand_in(it)]:
         return run(func, *call, inputs, parts, below_autograd)
     return func(*call[0], **call[1])
-
-
-def _check(indices: torch.Tensor, rows: int, name: str) -> None:
-    for index in torch.stack(torch.aminmax(indices)).tolist():
-        if not 0 <= index < rows:
-            raise IndexError(f"index {index} is out of range for the {rows} rows of {name}")

@@ -13,7 +13,7 @@ import torch
 from ...._native import Plan, RowCache
 from ...._stats import RowStats
 from ..._devices import current_stream
-from ..reading import capture_of, read_rows
+from ..reading import capture_of, check_rows, read_rows
 from ..source import Lender, OfLender, Source
 
 
@@ -105,6 +105,10 @@ class Pager(OfLender):
             self._count(source)
         # An allocation may wait for the caches to go, so none is held yet.
         indices = indices.to(lender.device).contiguous()
+        if indices.is_cuda and not skips:
+            # The cache would tell only a later call. This fails the device's work, as the resident
+            # table's kernel does, so no result can be read.
+            indices.new_empty(1).expand(rows).index_select(0, indices.view(-1))
         with torch.inference_mode(False):
             count = indices.numel() * (source.count // rows)
             out = torch.empty(count, dtype=source.dtype, device=lender.device)
@@ -173,7 +177,6 @@ def rows_with_no_cache(
     # This refuses a graph.
     current_stream(source.lender.device)
     wanted, length = indices.to("cpu", torch.int64), source.count // rows
-    if len(outside := wanted[(wanted < 0) | (wanted >= rows)]):
-        raise IndexError(f"index {outside[0]} is out of range for the {rows} rows of {source.name}")
+    check_rows(wanted, rows, source.name)
     with torch.inference_mode(False):
         return read_rows(source, wanted * length, length)

@@ -13,7 +13,7 @@ import torch
 from ..._arguments import mapped, tensors
 from ..._writes import is_known, written
 from ..calling import is_stand_in, run
-from ..reading import read_around, read_rows
+from ..reading import check_rows, read_around, read_rows
 from ..source import Source, View
 from .lookups import INDEX_DTYPES
 
@@ -91,11 +91,9 @@ def _narrowed(
     with torch._C._EnableTorchFunction():
         wanted = index.detach().to("cpu", torch.int64, copy=True).reshape(-1)
     count, source = table.shape[0], table._memlane_source
-    outside = wanted[(wanted < (-count if wraps else 0)) | (wanted >= count)]
-    if len(outside) or not -count <= (also or 0) < count:
-        culprit = int(outside[0]) if len(outside) else also
-        raise IndexError(f"index {culprit} is out of range for the {count} rows of {source.name}")
+    check_rows(wanted, count, source.name, wraps=wraps)
     if also is not None:
+        check_rows(wanted.new_tensor([also]), count, source.name, wraps=True)
         wanted = torch.cat([wanted, wanted.new_tensor([also])])
     rows, places = torch.unique(wanted % count, return_inverse=True)
     flat = read_rows(source, row.offset + rows * table.stride(0), row.span)
