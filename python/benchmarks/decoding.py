@@ -138,13 +138,16 @@ def beside_resident(
     return figures
 
 
-def llama(settings: Settings) -> Iterator[Outcome]:
-    """At full scale it has 14.5 GB."""
-    groups, _ = narrow(8, max(map(settings.scale, settings.wanted)))
+def llama_config(groups: int) -> Any:
+    """With 8 groups of heads, it has 14.5 GB."""
     sizes = {"hidden_size": 512 * groups, "intermediate_size": 1792 * groups}
     heads = {"num_attention_heads": 4 * groups, "num_key_value_heads": groups}
-    config = LlamaConfig(num_hidden_layers=32, vocab_size=4000 * groups, **sizes, **heads)
-    subject = Subject(config, settings)
+    return LlamaConfig(num_hidden_layers=32, vocab_size=4000 * groups, **sizes, **heads)
+
+
+def llama(settings: Settings) -> Iterator[Outcome]:
+    groups, _ = narrow(8, max(map(settings.scale, settings.wanted)))
+    subject = Subject(llama_config(groups), settings)
 
     def measure(case: str) -> Outcome:
         if case == "decode-fits":

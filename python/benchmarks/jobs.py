@@ -43,6 +43,8 @@ JOBS = (
         "mixture",
         ("experts", "experts-graph", *(f"budget/mixture/{it}" for it in SHARES)),
     ),
+    Job("train_steps", "lora", ("train-lora/2048", "train-lora/8192")),
+    Job("train_steps", "full", ("train-optimizer", "train-activations")),
     Job("diffusion", "cases", ("diffusion-step",)),
     Job("beside_uploads", "cases", ("product-beside-uploads", "product-beside-uploads/both")),
     Job(
@@ -139,7 +141,7 @@ def _prepare(job: Job, settings: Settings) -> Iterable[Outcome]:
 
 
 def _none_because(error: Exception, settings: Settings) -> list[Outcome]:
-    peers = ("accelerate", "diffusers", "safetensors", "transformers")
+    peers = ("accelerate", "diffusers", "peft", "safetensors", "transformers")
     if isinstance(error, ModuleNotFoundError) and error.name in peers:
         return [Skipped(case, f"{error.name} isn't installed") for case in settings.wanted]
     traceback.print_exception(error)

@@ -54,5 +54,9 @@ class DataError(Error):
     """A checkpoint, or a spilled or coded copy, is damaged, or data has changed under a reader."""
 
 
+class IncompleteStepError(Error):
+    """An offloaded optimizer's step has stopped when `done` of its `total` parameters were."""
+
+
 class IoError(Error, OSError):
     """The operating system refused a call. `code` is its errno."""

@@ -64,20 +64,21 @@ impl Place {
     /// aren't. Each costs a thread, so it is adopted once.
     pub(crate) fn stream(&self, handle: usize) -> Result<Stream> {
         /// By generation too, since a forked child has none of the threads.
-        static ADOPTED: Mutex<BTreeMap<(u64, usize, usize), Stream>> = Mutex::new(BTreeMap::new());
+        static ADOPTED: Mutex<BTreeMap<(u64, usize), Vec<Stream>>> = Mutex::new(BTreeMap::new());
         if self.device.is_host() {
             return Err(invalid("the CPU has no streams"));
         }
         // DLPack calls the default stream 1.
         let handle = if handle == 1 { 0 } else { handle };
-        let key = (Birth::now().generation(), self.ordinal, handle);
         let mut adopted = lock(&ADOPTED);
-        if let Some(stream) = adopted.get(&key) {
+        let adopted = adopted.entry((Birth::now().generation(), handle)).or_default();
+        if let Some(stream) = adopted.iter().find(|it| *it.device() == self.device) {
             return Ok(stream.clone());
         }
         // SAFETY: Python's side vouches for the handle whenever it passes it.
         let stream = unsafe { self.device.adopt_stream(RawStream(handle), ()) }?;
-        Ok(adopted.entry(key).or_insert(stream).clone())
+        adopted.push(stream.clone());
+        Ok(stream)
     }
 
     /// A stream that its owner may destroy once the current call returns. Don't keep it.

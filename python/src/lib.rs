@@ -11,6 +11,8 @@ mod dlpack;
 mod dtype;
 mod elastic;
 mod error;
+#[cfg(feature = "testing")]
+mod faults;
 mod graphs;
 mod group;
 mod lease;
@@ -18,6 +20,7 @@ mod process;
 mod put;
 mod region;
 mod rows;
+mod stash;
 mod store;
 mod wait;
 mod warnings;
@@ -41,6 +44,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<graphs::CaptureNotice>()?;
     module.add_class::<graphs::Recording>()?;
     module.add_class::<rows::RowCache>()?;
+    module.add_class::<stash::Stash>()?;
+    module.add_class::<stash::Stashed>()?;
+    #[cfg(feature = "testing")]
+    module.add_function(wrap_pyfunction!(faults::delay_copies, module)?)?;
     group::register(module)?;
     channel::register(module)?;
     Ok(())

@@ -55,6 +55,27 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// The caller's stream with that handle, or ours for the CPU.
+    pub(crate) fn stream_of(&self, handle: Option<usize>) -> Result<Stream> {
+        handle.map_or_else(|| Ok(self.stream.clone()), |it| self.place.stream(it))
+    }
+
+    /// Queues work on a tensor's raw address. On the CPU it has ended when this returns. Ctrl-C doesn't
+    /// end the wait, as the caller would free the tensor.
+    pub(crate) fn on_stream<T: Send>(
+        &self,
+        py: Python<'_>,
+        handle: Option<usize>,
+        queue: impl FnOnce(&Stream) -> tiered_storage::Result<T> + Send,
+    ) -> Result<T> {
+        let stream = self.stream_of(handle)?;
+        py.detach(|| {
+            let queued = queue(&stream);
+            let ended = if handle.is_none() { stream.synchronize() } else { Ok(()) };
+            Ok(queued.and_then(|it| Ok(ended.map(|()| it)?))?)
+        })
+    }
+
     /// A lease's end puts its stream behind all the GPU's work, prefetches too. The next lease
     /// shouldn't start behind that, so several streams take turns.
     fn lease_stream(&self) -> Result<Stream> {
@@ -68,7 +89,7 @@ impl Shared {
 }
 
 /// Keeps tensors on a device, in pinned host memory and on disk, under hard budgets.
-#[pyclass(frozen, module = "memlane")]
+#[pyclass(frozen, weakref, module = "memlane")]
 pub(crate) struct Store(pub(crate) Local<Arc<Shared>>);
 
 /// A tensor's bytes, which a store keeps in whichever tiers it must.
@@ -108,7 +129,7 @@ impl Store {
         Ok(Buffer::new(buffer, self.0.get()?.clone(), layout))
     }
 
-    fn make(&self, layout: Layout, name: Option<String>) -> Result<Buffer> {
+    pub(crate) fn make(&self, layout: Layout, name: Option<String>) -> Result<Buffer> {
         let builder = self.0.get()?.store.build_buffer(layout.bytes()?);
         self.wrap(name.into_iter().fold(builder, |it, name| it.name(name)).build()?, layout)
     }
@@ -147,6 +168,8 @@ impl Store {
         coding: Coding,
     ) -> Result<Self> {
         let place = Place::named(py, device.map(|name| name.to_string()).as_deref())?;
+        #[cfg(feature = "testing")]
+        let place = Place { device: crate::faults::wrapped(place.device), ..place };
         let on_device = device_budget.0.on(&place.device)?;
         let mut builder = tiered_storage::Store::builder(&place.device)
             .device_budget(on_device)

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use device_backend::{Address, DeviceMemory, DevicePtr, Stream};
+use device_backend::{Address, DeviceMemory, DevicePtr};
 use pyo3::{prelude::*, types::PyCapsule};
 use tiered_storage::{Choice, Item};
 
@@ -45,6 +45,26 @@ impl Weights {
         Ok(buffer)
     }
 
+    /// A new buffer with a copy of a range of the device, which is made behind the work on the stream
+    /// with that handle. It lies on the device at first if it fits `window` bytes of the budget.
+    fn take(
+        &self,
+        py: Python<'_>,
+        range: (u64, usize),
+        name: String,
+        window: u64,
+        stream: Option<usize>,
+    ) -> Result<Buffer> {
+        let (shared, (address, len)) = (self.0.get()?, range);
+        let buffer = self.store()?.make(Layout::of_bytes(len), Some(name))?;
+        let (inner, from) = (&buffer.inner.get()?.0, DevicePtr::new(address));
+        // SAFETY: Python's side keeps the tensor until the stream has passed.
+        shared.on_stream(py, stream, |on| unsafe {
+            shared.store.fill_from(inner, from, window, on)
+        })?;
+        Ok(buffer)
+    }
+
     /// A plan for one part's passes, which learns their order from a guess. The plans take turns.
     fn plan(&self, guess: Bound<'_, PyAny>) -> Result<Plan> {
         let plan = self.0.get()?.store.learn_in_turn(&buffers_of(&guess)?)?;
@@ -78,7 +98,7 @@ impl Weights {
         later: Option<&Uploads>,
     ) -> Result<Vec<Py<PyCapsule>>> {
         let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
-        let on = stream_of(shared, stream)?;
+        let on = shared.stream_of(stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire(&buffers, &on))?);
         match later.filter(|_| stream.is_some()) {
             Some(later) => later.add(leases.arrived())?,
@@ -97,7 +117,7 @@ impl Weights {
         stream: Option<usize>,
     ) -> Result<Vec<Py<PyCapsule>>> {
         let (py, buffers, shared) = (buffers.py(), buffers_of(&buffers)?, self.0.get()?);
-        let on = stream_of(shared, stream)?;
+        let on = shared.stream_of(stream)?;
         let leases = Arc::new(wait(py, shared.store.acquire_mut(&buffers, &on))?);
         if stream.is_none() {
             wait::synchronize(py, &on)?;
@@ -150,10 +170,6 @@ fn trim_heap_after(len: usize) {
             libc::malloc_trim(0)
         };
     }
-}
-
-fn stream_of(shared: &Shared, handle: Option<usize>) -> Result<Stream> {
-    handle.map_or_else(|| Ok(shared.stream.clone()), |it| shared.place.stream(it))
 }
 
 fn export(

@@ -36,7 +36,8 @@
 //! buffers from those files, with no copy either. [`BufferBuilder::stable`] keeps a buffer's address across
 //! [`Store::sleep`] and [`Store::wake`]. [`Store::gather`] and [`Store::scatter`] serve a KV cache
 //! that lives in your own tensors. [`Store::capture`] makes uploads part of a captured graph.
-//! [`Store::row_cache`] pages the rows of a table, such as a layer's experts.
+//! [`Store::row_cache`] pages the rows of a table, such as a layer's experts, and [`Store::stash`] holds
+//! what lives for one pass, such as activations.
 //!
 //! # Design
 //!
@@ -75,6 +76,7 @@ mod row_cache;
 mod runtime;
 mod scheduler;
 mod space;
+mod stash;
 mod state;
 mod staying;
 #[cfg(feature = "testing")]
@@ -113,6 +115,7 @@ pub use graph::{Capture, CapturedRead, Recording, Replay};
 pub use policy::Policy;
 pub use region::{Allocation, AllocationLease, Region, RegionStats};
 pub use row_cache::{RowCache, RowReplay};
+pub use stash::{Stash, Stashed};
 pub use state::{Move, State};
 pub use staying::{Choice, Item, Kept};
 pub use tier::Tier;

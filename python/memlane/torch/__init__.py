@@ -3,17 +3,29 @@
 from . import _distributed as _distributed
 from ._channels import recv, send
 from ._leases import read, write
-from ._offload import Offload, from_pretrained, offload
+from ._offload import (
+    Activations,
+    Offload,
+    OptimizerOffload,
+    from_pretrained,
+    offload,
+    offload_activations,
+    offload_optimizer,
+)
 from ._offload.handle import handle
 from ._region import Region, RegionStats
 
 __all__ = [
+    "Activations",
     "Offload",
+    "OptimizerOffload",
     "Region",
     "RegionStats",
     "from_pretrained",
     "handle",
     "offload",
+    "offload_activations",
+    "offload_optimizer",
     "read",
     "recv",
     "send",

@@ -17,6 +17,8 @@ _IN_PLACE = frozenset(
 ) | {"__setitem__", "__setstate__", "module_load"}
 # Their names or schemas say that they write, but they leave the elements and the shape alone.
 _BOOKKEEPING = frozenset({"requires_grad_", "retain_grad", "record_stream", "detach_"})
+# The namespaces whose operators declare what they write.
+_DECLARING = ("aten.", "prims.", "c10d.", "_c10d_functional.", "bitsandbytes.")
 # Normalisations update these, and most of their schemas don't say so.
 _STATISTICS = ("running_mean", "running_var")
 _KEEP_STATISTICS = ("backward", "no_training", "no_update", "functional")
@@ -54,9 +56,9 @@ def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torc
 
 
 def is_known(func: Any) -> bool:
-    """Whether the function is PyTorch's own. Another library's needn't declare what it writes."""
+    """Whether it is PyTorch's or as good. Another library's needn't declare what it writes."""
     if isinstance(func, OpOverload | OpOverloadPacket):
-        return str(func).startswith(("aten.", "prims.", "c10d.", "_c10d_functional."))
+        return str(func).startswith(_DECLARING)
     return not inspect.isfunction(func) or func.__module__.partition(".")[0] == "torch"
 
 

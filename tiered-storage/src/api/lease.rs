@@ -19,7 +19,7 @@ use crate::{
     Buffer, BufferId, Error, Pending, Result, Tier,
     copy::Extent,
     runtime::Runtime,
-    scheduler::{Arrival, Grant},
+    scheduler::{Arrival, Grant, Via},
     state::{Access, Goal},
 };
 
@@ -44,15 +44,26 @@ impl Held {
         stream: Option<&Stream>,
         wrap: fn(Self) -> T,
     ) -> Pending<T> {
+        Self::request_via(runtime, buffers, access, stream, None, wrap)
+    }
+
+    fn request_via<'a, T: Send + 'static>(
+        runtime: &Arc<Runtime>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        access: Access,
+        stream: Option<&Stream>,
+        via: Option<Via>,
+        wrap: fn(Self) -> T,
+    ) -> Pending<T> {
         if let Some(Err(error)) = stream.map(|stream| runtime.check_stream(stream)) {
             return Pending::ready(Err(error));
         }
         let stream = stream.cloned();
         let goal = Goal::Lease(if stream.is_some() { Tier::Device } else { Tier::Host }, access);
-        runtime.request(
+        runtime.submit(
             goal,
             buffers,
-            None,
+            via,
             move |runtime, Grant { buffers, extents, after, arrivals, .. }| {
                 let (runtime, arrivals) =
                     (runtime.clone(), (!arrivals.is_empty()).then(|| arrivals.into()));
@@ -461,6 +472,12 @@ impl Buffer {
     /// As for [every lease](Self#leases).
     pub fn write(&self, stream: &Stream) -> Result<WriteLease> {
         self.write_async(stream).wait()
+    }
+
+    /// As [`write`](Self::write), but a buffer with no data isn't zeroed first.
+    pub(crate) fn write_uninit(&self, stream: &Stream) -> Result<WriteLease> {
+        let (stream, via) = (Some(stream), Some(Via::Nothing));
+        Held::request_via(self.runtime(), [self], Access::Write, stream, via, WriteLease).wait()
     }
 
     /// Leases the buffer on the host for reading.

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use crate::{
-    Buffer, Result, Store,
+    Buffer, Result, Store, Tier,
     runtime::Runtime,
     scheduler::{PlanId, PlanKind, Use},
 };
@@ -13,6 +13,9 @@ use crate::{
 /// The store loads up to its [`look_ahead`](crate::StoreBuilder::look_ahead) ahead of the last lease,
 /// into the tier that the buffers are leased in, and evicts what is needed latest. Several plans may
 /// be alive at once.
+///
+/// The order may have writes in it. While the device is short of room, a buffer that was loaded or made
+/// for a write leaves as soon as that has ended, beside the loads of those that come next.
 ///
 /// Leasing in another order costs only speed, and little of that: a plan loads less far ahead each
 /// time that it is wrong, and further each time that it is right.
@@ -29,7 +32,18 @@ impl Store {
     /// Declares the order in which buffers will be leased, pass after pass. A buffer may be named
     /// several times. The plan keeps its buffers alive.
     pub fn schedule<'a>(&self, order: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        self.plan(order, PlanKind::Declared)
+        let declared: Vec<_> = order.into_iter().cloned().collect();
+        let mut plan = self.plan(&declared, PlanKind::Declared, None)?;
+        plan.declared = declared;
+        Ok(plan)
+    }
+
+    /// As [`schedule`](Self::schedule), for leases on the device. The plan keeps no buffer alive.
+    pub(crate) fn schedule_for_device<'a>(
+        &self,
+        order: impl IntoIterator<Item = &'a Buffer>,
+    ) -> Result<Plan> {
+        self.plan(order, PlanKind::Declared, Some(Tier::Device))
     }
 
     /// A plan that learns: the order of the store's leases in one pass plans the next.
@@ -58,7 +72,7 @@ impl Store {
 
     /// [`learn`](Self::learn), with a guess that plans the first pass.
     pub fn learn_from<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        self.plan(guess, PlanKind::Learning)
+        self.plan(guess, PlanKind::Learning, None)
     }
 
     /// [`learn_from`](Self::learn_from), for one of several parts of a program that run in turn,
@@ -68,21 +82,21 @@ impl Store {
     /// then it loads nothing ahead, and its buffers give way before those of any other plan. So the
     /// part that runs gets all of the budgets. It learns only from the passes that it begins.
     pub fn learn_in_turn<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
-        self.plan(guess, PlanKind::InTurn)
+        self.plan(guess, PlanKind::InTurn, None)
     }
 
     fn plan<'a>(
         &self,
         order: impl IntoIterator<Item = &'a Buffer>,
         kind: PlanKind,
+        tier: Option<Tier>,
     ) -> Result<Plan> {
-        let declared: Vec<_> = order.into_iter().cloned().collect();
-        let ids = self.runtime().ids(&declared)?;
-        let step = |(id, buffer): (_, &Buffer)| Use { id, len: buffer.len(), tier: None };
-        let uses: Vec<_> = ids.into_iter().zip(&declared).map(step).collect();
+        let order: Vec<_> = order.into_iter().collect();
+        let ids = self.runtime().ids(order.iter().copied())?;
+        let step = |(id, buffer): (_, &Buffer)| Use { id, len: buffer.len(), tier };
+        let uses: Vec<_> = ids.into_iter().zip(order).map(step).collect();
         let id = self.runtime().update(|scheduler| scheduler.add_plan(&uses, kind));
-        let declared = if kind == PlanKind::Declared { declared } else { Vec::new() };
-        Ok(Plan { runtime: self.runtime().clone(), id: Some(id), declared })
+        Ok(Plan { runtime: self.runtime().clone(), id: Some(id), declared: Vec::new() })
     }
 }
 

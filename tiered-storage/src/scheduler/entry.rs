@@ -5,7 +5,9 @@ use std::{num::NonZeroU64, sync::Arc};
 use device_backend::{Event, codec::Recipe};
 use smallvec::SmallVec;
 
-use super::{RequestId, area::AreaId, batches::ArrivalId, coding::Finding};
+use super::{
+    RequestId, area::AreaId, batches::ArrivalId, coding::Finding, write_behind::AfterWrite,
+};
 use crate::{
     BufferId, State, Tier,
     api::lent::Lent,
@@ -61,6 +63,7 @@ pub(super) struct Entry {
     pub(super) is_recoding: bool,
     /// Whether its host copy was [seated](super::seating) where it lies.
     pub(super) is_seated: bool,
+    pub(super) after_write: AfterWrite,
 
     /// What a survey has found in its present bytes.
     pub(super) finding: Finding,

@@ -33,6 +33,9 @@ impl Scheduler {
         if area == AreaId::Host && !choice.windows.is_empty() {
             self.relocate(&choice, purpose == Purpose::Demand);
         }
+        if area == AreaId::Device && !choice.victims.is_empty() {
+            self.note_device_is_short();
+        }
         choice.victims.iter().for_each(|&id| self.evict(id, area, purpose == Purpose::Demand));
         choice.served > 0
     }

@@ -95,6 +95,9 @@ impl Scheduler {
         self.leases_dropped(buffers, tier, access, None);
         for &id in buffers.iter().filter(|_| tier == Tier::Device) {
             self.step(id, Event::Passed { access, ok });
+            if access == Access::Write {
+                self.write_behind(id);
+            }
         }
     }
 
@@ -110,6 +113,9 @@ impl Scheduler {
             let fences = &mut self.entries[id].fences;
             if let Some(index) = fences.iter().position(|(event, _)| event == fence) {
                 fences.remove(index);
+            }
+            if access == Access::Write {
+                self.write_behind(id);
             }
         }
         self.leases_changed(buffers);

@@ -35,6 +35,7 @@ mod tables;
 mod tests;
 mod victims;
 mod waiting;
+mod write_behind;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -88,6 +89,8 @@ pub(crate) struct Scheduler {
     changed: Vec<BufferId>,
     plans: Plans,
     prefetcher: Prefetcher,
+    /// How many more bytes may be [written behind](write_behind) for lack of room.
+    write_behind_credit: u64,
     recoder: Recoder,
     shrinking: Shrinking,
     /// Whether a coded copy has ever been [seated](seating), which may have displaced plain ones.
@@ -174,6 +177,7 @@ impl Scheduler {
             runnable: VecDeque::new(),
             changed: Vec::new(),
             prefetcher: Prefetcher::default(),
+            write_behind_credit: 0,
             recoder: Recoder::default(),
             shrinking: Shrinking::default(),
             has_seated: false,

@@ -131,6 +131,8 @@ impl Scheduler {
             self.stats.misses += 1
         }
         self.prefetcher.paused = false;
+        self.note_stay(id, stayed);
+        let entry = &self.entries[id];
         if !entry.is_planned {
             for area in [Tier::Device, Tier::Host].into_iter().filter_map(|tier| entry.area(tier)) {
                 self.areas[area].journal.note(News::Used(id));

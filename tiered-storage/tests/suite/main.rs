@@ -38,5 +38,6 @@ mod second_gpu;
 mod spans;
 mod spill;
 mod stable;
+mod stash;
 mod statistics;
 mod staying;

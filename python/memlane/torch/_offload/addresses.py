@@ -1,7 +1,7 @@
 """Lends a streamed weight an address, for a kernel that takes raw pointers.
 
-The address is that of a copy, which lasts until the running module's call returns. Whatever the
-kernel has written there is then kept.
+The address is that of a copy, which lasts until the running module's call returns, or the
+running `backward` of a function. Whatever the kernel has written there is then kept.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ import torch
 
 from ..._errors import Error
 from .reading import capture_of, copied
-from .source import Source, View
+from .source import MODULE_CALL, Source, View
 from .staying.exposure import ADDRESSES
 from .writing import keep
 
-_CALL = torch.nn.Module._call_impl.__code__
+# A module's call, and the backward pass of a function of autograd.
+_CALLS = frozenset({MODULE_CALL, torch.autograd.function.BackwardCFunction.apply.__code__})
 # Among the locals of that call's frame, which end with it.
 _KEY = "_memlane_addresses"
 
@@ -27,7 +28,7 @@ _KEY = "_memlane_addresses"
 def lent(source: Source, view: View) -> int:
     source.check_alive()
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _CALL:
+    while frame is not None and frame.f_code not in _CALLS:
         frame = frame.f_back
     if frame is None:
         source.refuse("it has an address only while a module is being called")

@@ -13,12 +13,11 @@ from .._arguments import mapped
 from .._writes import is_known, written
 from .reading import capture_of, copied, leased, leased_one
 from .source import Source, View
-from .writing import for_writing, keep
+from .writing import count_write, for_writing, keep
 
 if TYPE_CHECKING:
     from .weight import Weight
 
-NO_GRADIENTS = "no gradient can reach it or pass through it"
 _NO_TURN = nullcontext()
 _WRAPPER = torch._C.DispatchKey.Python
 
@@ -35,34 +34,26 @@ def run(
     func: Any,
     args: Any,
     kwargs: dict[str, Any],
-    inputs: list[torch.Tensor],
     weights: list[Weight],
     below_autograd: bool,
 ) -> Any:
-    """`inputs` are the tensors among the arguments, and `weights` the stand-ins among those."""
-    changed = written(func, args, kwargs)
-    targets = [tensor for tensor in changed if is_stand_in(tensor)]
-    changed = [tensor for tensor in changed if not is_stand_in(tensor)]
-
-    anchors = [tensor for tensor in inputs if tensor.requires_grad and torch.is_grad_enabled()]
-    if not anchors:
-        return _run(func, args, kwargs, weights, targets, below_autograd)
-    # Kernels are chosen by the mode too. But a tensor that is changed would keep its graph, and
-    # that graph the weight.
-    is_tracked = not changed
-    with torch.set_grad_enabled(is_tracked):
-        result = _run(func, args, kwargs, weights, targets, below_autograd)
-
-    def tie_to_graph(output: torch.Tensor) -> torch.Tensor:
-        is_exact = not (output.is_floating_point() or output.is_complex())
-        if is_exact or is_stand_in(output) or (is_tracked and not output.requires_grad):
-            return output
-        output = output.detach() if is_tracked else output
-        return _NoGradient.apply([output], weights[0]._memlane_source, *anchors)  # type: ignore[no-any-return]
-
-    # An assignment to elements returns nothing, and has passed the weight on all the same.
-    mapped(changed if result is None else (), tie_to_graph)
-    return mapped(result, tie_to_graph)
+    """`weights` are the stand-ins among the arguments. Autograd has nothing to record."""
+    targets = [tensor for tensor in written(func, args, kwargs) if is_stand_in(tensor)]
+    if targets and (kwargs.get("async_op") or "c10d" in getattr(func, "namespace", "")):
+        targets[0]._memlane_source.refuse("a call that ends later can't write to it")
+    with _turn_to_write(targets) if targets else _NO_TURN:
+        try:
+            result, copies = _call(func, args, kwargs, weights, targets, below_autograd)
+        except BaseException as error:
+            # Its frames would hold the leases for as long as anyone holds it.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        for source, flat in copies.items():
+            keep(source, flat)
+    if targets or copies:
+        changed = targets or [it for it in weights if it._memlane_source in copies]
+        count_write(*changed, by_autograd=below_autograd and bool(targets))
+    return result
 
 
 def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -78,29 +69,23 @@ def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) ->
         del lent
 
 
-def _run(
-    func: Any,
-    args: Any,
-    kwargs: dict[str, Any],
-    weights: list[Weight],
-    targets: list[Weight],
-    below_autograd: bool,
-) -> Any:
-    """`targets` are the weights that the call is known to write to."""
-    if targets and (kwargs.get("async_op") or "c10d" in getattr(func, "namespace", "")):
-        targets[0]._memlane_source.refuse("a call that ends later can't write to it")
-    with _turn_to_write(targets) if targets else _NO_TURN:
-        try:
-            result, copies = _call(func, args, kwargs, weights, targets, below_autograd)
-        except BaseException as error:
-            # Its frames would hold the leases for as long as anyone holds it.
-            traceback.clear_frames(error.__traceback__)
-            raise
-        for source, flat in copies.items():
-            keep(source, flat)
-    for target in targets or (it for it in weights if it._memlane_source in copies):
-        target._memlane_writes[0] += 1
-    return result
+def product(func: Any, args: Any) -> torch.Tensor | None:
+    """What `run` does for a product of matrices below autograd, if just one of them streams."""
+    weights = [it for it in args if type(it) is not torch.Tensor and is_stand_in(it)]
+    sources = [it._memlane_source for it in weights]
+    streamed = [it for it in sources if it.flat is None]
+    if len(streamed) > 1 or any(it.table is not None or it.is_oversized for it in streamed):
+        return None
+    lent: dict[int, torch.Tensor] = {}
+    try:
+        for weight, source in zip(weights, sources, strict=True):
+            lent[id(weight)] = weight._memlane_view.within(leased_one(source))
+        return func(*[lent.get(id(it), it) for it in args])  # type: ignore[no-any-return]
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        lent.clear()
 
 
 @contextmanager
@@ -213,17 +198,3 @@ def _within(
         tensor = weight._memlane_view.within(flat[weight._memlane_source][1])
         real[id(weight)] = tensor.requires_grad_(weight.requires_grad and not below_autograd)
     return real
-
-
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, keeping no weight, and fails the backward one."""
-
-    @staticmethod
-    def forward(ctx: Any, output: list[torch.Tensor], source: Source, *_: torch.Tensor) -> Any:
-        # In a list it is no input, so autograd doesn't make a view of it.
-        ctx.source = source
-        return output[0]
-
-    @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> Any:
-        ctx.source.refuse(NO_GRADIENTS)

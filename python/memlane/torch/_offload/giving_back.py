@@ -12,7 +12,7 @@ from .._arguments import mapped
 from .reading import read_elements
 from .replacing import swapped
 from .source import Lender, Source
-from .staying.exposure import own_memory
+from .staying.exposure import own_memory, source_of
 from .taking import Change
 from .weight import Weight
 
@@ -37,6 +37,16 @@ class Origins:
         for change in changes:
             origin = _Origin(change.origin, change.original, change.slots.is_untied)
             self._places |= {(id(module), name): origin for module, name in change.slots.places}
+
+    def replaced(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The parameters that the model had and that are still held, each with its successor."""
+        found: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for (key, name), origin in self._places.items():
+            old, module = origin.original(), self._modules.get(key)
+            now = None if module is None else module._parameters.get(name)
+            if old is not None and now is not None and now is not old:
+                found.append((old, now))
+        return found
 
     def device_for(self, device: torch.device | None) -> torch.device | None:
         """What was written would be lost on the meta device, unlike what a checkpoint has."""
@@ -77,7 +87,12 @@ class _Restorer:
     def restored(self, now: torch.Tensor, origin: _Origin | None, to: torch.device) -> torch.Tensor:
         self._device = to
         if id(now) not in self._done:
-            self._done[id(now)] = now, self._restore(now, origin, to)
+            gradient = now.grad if now.is_leaf and source_of(now) else None
+            self._done[id(now)] = now, (restored := self._restore(now, origin, to))
+            if gradient is not None and not restored.is_meta and not isinstance(restored, Weight):
+                restored.grad = gradient.to(restored.device, copy=isinstance(gradient, Weight))
+                if restored is not now:
+                    now.grad = None
         return self._done[id(now)][1]
 
     def following(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Capture:
         self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, str]] = {}
         self._turns: list[Recording | RowCache] = []
         self._recording: Recording | None = None
-        if any(it.flat is None for it in sources):
+        if any(it.flat is None and it.is_weight for it in sources):
             staging = (
                 min((lender.residence.window or lender.room) // 2, _MOST_STAGING) // GRAIN * GRAIN
             )

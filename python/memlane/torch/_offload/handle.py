@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
@@ -37,8 +37,12 @@ from .staying.arrangement import streamed_at_first
 from .staying.exposure import source_of
 from .staying.residence import Residence
 from .taking import Change, Taker
+from .training.earlier_optimizers import watch_optimizers
 
-_KEY = "_memlane_offload"
+if TYPE_CHECKING:
+    from .training.optimizer import OptimizerOffload
+
+KEY = "_memlane_offload"
 # For the modules within a model.
 _HANDLES: weakref.WeakKeyDictionary[Lender, weakref.ref[Offload]] = weakref.WeakKeyDictionary()
 
@@ -56,7 +60,7 @@ def offload(
     device: DeviceLike | None = None,
     coding: Coding = "auto",
 ) -> Offload:
-    """Makes `model` run inference on `device`, in place, with its weights under a budget.
+    """Makes `model` run on `device`, in place, with its weights under a budget.
 
     Args:
         model: A module, a `diffusers` pipeline, or a list, tuple or dict of those. All of them
@@ -113,8 +117,17 @@ def adopt(loaded: object, settings: Settings, store: Store) -> None:
         _take(parts, settings, store, _sources_of(as_one(parts)))
 
 
-def handle(model: object) -> Offload:
-    """The `Offload` of an offloaded model, pipeline or set of models, or of a part of one."""
+@overload
+def handle(model: torch.optim.Optimizer) -> OptimizerOffload: ...  # type: ignore[overload-overlap]
+@overload
+def handle(model: object) -> Offload: ...
+def handle(model: object) -> Offload | OptimizerOffload:
+    """The offload of a model, a pipeline, a set of models, a part of one, or an optimizer."""
+    if isinstance(model, torch.optim.Optimizer):
+        if (of_optimizer := vars(model).get(KEY)) is None:
+            kind = type(model).__name__
+            raise InvalidError(f"the {kind} isn't offloaded; `offload_optimizer` does that")
+        return of_optimizer  # type: ignore[no-any-return]
     found = {name: _handles_in(it) for name, it in parts_of(model).items()}
     handles, kind = set().union(*found.values()), type(model).__name__
     if not handles:
@@ -128,9 +141,9 @@ def handle(model: object) -> Offload:
 
 
 def _handles_in(model: torch.nn.Module) -> set[Offload]:
-    if (mark := vars(model).get(_KEY)) is not None:
+    if (mark := vars(model).get(KEY)) is not None:
         return {mark.handle}
-    marks = (vars(it).get(_KEY) for it in model.modules())
+    marks = (vars(it).get(KEY) for it in model.modules())
     lenders = {source.lender for it in model.parameters() if (source := source_of(it))}
     handles = (_HANDLES[it]() for it in lenders if it in _HANDLES)
     return {it.handle for it in marks if it} | {it for it in handles if it}
@@ -245,7 +258,7 @@ class Offload:
         """From now on their passes are followed, and `handle` finds this."""
         self._passes.follow(models)
         for model in models:
-            vars(model)[_KEY] = _Mark(self)
+            vars(model)[KEY] = _Mark(self)
             self._models.append(weakref.ref(model))
         _HANDLES[self._lender] = weakref.ref(self)
 
@@ -255,6 +268,7 @@ class Offload:
         self._changes = [it for it in self._changes if type(it) is not Change]
         self._attributes.let_go()
         watch_assignments()
+        watch_optimizers(self._origins)
         wrap_savers()
 
     def _give_back(self, device: torch.device | None, *, keep_values: bool) -> None:
@@ -275,7 +289,7 @@ class Offload:
         _HANDLES.pop(self._lender, None)
         while self._models:
             if (model := self._models.pop()()) is not None:
-                vars(model).pop(_KEY, None)
+                vars(model).pop(KEY, None)
         self._lender.residence.end()
         self._store = None
 

@@ -2,7 +2,8 @@
 
 Each way into a model has a plan of its own, and the plans take turns: the one that runs gets the
 budgets. One way is a call of the model. Another is a method such as `vae.decode`, which shows only
-in the children that it calls. Its pass lasts until one of those is called again.
+in the children that it calls. Its pass lasts until one of those is called again. The plan of a pass
+of training lasts until the next pass begins, and so spans the backward pass.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ import torch
 from ..._native import Uploads
 from .elastic import begin_pass
 from .reading import capture_of
-from .source import Lender
+from .source import Lender, is_in_backward_pass
 from .staying.way import Way
 from .taking import modules_within
+from .training.gradients import watch_gradients
 
 # The ways of whole models, by their ids, since traced code can pass on only constants.
 _WAYS: weakref.WeakValueDictionary[int, Way] = weakref.WeakValueDictionary()
 # The id of our hooks in every module. With one each, modules couldn't share their compiled code.
 _HOOK = -1
+# So many forward passes may share one backward pass, and with it a plan.
+_MOST_FORWARD = 4
 
 
 @dataclass
@@ -42,6 +46,10 @@ class Passes:
         self._depth = 0
         self._called: Way | None = None
         self._method: _MethodPass | None = None
+        self._open: Way | None = None
+        """The way of a call that has returned, and whose backward pass may follow."""
+        self._forward_passes = self._backward_uses = 0
+        """Those since a plan's pass began, and the lender's count then."""
 
     def follow(self, models: Iterable[torch.nn.Module]) -> None:
         models = list(models)
@@ -58,7 +66,8 @@ class Passes:
     def end(self) -> None:
         while self._ways:
             way = self._ways.pop()
-            way.plan = None
+            for it in (way, way.training or way):
+                it.plan = None
             if (module := way.module()) is not None:
                 for hooks in _hooks_of(module):
                     hooks.pop(_HOOK, None)
@@ -70,6 +79,9 @@ class Passes:
         before[_HOOK], after[_HOOK], always[_HOOK] = enter, _Hook(self._leave), True
 
     def _enter(self, way: Way) -> None:
+        if is_in_backward_pass():
+            # Gradient checkpointing runs it again.
+            return
         # A model's call starts afresh, since a pass that was interrupted has never ended.
         self._depth = 1 if way.model is None else self._depth + 1
         lender, calls = self._lender, self._lender.calls
@@ -77,7 +89,9 @@ class Passes:
         calls.uploads = calls.uploads or Uploads()
         if self._depth > 1 or lender.weights is None or capture_of(lender):
             return
-        before = self._method
+        before, module, is_tracked = self._method, way.module(), torch.is_grad_enabled()
+        if is_tracked and module is not None and (module.training or lender.backward_uses):
+            way = way.training or way
         if before and before.first.model is way.model and way not in before.called:
             before.called.add(way)
             return
@@ -85,22 +99,39 @@ class Passes:
         begin_pass(lender)
         if before:
             lender.residence.end_pass(before.first)
-        if before and before.first is way:
+        if is_tracked and (model := way.whole) is not None:
+            watch_gradients(model, lender)
+        last, self._open = before.first if before else self._open, None
+        goes_on = last is way and self._awaits_backward(way)
+        if last is way and not goes_on:
             self._end(way)
         lender.residence.begin_pass(way)
         lender.pager.begin_pass()
-        way.planned().begin_pass()
-        if before and before.first is not way:
+        if not goes_on or way.plan is None:
+            way.planned().begin_pass()
+            self._forward_passes, self._backward_uses = 0, lender.backward_uses
+        self._forward_passes += 1
+        if last is not None and last is not way:
             # Only now, so that it doesn't load the start of a pass that isn't next.
-            self._end(before.first)
+            self._end(last)
+
+    def _awaits_backward(self, way: Way) -> bool:
+        """Whether a model that has gone back before hasn't yet done so in its plan's pass."""
+        is_due = way.trains and 0 < self._backward_uses == self._lender.backward_uses
+        return is_due and self._forward_passes < _MOST_FORWARD
 
     def _leave(self) -> None:
+        if is_in_backward_pass():
+            return
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0:
             way, self._called = self._called, None
             if way is not None and self._lender.weights is not None:
                 self._lender.residence.end_pass(way)
-                self._end(way)
+                if way.trains:
+                    self._open = way
+                else:
+                    self._end(way)
         calls = self._lender.calls
         calls.depth = max(calls.depth - 1, 0)
         if calls.depth == 0 and (uploads := calls.uploads) is not None:

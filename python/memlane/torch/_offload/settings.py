@@ -14,6 +14,7 @@ from ..._stats import Coding
 from .budgets import Needs
 from .elastic import elastic_budget, take_spare
 from .source import GRAIN, Lender
+from .training.room import Room
 
 _LOOK_AHEAD = 256 << 20
 
@@ -30,18 +31,19 @@ class Settings:
         coding: Coding,
     ) -> None:
         self.device, self._spill_dir, self._coding = device, spill_dir, coding
-        self._on_device = None if device_budget is None else bytes_of(device_budget, str(device))
+        self.on_device = None if device_budget is None else bytes_of(device_budget, str(device))
         self._on_host = None if host_budget is None else bytes_of(host_budget)
         self.refusal: Callable[[], NoRoomError] | None = None
         """If the weights fit the host only by shrinking: the error to raise if they don't."""
 
     def store(self, needs: Needs | None = None) -> Store:
         """A store with no device memory yet. `needs` are those of a model that is in memory."""
-        fixed = self._on_device if needs is None else self._fixed_share(needs)
+        fixed = self.on_device if needs is None else self._fixed_share(needs)
+        most = self.on_device
         make = partial(
             Store,
             self.device,
-            look_ahead=_LOOK_AHEAD if fixed is None else min(fixed // 4, _LOOK_AHEAD),
+            look_ahead=_LOOK_AHEAD if most is None else min(most // 4, _LOOK_AHEAD),
             coding=self._coding,
         )
         if self._spill_dir is not None:
@@ -60,14 +62,18 @@ class Settings:
         """Gives the store its device memory."""
         if (fixed := self._fixed_share(needs)) is not None:
             store.set_device_budget(fixed)
-            return Lender(Weights(store), self.device, fixed)
-        elastic = elastic_budget(store, self.device)
-        take_spare(elastic, self.device, needs)
-        return Lender(Weights(store), self.device, elastic)
+            lender = Lender(Weights(store), self.device, fixed)
+        else:
+            elastic = elastic_budget(store, self.device)
+            take_spare(elastic, self.device, needs)
+            lender = Lender(Weights(store), self.device, elastic)
+        most = None if self.on_device is None else self.on_device - needs.resident
+        lender.training = Room(lender, most, needs)
+        return lender
 
     def _fixed_share(self, needs: Needs) -> int | None:
         """What the resident tensors leave of a device budget that was given, if the rest use it."""
-        budget, asked = self._on_device, needs.resident + needs.at_once
+        budget, asked = self.on_device, needs.resident + needs.at_once
         if budget is None:
             return None
         if asked > budget:
@@ -84,11 +90,11 @@ class Settings:
         spare = spare_memory("cpu")
         if self.device.type != "cpu":
             # Weights that are in RAM make room there as they are taken.
-            return spare if needs is None else min(spare + needs.in_ram, 2 * needs.stored)
+            return spare if needs is None else spare + needs.in_ram
         # Here the device budget is RAM too, and has the first claim.
         if needs is None:
             return 0 if can_spill else spare // 2
-        is_all_in_ram = self._on_device is not None and self._spill_dir is None
+        is_all_in_ram = self.on_device is not None and self._spill_dir is None
         return needs.own if is_all_in_ram or not can_spill else 0
 
     def _check_host(self, needs: Needs, fixed: int) -> None:

@@ -5,26 +5,41 @@ from __future__ import annotations
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
 from ..._errors import InvalidError
-from ..._native import Buffer, Elastic, Stay, Uploads, Weights
+from ..._native import Buffer, Elastic, Stash, Stay, Uploads, Weights
 
 if TYPE_CHECKING:
     from .graphs import Capture
     from .paging.pager import Pager, Table
     from .staying.residence import Residence
+    from .training.room import Room
+    from .weight import Weight
 
 # What a store rounds each buffer up to.
 GRAIN = 512
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# What PyTorch raises when a kernel asks for a stand-in's address.
+NO_MEMORY = (
+    "this tensor was given an offloaded weight as its `.data`, and those have no memory; assign "
+    "`weight.data.clone()`, or the parameter itself"
+)
+# A shorter tensor crosses the link in less time than its lease takes.
+_WORTH_A_LEASE = 1 << 20
 
 
 def room_for(nbytes: int) -> int:
     return -(-nbytes // GRAIN) * GRAIN
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class Calls(threading.local):
@@ -52,6 +67,13 @@ class Lender:
     calls: Calls = field(default_factory=Calls)
     residence: Residence = field(init=False)
     pager: Pager = field(init=False)
+    training: Room = field(init=False)
+    trainable: tuple[int, int] = (0, 0)
+    """The window that the weights' gradients would need, and their size."""
+    backward_uses: int = 0
+    """How often a backward pass has come to a weight."""
+    stash: Stash | None = None
+    """For activations."""
     capture: Capture | None = None
     """The CUDA graph that is being captured."""
     log: list[weakref.ref[Source]] | None = None
@@ -79,7 +101,25 @@ class Lender:
         self._room = None if room == budget else (budget, room)
         return room
 
+    def is_small(self, nbytes: int) -> bool:
+        """Whether a tensor that training makes is better left on the device."""
+        return nbytes <= max(min(self.budget >> 10, _WORTH_A_LEASE), GRAIN)
+
+    @contextmanager
+    def in_order(self, stand_ins: Iterable[Weight]) -> Iterator[None]:
+        """Within this, those are loaded ahead, and the plans of passes rest."""
+        assert self.weights is not None
+        sources = (it._memlane_source for it in stand_ins)
+        streamed = (it.buffer for it in sources if it.lender is self and it.flat is None)
+        plan = self.weights.plan(it for it in streamed if it is not None)
+        try:
+            plan.begin_pass()
+            yield
+        finally:
+            del plan
+
     def note_use(self, source: Source) -> None:
+        self.backward_uses += is_in_backward_pass()
         if (capture := self.capture) is not None:
             capture.keep(source)
         if (log := self.log) is not None:
@@ -89,7 +129,7 @@ class Lender:
         """Frees every weight. Stand-ins that are still held raise from now on."""
         for source in list(self.sources):
             source.buffer = source.stay = source.flat = source.table = None
-        self.weights, self.limit = None, self.budget
+        self.weights, self.limit, self.stash = None, self.budget, None
 
     def warn_of_copy(self, why: str) -> None:
         if not self.has_warned:
@@ -124,6 +164,9 @@ class Source:
     nbytes: int = 0
     is_own: bool = False
     """Whether the buffer is this source's alone, and has no file of the user's behind it."""
+    is_weight: bool = True
+    """Otherwise it is a gradient or an optimizer's state."""
+    writes: int = 0
     pickled: Callable[[], Any] | None = None
     """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""
     stay: Stay | None = None
@@ -161,6 +204,17 @@ class Source:
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.count, dtype=self.dtype, device="meta")
+
+    def note_write(self) -> None:
+        self.pickled, self.writes = None, self.writes + 1
+        self.lender.was_written |= self.is_weight
+
+    def check_unchanged(self, writes: int) -> None:
+        if self.writes != writes:
+            raise InvalidError(
+                f"{self.name} has been modified by an inplace operation since the forward pass, "
+                "and the backward pass needs it as it was"
+            )
 
     def check_alive(self) -> None:
         if self.buffer is None and self.compute is None:

@@ -4,6 +4,7 @@ It has the weight's shape, type and device, and no memory. Each operation on it 
 runs on an ordinary tensor, and ends the lease. So a model may use its weights from anywhere, and
 gets the kernels and the bits that it would if they were resident. A view is another stand-in, so no
 lease outlives its operation. A weight that stays on the device is no stand-in: see `staying/`.
+Gradients and an optimizer's state have stand-ins of the same class.
 """
 
 from __future__ import annotations
@@ -12,20 +13,22 @@ import weakref
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _foreach_supported_types as _OPTIMIZERS_FOREACH_TYPES
+from torch.utils._foreach_utils import _foreach_supported_types as _FOREACH_TYPES
 
 from ..._errors import InvalidError
 from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
-from . import addresses, lists, tracing, views
-from .calling import NO_GRADIENTS, is_wrapper, linear, run
+from . import addresses, lists, tracing, tracking, views
+from .calling import is_wrapper, linear, product, run
 from .paging import lookups, rows
 from .reading import copied, read_elements
 from .saving import deferring
 from .saving.identity import Identity, is_seeking_ties
-from .source import GRAIN, Lender, Source, View, flattened, room_for
+from .source import GRAIN, NO_MEMORY, Lender, Source, View, flattened, room_for
 from .staying.exposure import left_as_they_are, source_of
-from .writing import source_for
+from .writing import count_write, source_for
 
 __all__ = [
     "GRAIN",
@@ -53,11 +56,8 @@ _ADDRESSES = frozenset(
 # Their results would share memory with the weight, and aren't tensors.
 _ARRAYS = frozenset({"numpy", "__array__"})
 _LINEAR = torch.nn.functional.linear
-_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
-_TAKEN_AS_DATA = (
-    "this tensor was given an offloaded weight as its `.data`, and those have no memory; assign "
-    "`weight.data.clone()`, or the parameter itself"
-)
+_TRANSPOSE = torch.ops.aten.t.default
+_PRODUCTS = frozenset({torch.ops.aten.mm.default, torch.ops.aten.addmm.default})
 
 
 class Weight(torch.Tensor):
@@ -85,7 +85,7 @@ class Weight(torch.Tensor):
         # Nothing tells us of `ordinary.data = weight`, after which kernels would read address 0.
         with torch._C.DisableTorchFunctionSubclass():
             storage = torch.Tensor.untyped_storage(weight)
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _TAKEN_AS_DATA)
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
         # If that was an exposed weight, the next pass finds its elements by this.
         vars(storage)["_memlane_source"] = source
         return weight
@@ -94,6 +94,7 @@ class Weight(torch.Tensor):
         """Another view of its elements."""
         result = Weight(self._memlane_source, view, requires_grad)
         result._memlane_writes = self._memlane_writes
+        vars(result)["_memlane_base"] = vars(self).get("_memlane_base", self)
         return result
 
     @staticmethod
@@ -165,7 +166,7 @@ class Weight(torch.Tensor):
             if tracing.has_traced(args, kwargs):
                 return tracing.call(func, args, kwargs)
             if func is _LINEAR and not kwargs and _is_simple(*args):
-                return linear(*args)
+                return func(*args) if torch.is_grad_enabled() else linear(*args)
             if name in ("__get__", "__set__", "__delete__"):
                 is_read, name = name == "__get__", getattr(func.__self__, "__name__", "")
                 if name == "data" and not is_read:
@@ -185,8 +186,16 @@ class Weight(torch.Tensor):
         if tracing.has_traced(args, kwargs):
             with torch._C.DisableTorchFunctionSubclass():
                 return tracing.dispatch(func, args, kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
-            return _operate(func, func.__name__, args, kwargs or {}, below_autograd=True)
+        with torch._C.DisableTorchFunctionSubclass():
+            # A step of training makes little but these calls, for each weight in each pass.
+            if func is _TRANSPOSE and type(args[0]) is Weight and args[0].dim() == 2:
+                view = args[0]._memlane_view
+                turned = view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+                return args[0]._memlane_share(turned, False)
+            if func in _PRODUCTS and not kwargs and (result := product(func, args)) is not None:
+                return result
+            with torch.no_grad():
+                return _operate(func, func.__name__, args, kwargs or {}, below_autograd=True)
 
 
 class AttentionWeight(Weight):
@@ -195,14 +204,19 @@ class AttentionWeight(Weight):
     __torch_function__ = hidden_from_attention(vars(Weight)["__torch_function__"].__func__)
 
 
+# Optimizers and `clip_grad_norm_` choose their kernels by these lists.
+for _listed in (_FOREACH_TYPES, _OPTIMIZERS_FOREACH_TYPES):
+    _listed.extend((Weight, AttentionWeight))  # type: ignore[arg-type]
+
+
 def _is_simple(x: Any, weight: Any = None, bias: Any = None) -> bool:
-    """Whether `linear` can take the call."""
+    """Whether the call needs none of `_operate`'s care."""
     return (
         type(x) is torch.Tensor
         and type(weight) is Weight
         and (bias is None or type(bias) is torch.nn.Parameter)
         and weight._memlane_source.table is None
-        and not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
+        and not torch._C._is_any_autocast_enabled()
         and not weight._memlane_source.is_oversized
     )
 
@@ -217,7 +231,8 @@ def _point(weight: Weight, source: Source, view: View) -> None:
     with torch.inference_mode(weight.is_inference()):
         torch.Tensor.data.__set__(weight, Weight(source, view, False))  # type: ignore[attr-defined]
     vars(weight).update(_memlane_source=source, _memlane_view=view)
-    source.lender.was_written = True
+    vars(weight).pop("_memlane_base", None)
+    source.lender.was_written |= source.is_weight
 
 
 def _set_data(weight: Weight, data: torch.Tensor) -> None:
@@ -259,16 +274,20 @@ def _reshape_in_place(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -
             _point(weight, source, View.of(like))
         else:
             _set_data(weight, func(view.within(copied(source)), *args[1:], **kwargs))
-    weight._memlane_writes[0] += 1
+    count_write(weight)
     return weight
 
 
-def _without_bytes(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_bytes(
+    func: Any, name: str, args: Any, kwargs: dict[str, Any], below_autograd: bool
+) -> Any:
     """The result of a call on a weight, or `None` if that takes its elements."""
     weight: Weight = args[0]
     source, view = weight._memlane_source, weight._memlane_view
     if name == "data":
         return Weight(source, view, False)
+    if name == "_to_copy":
+        return tracking.cast_when_used(weight, kwargs)
     if name == "detach":
         return weight._memlane_share(view, False)
     if name in views.CONVERSIONS:
@@ -277,13 +296,14 @@ def _without_bytes(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
         return func(views.without_elements(weight), *args[1:], **kwargs)
     if name == "set_" or name in views.RESHAPES_IN_PLACE:
         return _reshape_in_place(func, name, args, kwargs)
-    if name not in views.VIEWS:
+    requires_grad = weight.requires_grad and not below_autograd
+    if name not in views.VIEWS or (requires_grad and torch.is_grad_enabled()):
         return None
     if name == "transpose" and not kwargs and all(type(it) is int for it in args[1:]):
         # A mixture does this to each table at every token.
-        modes = weight.requires_grad, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        modes = requires_grad, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return weight._memlane_share(*views.transposed(view, args[1:], modes))
-    like = views.on_meta(source, view, weight.requires_grad)
+    like = views.on_meta(source, view, requires_grad)
     return mapped(
         views.viewed(func, name, like, args, kwargs),
         lambda it: weight if it is like else weight._memlane_share(View.of(it), it.requires_grad),
@@ -314,14 +334,15 @@ def _on_weights(
 ) -> Any:
     source = weights[0]._memlane_source
     is_method = bool(args) and args[0] is weights[0] and is_known(func)
-    if is_method and (result := _without_bytes(func, name, args, kwargs)) is not None:
+    if (
+        is_method
+        and (result := _without_bytes(func, name, args, kwargs, below_autograd)) is not None
+    ):
         return result
     if name == "detach":
         return weights[0]._memlane_share(weights[0]._memlane_view, False)
     if name in _ADDRESSES or name == "set_" or (name == "__dlpack__" and not kwargs.get("copy")):
         source.refuse("it has no address")
-    if func in _GRADIENTS:
-        source.refuse(NO_GRADIENTS)
     if name in _ARRAYS:
         array = func(weights[0].detach().clone(), *args[1:], **kwargs)
         array.flags.writeable = False
@@ -334,10 +355,14 @@ def _on_weights(
             return lists.one_by_one(func, name, args, kwargs)
     if deferring.is_on() and (later := deferring.deferred(func, name, args, kwargs, weights)):
         return Weight(*later, False)
+    if not below_autograd and tracking.is_tracked(func, inputs):
+        if source.is_oversized and (call := rows.tracked_call(name, args, kwargs)):
+            args, kwargs = call
+        return tracking.call(func, name, args, kwargs, tensors((args, kwargs)))
     if len(weights) == 1 and source.table is not None and source.flat is None:
         result = lookups.run_on_rows(func, name, args, kwargs, weights[0], below_autograd)
         if result is not NotImplemented:
             return result
     if any(it._memlane_source.is_oversized for it in weights):
         return rows.run_on_parts(func, name, args, kwargs, weights, below_autograd)
-    return run(func, args, kwargs, inputs, weights, below_autograd)
+    return run(func, args, kwargs, weights, below_autograd)

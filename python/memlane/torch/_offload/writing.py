@@ -7,41 +7,82 @@ becomes a new buffer. So the user's files are only read, and a write that fails 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from ..._errors import Error, NoRoomError
 from ..._native import Buffer
+from .._arguments import tensors
 from .._devices import current_stream
 from .reading import copied, read_elements
 from .source import Lender, Source, room_for
+
+if TYPE_CHECKING:
+    from .weight import Weight
 
 
 def for_writing(
     sources: Iterable[Source], may_lease: bool
 ) -> tuple[dict[Source, torch.Tensor], list[Source]]:
     """Each one's elements, and those of them that are copies, which are yet to be `kept`."""
-    first, *others = dict.fromkeys(sources)
-    lender, buffer = first.lender, first.buffer
-    if may_lease and (flat := lender.residence.elements_of(first)) is not None:
-        lender.note_use(first)
-        first.pickled, lender.was_written = None, True
-        return {it: copied(it) for it in others} | {first: flat.view(-1)}, others
-    lender.pager.drop_rows_of(first)
-    if not (may_lease and buffer and _can_write_in_place(first)):
-        return {it: copied(it) for it in (first, *others)}, [first, *others]
-    assert lender.weights is not None
-    found = {it: copied(it) for it in others}
-    capsule = lender.weights.lease_mut([buffer], current_stream(lender.device)).pop()
-    first.pickled, lender.was_written = None, True
-    return found | {first: from_dlpack(capsule).view(first.dtype)}, others
+    found, copies = {}, []
+    in_place: dict[Lender, dict[Source, Buffer]] = {}
+    for source in dict.fromkeys(sources):
+        lender, buffer = source.lender, source.buffer
+        if may_lease and (flat := lender.residence.elements_of(source)) is not None:
+            found[source] = flat.view(-1)
+            continue
+        lender.pager.drop_rows_of(source)
+        beside = in_place.setdefault(lender, {})
+        if may_lease and buffer is not None and _can_write_in_place(source, beside):
+            beside[source] = buffer
+        else:
+            copies.append(source)
+    copied_now = {it: copied(it) for it in copies}
+    for lender, buffers in in_place.items():
+        if (leased := _leased_for_writing(lender, buffers)) is None:
+            copied_now |= {it: copied(it) for it in buffers}
+        found |= leased or {}
+    for source in found:
+        source.lender.note_use(source)
+        source.note_write()
+    return found | copied_now, list(copied_now)
 
 
-def _can_write_in_place(source: Source) -> bool:
+def _can_write_in_place(source: Source, beside: Collection[Source] = ()) -> bool:
     is_free = source.is_own and not source.is_captured and source.flat is None
-    return is_free and not source.is_oversized and _has_room(source.lender, 0)
+    fits = sum(room_for(it.nbytes) for it in (source, *beside)) <= source.lender.room
+    return is_free and fits and (bool(beside) or _has_room(source.lender, 0))
+
+
+def _leased_for_writing(
+    lender: Lender, buffers: dict[Source, Buffer]
+) -> dict[Source, torch.Tensor] | None:
+    """`None` if a default budget has fallen below them."""
+    if not buffers:
+        return {}
+    assert lender.weights is not None
+    try:
+        capsules = lender.weights.lease_mut(buffers.values(), current_stream(lender.device))
+    except NoRoomError as error:
+        if error.kind != "TooLarge":
+            raise
+        return None
+    return {
+        it: from_dlpack(data).view(it.dtype) for it, data in zip(buffers, capsules, strict=True)
+    }
+
+
+def count_write(*targets: Weight, by_autograd: bool = False) -> None:
+    """Moves their versions, so that a graph which has saved one of them refuses to go back."""
+    for target in targets:
+        target._memlane_writes[0] += 1
+        counted = [] if by_autograd else [target]
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C._increment_version([*counted, *tensors(vars(target).get("_memlane_base"))])
 
 
 def keep(source: Source, flat: torch.Tensor) -> None:
@@ -51,11 +92,30 @@ def keep(source: Source, flat: torch.Tensor) -> None:
             source.lender.note_use(source)
             with torch.no_grad():
                 staying.copy_(flat)
-            source.pickled, source.lender.was_written = None, True
+            source.note_write()
         elif flat.numel():
             source.lender.pager.drop_rows_of(source)
             _point(source, _place(flat, source.name, source.lender, source))
-            source.lender.was_written = True
+            source.note_write()
+
+
+def write_back(source: Source, flat: torch.Tensor) -> None:
+    """As `keep`, in the same buffer if it can. That keeps its place in the plans."""
+    with source.lender.writing:
+        if source.buffer is not None and _can_write_in_place(source):
+            source.lender.pager.drop_rows_of(source)
+            if leased := _leased_for_writing(source.lender, {source: source.buffer}):
+                source.note_write()
+                leased.pop(source).copy_(flat)
+                return
+        keep(source, flat)
+
+
+def taken(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
+    """A new buffer with a copy of `flat`, which is on the lender's device."""
+    assert lender.weights is not None
+    stream = current_stream(lender.device)
+    return lender.weights.take((flat.data_ptr(), flat.nbytes), name, lender.room, stream)
 
 
 def source_for(flat: torch.Tensor, instead_of: Source) -> Source:
@@ -65,10 +125,11 @@ def source_for(flat: torch.Tensor, instead_of: Source) -> Source:
     if not flat.numel():
         return Source.of_tensor(name, flat.new_empty(0, device=lender.device), lender)
     with lender.writing:
-        lender.residence.note_change()
+        if instead_of.is_weight:
+            lender.residence.note_change()
         buffer = _place(flat, name, lender, instead_of)
-        lender.was_written = True
-        return Source(name, buffer, flat.dtype, lender, is_own=True)
+        lender.was_written |= instead_of.is_weight
+        return Source(name, buffer, flat.dtype, lender, is_own=True, is_weight=instead_of.is_weight)
 
 
 def _point(source: Source, buffer: Buffer) -> None:
@@ -86,7 +147,8 @@ def _point(source: Source, buffer: Buffer) -> None:
 
 def _place(flat: torch.Tensor, name: str, lender: Lender, instead_of: Source) -> Buffer:
     size = room_for(flat.nbytes)
-    if lender.room < lender.budget and (size > lender.room or not _has_room(lender, size)):
+    needs_window = size > lender.room and flat.device != lender.device
+    if lender.room < lender.budget and (needs_window or not _has_room(lender, size)):
         lender.residence.release()
     try:
         try:
@@ -105,11 +167,16 @@ def _place(flat: torch.Tensor, name: str, lender: Lender, instead_of: Source) ->
         raise NoRoomError(message, **vars(error)) from None
 
 
+def move_to_ram(source: Source) -> torch.Tensor:
+    """Its elements leave the store for ordinary memory, and last for as long as a view has them."""
+    flat = read_elements(source, 0, source.count)
+    data = flat.view(torch.uint8)
+    vars(source).update(buffer=None, compute=lambda: data, nbytes=flat.nbytes)
+    return flat
+
+
 def _put_in_room_of(source: Source, flat: torch.Tensor, name: str) -> Buffer:
-    """The old elements wait in ordinary memory, where they last for as long as a view has them."""
-    old, lender = read_elements(source, 0, source.count), source.lender
-    data = old.view(torch.uint8)
-    vars(source).update(buffer=None, compute=lambda: data, nbytes=old.nbytes)
+    old, lender = move_to_ram(source), source.lender
     try:
         return _put(flat, name, lender)
     except BaseException:
@@ -130,6 +197,8 @@ def _put(flat: torch.Tensor, name: str, lender: Lender) -> Buffer:
         buffer.move_to("host")
         _send_to_host(lender)
         return buffer
+    if size > lender.room and flat.device == lender.device:
+        return taken(flat, name, lender)
     buffer = lender.weights.put(data, name, "device")
     if budgets["file"] and buffer.tiers == ("device",):
         # A full disk then fails this write, and not the passes after it.

@@ -56,7 +56,7 @@ impl Order {
     }
 
     pub(super) fn is_same_as(&self, uses: &[Use]) -> bool {
-        self.steps.iter().filter(|it| !it.is_void).map(|it| &it.it).eq(uses)
+        self.steps.iter().map(|it| (!it.is_void).then_some(&it.it)).eq(uses.iter().map(Some))
     }
 
     pub(super) fn at(&self, position: usize) -> Option<Use> {
@@ -107,6 +107,10 @@ impl Order {
     pub(super) fn advance(&mut self, id: BufferId, tier: Tier, look_ahead: u64) {
         let Some(mut position) = self.next_use(id) else { return };
         let (n, trust) = (self.steps.len(), self.trust.min(look_ahead));
+        // Passing over buffers that have gone is no mistake.
+        while self.steps[self.cursor % n].is_void {
+            self.cursor += 1;
+        }
         let skipped = self.bytes_before(position) - self.bytes_before(self.cursor);
         let stray = self.stray.take();
         if position == self.cursor {
@@ -212,6 +216,13 @@ mod tests {
         assert_eq!(follow(&mut order, &[52]), 53..54);
         assert_eq!(follow(&mut order, &[53, 54, 55, 56, 57]), 58..62);
         assert_eq!(follow(&mut order, &[99, 0]), 101..101);
+    }
+
+    #[test]
+    fn buffers_that_have_gone_cost_no_trust() {
+        let mut order = order(0..100);
+        (1..50).for_each(|id| order.forget(BufferId(id)));
+        assert_eq!(follow(&mut order, &[0, 50]), 51..55);
     }
 
     #[test]

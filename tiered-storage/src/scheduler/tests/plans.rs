@@ -5,7 +5,7 @@ use crate::{
     BufferId,
     Tier::{self, Device, File, Host},
     scheduler::{PlanId, PlanKind},
-    state::Access::Read,
+    state::Access::{Read, Write},
 };
 
 fn buffers(sim: &mut Sim, tier: Tier, count: usize, len: usize) -> Vec<BufferId> {
@@ -150,4 +150,34 @@ fn leases_alone_give_a_plan_the_turn() {
     let (_, misses) = sim.pass(&second.1, Device);
     assert!(misses <= 4, "{misses} misses");
     assert_eq!(sim.pass(&second.1, Device), (0, 0));
+}
+
+/// How many of the buffers are written back in one pass of writes, and how many of those by the time
+/// that their own leases have ended.
+fn write_pass(sim: &mut Sim, order: &[BufferId]) -> (usize, usize) {
+    let before = sim.moved(Device, Host);
+    let has_left = |&&id: &&BufferId| {
+        sim.touch(id, Device, Write).unwrap();
+        sim.settle();
+        !sim.scheduler.state(id).is_in(Device)
+    };
+    let at_once = order.iter().filter(has_left).count();
+    ((sim.moved(Device, Host) - before) / MIB, at_once)
+}
+
+#[test]
+fn what_streams_through_a_plan_with_writes_leaves_as_soon_as_it_is_written() {
+    let mut sim = Sim::new(32 * MIB, 256 * MIB, false);
+    let order = buffers(&mut sim, Host, 128, MIB);
+    sim.plan(&order, false);
+    let (written, at_once) = (0..4).map(|_| write_pass(&mut sim, &order)).last().unwrap();
+    assert!(written <= 116 && at_once * 4 >= written * 3, "{at_once} of {written}");
+}
+
+#[test]
+fn a_plan_with_writes_that_just_fits_comes_to_rest() {
+    let mut sim = Sim::new(32 * MIB, 256 * MIB, false);
+    let (_others, order) = (buffers(&mut sim, Device, 8, MIB), buffers(&mut sim, Host, 32, MIB));
+    sim.plan(&order, false);
+    assert_eq!((0..40).map(|_| write_pass(&mut sim, &order)).last(), Some((0, 0)));
 }

@@ -13,9 +13,9 @@ import torch
 
 from ..._arguments import mapped, tensors
 from ..._writes import is_known, written
-from ..calling import is_stand_in, run
+from ..calling import is_stand_in
 from ..reading import capture_of, check_rows
-from ..source import Source, View
+from ..source import View
 
 if TYPE_CHECKING:
     from ..weight import Weight
@@ -130,15 +130,10 @@ def run_on_rows(
     )
     if not is_reading or view.dtype != source.dtype:
         return NotImplemented
-    # With no gradient to refuse, the rows need no stand-in.
-    is_direct = below_autograd or not torch.is_grad_enabled()
 
     def part(flat: torch.Tensor, view: View) -> torch.Tensor:
-        if is_direct:
-            with torch.inference_mode(False):
-                return view.within(flat).requires_grad_(weight.requires_grad and not below_autograd)
-        rows = Source.of_tensor(source.name, flat, source.lender)
-        return weight._memlane_over(rows, view, weight.requires_grad)
+        with torch.inference_mode(False):
+            return view.within(flat).requires_grad_(weight.requires_grad and not below_autograd)
 
     def narrow(given: torch.Tensor, choice: Choice) -> tuple[torch.Tensor, torch.Tensor]:
         (indices, places), skips = choice.of(given, rows), choice.tokens > 0
@@ -157,9 +152,4 @@ def run_on_rows(
         index = torch.full((1,), -1 if is_idle else row, device=source.lender.device)
         own = part(gather(source, index, True), view._replace(offset=offset))
         call = mapped((args, kwargs), lambda it: own if it is weight else it)
-    if call is None:
-        return NotImplemented
-    inputs = tensors(call)
-    if parts := [it for it in inputs if is_stand_in(it)]:
-        return run(func, *call, inputs, parts, below_autograd)
-    return func(*call[0], **call[1])
+    return NotImplemented if call is None else func(*call[0], **call[1])

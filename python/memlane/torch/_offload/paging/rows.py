@@ -34,9 +34,8 @@ def run_on_parts(
     """Runs a call that has such a weight, on all of that only if it must."""
 
     def run_on(args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs = tensors((args, kwargs))
-        stand_ins = [it for it in inputs if is_stand_in(it)]
-        return run(func, args, kwargs, inputs, stand_ins, below_autograd)
+        stand_ins = [it for it in tensors((args, kwargs)) if is_stand_in(it)]
+        return run(func, args, kwargs, stand_ins, below_autograd)
 
     if not is_known(func) or any(is_stand_in(it) for it in written(func, args, kwargs)):
         return run_on(args, kwargs)
@@ -50,6 +49,12 @@ def run_on_parts(
     if any(is_stand_in(it) and it._memlane_source in copies for it in tensors(result)):
         return run_on(args, kwargs)
     return result
+
+
+def tracked_call(name: str, args: Any, kwargs: dict[str, Any]) -> _Call | None:
+    """A lookup on fewer rows that autograd can record, if it would take all of them below that."""
+    is_plain = kwargs.get("max_norm") is None and not kwargs.get("sparse")
+    return _LOOKUPS[name](args, kwargs) if is_plain and name in _NARROWED_ABOVE else None
 
 
 def _is_small_part(weight: Weight) -> bool:
@@ -81,7 +86,7 @@ def _row_of(table: Any) -> View | None:
 
 def _narrowed(
     table: Any, index: Any, *, wraps: bool = False, also: int | None = None
-) -> tuple[Weight, torch.Tensor, int | None] | None:
+) -> tuple[torch.Tensor, torch.Tensor, int | None] | None:
     """A table of the rows that `index` and `also` name, and both as indices into that."""
     row = _row_of(table)
     if row is None or not isinstance(index, torch.Tensor):
@@ -96,10 +101,13 @@ def _narrowed(
         check_rows(wanted.new_tensor([also]), count, source.name, wraps=True)
         wanted = torch.cat([wanted, wanted.new_tensor([also])])
     rows, places = torch.unique(wanted % count, return_inverse=True)
+    within = places[: index.numel()].view(index.shape).to(index.device, index.dtype)
+    place = None if also is None else int(places[-1])
+    if table.requires_grad and torch.is_grad_enabled():
+        return table.index_select(0, rows.to(table.device)), within, place
     flat = read_rows(source, row.offset + rows * table.stride(0), row.span)
     view = row._replace(shape=(len(rows), *row.shape), strides=(row.span, *row.strides), offset=0)
-    within = places[: index.numel()].view(index.shape).to(index.device, index.dtype)
-    return _like(table, flat, view), within, None if also is None else int(places[-1])
+    return _like(table, flat, view), within, place
 
 
 def _embedding(args: Any, kwargs: dict[str, Any]) -> _Call | None:
@@ -145,3 +153,4 @@ _LOOKUPS = {
     "index_select": _index_select,
     "__getitem__": _item,
 }
+_NARROWED_ABOVE = ("embedding_bag", "__getitem__")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import threading
 import traceback
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..paging.experts import narrowed
 from ..reading import capture_of, read_elements
 from ..source import Lender, Source
 from ..weight import Weight
+from .backward import recorded
 from .classes import bare, like
 from .loan import Loan
 from .state import Walk, is_quantized
@@ -61,7 +63,7 @@ class Lending:
         # One for all, since modules may share their state.
         lock = threading.RLock()
         found = ((name, it) for name, it in model.named_modules() if is_quantized(it))
-        self._forwards = [Forward(name, module, lock) for name, module in found]
+        self._forwards = [Forward(name, module, lock, lender.device) for name, module in found]
         if lender.device.type != "cpu":
             for forward in self._forwards:
                 _refuse_cpu_layout(forward.name, forward.module)
@@ -108,8 +110,10 @@ def _device_of(module: torch.nn.Module) -> torch.device:
 class Forward:
     """It takes the place of `forward`: hooks miss a direct call, and the end of one on Ctrl-C."""
 
-    def __init__(self, name: str, module: torch.nn.Module, lock: threading.RLock) -> None:
-        self.name, self.module, self._lock = name, module, lock
+    def __init__(
+        self, name: str, module: torch.nn.Module, lock: threading.RLock, device: torch.device
+    ) -> None:
+        self.name, self.module, self._lock, self._device = name, module, lock, device
         self.__wrapped__ = module.forward
         self._before = vars(module).get("forward")
         self._is_over = False
@@ -141,21 +145,49 @@ class Forward:
         return functools.partial, (type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_exposed or torch.compiler.is_dynamo_compiling():
+        if self._is_over or torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if (
+            torch.is_grad_enabled()
+            and (result := self._tracked(args, kwargs)) is not NotImplemented
+        ):
+            return result
+        if self.is_exposed:
             return self.__wrapped__(*args, **kwargs)
         with self._lock:
             if self._is_trusted and (call := narrowed(self.module, args, kwargs)) is not None:
                 with call as (args, kwargs):
                     return self.__wrapped__(*args, **kwargs)
-            stand_ins = [] if self._is_over else self._stand_ins()
-            if not stand_ins:
+            return self._lent(args, kwargs, None)
+
+    def _tracked(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """It gives `NotImplemented` if autograd has nothing to record."""
+        has_input = any(it.requires_grad for it in tensors((args, kwargs)))
+        if has_input and type(self.module).__module__.startswith("bitsandbytes."):
+            # Its kernels are all operators, in both passes, and so can be given stand-ins.
+            return self.__wrapped__(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            parameters = list[torch.Tensor](
+                it for it in self.module.parameters() if it.requires_grad
+            )
+        if not (has_input or parameters):
+            return NotImplemented
+        return recorded(self._lent, args, kwargs, parameters, self._device)
+
+    def _lent(
+        self, args: Any, kwargs: dict[str, Any], then: Callable[[Loan, Any], Any] | None
+    ) -> Any:
+        with self._lock:
+            stand_ins = self._stand_ins()
+            if not stand_ins and then is None:
                 return self.__wrapped__(*args, **kwargs)
             # A graph can't wait for a comparison.
-            is_trusted = self._is_trusted or bool(capture_of(stand_ins[0]._memlane_source.lender))
+            lenders = (it._memlane_source.lender for it in stand_ins[:1])
+            is_trusted = self._is_trusted or any(map(capture_of, lenders))
             loan = Loan(self.module, stand_ins, is_trusted=is_trusted, may_lease=self._may_lease)
             try:
                 loan.begin()
-                return loan.cut_off(self.__wrapped__(*args, **kwargs), tensors((args, kwargs)))
+                return (then or Loan.cut_off)(loan, self.__wrapped__(*args, **kwargs))
             except BaseException as error:
                 # Its frames would hold the leases for as long as anyone holds it.
                 traceback.clear_frames(error.__traceback__)

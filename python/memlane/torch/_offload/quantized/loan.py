@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..calling import _NoGradient, is_wrapper
+from ..calling import is_wrapper
 from ..reading import copied, leased
 from ..source import Source, View
 from ..weight import Weight
@@ -50,18 +50,20 @@ class Loan:
         self._lent[id(lent)] = lent, lent._version, tensor
         return lent
 
-    def cut_off(self, result: Any, inputs: list[torch.Tensor]) -> Any:
+    @property
+    def sources(self) -> list[Source]:
+        return list(self._elements)
+
+    def lent_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        return next((lent for lent, _, it in self._lent.values() if it is tensor), tensor)
+
+    def cut_off(self, result: Any) -> Any:
         """The result with no hold on the leases, by its memory or by its graph."""
-        source = self._stand_ins[0]._memlane_source
 
         def let_go(output: torch.Tensor) -> torch.Tensor:
             if self._source_under(output) is not None:
                 output = output.clone()
-            if not output.requires_grad or any(output is it for it in inputs):
-                return output
-            anchor = torch.empty(0, device="cpu", requires_grad=True)
-            anchors = (anchor, *(it for it in inputs if it.requires_grad))
-            return _NoGradient.apply([output.detach()], source, *anchors)  # type: ignore[no-any-return]
+            return output if output.grad_fn is None else output.detach().requires_grad_()
 
         if isinstance(result, torch.Tensor):
             return let_go(result)

@@ -18,6 +18,7 @@ _EXPERT_ALIGNMENT = 256
 _LEAST_EMBEDDING = 1 / 64
 # The share of the budget that all embedding tables' rows get.
 _FOR_EMBEDDINGS = 1 / 512
+_LISTS_OF_BLOCKS = (torch.nn.ModuleList, torch.nn.Sequential)
 
 
 @dataclass
@@ -32,11 +33,21 @@ class Arrangement:
 
 def arrange(model: torch.nn.Module, uses: Mapping[Slots, int], budget: int) -> Arrangement:
     """`uses` has the weights of a pass in their order, and how often it takes each."""
-    sizes = {it: room_for(_size_of(it)) for it in uses}
-    if sum(sizes.values()) <= budget:
+    if sum(room_for(_size_of(it)) for it in uses) <= budget:
         return Arrangement(list(uses))
     experts = [it for it in uses if _holds_experts(it)]
-    embeddings = [it for it in uses if _is_looked_up(it) and sizes[it] > budget * _LEAST_EMBEDDING]
+    return _divided(model, uses, budget, experts, [it for it in uses if _is_looked_up(it)])
+
+
+def _divided(
+    model: torch.nn.Module,
+    uses: Mapping[Slots, int],
+    budget: int,
+    experts: list[Slots],
+    embeddings: list[Slots],
+) -> Arrangement:
+    sizes = {it: room_for(_size_of(it)) for it in uses}
+    embeddings = [it for it in embeddings if sizes[it] > budget * _LEAST_EMBEDDING]
     tables = _shared_out(embeddings, int(budget * _FOR_EMBEDDINGS))
     for_rows = sum(_room_of(it, tables.get(it, 0)) for it in experts + embeddings)
 
@@ -50,6 +61,27 @@ def arrange(model: torch.nn.Module, uses: Mapping[Slots, int], budget: int) -> A
     left = budget - window - sum(sizes[it] for it in kept)
     tables |= _shared_out(experts, left)
     return Arrangement(kept, tables, window, for_rows + (left if experts else 0))
+
+
+def arrange_for_training(
+    model: torch.nn.Module, uses: Mapping[Slots, int], budget: int, spare: int
+) -> Arrangement:
+    """As `arrange`, with `spare` bytes left free. A batch takes most rows, so experts stream whole.
+
+    If any weight streams, the window also holds one of the model's blocks. Checkpointing runs a
+    block again just before it goes back through it, and its weights then come only once.
+    """
+    sizes = {it: room_for(_size_of(it)) for it in uses}
+    if sum(sizes.values()) + spare <= budget:
+        return Arrangement(list(uses), window=spare)
+    lists = (it for it in model.modules() if isinstance(it, _LISTS_OF_BLOCKS))
+    blocks = (sum(room_for(it.nbytes) for it in one.parameters()) for each in lists for one in each)
+    spare += room_for(max((it for it in blocks if it <= (budget - spare) // 2), default=0))
+    # Looking a few rows up costs less than streaming a table, unless each step changes it.
+    frozen = [it for it in uses if _is_looked_up(it) and not it.get().requires_grad]
+    arranged = _divided(model, uses, max(budget - spare, 0), [], frozen)
+    arranged.window += spare
+    return arranged
 
 
 def streamed_at_first(model: torch.nn.Module, slots: Iterable[Slots], budget: int) -> set[Slots]:

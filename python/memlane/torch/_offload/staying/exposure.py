@@ -111,7 +111,7 @@ def while_swapping() -> Iterator[None]:
 def expose(weight: Weight, holders: int) -> None:
     source, names = weight._memlane_source, vars(weight)
     assert source.flat is not None
-    if weight._backward_hooks or weight.is_inference():
+    if weight.is_inference():
         return
     ordinary = torch.nn.Parameter if names.get("_is_param") else torch.Tensor
     kind, own = type(weight), getattr(weight, "_memlane_class", ordinary)
@@ -147,10 +147,12 @@ def conceal_as(exposed: Exposed, source: Source, view: View) -> None:
     if (tensor := exposed.tensor()) is None:
         return
     names = exposed.attributes | {"_memlane_source": source, "_memlane_view": view}
+    names.pop("_memlane_base", None)
     weight, version = exposed.kind._memlane_over(source, view, False), tensor._version
     steps = partial(vars(tensor).update, names), partial(_EXPOSED.__delitem__, id(tensor))
     if _swap(tensor, weight, exposed.kind, *steps):
         exposed.attributes["_memlane_writes"][0] += version - exposed.version
+        exposed.source.writes += version - exposed.version
         if source is not exposed.source:
             source.lender.was_written = True
             source.lender.residence.note_change()
@@ -183,10 +185,16 @@ def _swap(
     try:
         if collects:
             gc.disable()
-        return not any(map(partial.__call__, steps))
+        if any(map(partial.__call__, steps)):
+            return False
     except RuntimeError:
         # Autocast's cache has a weak reference.
         return False
     finally:
         if collects:
             gc.enable()
+    # Assigning them registers them with its new insides.
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (registered := getattr(tensor, hooks)) is not None:
+            setattr(tensor, hooks, registered)
+    return True

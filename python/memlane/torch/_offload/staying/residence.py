@@ -2,7 +2,8 @@
 
 If all of an offload's weights fit, they stay from the start. Otherwise the way that runs gets the
 budget. Its first passes are watched, on stand-ins, to see which weights they take and in what
-order. After those, the weights that stay are exposed.
+order. After those, the weights that stay are exposed. A pass of training has stand-ins for those
+too, since its graph would keep ordinary tensors on the device.
 """
 
 from __future__ import annotations
@@ -25,9 +26,9 @@ from ..calling import is_stand_in
 from ..quantized.lending import Forward
 from ..reading import copied
 from ..source import Lender, OfLender, Source, View, flattened, room_for
-from ..writing import source_for
+from ..writing import move_to_ram, source_for
 from . import exposure
-from .arrangement import Arrangement, arrange, guessed_uses
+from .arrangement import Arrangement, arrange, arrange_for_training, guessed_uses
 from .running import ids_in_use, runs_elsewhere, tensors_of
 from .way import Way, weights_of
 
@@ -43,7 +44,12 @@ class _Settled:
     """`None` if every weight stays."""
     budget: int
     window: int
+    spare: int
+    """The room that was left for training."""
     wanted: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
+
+    def serves(self, budget: int, spare: int, wanted: list[Source]) -> bool:
+        return self.budget == budget and self.spare >= spare and set(self.wanted) == set(wanted)
 
 
 class Residence(OfLender):
@@ -86,12 +92,14 @@ class Residence(OfLender):
         with self.lender.writing, self._lock:
             is_again, self._last = self._last in (None, way), way
             self._planned.add(way)
-            if self._is_exposed and self._has_new_data():
+            if self._is_exposed and (way.trains or self._has_new_data()):
                 self.conceal()
             if self._is_due(way, is_again) and not self._runs_elsewhere():
-                self._settle(None if self._fits() else way)
+                self._settle(way)
             settled = self._settled
-            if settled and not self._is_exposed and not self._runs_elsewhere():
+            # Between the steps of a training, that would cost more than it saves.
+            exposes = not way.trains and (is_again or not self.lender.backward_uses)
+            if settled and exposes and not self._is_exposed and not self._runs_elsewhere():
                 is_known = settled.way is None or settled.way.passes >= _WATCHED
                 if is_known or _is_compiled(way):
                     self._expose()
@@ -118,7 +126,7 @@ class Residence(OfLender):
             if self.lender.weights is None or self._runs_elsewhere():
                 return
             if self._is_due(way, is_again=True):
-                self._settle(None if self._fits() else way)
+                self._settle(way)
             self.lender.log, self._last = None, way
             self._planned.add(way)
             self._expose(while_tracing=True)
@@ -135,7 +143,8 @@ class Residence(OfLender):
 
     def expose_if_unchanged(self) -> None:
         with self.lender.writing, self._lock:
-            if self._settled and not self._is_stale and not self._runs_elsewhere():
+            is_training = self._last is not None and self._last.trains
+            if self._settled and not (self._is_stale or is_training or self._runs_elsewhere()):
                 self._expose()
 
     def conceal(self) -> None:
@@ -178,6 +187,8 @@ class Residence(OfLender):
                 exposure.own_memory(tensor, lender)
         for address in [key for key, it in exposure.ADDRESSES.items() if it.lender is lender]:
             del exposure.ADDRESSES[address]
+        for source in (it for it in list(lender.sources) if not it.is_weight):
+            move_to_ram(source)
         lender.end()
         if is_shared:
             with contextlib.suppress(Error):
@@ -194,20 +205,25 @@ class Residence(OfLender):
                 self._lock.release()
 
     def _sources(self) -> list[Source]:
-        return [it for it in list(self.lender.sources) if it.buffer is not None]
+        return [it for it in list(self.lender.sources) if it.buffer is not None and it.is_weight]
 
-    def _fits(self) -> bool:
-        return sum(room_for(it.nbytes) for it in self._sources()) <= self.lender.budget
+    def _fits(self, way: Way | None = None) -> bool:
+        size = sum(room_for(it.nbytes) for it in self._sources())
+        return size + self._spare_for(way) <= self.lender.budget
+
+    def _spare_for(self, way: Way | None) -> int:
+        return self.lender.training.spare if way is not None and way.trains else 0
 
     def _is_due(self, way: Way, is_again: bool) -> bool:
         """A way that runs only once streams through the window, and evicts nothing that stays."""
         settled = self._settled
         if settled is None:
-            return is_again or self._fits()
+            return is_again or self._fits(way)
         if settled.way not in (None, way) and (is_again or not self._has_room_for(way)):
             return True
         is_ours = settled.way in (None, way)
-        return is_ours and (self._is_stale or settled.budget != self.lender.budget)
+        is_short = settled.spare < self._spare_for(way)
+        return is_ours and (self._is_stale or is_short or settled.budget != self.lender.budget)
 
     def _has_room_for(self, way: Way) -> bool:
         module = way.module()
@@ -222,33 +238,40 @@ class Residence(OfLender):
         return [model for it in self._models if (model := it()) is not None]
 
     def _settle(self, way: Way | None) -> None:
-        """Divides the budget for a way, or keeps every weight."""
+        """Divides the budget for a way, or keeps every weight if they fit."""
         lender = self.lender
         self.conceal()
+        spare, way = self._spare_for(way), None if self._fits(way) else way
         model, budget = None if way is None else way.whole, lender.budget
-        wanted, tables, arranged = self._sources(), {}, Arrangement()
+        wanted, tables, arranged = self._sources(), {}, Arrangement(window=spare)
         if way is not None and model is not None:
             weights = weights_of(model, lender)
             uses = guessed_uses(weights)
             if way.uses is not None:
                 by_source = {source: it for it, source in weights.items()}
                 uses = {by_source[it]: n for it, n in way.uses.items() if it in by_source}
-            arranged = arrange(model, uses, budget)
+            arranged = (
+                arrange_for_training(model, uses, budget, spare)
+                if way.trains
+                else arrange(model, uses, budget)
+            )
             wanted = list(dict.fromkeys(weights[it] for it in arranged.stays))
             tables = {weights[it]: (it.get().shape[0], n) for it, n in arranged.tables.items()}
 
         before = self._settled
-        if before is None or before.budget != budget or set(before.wanted) != set(wanted):
+        is_same = before is not None and before.serves(budget, spare, wanted)
+        if not is_same:
             self._let_go()
             self._keep(
                 [it for it in wanted if it.flat is None], arranged.window + arranged.for_rows
             )
         lender.pager.set_tables(tables)
         self._settled, self._is_stale = (
-            _Settled(way, budget, arranged.window, weakref.WeakSet(wanted)),
+            _Settled(way, budget, arranged.window, spare, weakref.WeakSet(wanted)),
             False,
         )
-        for planned in self._planned:
+        # What a training has learned of its backward pass can't be guessed again.
+        for planned in (it for it in self._planned if not (is_same and it.trains)):
             planned.plan = None
 
     def _keep(self, sources: list[Source], window: int) -> None:

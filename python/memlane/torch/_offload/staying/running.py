@@ -12,8 +12,7 @@ import torch
 
 from ..quantized.lending import Forward
 from ..quantized.state import parts_of
-
-_CALL = torch.nn.Module._call_impl.__code__
+from ..source import MODULE_CALL
 
 
 def runs_elsewhere(models: Iterable[torch.nn.Module]) -> bool:
@@ -24,6 +23,12 @@ def ids_in_use(models: Iterable[torch.nn.Module]) -> set[int]:
     """Those of the running modules' tensors, whose addresses they may have taken."""
     running = (it for stack in _running(models).values() for it in stack)
     return {id(it) for module in running for it in tensors_of(module)}
+
+
+def outermost_module() -> torch.nn.Module | None:
+    """The one whose call has led to this thread's others."""
+    calls = [it for it, _ in traceback.walk_stack(sys._getframe(1)) if it.f_code is MODULE_CALL]
+    return calls[-1].f_locals["self"] if calls else None
 
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
@@ -45,4 +50,4 @@ def _running(models: Iterable[torch.nn.Module]) -> dict[int, list[torch.nn.Modul
 
 def _modules_in(thread: tuple[int, FrameType]) -> tuple[int, list[torch.nn.Module]]:
     frames = (frame for frame, _ in traceback.walk_stack(thread[1]))
-    return thread[0], [it.f_locals["self"] for it in frames if it.f_code is _CALL]
+    return thread[0], [it.f_locals["self"] for it in frames if it.f_code is MODULE_CALL]

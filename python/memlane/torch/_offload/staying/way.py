@@ -16,9 +16,19 @@ from .exposure import source_of
 class Way(OfLender):
     """A model, or a child of it that a pass may begin with."""
 
-    def __init__(self, lender: Lender, module: torch.nn.Module, model: Way | None = None) -> None:
+    def __init__(
+        self,
+        lender: Lender,
+        module: torch.nn.Module,
+        model: Way | None = None,
+        trains: bool = False,
+    ) -> None:
         super().__init__(lender)
-        self.module, self.model = weakref.ref(module), model
+        self.module, self.model, self.trains = weakref.ref(module), model, trains
+        self.training: Way | None = (
+            None if trains else Way(lender, module, model and model.training, True)
+        )
+        """The same way, for passes that a backward pass follows. Its plan spans both."""
         self.plan: Plan | None = None
         self.passes = 0
         self.uses: weakref.WeakKeyDictionary[Source, int] | None = None
@@ -34,7 +44,8 @@ class Way(OfLender):
             assert self.lender.weights is not None
             modules = (it for it in (self.module(), self.whole) if it is not None)
             guess = (source for it in modules for source in weights_of(it, self.lender).values())
-            order = list(self.uses) if self.uses is not None else dict.fromkeys(guess)
+            order = list(self.uses) if self.uses is not None else list(dict.fromkeys(guess))
+            order = [*order, *reversed(order)] if self.trains else order
             streamed = (it.buffer for it in order if it.flat is None and it.table is None)
             self.plan = self.lender.weights.plan(it for it in streamed if it is not None)
         return self.plan

@@ -1,0 +1,1 @@
+"""Keeps what training adds to a model in a store: gradients, optimizer state and activations."""

@@ -1,0 +1,97 @@
+"""Sends the tensors that are saved for a backward pass to a store, and brings them back."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from os import PathLike
+
+import torch
+
+from ...._errors import InvalidError
+from ...._native import bytes_of
+from ...._stats import Coding, Stats
+from ..._devices import DeviceLike, resolve
+from ..source import Lender
+from .saved import Saver, unpack
+from .sharing import Budgets, own_lender, shared_lender
+
+# Each device's latest store. A step finds the pinned memory and the order of the one before.
+_LATEST: dict[torch.device, tuple[Budgets, Lender]] = {}
+
+
+def offload_activations(
+    store: object = None,
+    *,
+    device_budget: float | str | None = None,
+    host_budget: float | str | None = None,
+    spill_dir: str | PathLike[str] | None = None,
+    device: DeviceLike | None = None,
+    coding: Coding = "auto",
+    min_size: float | str = "256KiB",
+) -> Activations:
+    """Within it, tensors that are saved for the backward pass leave the device.
+
+    They come back as that pass needs them, within the `with` or after it. It is a decorator too.
+
+    Args:
+        store: An offloaded model, its `Offload` or a `memlane.Store`, whose budgets they share. By
+            default they have a store of their own, which serves later calls with the same settings.
+        device_budget: That store's device memory, through which they pass. By default 256 MiB.
+        host_budget: Its most pinned host memory. By default it is what RAM can spare.
+        spill_dir: Where those go that fit neither. By default it is a local disk's directory for
+            temporary files.
+        device: Whose tensors leave. By default the current GPU, else the CPU.
+        coding: Whether they are kept in a lossless code on the host and on disk.
+        min_size: Tensors of fewer bytes stay.
+    """
+    budgets, least = Budgets(device_budget, host_budget, spill_dir, coding), bytes_of(min_size)
+    if store is not None:
+        lender = shared_lender(store, budgets)
+        if device is not None and resolve(device) != lender.device:
+            raise InvalidError(f"the device is {device}, but the store is on {lender.device}")
+        return Activations(lender, least)
+    device = resolve(device)
+    if device not in _LATEST or _LATEST[device][0] != budgets:
+        _LATEST[device] = budgets, own_lender(device, budgets)
+    return Activations(_LATEST[device][1], least)
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[contextlib.AbstractContextManager[None]] = []
+
+
+class Activations(contextlib.ContextDecorator):
+    """What `offload_activations` gives. It may be entered many times, on any thread."""
+
+    def __init__(self, lender: Lender, least: int) -> None:
+        self._lender: Lender | None = lender
+        self._least, self._entered = least, _Entered()
+
+    def __enter__(self) -> Activations:
+        saver = Saver(self._live_lender(), self._least)
+        hooks = torch.autograd.graph.saved_tensors_hooks(saver.pack, unpack)
+        hooks.__enter__()
+        self._entered.hooks.append(hooks)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.hooks.pop().__exit__(None, None, None)
+
+    def stats(self) -> Stats:
+        """What the store holds and has done, with all that shares it."""
+        weights = self._live_lender().weights
+        assert weights is not None
+        return weights.store.stats()
+
+    def close(self) -> None:
+        """Lets a store of its own go. That frees its memory once no graph has a tensor in it."""
+        lender, self._lender = self._lender, None
+        if lender is not None and _LATEST.get(lender.device, (None, None))[1] is lender:
+            del _LATEST[lender.device]
+
+    def _live_lender(self) -> Lender:
+        if self._lender is None or self._lender.weights is None:
+            raise InvalidError("this was closed, or the offload that it shares was undone")
+        return self._lender
