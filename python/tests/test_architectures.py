@@ -77,6 +77,26 @@ def test_an_architecture_gives_the_bits_of_from_pretrained(name, device, tmp_pat
         expected.check(empty, "offload(checkpoint=)", copied)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_an_architecture_gives_the_resident_gradients(name, device, tmp_path):
+    def gradients_of(model):
+        outputs = outputs_of(model.train(), inputs, device, torch.float32, with_graph=True)
+        tracked = (it for it in outputs.values() if it.requires_grad)
+        sum(it.nan_to_num(0, 0, 0).sin().sum() for it in tracked).backward()
+        weights = model.named_parameters()
+        return {name: it.grad.to_dense().cpu() for name, it in weights if it.grad is not None}
+
+    try:
+        model, inputs = build(name, tmp_path)
+        expected, again = (gradients_of(copy.deepcopy(model).to(device)) for _ in range(2))
+    except Exception as error:
+        pytest.skip(f"fails in transformers itself: {str(error)[:80]}")
+    if differences(expected, again):
+        pytest.skip("the resident model's gradients differ from run to run")
+    offload(model, budget_for(model), device=device)
+    assert not (found := differences(gradients_of(model), expected)), found
+
+
 @pytest.mark.slow
 def test_the_sweep_covers_at_least_150_architectures_and_the_mixtures(tmp_path):
     def builds(name):

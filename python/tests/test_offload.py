@@ -173,27 +173,6 @@ def test_buffers_are_written_and_layouts_kept(device):
     assert torch.equal(model[1].running_mean, resident[1].running_mean.cpu())
 
 
-def test_gradients_are_a_clear_error(device):
-    model = llama()
-    offload(model, size_of(model) // 2, device=device)
-    for ask in (
-        lambda loss: loss.backward(),
-        lambda loss: torch.autograd.grad(loss, model.model.norm.weight),
-    ):
-        with pytest.raises(memlane.InvalidError, match="is offloaded, so no gradient"):
-            ask(model(tokens(device), labels=tokens(device)).loss)
-
-    assigned = torch.zeros(128, device=device)
-    assigned[:] = model.model.norm.weight
-    with pytest.raises(memlane.InvalidError, match="no gradient"):
-        (assigned * torch.ones_like(assigned, requires_grad=True)).sum().backward()
-
-    model.requires_grad_(False)
-    embedded = torch.randn(1, 3, 128, device=device, requires_grad=True)
-    with pytest.raises(memlane.InvalidError, match="pass through it"):
-        model(inputs_embeds=embedded).logits.sum().backward()
-
-
 @torch.no_grad()
 def test_a_weight_is_read_in_any_way_and_has_no_address(device):
     model = llama()

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 def stack(layers):
     torch.manual_seed(layers)
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)))
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers))).eval()
 
 
 def is_ordinary(tensor):

@@ -20,6 +20,7 @@ use crate::{
 
 /// Names a Python that has PyTorch and the rest, in place of an environment of ours.
 const SETTING: &str = "MEMLANE_PYTHON";
+const MATURIN: &str = "MATURIN_PEP517_ARGS";
 const REQUIREMENTS: &str = "requirements-dev.txt";
 /// What a host that has PyTorch, transformers and pytest may still lack.
 const CARRIED: [&str; 2] = ["expecttest", "torch_memory_saver==0.0.10"];
@@ -66,21 +67,22 @@ pub(crate) struct Installed {
 }
 
 impl Installed {
-    pub(crate) fn at(place: Place, torch: &Torch) -> Result<Self> {
+    pub(crate) fn at(place: Place, torch: &Torch, features: &str) -> Result<Self> {
         match place {
-            Place::Checkout => Self::install(torch),
+            Place::Checkout => Self::install(torch, features),
             Place::Bundle => Self::bundled(),
         }
     }
 
     /// Installs as a user would, with pip.
-    fn install(torch: &Torch) -> Result<Self> {
+    fn install(torch: &Torch, features: &str) -> Result<Self> {
         let python = environment(torch.version.as_deref())?;
         eprintln!("Building the Python package");
         let folder = tool::target_folder("python/installed")?;
         fs::remove_dir_all(&folder)?;
         let this = Self { python, folder };
-        run(this.pip().arg(source()))?;
+        let flags = format!("{} --features {features}", env::var(MATURIN).unwrap_or_default());
+        run(this.pip().arg(source()).env(MATURIN, flags))?;
         let copied = COPIED.map(|name| source().join(name));
         run(Command::new("cp").args(["-R", "--"]).args(copied).arg(&this.folder))?;
         Ok(this)
@@ -131,7 +133,8 @@ impl Installed {
 
 /// `cargo xtask test-python`.
 pub(crate) fn test(TestOptions { slow, torch, bundling, rest }: &TestOptions) -> Result {
-    let (bundle, installed) = (bundling.begin()?, Installed::at(bundling.place(), torch)?);
+    let (bundle, installed) =
+        (bundling.begin()?, Installed::at(bundling.place(), torch, "cuda,testing")?);
     if let Some(mut bundle) = bundle {
         installed.equip(&mut bundle)?;
         return bundle.write_command("test-python", rest);

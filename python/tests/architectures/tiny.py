@@ -74,8 +74,7 @@ def _inputs_of(model):
     raise failures[0] if failures else ValueError("takes no input that is known here")
 
 
-@torch.no_grad()
-def outputs_of(model, inputs, device, dtype):
+def outputs_of(model, inputs, device, dtype, with_graph=False):
     """Every tensor of the output, by its path."""
     inputs = {
         name: it.to(device, dtype if it.is_floating_point() else it.dtype, copy=True)
@@ -83,7 +82,8 @@ def outputs_of(model, inputs, device, dtype):
     }
     # Some models draw masks or noise even in evaluation mode.
     torch.manual_seed(4)
-    return dict(_tensors("output", _runnable(model)(**inputs)))
+    with torch.set_grad_enabled(with_graph):
+        return dict(_tensors("output", _runnable(model)(**inputs)))
 
 
 def _runnable(model):

@@ -166,6 +166,8 @@ class Source:
     """Whether the buffer is this source's alone, and has no file of the user's behind it."""
     is_weight: bool = True
     """Otherwise it is a gradient or an optimizer's state."""
+    hides_address: bool = True
+    """Whether PyTorch raises when it looks at a stand-in's address, in place of finding 0."""
     writes: int = 0
     pickled: Callable[[], Any] | None = None
     """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""

@@ -85,7 +85,8 @@ class Weight(torch.Tensor):
         # Nothing tells us of `ordinary.data = weight`, after which kernels would read address 0.
         with torch._C.DisableTorchFunctionSubclass():
             storage = torch.Tensor.untyped_storage(weight)
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
+        if source.hides_address:
+            torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
         # If that was an exposed weight, the next pass finds its elements by this.
         vars(storage)["_memlane_source"] = source
         return weight
