@@ -164,7 +164,7 @@ def beside_trl(case: str, settings: Settings, fresh: Callable[[], Any]) -> Outco
     figures = race(settings, tokens_of(settings, case, ACTIVATION_TOKENS), ours, theirs)
     peak = ours.peak + saving.stats().reserved
     note(f"{case} peaks at {peak} bytes with our store, and at {theirs.peak} with TRL")
-    note(f"{case}: {figures}, {saving.stats().peak['host']} bytes on the host")
+    note(f"{case} has up to {saving.stats().peak['host']} bytes on the host")
     saving.close()
     if peak > theirs.peak and settings.scale(case) == 1:
         raise RuntimeError(f"our peak is {peak} bytes, and TRL's {theirs.peak}")

@@ -81,7 +81,8 @@ def test_graphs_threads_and_copies_hold_no_lease(kind, folder, device):
     resident, model = quantized(folder, kind, device), quantized(folder, kind, device)
     handle = offload(model, 200_000)
     output = model(tokens(device)).logits
-    assert same_bits(output, theirs := resident(tokens(device)).logits)
+    theirs = resident(tokens(device)).logits
+    assert same_bits(output, theirs)
     tables = (it.get_input_embeddings().weight for it in (model, resident))
     losses = (it.float().square().sum() for it in (output, theirs))
     assert same_bits(*(torch.autograd.grad(*it)[0] for it in zip(losses, tables, strict=True)))

@@ -142,10 +142,10 @@ def test_later_steps_find_the_same_store_until_it_is_closed(x):
     with first:
         x.tanh().tanh().sum().backward()
     again = offload_activations(device=x.device, host_budget="8MiB")
-    assert settled(again).evictions > 0
+    assert again.stats().peak["device"] > 0
     again.close()
     with pytest.raises(memlane.InvalidError, match="closed"), again:
         pass
     fresh = offload_activations(device=x.device, host_budget="8MiB")
-    assert fresh.stats().evictions == 0
+    assert fresh.stats().peak["device"] == 0
     fresh.close()

@@ -78,12 +78,13 @@ def test_a_graph_keeps_no_weight_and_no_cast_of_one(autocast, device):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("write", [lambda w: w.mul_(2), lambda w: w.detach()[3].zero_()])
-def test_a_write_between_the_passes_is_an_error(write, autocast, device):
-    model = Stack(4)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_write_between_the_passes_is_an_error(is_frozen, write, autocast, device):
+    model = Stack(4).requires_grad_(not is_frozen)
     offload(model, half_of(model), device=device)
     for index in range(4):
         with torch.autocast(device.type, torch.bfloat16, autocast):
-            output = model(torch.randn(4, 128, device=device))
+            output = model(torch.randn(4, 128, device=device, requires_grad=True))
         with torch.no_grad():
             write(model.blocks[index][1].weight)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -183,6 +184,51 @@ def test_a_layer_gives_the_resident_gradients(name, device):
                 it(given := x.clone().requires_grad_()).square().sum().backward()
             found.append([given.grad, *gradients_of(it)])
         assert same(*found)
+
+
+INPUTS = {
+    "matrix": lambda x: x[0],
+    "batch": lambda x: x,
+    "one row": lambda x: x[:1, :1],
+    "vector": lambda x: x[0, 0],
+    "transposed": lambda x: x.mT,
+    "in fp32": lambda x: x.float() * 2,
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_a_frozen_linear_layer_gives_the_resident_gradients(name, device):
+    def call(x, *layers):
+        return sum(it(x).relu_().mT.flatten() if x.dim() > 1 else it(x) for it in layers)
+
+    torch.manual_seed(1)
+    layers = [*many(nn.Linear, 64, 96), *many(nn.Linear, 64, 96, bias=False)]
+    model = Calls(call, *layers).bfloat16().requires_grad_(False)
+    resident, x = copy.deepcopy(model).to(device), torch.randn(3, 64, 64).to(device, torch.bfloat16)
+    offload(model, half_of(model), device=device)
+
+    def derivatives(model, create_graph):
+        given = x.clone().requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16, name == "in fp32"):
+            output = model(INPUTS[name](given))
+        (first,) = torch.autograd.grad(output.square().sum(), given, create_graph=create_graph)
+        return output, first, *(torch.autograd.grad(first.sum(), given) if create_graph else ())
+
+    for create_graph in (False, True, False):
+        assert same(derivatives(model, create_graph), derivatives(resident, create_graph))
+
+
+def test_passes_of_inference_may_come_between_a_checkpointed_pass_and_its_backward_pass(device):
+    model = Stack(4, checkpointed=True).requires_grad_(False)
+    resident, x = copy.deepcopy(model).to(device), torch.randn(4, 128, device=device)
+    offload(model, 2 * size_of(model), device=device)
+    outputs = [it(x.requires_grad_()).sum() for it in (model, resident)]
+    with torch.no_grad():
+        model(x), model(x), model(x)
+    assert same(*(torch.autograd.grad(it, x) for it in outputs))
+    with torch.no_grad():
+        model(x)
+    assert type(model.blocks[0][0].weight) is nn.Parameter
 
 
 def test_second_derivatives_and_two_forward_passes_to_one_backward(device):

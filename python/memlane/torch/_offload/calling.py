@@ -62,15 +62,17 @@ def linear(x: torch.Tensor, weight: Weight, bias: torch.Tensor | None = None) ->
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NO_TURN:
         lent = weight._memlane_view.within(leased_one(source))
         lent.requires_grad_(weight.requires_grad)
+        if bias is not None and is_stand_in(bias):
+            bias = bias._memlane_view.within(leased_one(bias._memlane_source))
     try:
         return torch.nn.functional.linear(x, lent, bias)
     finally:
         # An error's traceback would hold the lease.
-        del lent
+        del lent, bias
 
 
-def product(func: Any, args: Any) -> torch.Tensor | None:
-    """What `run` does for a product of matrices below autograd, if just one of them streams."""
+def reading_only(func: Any, args: Any) -> Any:
+    """What `run` does below autograd for an operation that gives no view, if one weight streams."""
     weights = [it for it in args if type(it) is not torch.Tensor and is_stand_in(it)]
     sources = [it._memlane_source for it in weights]
     streamed = [it for it in sources if it.flat is None]
@@ -80,7 +82,7 @@ def product(func: Any, args: Any) -> torch.Tensor | None:
     try:
         for weight, source in zip(weights, sources, strict=True):
             lent[id(weight)] = weight._memlane_view.within(leased_one(source))
-        return func(*[lent.get(id(it), it) for it in args])  # type: ignore[no-any-return]
+        return func(*[lent.get(id(it), it) for it in args])
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise

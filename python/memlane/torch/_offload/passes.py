@@ -99,14 +99,14 @@ class Passes:
         begin_pass(lender)
         if before:
             lender.residence.end_pass(before.first)
-        if is_tracked and (model := way.whole) is not None:
-            watch_gradients(model, lender)
         last, self._open = before.first if before else self._open, None
         goes_on = last is way and self._awaits_backward(way)
         if last is way and not goes_on:
             self._end(way)
         lender.residence.begin_pass(way)
         lender.pager.begin_pass()
+        if is_tracked:
+            watch_gradients(way.parameters(), lender)
         if not goes_on or way.plan is None:
             way.planned().begin_pass()
             self._forward_passes, self._backward_uses = 0, lender.backward_uses

@@ -41,9 +41,12 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
 
 
 def leased_one(source: Source) -> torch.Tensor:
-    """As `leased`, by a shorter way for a weight that simply streams."""
+    """As `leased`, by a shorter way for a weight that stays, or simply streams."""
     lender, buffer = source.lender, source.buffer
-    is_plain = source.flat is None and source.table is None and lender.capture is None
+    if (flat := source.flat) is not None:
+        lender.note_use(source)
+        return flat
+    is_plain = source.table is None and lender.capture is None
     if not is_plain or buffer is None or lender.weights is None or source.is_oversized:
         return leased((source,))[source]
     lender.note_use(source)

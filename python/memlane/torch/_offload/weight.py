@@ -9,6 +9,7 @@ Gradients and an optimizer's state have stand-ins of the same class.
 
 from __future__ import annotations
 
+import operator
 import weakref
 from typing import Any
 
@@ -21,7 +22,8 @@ from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
 from . import addresses, lists, tracing, tracking, views
-from .calling import is_wrapper, linear, product, run
+from .calling import is_wrapper, linear, reading_only, run
+from .frozen import frozen_linear
 from .paging import lookups, rows
 from .reading import copied, read_elements
 from .saving import deferring
@@ -57,7 +59,13 @@ _ADDRESSES = frozenset(
 _ARRAYS = frozenset({"numpy", "__array__"})
 _LINEAR = torch.nn.functional.linear
 _TRANSPOSE = torch.ops.aten.t.default
-_PRODUCTS = frozenset({torch.ops.aten.mm.default, torch.ops.aten.addmm.default})
+# The commonest calls of training, which only read their weights and give no view of them.
+_PLAIN_CALLS = frozenset({_LINEAR, torch.Tensor.mul, torch.Tensor.add})
+_PLAIN_OPERATIONS = frozenset(
+    operator.attrgetter(it)(torch.ops.aten)
+    for it in """mm.default addmm.default mul.Tensor add.Tensor native_layer_norm.default
+    native_layer_norm_backward.default convolution.default convolution_backward.default""".split()  # noqa: SIM905
+)
 
 
 class Weight(torch.Tensor):
@@ -167,7 +175,12 @@ class Weight(torch.Tensor):
             if tracing.has_traced(args, kwargs):
                 return tracing.call(func, args, kwargs)
             if func is _LINEAR and not kwargs and _is_simple(*args):
-                return func(*args) if torch.is_grad_enabled() else linear(*args)
+                if not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled():
+                    return linear(*args)
+                if torch.is_grad_enabled() and (result := frozen_linear(*args)) is not None:
+                    return result
+            if func in _PLAIN_CALLS and not kwargs and _needs_only_autograd(args):
+                return func(*args)
             if name in ("__get__", "__set__", "__delete__"):
                 is_read, name = name == "__get__", getattr(func.__self__, "__name__", "")
                 if name == "data" and not is_read:
@@ -193,7 +206,8 @@ class Weight(torch.Tensor):
                 view = args[0]._memlane_view
                 turned = view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
                 return args[0]._memlane_share(turned, False)
-            if func in _PRODUCTS and not kwargs and (result := product(func, args)) is not None:
+            is_plain = func in _PLAIN_OPERATIONS and not kwargs
+            if is_plain and (result := reading_only(func, args)) is not None:
                 return result
             with torch.no_grad():
                 return _operate(func, func.__name__, args, kwargs or {}, below_autograd=True)
@@ -205,21 +219,30 @@ class AttentionWeight(Weight):
     __torch_function__ = hidden_from_attention(vars(Weight)["__torch_function__"].__func__)
 
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, Weight)
 # Optimizers and `clip_grad_norm_` choose their kernels by these lists.
 for _listed in (_FOREACH_TYPES, _OPTIMIZERS_FOREACH_TYPES):
     _listed.extend((Weight, AttentionWeight))  # type: ignore[arg-type]
 
 
+def _stays(tensor: Any) -> bool:
+    return type(tensor) is Weight and tensor._memlane_source.flat is not None
+
+
 def _is_simple(x: Any, weight: Any = None, bias: Any = None) -> bool:
-    """Whether the call needs none of `_operate`'s care."""
+    """Whether `linear` can take the call."""
     return (
         type(x) is torch.Tensor
         and type(weight) is Weight
-        and (bias is None or type(bias) is torch.nn.Parameter)
+        and (bias is None or type(bias) is torch.nn.Parameter or _stays(bias))
         and weight._memlane_source.table is None
-        and not torch._C._is_any_autocast_enabled()
         and not weight._memlane_source.is_oversized
     )
+
+
+def _needs_only_autograd(args: Any) -> bool:
+    is_plain = all(type(it) in _PLAIN_TYPES or not isinstance(it, torch.Tensor) for it in args)
+    return is_plain and torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
 
 
 def _as_parameter_if(weight: Weight, copy: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -52,6 +52,10 @@ class _Settled:
         return self.budget == budget and self.spare >= spare and set(self.wanted) == set(wanted)
 
 
+class _Promise:
+    pass
+
+
 class Residence(OfLender):
     """It keeps no module and no weight.
 
@@ -72,6 +76,7 @@ class Residence(OfLender):
         self.shared: weakref.WeakKeyDictionary[Source, torch.Tensor] = weakref.WeakKeyDictionary()
         """The weights whose addresses modules have kept."""
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
+        self._promise: Callable[[], _Promise | None] = lambda: None
 
     @property
     def window(self) -> int:
@@ -99,6 +104,7 @@ class Residence(OfLender):
             settled = self._settled
             # Between the steps of a training, that would cost more than it saves.
             exposes = not way.trains and (is_again or not self.lender.backward_uses)
+            exposes = exposes and self._promise() is None
             if settled and exposes and not self._is_exposed and not self._runs_elsewhere():
                 is_known = settled.way is None or settled.way.passes >= _WATCHED
                 if is_known or _is_compiled(way):
@@ -136,6 +142,12 @@ class Residence(OfLender):
         """Those of a weight that stays, for a write. It then stays for as long as they are held."""
         with self._lock:
             return source.flat
+
+    def promise_stand_ins(self) -> object:
+        """While this lives, no pass exposes a weight. Checkpointing must find the same graph."""
+        if (promise := self._promise()) is None:
+            self._promise = weakref.ref(promise := _Promise())
+        return promise
 
     def note_change(self) -> None:
         """The model has another weight."""
@@ -271,8 +283,9 @@ class Residence(OfLender):
             False,
         )
         # What a training has learned of its backward pass can't be guessed again.
-        for planned in (it for it in self._planned if not (is_same and it.trains)):
-            planned.plan = None
+        for planned in self._planned:
+            planned.plan = planned.plan if is_same and planned.trains else None
+            planned.holders = None
 
     def _keep(self, sources: list[Source], window: int) -> None:
         lender = self.lender

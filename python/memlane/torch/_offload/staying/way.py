@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 
 import torch
 
@@ -30,6 +31,8 @@ class Way(OfLender):
         )
         """The same way, for passes that a backward pass follows. Its plan spans both."""
         self.plan: Plan | None = None
+        self.holders: list[weakref.ref[torch.nn.Module]] | None = None
+        """The modules of the whole model that have offloaded parameters."""
         self.passes = 0
         self.uses: weakref.WeakKeyDictionary[Source, int] | None = None
         """The weights that all watched passes have taken, in order, and how often."""
@@ -37,6 +40,16 @@ class Way(OfLender):
     @property
     def whole(self) -> torch.nn.Module | None:
         return (self.model or self).module()
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        """Those of the modules that have offloaded ones. Adapters add thousands of others."""
+        if self.holders is None:
+            modules = () if (model := self.whole) is None else model.modules()
+            own = (it for it in modules if any(map(source_of, it._parameters.values())))
+            self.holders = list(map(weakref.ref, own))
+        for holder in self.holders:
+            if (module := holder()) is not None:
+                yield from (it for it in module._parameters.values() if it is not None)
 
     def planned(self) -> Plan:
         """Its plan, for the weights that stream."""

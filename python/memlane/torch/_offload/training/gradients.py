@@ -5,6 +5,8 @@ From then on it is a stand-in, which later passes add to in place, as any operat
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from ..source import Lender, room_for
@@ -15,18 +17,18 @@ from .storing import is_worth_storing, stored
 _IN_WINDOW = 3
 
 
-def watch_gradients(model: torch.nn.Module, lender: Lender) -> None:
+def watch_gradients(weights: Iterable[torch.Tensor], lender: Lender) -> None:
     """Call it before each pass, since weights may have been unfrozen or replaced."""
-    sizes = []
+    sizes = {}
     with torch._C.DisableTorchFunctionSubclass():
-        for weight in model.parameters():
+        for weight in weights:
             source = source_of(weight) if weight.requires_grad and weight.is_leaf else None
             if source is None or source.lender is not lender or lender.is_small(source.nbytes):
                 continue
-            sizes.append(room_for(source.nbytes))
+            sizes[source] = room_for(source.nbytes)
             if _store not in (weight._post_accumulate_grad_hooks or {}).values():
                 weight.register_post_accumulate_grad_hook(_store)
-    lender.trainable = _IN_WINDOW * max(sizes, default=0), sum(sizes)
+    lender.trainable = _IN_WINDOW * max(sizes.values(), default=0), sum(sizes.values())
 
 
 def _store(weight: torch.Tensor) -> None:

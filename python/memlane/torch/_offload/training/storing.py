@@ -15,7 +15,9 @@ def is_worth_storing(tensor: torch.Tensor, lender: Lender) -> bool:
     return is_ordinary and not lender.is_small(tensor.nbytes)
 
 
-def stored(tensor: torch.Tensor, name: str, lender: Lender, *, hides_address: bool = True) -> Weight:
+def stored(
+    tensor: torch.Tensor, name: str, lender: Lender, *, hides_address: bool = True
+) -> Weight:
     """A stand-in with a copy of its elements. It never stays on the device for good."""
     flat, view = flattened(tensor.to(lender.device))
     buffer = taken(flat, name, lender)
