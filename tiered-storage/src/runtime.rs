@@ -197,12 +197,12 @@ impl Runtime {
         drop(scheduler);
         let is_long = |it: &mut Effect| matches!(it, Effect::Launch(it) if it.is_long_prefetch());
         let ahead: Vec<_> = effects.extract_if(.., is_long).collect();
-        self.see_to(effects);
         if !ahead.is_empty() {
             // Queueing one takes a tenth of a millisecond, in which the caller could launch kernels.
             let this = self.clone();
             self.worker.run(move || this.carry_out(ahead));
         }
+        self.see_to(effects);
         pending
     }
 

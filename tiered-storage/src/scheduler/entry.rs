@@ -95,7 +95,15 @@ pub(super) struct Eviction {
     pub(super) to: Tier,
     /// Whether it stands in line for room in `to`.
     pub(super) in_line: bool,
-    pub(super) urgent: bool,
+    pub(super) haste: Haste,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Haste {
+    /// It is [written behind](super::write_behind), and nobody counts on its room.
+    Optional,
+    Background,
+    Urgent,
 }
 
 impl Entry {

@@ -4,7 +4,7 @@ use super::{
     Scheduler,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
-    entry::{Entry, Eviction, NextRoom},
+    entry::{Entry, Eviction, Haste, NextRoom},
     victims::{self, Choice, Purpose, Search, View},
 };
 use crate::{
@@ -81,11 +81,15 @@ impl Scheduler {
 
     /// Starts an eviction, or hurries one that is under way. A clean, idle copy goes at once.
     pub(super) fn evict(&mut self, id: BufferId, area: AreaId, urgent: bool) {
+        self.start_eviction(id, area, if urgent { Haste::Urgent } else { Haste::Background });
+    }
+
+    pub(super) fn start_eviction(&mut self, id: BufferId, area: AreaId, haste: Haste) {
         let (entry, tier) = (&mut self.entries[id], area.tier());
         let is_arriving = entry.state.is_arriving_in(tier);
         if self.areas[area].leaving.contains(&id) || !entry.state.present().has(tier) {
-            if urgent {
-                entry.eviction.iter_mut().for_each(|eviction| eviction.urgent = true);
+            entry.eviction.iter_mut().for_each(|it| it.haste = it.haste.max(haste));
+            if haste == Haste::Urgent {
                 entry.urgency.iter().for_each(crate::file::Urgency::raise);
             }
             return;
@@ -97,7 +101,7 @@ impl Scheduler {
         if entry.state.is_clean(tier) && !is_arriving {
             self.step(id, Event::Want(Goal::Evict { tier, to }));
         } else {
-            entry.eviction = Some(Eviction { tier, to, in_line: false, urgent });
+            entry.eviction = Some(Eviction { tier, to, in_line: false, haste });
             self.areas[area].leaving.insert(id);
             self.continue_eviction(id);
         }
@@ -133,6 +137,11 @@ impl Scheduler {
 
     /// The victim stays. Whoever needed its room must do with clean copies.
     pub(super) fn fail_eviction(&mut self, id: BufferId, error: Error) {
+        if self.entries[id].eviction.is_some_and(|it| it.haste == Haste::Optional) {
+            self.write_behind_credit = 0;
+            self.cancel_eviction(id);
+            return;
+        }
         if self.evict_upwards(id) {
             return;
         }
@@ -180,13 +189,15 @@ impl Scheduler {
 
     /// Takes the eviction a step further. False if that needs room on the host, and there is none.
     fn try_evicting(&mut self, id: BufferId, has_turn: bool) -> bool {
-        let Some(Eviction { tier, to, urgent, .. }) = self.entries[id].eviction else {
+        let Some(Eviction { tier, to, haste, .. }) = self.entries[id].eviction else {
             return true;
         };
-        let Entry { state, pins, .. } = &self.entries[id];
+        let Entry { state, pins, references, queue, .. } = &self.entries[id];
         let has_started =
             !state.present().has(tier) || state.moving().is_some_and(|it| it.to() != tier);
-        if pins[tier as usize] > 0 && !has_started {
+        let urgent = haste == Haste::Urgent;
+        let is_forgotten = haste == Haste::Optional && *references == 0 && queue.is_empty();
+        if (pins[tier as usize] > 0 || is_forgotten) && !has_started {
             self.cancel_eviction(id);
             return true;
         }

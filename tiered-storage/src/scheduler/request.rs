@@ -13,6 +13,7 @@ use super::{
     Command, Effect, Grant, Scheduler, Via,
     area::{Area, AreaId, Need, Waiter},
     batches::Owner,
+    entry::Haste,
     refusals::Totals,
     waiting::Obstacle,
 };
@@ -334,6 +335,9 @@ impl Scheduler {
                     entry.urgency.as_ref().filter(|_| request.command.is_urgent())
                 {
                     urgency.raise();
+                }
+                if let Some(it) = entry.eviction.as_mut().filter(|_| request.command.is_urgent()) {
+                    it.haste = Haste::Urgent;
                 }
             }
             Verdict::Needs(it) => {

@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use super::{Scheduler, area::AreaId, plans::Reach};
+use super::{Scheduler, area::AreaId, entry::Haste, plans::Reach};
 use crate::{BufferId, space::slabs::Shape};
 
 /// One eviction on demand shows that room is short, for so many budgets' worth of write-backs. An
@@ -64,6 +64,6 @@ impl Scheduler {
             }
             self.write_behind_credit = self.write_behind_credit.saturating_sub(len);
         }
-        self.evict(id, area, false);
+        self.start_eviction(id, area, Haste::Optional);
     }
 }

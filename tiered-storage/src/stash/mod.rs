@@ -12,7 +12,7 @@ use std::{
 
 use self::order::ReadOrder;
 use crate::{
-    Buffer, DeviceBuffer, DeviceBufferMut, DevicePtr, Error, Plan, Result, Store, Stream, Tier,
+    Buffer, DeviceBuffer, DeviceBufferMut, DevicePtr, Error, Plan, Result, Store, Stream,
     device_backend::{Address, DeviceMemory, codec::BLOCK},
     lock,
     space::footprint,
@@ -21,6 +21,8 @@ use crate::{
 /// A piece crosses the link at its full speed, and several fit the window.
 const LONGEST_PIECE: u64 = 32 << 20;
 const PIECES_IN_WINDOW: u64 = 4;
+/// Reads are planned anew once one copy in so many is missing from the plan.
+const MOST_FOR_AN_UNPLANNED: usize = 16;
 
 /// Takes copies of device memory in one half of a pass, and gives them back in the other.
 ///
@@ -61,8 +63,9 @@ struct Pass {
     /// In the order of their pushes.
     entries: Vec<Weak<Entry>>,
     order: ReadOrder,
-    /// `None` from a push until the next read.
     plan: Option<Plan>,
+    /// How many entries have come since the plan was made.
+    unplanned: usize,
 }
 
 struct Entry {
@@ -80,7 +83,7 @@ pub struct Stashed {
 impl Store {
     /// A stash in this store, which shares its budgets.
     pub fn stash(&self) -> Stash {
-        let window = self.stats().budget(Tier::Device).into();
+        let window = self.runtime().lock_if_ours().map_or(0, |it| it.device_budget()).into();
         Stash(Arc::new(Shared { store: self.clone(), window, pass: Mutex::default() }))
     }
 }
@@ -99,6 +102,7 @@ impl Stash {
     ///
     /// As for [a lease](Buffer#leases). The stash then holds nothing of the copy.
     pub fn push(&self, source: &impl DeviceBuffer, stream: &Stream) -> Result<Stashed> {
+        self.0.store.runtime().check_stream(stream)?;
         self.0.store.runtime().check_device(source.device(), "the source")?;
         source.order_on(stream)?;
         // SAFETY: the memory is borrowed until the stream has passed.
@@ -134,21 +138,22 @@ impl Stash {
             pass.entries.reserve(live);
         }
         pass.entries.push(Arc::downgrade(&entry));
-        let outdated = pass.plan.take();
-        drop((pass, outdated));
+        pass.unplanned += 1;
         Ok(Stashed { stash: self.clone(), entry })
     }
 
     /// Plans the reads if need be, and learns from this one.
     fn note_read(&self, entry: &Entry) -> Result<()> {
         let mut pass = lock(&self.0.pass);
-        if pass.plan.is_some() {
+        // Each copy has a clone. Planning anew for every push among many would take quadratic time.
+        if pass.unplanned * MOST_FOR_AN_UNPLANNED < Arc::strong_count(&self.0) {
             pass.order.note(entry.place.load(Relaxed));
             return Ok(());
         }
         let live: Vec<_> = pass.entries.iter().filter_map(Weak::upgrade).collect();
         pass.entries = live.iter().map(Arc::downgrade).collect();
         live.iter().enumerate().for_each(|(place, it)| it.place.store(place, Relaxed));
+        pass.unplanned = 0;
         let order = pass.order.begin(live.len());
         pass.order.note(entry.place.load(Relaxed));
         // Making a plan and dropping a buffer may run wakers.
@@ -178,6 +183,7 @@ impl Stashed {
     ///
     /// As for [a lease](Buffer#leases), or its upload. The target then holds unspecified bytes.
     pub fn read(&self, target: &mut impl DeviceBufferMut, stream: &Stream) -> Result<()> {
+        self.stash.0.store.runtime().check_stream(stream)?;
         self.stash.0.store.runtime().check_device(target.device(), "the target")?;
         if let (len, room) = (self.len(), target.len())
             && len != room
@@ -249,10 +255,15 @@ impl Store {
     }
 }
 
-/// `None` if the buffer doesn't fit the window, or a budget that has fallen since.
+/// `None` if the buffer doesn't fit the window, or if no room can be made there.
 fn within<T>(window: u64, buffer: &Buffer, lease: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
     match (footprint(buffer.len() as u64) <= window).then(lease) {
-        Some(Err(Error::TooLarge { .. })) => Ok(None),
+        Some(Err(
+            Error::TooLarge { .. }
+            | Error::NoRoom { .. }
+            | Error::NoSpillDir { .. }
+            | Error::DiskFull { .. },
+        )) => Ok(None),
         other => other.transpose(),
     }
 }

@@ -112,8 +112,8 @@ impl Store {
             pins.clear();
         }
         let len = usize::try_from(window.min(self.longest_lease())).unwrap_or(0);
-        let window = self.buffer(len)?;
-        let _window = window.write(stream)?;
+        // With no handle left, its bytes are never written back.
+        let _window = self.buffer(len)?.write(stream)?;
         drop(pins);
 
         let (there, mut left): (Vec<_>, Vec<_>) = (0..buffers.len()).partition(is_there);

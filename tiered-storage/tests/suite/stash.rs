@@ -96,6 +96,14 @@ fn a_raw_push_waits_for_no_kernel_and_takes_what_they_leave() -> Outcome {
 }
 
 #[test]
+fn copies_that_fill_both_budgets_can_still_be_read() -> Outcome {
+    let it = Fixture::build(MIB, 2 * MIB, |builder, _| builder);
+    let stashed = push(&it, &it.store.stash(), &pattern(3 * MIB, 1))?;
+    assert!(read(&it, &stashed) == pattern(3 * MIB, 1));
+    Ok(())
+}
+
+#[test]
 fn a_push_that_finds_no_room_fails_and_earlier_copies_stand() -> Outcome {
     let it = Fixture::build(MIB, 2 * MIB, |builder, _| builder);
     let stash = it.store.stash();

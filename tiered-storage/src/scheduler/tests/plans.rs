@@ -4,7 +4,7 @@ use super::sim::{KIB, MIB, Sim};
 use crate::{
     BufferId,
     Tier::{self, Device, File, Host},
-    scheduler::{PlanId, PlanKind},
+    scheduler::{PlanId, PlanKind, Use},
     state::Access::{Read, Write},
 };
 
@@ -180,4 +180,19 @@ fn a_plan_with_writes_that_just_fits_comes_to_rest() {
     let (_others, order) = (buffers(&mut sim, Device, 8, MIB), buffers(&mut sim, Host, 32, MIB));
     sim.plan(&order, false);
     assert_eq!((0..40).map(|_| write_pass(&mut sim, &order)).last(), Some((0, 0)));
+}
+
+#[test]
+fn a_write_behind_that_finds_no_room_stops_no_prefetch() {
+    let mut sim = Sim::new(4 * MIB, 2 * MIB, false);
+    let order = buffers(&mut sim, Host, 8, MIB / 4);
+    let written = sim.empty(MIB);
+    sim.update(|it| it.leave_once_written(written));
+    sim.touch(written, Device, Write).unwrap();
+    sim.settle();
+    assert!(sim.scheduler.state(written).is_in(Device));
+    let uses = order.iter().map(|&id| Use { id, len: MIB / 4, tier: Some(Device) });
+    sim.update(|it| it.add_plan(&uses.collect::<Vec<_>>(), PlanKind::Declared));
+    sim.settle();
+    assert!(sim.scheduler.state(order[0]).is_in(Device));
 }

@@ -106,6 +106,7 @@ class _Copy:
     ) -> None:
         self.start, self._end, self._version = start, end, tensor._version
         self._lender, self._stash, self._stream = lender, stash, current_stream(lender.device)
+        self._on = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._at: Kept | Stashed = Kept(tensor)
         self._back: tuple[int | None, torch.Tensor] | None = None
         """The bytes that have come back, and the stream that they came on."""
@@ -122,6 +123,9 @@ class _Copy:
             self._lender.training.ask("activations", _WINDOW)
             address = at.tensor().untyped_storage().data_ptr() + self.start
             length, window = self._end - self.start, self._lender.room
+            if self._on is not None:
+                # The stream that made it may have been told that this one is done with it.
+                at.tensor().record_stream(self._on)
             self._at = self._stash.push(address, length, window, self._stream)
 
     def bytes(self) -> torch.Tensor:
