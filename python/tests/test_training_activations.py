@@ -42,7 +42,7 @@ def test_saved_tensors_are_freed_and_so_are_their_copies(x, saving):
         for _ in range(8):
             storages.append(weakref.ref((y := y.tanh()).untyped_storage()))
         loss = y.sum()
-    del y
+        del y
     stats = settled(saving)
     assert [it() is None for it in storages] == [True] * 7 + [False]
     assert stats.plain["host"] == 7 * SIZE and stats.used["device"] == 0
@@ -62,7 +62,7 @@ def test_weights_small_tensors_and_views_of_one_storage_are_not_copied(x, saving
             self.layer, self.mask = nn.Linear(SIDE, SIDE), nn.Buffer(torch.ones(SIDE, SIDE))
 
         def forward(self, x):
-            # Only the input and `y` need a copy.
+            # Only `y` needs a copy.
             y = self.layer(x) @ self.layer.weight.detach() * self.mask
             first, second = y.chunk(2, dim=1)
             return (first * second).sum() + y.T.norm() + y[7].sin().cos().sum() + x.square().sum()
@@ -70,10 +70,10 @@ def test_weights_small_tensors_and_views_of_one_storage_are_not_copied(x, saving
     model = Model().to(x.device)
     with saving:
         loss = model(x) + (x + 1).norm()
-    assert settled(saving).moved["device", "host"] == 2 * SIZE
+    assert settled(saving).moved["device", "host"] == SIZE
     expected = torch.autograd.grad(model(x) + (x + 1).norm(), x)[0]
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
-    assert settled(saving).moved["host", "device"] <= 2 * SIZE
+    assert settled(saving).moved["host", "device"] <= SIZE
 
 
 VIEWS = {
@@ -89,19 +89,46 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_comes_back_with_its_layout_and_its_alignment(name, x, saving):
     with saving:
-        view = VIEWS[name](x * 2)
-        results = view.sin(), x.exp()
-    back = results[0].grad_fn._saved_self
-    assert back.untyped_storage() is not view.untyped_storage() and torch.equal(back, view)
+        results = VIEWS[name](x * 2).sin(), x.exp()
+    assert sum(settled(saving).plain.values()) > 0
+    back, view = results[0].grad_fn._saved_self, VIEWS[name](x * 2)
+    assert torch.equal(back, view)
     assert back.stride() == view.stride() and back.data_ptr() % 64 == view.data_ptr() % 64
 
 
-def test_a_storage_that_is_written_gets_another_copy_or_an_error(x, saving):
-    with saving:
-        y = x * 2
-        results = [y.sin(), x.exp(), y.add_(1).cos(), x.exp()]
-    assert torch.equal(results[0].grad_fn._saved_self, x * 2)
-    assert torch.equal(results[2].grad_fn._saved_self, x * 2 + 1)
+class Overwriting(torch.autograd.Function):
+    """As a fused loss does, it writes to its input in a way that moves no version."""
+
+    @staticmethod
+    def forward(ctx, y):
+        ctx.save_for_backward(y)
+        y.data.mul_(3)
+        return y * y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+WRITERS = {
+    "noise": lambda y: nn.functional.rrelu(y, training=True).exp(),
+    "data": lambda y: y.sin().exp().exp() + y.data.round_().sum() + y.cos(),
+    "kernel": lambda y: y.sin().exp().exp() + Overwriting.apply(y),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_write_that_autograd_does_not_see_reaches_the_backward_pass(name, x, saving):
+    found = []
+    for context in (saving, torch.enable_grad()):
+        torch.manual_seed(2)
+        with context:
+            loss = WRITERS[name](x / 2).tanh().tanh().sum()
+        found.append(torch.autograd.grad(loss, x)[0])
+    assert torch.equal(*found) and saving.stats().peak["device"] > 0
+
+
+def test_a_write_that_it_sees_is_an_error(x, saving):
     for y in (x * 2, x[0] * 2):
         with saving:
             result = y.sin()
@@ -140,7 +167,7 @@ def test_no_room_is_an_error_of_the_forward_pass(x):
 def test_later_steps_find_the_same_store_until_it_is_closed(x):
     first = offload_activations(device=x.device, host_budget="8MiB")
     with first:
-        x.tanh().tanh().sum().backward()
+        x.tanh().tanh().tanh().sum().backward()
     again = offload_activations(device=x.device, host_budget="8MiB")
     assert again.stats().peak["device"] > 0
     again.close()

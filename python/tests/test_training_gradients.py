@@ -91,6 +91,16 @@ def test_a_write_between_the_passes_is_an_error(is_frozen, write, autocast, devi
             output.sum().backward()
 
 
+@pytest.mark.parametrize("view", [lambda w: w.detach(), lambda w: w.T[:]])
+def test_so_is_a_write_to_a_weight_whose_view_is_saved(view, device):
+    model = Calls(each(lambda x, w: x @ view(w)), *many(nn.Linear, 32, 32)).requires_grad_(False)
+    offload(model, half_of(model), device=device)
+    output = model(torch.randn(4, 32, device=device, requires_grad=True))
+    model.layers[1].weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
 class ByAddress(torch.autograd.Function):
     """As a function with kernels of its own does."""
 
@@ -257,14 +267,58 @@ def test_hooks_on_weights_last_whether_those_stay_or_stream(device):
     assert calls == ["gradient", "added"] * 24
 
 
-def test_an_undo_gives_the_gradients_back(device):
-    model, x = Stack(4), torch.randn(4, 128, device=device)
-    resident = copy.deepcopy(model).to(device)
-    with offload(model, half_of(model), device=device):
-        for it in (model, resident):
+def test_gradients_their_type_and_hooks_outlast_an_offload_and_its_undo(device):
+    models, x = (
+        [Stack(4).to(device).bfloat16() for _ in "ab"],
+        torch.randn(4, 128).to(device).bfloat16(),
+    )
+    for weight in (it for model in models for it in model.parameters()):
+        weight.grad_dtype = torch.float32
+        weight.register_hook(lambda it: it * 3)
+
+    def step():
+        for it in models:
             it(x).sum().backward()
-    assert all(type(it.grad) is torch.Tensor and it.grad.is_cpu for it in model.parameters())
-    assert same(gradients_of(model), gradients_of(resident))
+        assert same(*map(gradients_of, models))
+
+    step()
+    with offload(models[0], half_of(models[0])):
+        for _ in range(2):
+            step()
+            with torch.no_grad():
+                [models[0](x) for _ in range(4)]
+    step()
+    assert all(type(it.grad) is torch.Tensor for it in models[0].parameters())
+
+
+def test_an_optimizer_whose_weights_an_undo_has_replaced_is_refused(device):
+    model, x = Stack(4), torch.randn(4, 128, device=device, requires_grad=True)
+    with offload(model, half_of(model), device=device):
+        optimizer, held = torch.optim.SGD(model.parameters()), model(x)
+    with pytest.raises(memlane.InvalidError, match="as it was before `undo`"):
+        optimizer.step()
+    del held
+
+
+def test_checkpointing_repeats_a_call_after_weights_have_left(device):
+    def call(x, *layers):
+        for layer in layers:
+            x = checkpoint(lambda x, layer=layer: layer(x).sin(), x, use_reentrant=False)
+        return x
+
+    model = Calls(call, *many(nn.Linear, 64, 64)).requires_grad_(False)
+    resident, x = copy.deepcopy(model).to(device), torch.randn(64, 64, device=device)
+    handle = offload(model, device=device)
+    outputs = [it(x.requires_grad_()).sum() for it in (model, resident)]
+    handle._lender.residence.release()
+    assert same(*(torch.autograd.grad(it, x) for it in outputs))
+
+
+def test_a_transform_works_on_a_model_that_fits(device):
+    model, x = Stack(2), torch.randn(4, 128, device=device)
+    resident = copy.deepcopy(model).to(device)
+    offload(model, device=device)
+    assert torch.equal(torch.func.vmap(model)(x), torch.func.vmap(resident)(x))
 
 
 def test_an_optimizer_from_before_the_offload_is_refused(device):

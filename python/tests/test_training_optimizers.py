@@ -34,7 +34,7 @@ class ByHand(optim.Optimizer):
             group["count"] += 1
             for it in group["params"]:
                 before = self.state[it].get("sums", [0, it.data])[0]
-                self.state[it]["sums"] = [before + it.grad.mul_(0.5), it.data]
+                self.state[it]["sums"] = [before + it.grad.data.mul_(0.5), it.data]
                 it.data = (
                     it.data - self.state[it]["sums"][0] * group["lr"] / group["count"] / self.steps
                 )
@@ -237,9 +237,11 @@ def test_what_cannot_stream_is_refused():
     for kind in (Global, Summing):
         with pytest.raises(memlane.Error, match="doesn't work a parameter at a time"):
             step((model, offload_optimizer(kind(model.parameters()))))
-    adam = optim.Adam(model.parameters())
+    adam, wrapper = optim.Adam(model.parameters()), optim.SGD(model.parameters())
+    wrapper.inner = adam
     for why, call in {
         "all parameters at once": lambda: offload_optimizer(optim.LBFGS(model.parameters())),
+        "wraps another": lambda: offload_optimizer(wrapper),
         "not a Sequential": lambda: offload_optimizer(model),
         "Sequential isn't offloaded": lambda: offload_optimizer(adam, model),
         "Adam isn't offloaded": lambda: handle(adam),

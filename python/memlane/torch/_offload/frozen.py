@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import forward_ad
 
-from .calling import linear
+from .calling import is_stand_in, linear
 from .reading import leased_one
 
 if TYPE_CHECKING:
@@ -27,6 +27,9 @@ def frozen_linear(x: torch.Tensor, weight: Weight, bias: Any = None) -> torch.Te
         return None
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return None
+    # A mode might keep the leased tensors that it sees, as selective checkpointing does.
+    if torch._C._len_torch_dispatch_stack():
+        return None
     if torch._C._is_any_autocast_enabled():
         kind = x.device.type
         if not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) != weight.dtype:
@@ -40,20 +43,24 @@ def frozen_linear(x: torch.Tensor, weight: Weight, bias: Any = None) -> torch.Te
 
 
 class _Linear(torch.autograd.Function):
+    """It saves the transposed weight and no more, as the parts do. Checkpointing may record
+    a call one way and repeat it the other, if the weight has come to stay or has left meanwhile.
+    """
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, frozen: tuple[Weight, Any]) -> torch.Tensor:
-        source, view = frozen[0]._memlane_source, frozen[0]._memlane_view
-        ctx.weight, ctx.shape = (source, view, source.writes, frozen[0]._memlane_over), x.shape
-        ctx.promise = source.lender.residence.promise_stand_ins()
+        weight, source = frozen[0], frozen[0]._memlane_source
+        ctx.source, ctx.writes, ctx.shape = source, source.writes, x.shape
+        ctx.save_for_backward(weight._memlane_share(weight._memlane_view.turned, False))
         output = linear(x, *frozen)
         # Autograd would refuse a write to a view that a function has made.
         return output.detach() if output._is_view() else output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        source, view, writes, stand_in = ctx.weight
-        source.check_unchanged(writes)
-        ctx.promise, rows = None, gradient.reshape(-1, gradient.shape[-1])
-        if torch.is_grad_enabled():
-            return rows.mm(stand_in(source, view, False)).view(ctx.shape), None
-        return rows.mm(view.within(leased_one(source))).view(ctx.shape), None
+        ctx.source.check_unchanged(ctx.writes)
+        (turned,), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
+        source = turned._memlane_source if is_stand_in(turned) else None
+        if source is None or source.table or source.is_oversized or torch.is_grad_enabled():
+            return rows.mm(turned.t()).view(ctx.shape), None
+        return rows.mm(turned._memlane_view.turned.within(leased_one(source))).view(ctx.shape), None

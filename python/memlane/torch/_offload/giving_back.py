@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._arguments import mapped
+from .autograd_state import carry_gradient, carry_hooks
 from .reading import read_elements
 from .replacing import swapped
 from .source import Lender, Source
@@ -87,12 +88,20 @@ class _Restorer:
     def restored(self, now: torch.Tensor, origin: _Origin | None, to: torch.device) -> torch.Tensor:
         self._device = to
         if id(now) not in self._done:
-            gradient = now.grad if now.is_leaf and source_of(now) else None
+            is_trained = now.is_leaf and now.requires_grad and source_of(now) is not None
+            # `now` itself may be swapped with another.
+            state = torch.empty(now.shape, dtype=now.dtype, device="meta", requires_grad=is_trained)
+            gradient = now.grad if is_trained else None
+            if is_trained:
+                carry_gradient(now, state, None)
+                carry_hooks(now, state)
             self._done[id(now)] = now, (restored := self._restore(now, origin, to))
-            if gradient is not None and not restored.is_meta and not isinstance(restored, Weight):
-                restored.grad = gradient.to(restored.device, copy=isinstance(gradient, Weight))
-                if restored is not now:
-                    now.grad = None
+            if is_trained and not restored.is_meta and not isinstance(restored, Weight):
+                if gradient is not None:
+                    gradient = gradient.to(restored.device, copy=isinstance(gradient, Weight))
+                now.grad = None
+                carry_gradient(state, restored, gradient)
+                carry_hooks(state, restored)
         return self._done[id(now)][1]
 
     def following(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -79,8 +79,7 @@ class Passes:
         before[_HOOK], after[_HOOK], always[_HOOK] = enter, _Hook(self._leave), True
 
     def _enter(self, way: Way) -> None:
-        if is_in_backward_pass():
-            # Gradient checkpointing runs it again.
+        if _is_no_pass():
             return
         # A model's call starts afresh, since a pass that was interrupted has never ended.
         self._depth = 1 if way.model is None else self._depth + 1
@@ -121,7 +120,7 @@ class Passes:
         return is_due and self._forward_passes < _MOST_FORWARD
 
     def _leave(self) -> None:
-        if is_in_backward_pass():
+        if _is_no_pass():
             return
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0:
@@ -146,6 +145,11 @@ class Passes:
             way.plan.end_pass()
 
 
+def _is_no_pass() -> bool:
+    """Checkpointing repeats a call. And within `torch.func`'s transforms, no weight can be made."""
+    return is_in_backward_pass() or torch._C._are_functorch_transforms_active()
+
+
 def _hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
 
@@ -153,6 +157,7 @@ def _hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 def _before_tracing(key: int) -> bool:
     if (way := _WAYS.get(key)) is not None:
         way.lender.residence.before_tracing(way)
+        watch_gradients(way.parameters(), way.lender)
     return True
 
 

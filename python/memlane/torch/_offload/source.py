@@ -247,6 +247,11 @@ class View(NamedTuple):
         steps = zip(self.shape, self.strides, strict=True)
         return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
 
+    @property
+    def turned(self) -> View:
+        """With its dimensions in reverse."""
+        return View(self.dtype, self.shape[::-1], self.strides[::-1], *self[3:])
+
     def mark(self, tensor: torch.Tensor) -> None:
         if self.is_conj or self.is_neg:
             torch._C._set_conj(tensor, self.is_conj)

@@ -11,11 +11,13 @@ import torch
 
 from ..._errors import NoRoomError
 from ..._native import Buffer
+from .autograd_state import carry_gradient, carry_hooks
 from .checkpoint import Account
 from .loading.lazy import Lazy
 from .progress import with_progress
 from .quantized.lending import Lending
 from .slots import Part, Slots
+from .training.storing import is_worth_storing, stored
 from .weight import AttentionWeight, Lender, Source, View, Weight
 
 _ATTENTION = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
@@ -145,8 +147,19 @@ class Taker:
             value = _like(old, value.to(self.lender.device, copy=isinstance(value, Weight)))
             if isinstance(old, Lazy):
                 vars(value).update(change.attributes)
+        if old.requires_grad and type(old) is torch.nn.Parameter:
+            self._carry_autograd_state(old, value, name)
         self.changes.append(change)
         slots.set(value)
+
+    def _carry_autograd_state(self, old: torch.Tensor, new: torch.Tensor, name: str) -> None:
+        gradient = None if old.is_meta else old.grad
+        if gradient is not None and is_worth_storing(gradient, self.lender):
+            gradient = stored(gradient, f"the gradient of {name}", self.lender)
+        elif gradient is not None:
+            gradient = gradient.to(self.lender.device, copy=True)
+        carry_gradient(old, new, gradient)
+        carry_hooks(old, new)
 
     def _buffer_of(self, lazy: Lazy) -> Buffer | None:
         """A buffer that no other weight has, unless the elements must be read for that."""

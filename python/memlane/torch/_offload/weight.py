@@ -58,7 +58,7 @@ _ADDRESSES = frozenset(
 # Their results would share memory with the weight, and aren't tensors.
 _ARRAYS = frozenset({"numpy", "__array__"})
 _LINEAR = torch.nn.functional.linear
-_TRANSPOSE = torch.ops.aten.t.default
+_TRANSPOSE, _DETACH = torch.ops.aten.t.default, torch.ops.aten.detach.default
 # The commonest calls of training, which only read their weights and give no view of them.
 _PLAIN_CALLS = frozenset({_LINEAR, torch.Tensor.mul, torch.Tensor.add})
 _PLAIN_OPERATIONS = frozenset(
@@ -203,9 +203,9 @@ class Weight(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             # A step of training makes little but these calls, for each weight in each pass.
             if func is _TRANSPOSE and type(args[0]) is Weight and args[0].dim() == 2:
-                view = args[0]._memlane_view
-                turned = view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
-                return args[0]._memlane_share(turned, False)
+                return args[0]._memlane_share(args[0]._memlane_view.turned, False)
+            if func is _DETACH and type(args[0]) is Weight:
+                return args[0]._memlane_share(args[0]._memlane_view, False)
             is_plain = func in _PLAIN_OPERATIONS and not kwargs
             if is_plain and (result := reading_only(func, args)) is not None:
                 return result
@@ -312,8 +312,10 @@ def _without_bytes(
         return Weight(source, view, False)
     if name == "_to_copy":
         return tracking.cast_when_used(weight, kwargs)
+    # Autograd may save a view that is made now, and only its own share their base's version.
+    may_be_saved = torch.is_grad_enabled() and not below_autograd
     if name == "detach":
-        return weight._memlane_share(view, False)
+        return func(weight) if may_be_saved else weight._memlane_share(view, False)
     if name in views.CONVERSIONS:
         return weight if views.changes_nothing(func, args, kwargs) else None
     if name in ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
@@ -321,15 +323,21 @@ def _without_bytes(
     if name == "set_" or name in views.RESHAPES_IN_PLACE:
         return _reshape_in_place(func, name, args, kwargs)
     requires_grad = weight.requires_grad and not below_autograd
-    if name not in views.VIEWS or (requires_grad and torch.is_grad_enabled()):
+    if name not in views.VIEWS or (requires_grad and may_be_saved):
         return None
-    if name == "transpose" and not kwargs and all(type(it) is int for it in args[1:]):
+    if (
+        name == "transpose"
+        and not (kwargs or may_be_saved)
+        and all(type(it) is int for it in args[1:])
+    ):
         # A mixture does this to each table at every token.
         modes = requires_grad, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return weight._memlane_share(*views.transposed(view, args[1:], modes))
     like = views.on_meta(source, view, requires_grad)
+    if (likes := views.viewed(func, name, like, args, kwargs)) is not None and may_be_saved:
+        return func(*args, **kwargs)
     return mapped(
-        views.viewed(func, name, like, args, kwargs),
+        likes,
         lambda it: weight if it is like else weight._memlane_share(View.of(it), it.requires_grad),
     )
 

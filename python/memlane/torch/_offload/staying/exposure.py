@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..autograd_state import carry_gradient, carry_hooks
 from ..calling import is_stand_in
 from ..source import Lender, Source, View
 
@@ -173,7 +174,8 @@ def _swap(
     """
     if is_held(tensor):
         return False
-    other.requires_grad_(tensor.requires_grad).grad = tensor.grad
+    if not carry_gradient(tensor, other.requires_grad_(tensor.requires_grad), tensor.grad):
+        return False
     steps = (
         partial(_AS_THEY_ARE.__contains__, id(tensor)),
         partial(torch._C._swap_tensor_impl, tensor, other),
@@ -194,7 +196,5 @@ def _swap(
         if collects:
             gc.enable()
     # Assigning them registers them with its new insides.
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (registered := getattr(tensor, hooks)) is not None:
-            setattr(tensor, hooks, registered)
+    carry_hooks(tensor, tensor)
     return True

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -52,10 +52,6 @@ class _Settled:
         return self.budget == budget and self.spare >= spare and set(self.wanted) == set(wanted)
 
 
-class _Promise:
-    pass
-
-
 class Residence(OfLender):
     """It keeps no module and no weight.
 
@@ -76,7 +72,6 @@ class Residence(OfLender):
         self.shared: weakref.WeakKeyDictionary[Source, torch.Tensor] = weakref.WeakKeyDictionary()
         """The weights whose addresses modules have kept."""
         self._forwards: weakref.WeakSet[Forward] = weakref.WeakSet()
-        self._promise: Callable[[], _Promise | None] = lambda: None
 
     @property
     def window(self) -> int:
@@ -104,7 +99,6 @@ class Residence(OfLender):
             settled = self._settled
             # Between the steps of a training, that would cost more than it saves.
             exposes = not way.trains and (is_again or not self.lender.backward_uses)
-            exposes = exposes and self._promise() is None
             if settled and exposes and not self._is_exposed and not self._runs_elsewhere():
                 is_known = settled.way is None or settled.way.passes >= _WATCHED
                 if is_known or _is_compiled(way):
@@ -142,12 +136,6 @@ class Residence(OfLender):
         """Those of a weight that stays, for a write. It then stays for as long as they are held."""
         with self._lock:
             return source.flat
-
-    def promise_stand_ins(self) -> object:
-        """While this lives, no pass exposes a weight. Checkpointing must find the same graph."""
-        if (promise := self._promise()) is None:
-            self._promise = weakref.ref(promise := _Promise())
-        return promise
 
     def note_change(self) -> None:
         """The model has another weight."""

@@ -25,12 +25,6 @@ def ids_in_use(models: Iterable[torch.nn.Module]) -> set[int]:
     return {id(it) for module in running for it in tensors_of(module)}
 
 
-def outermost_module() -> torch.nn.Module | None:
-    """The one whose call has led to this thread's others."""
-    calls = [it for it, _ in traceback.walk_stack(sys._getframe(1)) if it.f_code is MODULE_CALL]
-    return calls[-1].f_locals["self"] if calls else None
-
-
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
     """Its own, which may be weights."""
     if isinstance(vars(module).get("forward"), Forward):

@@ -13,7 +13,7 @@ from ...._native import bytes_of
 from ...._stats import Coding, Stats
 from ..._devices import DeviceLike, resolve
 from ..source import Lender
-from .saved import Saver, unpack
+from .saved import Saved, Saver
 from .sharing import Budgets, own_lender, shared_lender
 
 # Each device's latest store. A step finds the pinned memory and the order of the one before.
@@ -59,7 +59,7 @@ def offload_activations(
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        self.hooks: list[contextlib.AbstractContextManager[None]] = []
+        self.hooks: list[tuple[Saver, contextlib.AbstractContextManager[None]]] = []
 
 
 class Activations(contextlib.ContextDecorator):
@@ -71,13 +71,16 @@ class Activations(contextlib.ContextDecorator):
 
     def __enter__(self) -> Activations:
         saver = Saver(self._live_lender(), self._least)
-        hooks = torch.autograd.graph.saved_tensors_hooks(saver.pack, unpack)
+        hooks = torch.autograd.graph.saved_tensors_hooks(saver.pack, Saved.unpack)
         hooks.__enter__()
-        self._entered.hooks.append(hooks)
+        self._entered.hooks.append((saver, hooks))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._entered.hooks.pop().__exit__(None, None, None)
+    def __exit__(self, error: object, *_: object) -> None:
+        saver, hooks = self._entered.hooks.pop()
+        hooks.__exit__(None, None, None)
+        if error is None:
+            saver.send_away(is_over=True)
 
     def stats(self) -> Stats:
         """What the store holds and has done, with all that shares it."""

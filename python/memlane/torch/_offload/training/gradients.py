@@ -43,7 +43,4 @@ def _store(weight: torch.Tensor) -> None:
             return
         lender.backward_uses += 1
         lender.training.ask("gradients", *lender.trainable)
-        # DDP compares a gradient's address with its bucket's.
-        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-        name = f"the gradient of {source.name}"
-        weight.grad = stored(gradient, name, lender, hides_address=is_alone)
+        weight.grad = stored(gradient, f"the gradient of {source.name}", lender)

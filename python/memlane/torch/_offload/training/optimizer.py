@@ -11,6 +11,7 @@ from os import PathLike
 from typing import Any, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from ...._errors import IncompleteStepError, InvalidError
@@ -82,7 +83,8 @@ def _check(optimizer: object) -> None:
         raise InvalidError(f"`offload_optimizer` takes a `torch.optim.Optimizer`, not a {name}")
     if KEY in vars(optimizer):
         raise InvalidError(f"the {name} is offloaded already")
-    if "param_groups" not in vars(optimizer):
+    inner = (isinstance(it, Optimizer) for it in vars(optimizer).values())
+    if "param_groups" not in vars(optimizer) or any(inner):
         raise InvalidError(f"{name} wraps another optimizer; offload that one, before wrapping it")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise InvalidError(f"{name} works on all parameters at once, so its state can't stream")
@@ -90,6 +92,17 @@ def _check(optimizer: object) -> None:
         raise InvalidError("a differentiable step keeps all of its state, so that can't stream")
     if not hasattr(vars(optimizer).get("step", _Streamed.step), "_wrapped_by_lr_sched"):
         raise InvalidError(f"something has replaced this {name}'s `step`; offload it before that")
+
+
+def _check_overrides(optimizer: Optimizer) -> None:
+    """bitsandbytes finds them by a parameter's place in its group, which differs in a batch."""
+    manager = vars(optimizer).get("mng")
+    tables = ("module_weight_config_triple", "index2config")
+    if any(getattr(manager, it, None) for it in tables):
+        raise InvalidError(
+            "an offloaded optimizer can't follow the overrides of bitsandbytes' "
+            "`GlobalOptimManager`; give those parameters an optimizer of their own"
+        )
 
 
 def _check_devices(parameters: list[torch.Tensor], lender: Lender) -> None:
@@ -172,7 +185,9 @@ class OptimizerOffload:
         )
         return IncompleteStepError(message, "IncompleteStep", done=done, total=total)
 
+    @_disable_dynamo
     def _step(self, optimizer: Optimizer) -> None:
+        _check_overrides(optimizer)
         lender = self._live_lender()
         _check_devices(_all(optimizer), lender)
         batches = list(_batches(optimizer, lender))

@@ -3,58 +3,53 @@
 from __future__ import annotations
 
 import weakref
-from itertools import chain
 
 import torch
+from torch._compile import _disable_dynamo
 
 from ...._native import Stash, Stashed
 from ..._devices import current_stream
 from ..source import GRAIN, Lender, View
-from ..staying.exposure import source_under
-from ..staying.running import outermost_module
 
 # The link stays busy for as long as a large product takes.
 _WINDOW = 256 << 20
 
 
 class Saver:
-    """A tensor leaves once the next one is saved.
+    """A storage leaves once nothing but the graph holds it.
 
-    By then the operation that saved it is on the device's queue, and runs beside the copy. The last
-    one stays, as the backward pass begins with it.
+    Until then a copy would free no memory, and a kernel might still write to it. So weights,
+    buffers and inputs never leave.
     """
 
     def __init__(self, lender: Lender, least: int) -> None:
         assert lender.weights is not None
         lender.stash = lender.stash or Stash(lender.weights.store)
         self._lender, self._stash, self._least = lender, lender.stash, least
-        self._copies: weakref.WeakKeyDictionary[object, weakref.WeakSet[_Copy]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._last: weakref.ref[_Copy] | None = None
-        self._modules: set[int] = set()
-        self._of_modules: weakref.WeakSet[object] = weakref.WeakSet()
+        self._waiting: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
+        """By their storages' ids, the oldest first."""
+        self._operation = -1
+        """Autograd's number for the one that last looked for those that can leave."""
 
-    def pack(self, tensor: torch.Tensor) -> Kept | Saved:
+    @_disable_dynamo
+    def pack(self, tensor: torch.Tensor) -> Saved:
         with torch._C.DisableTorchFunctionSubclass():
-            if not self._is_activation(tensor):
-                return Kept(tensor)
-            view, storage = View.of(tensor), tensor.untyped_storage()
-            size, whole = view.dtype.itemsize, storage.nbytes()
-            # Alignment chooses kernels.
-            start, end = view.offset * size // GRAIN * GRAIN, (view.offset + view.span) * size
-            known = self._copies.setdefault(storage, weakref.WeakSet())
-            copy = next((it for it in known if it.has(tensor, start, end)), None)
-            if copy is None:
-                if end - start < self._least:
-                    return Kept(tensor)
-                # Its other parts are likely to be saved too.
-                start, end = (0, whole) if 2 * (end - start) >= whole else (start, end)
-                known.add(copy := _Copy(tensor, start, end, self._lender, self._stash))
-                last, self._last = None if self._last is None else self._last(), weakref.ref(copy)
-                if last is not None:
-                    last.leave()
-            return Saved(copy, view._replace(offset=view.offset - copy.start // size))
+            saved = Saved(tensor)
+            if self._is_activation(tensor):
+                storage = tensor.untyped_storage()
+                if (copy := self._waiting.get(id(storage))) is None:
+                    self.send_away()
+                    copy = self._waiting[id(storage)] = _Copy(storage, self._lender, self._stash)
+                copy.add(saved)
+            return saved
+
+    def send_away(self, *, is_over: bool = False) -> None:
+        """At the end the last one stays, since the backward pass begins with it."""
+        before, self._operation = self._operation, torch._C._autograd._get_sequence_nr()
+        if (before != self._operation or is_over) and self._lender.weights is not None:
+            for key, copy in list(self._waiting.items())[: -1 if is_over else None]:
+                if copy.leave():
+                    del self._waiting[key]
 
     def _is_activation(self, tensor: torch.Tensor) -> bool:
         is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -62,97 +57,92 @@ class Saver:
             return False
         if tensor.device != self._lender.device or isinstance(tensor._base, torch.nn.Parameter):
             return False
+        # Memory that isn't PyTorch's has an owner whom no count shows.
         storage = tensor.untyped_storage()
-        if storage.nbytes() < self._least or source_under(tensor) is not None:
-            return False
-        if (module := outermost_module()) is not None and id(module) not in self._modules:
-            self._modules.add(id(module))
-            own = chain(module.parameters(), module.buffers())
-            plain = (it for it in own if type(it) in (torch.Tensor, torch.nn.Parameter))
-            self._of_modules.update(
-                it.untyped_storage() for it in plain if it.layout == torch.strided
-            )
-        return storage not in self._of_modules
+        return storage.nbytes() >= self._least and storage.resizable()
 
 
-def unpack(packed: Kept | Saved) -> torch.Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return packed.tensor()
-
-
-class Kept:
-    """A tensor that stays where it is. With hooks, autograd leaves the check for writes to them."""
+class Saved:
+    """One saved tensor. With hooks, autograd leaves the check for writes to them."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         # An output would keep its own graph alive.
-        self._tensor = tensor if tensor.grad_fn is None else tensor.detach()
-        self._version = tensor._version
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        self.at: torch.Tensor | View = tensor if is_weight else tensor.detach()
+        """The tensor, or how it lies in its copy."""
+        self.version = tensor._version
+        self.copy: _Copy | None = None
 
-    def tensor(self) -> torch.Tensor:
-        if self._tensor._version != self._version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {self._tensor.dtype} of shape {tuple(self._tensor.shape)} "
-                f"is at version {self._tensor._version}; expected version {self._version}"
-            )
-        return self._tensor
+    @_disable_dynamo
+    def unpack(self) -> torch.Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            if isinstance(at := self.at, View):
+                assert self.copy is not None
+                return at.within(self.copy.bytes())
+            if at._version != self.version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a {at.dtype} of shape {tuple(at.shape)} is at version "
+                    f"{at._version}; expected version {self.version}"
+                )
+            # Whoever gets it then counts as a holder of its storage.
+            return at if self.copy is None else at.detach()
 
 
 class _Copy:
-    """A range of one storage. It comes back once for all that have saved a part of it."""
+    """The part of one storage that is saved. It comes back once for all that have a share in it."""
 
-    def __init__(
-        self, tensor: torch.Tensor, start: int, end: int, lender: Lender, stash: Stash
-    ) -> None:
-        self.start, self._end, self._version = start, end, tensor._version
-        self._lender, self._stash, self._stream = lender, stash, current_stream(lender.device)
-        self._on = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        self._at: Kept | Stashed = Kept(tensor)
+    def __init__(self, storage: torch.UntypedStorage, lender: Lender, stash: Stash) -> None:
+        self._storage: torch.UntypedStorage | None = storage
+        self._lender, self._stash = lender, stash
+        self._stream = current_stream(lender.device)
+        self._on = None if self._stream is None else torch.cuda.current_stream(lender.device)
+        self._shares: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self._stashed: tuple[Stashed, int] | None = None
         self._back: tuple[int | None, torch.Tensor] | None = None
-        """The bytes that have come back, and the stream that they came on."""
-        self.users = self._unread = 0
+        """The stream on which the bytes have come back, and those."""
+        self._unread = 0
 
-    def has(self, tensor: torch.Tensor, start: int, end: int) -> bool:
-        return self.start <= start and end <= self._end and tensor._version == self._version
+    def add(self, saved: Saved) -> None:
+        saved.copy = self
+        self._shares.add(saved)
 
-    def leave(self) -> None:
+    def leave(self) -> bool:
         """One that has been written to stays, and raises if it is needed."""
-        if isinstance(at := self._at, Kept) and at._tensor._version == self._version:
-            if self._lender.weights is None:
-                return
-            self._lender.training.ask("activations", _WINDOW)
-            address = at.tensor().untyped_storage().data_ptr() + self.start
-            length, window = self._end - self.start, self._lender.room
-            if self._on is not None:
-                # The stream that made it may have been told that this one is done with it.
-                at.tensor().record_stream(self._on)
-            self._at = self._stash.push(address, length, window, self._stream)
+        storage = self._storage
+        assert storage is not None
+        # Each share has one reference, and the storage's object another.
+        if torch._C._storage_Use_Count(storage._cdata) > len(self._shares) + 1:
+            return False
+        shares = {it: it.at for it in self._shares if isinstance(it.at, torch.Tensor)}
+        if not shares or any(at._version != it.version for it, at in shares.items()):
+            return False
+        views = {it: View.of(at) for it, at in shares.items()}
+        # Alignment chooses kernels.
+        start = min(it.offset * it.dtype.itemsize for it in views.values()) // GRAIN * GRAIN
+        end = max((it.offset + it.span) * it.dtype.itemsize for it in views.values())
+        if end > storage.nbytes():
+            return False
+        if self._on is not None:
+            # The stream that made it may have been told that this one is done with it.
+            next(iter(shares.values())).record_stream(self._on)
+        self._lender.training.ask("activations", _WINDOW)
+        address, window = storage.data_ptr() + start, self._lender.room
+        self._stashed = self._stash.push(address, end - start, window, self._stream), end - start
+        for saved, view in views.items():
+            saved.at = view._replace(offset=view.offset - start // view.dtype.itemsize)
+        self._storage = None
+        return True
 
     def bytes(self) -> torch.Tensor:
-        device = self._lender.device
-        if isinstance(at := self._at, Kept):
-            storage = at.tensor().untyped_storage()[self.start : self._end]
-            return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+        assert self._stashed is not None
+        (stashed, length), device = self._stashed, self._lender.device
         back, stream = self._back, current_stream(device)
         if back is None or back[0] != stream:
-            data = torch.empty(self._end - self.start, dtype=torch.uint8, device=device)
-            self._stash.read(at, data.data_ptr(), self._lender.room, stream)
-            back, self._unread = (stream, data), self.users
+            data = torch.empty(length, dtype=torch.uint8, device=device)
+            self._stash.read(stashed, data.data_ptr(), self._lender.room, stream)
+            back, self._unread = (stream, data), len(self._shares)
         # A graph that is retained must not keep it on the device.
         self._unread -= 1
         self._back = back if self._unread > 0 else None
         return back[1]
-
-
-class Saved:
-    """How one saved tensor lies in a copy."""
-
-    def __init__(self, copy: _Copy, view: View) -> None:
-        self._copy, self._view = copy, view
-        copy.users += 1
-
-    def __del__(self) -> None:
-        self._copy.users -= 1
-
-    def tensor(self) -> torch.Tensor:
-        return self._view.within(self._copy.bytes())

@@ -87,6 +87,10 @@ class Batch:
                 return stand_in
             return tensor.clone() if tensor.untyped_storage().data_ptr() in leased else tensor
 
+        # Another library's step may write to a gradient in ways that leave no trace.
+        is_trusted = kind.step.__module__.startswith("torch.optim.")
+        before = [flat if is_trusted else flat.clone() for _, flat in gradients]
+        given = [it.grad for it in parameters]
         begin()
         count_write(*written)
         self._step(kind, twin)
@@ -100,9 +104,16 @@ class Batch:
                     ordinary(theirs).copy_(ours)
                 else:
                     theirs.data = ours.data
+        for theirs, ours, gradient in zip(self.parameters, parameters, given, strict=True):
+            if ours.grad is not gradient:
+                theirs.grad = ours.grad
         if twin.state:
             _refuse(kind, "it keeps state that belongs to no parameter")
-        changed = ((it, flat) for it, flat in gradients if flat._version)
+        changed = (
+            (it, flat)
+            for (it, flat), old in zip(gradients, before, strict=True)
+            if flat._version or not (old is flat or torch.equal(old, flat))
+        )
         return {it: elements[it] for it in in_copies} | {
             it._memlane_source: flat for it, flat in changed
         }
@@ -122,13 +133,14 @@ class Batch:
     def _step(self, kind: type[torch.optim.Optimizer], twin: torch.optim.Optimizer) -> None:
         (group,) = twin.param_groups
         before = dict(group), dict(vars(twin))
-        common = tensors([it for key, it in group.items() if key != "params"])
+        shared = (*group.items(), *vars(twin).items())
+        common = tensors([it for key, it in shared if key not in (*_OWN, "params")])
         versions = [it._version for it in common]
         # The hooks run once, around the whole step.
         step: Any = kind.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(twin)
         if versions != [it._version for it in common]:
-            _refuse(kind, "it writes to a tensor that a group's parameters have in common")
+            _refuse(kind, "it writes to a tensor that the parameters have in common")
         self.group_changes = _changes(before[0], group)
         self.attribute_changes = _changes(before[1], vars(twin))
 

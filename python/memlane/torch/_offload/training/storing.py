@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.distributed as dist
 
 from ..slots import is_plain
 from ..source import Lender, Source, flattened
@@ -15,12 +16,11 @@ def is_worth_storing(tensor: torch.Tensor, lender: Lender) -> bool:
     return is_ordinary and not lender.is_small(tensor.nbytes)
 
 
-def stored(
-    tensor: torch.Tensor, name: str, lender: Lender, *, hides_address: bool = True
-) -> Weight:
+def stored(tensor: torch.Tensor, name: str, lender: Lender) -> Weight:
     """A stand-in with a copy of its elements. It never stays on the device for good."""
     flat, view = flattened(tensor.to(lender.device))
     buffer = taken(flat, name, lender)
     source = Source(name, buffer, flat.dtype, lender, is_own=True, is_weight=False)
-    source.hides_address = hides_address
+    # DDP compares a gradient's address with its bucket's.
+    source.hides_address = not (dist.is_available() and dist.is_initialized())
     return Weight._memlane_over(source, view, False)
