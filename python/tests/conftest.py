@@ -22,8 +22,8 @@ def pytest_configure(config):
 
 def need_gpu():
     if not torch.cuda.is_available():
-        if os.environ.get("MEMLANE_TEST_GPU") == "1":
-            pytest.fail("MEMLANE_TEST_GPU asks for a GPU, and PyTorch finds none")
+        if os.environ.get("MEMLANE_TEST_NEEDS_GPU") == "1":
+            pytest.fail("MEMLANE_TEST_NEEDS_GPU asks for a GPU, and PyTorch finds none")
         pytest.skip("needs a GPU")
 
 

@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+import torch._inductor.config
 from models import llama, loaded, mixture, size_of, tokens
 from torch import nn
 
@@ -19,7 +20,9 @@ GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
 @pytest.fixture(autouse=True)
 def afresh():
     torch.compiler.reset()
-    yield
+    # Inductor would choose among reductions by timing them, anew for each model.
+    with torch._inductor.config.patch(deterministic=True):
+        yield
     torch.compiler.reset()
 
 

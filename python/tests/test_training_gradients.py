@@ -253,6 +253,18 @@ def test_second_derivatives_and_two_forward_passes_to_one_backward(device):
         assert same(gradients_of(model), gradients_of(resident))
 
 
+def test_autograd_is_asked_for_a_weights_gradient_with_subclasses_on(device):
+    model, seen = Stack(2), []
+    offload(model, half_of(model), device=device)
+    used, unused = (it[0].weight for it in model.blocks)
+    output = model.blocks[0](torch.ones(128, device=device))
+    output.register_hook(lambda it: seen.append(type(it.as_subclass(Marked) * 2)))
+    found = torch.autograd.grad(output.sum(), [used, unused], materialize_grads=True)
+    assert seen == [Marked] and found[0].any() and not found[1].any()
+    used.T.backward(torch.ones(128, 128, device=device))
+    assert used.grad.sum() == 128 * 128
+
+
 def test_hooks_on_weights_last_whether_those_stay_or_stream(device):
     model, x, calls = Stack(4), torch.randn(4, 128, device=device), []
     offload(model, 2 * size_of(model), device=device)

@@ -144,7 +144,7 @@ pub(crate) fn test(TestOptions { slow, torch, bundling, rest }: &TestOptions) ->
     }
     // A bundle is for a host with a GPU and no network. The tests fail there if they find no GPU.
     let mut pytest = installed.test(true, rest)?;
-    let defaults = [("MEMLANE_TEST_GPU", "1"), ("HF_HUB_OFFLINE", "1")];
+    let defaults = [("MEMLANE_TEST_NEEDS_GPU", "1"), ("HF_HUB_OFFLINE", "1")];
     run(pytest.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none())))
 }
 

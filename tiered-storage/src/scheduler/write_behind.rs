@@ -50,7 +50,7 @@ impl Scheduler {
         let is_idle = entry.queue.is_empty() && !entry.state.is_draining() && entry.references > 0;
         if after == AfterWrite::Stays
             || !(is_idle && entry.can_give_way(area))
-            || !(self.settings.can_spill || len <= self.spaces.budget(AreaId::Host))
+            || !(self.settings.can_spill || len <= self.spaces.longest(AreaId::Host, Shape::Any))
         {
             return;
         }

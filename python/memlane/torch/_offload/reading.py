@@ -52,7 +52,7 @@ def leased_one(source: Source) -> torch.Tensor:
     lender.note_use(source)
     try:
         stream = current_stream(lender.device)
-        capsules = lender.weights.lease((buffer,), stream, lender.calls.uploads)
+        capsules = lender.weights.lease((buffer,), stream, lender.calls.later())
     except NoRoomError as error:
         if error.kind != "TooLarge":
             raise
@@ -99,7 +99,7 @@ def _bytes_of(lender: Lender, buffers: dict[Source, Buffer]) -> dict[Source, tor
             )
         found[source] = _copy_of(buffers.pop(source), lender)
     # One call, so that threads can't each hold a part of what they need.
-    later = lender.calls.uploads
+    later = lender.calls.later()
     capsules = lender.weights.lease(buffers.values(), stream, later) if buffers else []
     return found | dict(zip(buffers, map(from_dlpack, capsules), strict=True))
 
@@ -114,7 +114,7 @@ def _copy_of(buffer: Buffer, lender: Lender) -> torch.Tensor:
     assert lender.weights is not None
     stream = current_stream(lender.device)
     if room_for(buffer.nbytes) <= lender.room:
-        capsules = lender.weights.lease([buffer], stream, lender.calls.uploads)
+        capsules = lender.weights.lease([buffer], stream, lender.calls.later())
         return from_dlpack(capsules.pop()).clone()
     data = torch.empty(buffer.nbytes, dtype=torch.uint8, device=lender.device)
     lender.weights.copy_out(buffer, data)

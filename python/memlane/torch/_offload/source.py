@@ -48,6 +48,17 @@ class Calls(threading.local):
     depth = 0
     uploads: Uploads | None = None
     """Those that the outermost call waits for before it returns. Without it, each lease waits."""
+    backward: tuple[int, Uploads] | None = None
+    """The last backward pass that the thread has worked on, and those that its end waits for."""
+
+    def later(self) -> Uploads | None:
+        """Who hears of a failed upload in time, if a lease doesn't wait for it."""
+        if self.uploads is not None or (task := torch._C._current_graph_task_id()) == -1:
+            return self.uploads
+        if self.backward is None or self.backward[0] != task:
+            self.backward = task, Uploads()
+            torch.autograd.Variable._execution_engine.queue_callback(self.backward[1].wait)
+        return self.backward[1]
 
 
 @dataclass(eq=False)

@@ -10,6 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from .._arguments import mapped
 from .._writes import written
@@ -57,6 +58,23 @@ def call(
     args, kwargs = mapped((args, kwargs), lambda it: copies.get(id(it), it))
     with torch._C._EnableTorchFunction():
         return func(*args, **kwargs)
+
+
+def differentiate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Starts a backward pass that names a stand-in. All of the pass inherits whether subclasses'
+    functions are on, so the call must not come here again.
+    """
+    with torch.enable_grad():
+        outputs = mapped(args[0], lambda it: it.clone() if is_stand_in(it) else it)
+        edges = mapped(args[1:], lambda it: get_gradient_edge(it) if is_stand_in(it) else it)  # type: ignore[arg-type, return-value]
+    # Edges have no shape to make zeros of.
+    materializes = kwargs.get("materialize_grads")
+    with torch._C._EnableTorchFunction():
+        if not materializes:
+            return func(outputs, *edges, **kwargs)
+        found = func(outputs, *edges, **kwargs | {"materialize_grads": False, "allow_unused": True})
+        pairs = zip(found, args[1], strict=True)
+        return tuple(torch.zeros_like(like) if it is None else it for it, like in pairs)
 
 
 def _has_own_functions(tensor: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ from .._arguments import mapped, tensors
 from .._attention import hidden_from_attention
 from .._writes import is_known
 from . import addresses, lists, tracing, tracking, views
-from .calling import is_wrapper, linear, reading_only, run
+from .calling import is_stand_in, is_wrapper, linear, reading_only, run
 from .frozen import frozen_linear
 from .paging import lookups, rows
 from .reading import copied, read_elements
@@ -375,6 +375,10 @@ def _on_weights(
         return weights[0]._memlane_share(weights[0]._memlane_view, False)
     if name in _ADDRESSES or name == "set_" or (name == "__dlpack__" and not kwargs.get("copy")):
         source.refuse("it has no address")
+    if func in (torch.autograd.grad, torch.Tensor.backward) and any(
+        map(is_stand_in, tensors(args))
+    ):
+        return tracking.differentiate(func, args, kwargs)
     if name in _ARRAYS:
         array = func(weights[0].detach().clone(), *args[1:], **kwargs)
         array.flags.writeable = False

@@ -20,6 +20,7 @@ Change = Callable[[torch.Tensor, str], torch.Tensor]
 # A quantizer's tables and single numbers are no larger, and aren't worth a move each.
 SMALL_PART = 1024
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_OUR_MARK = "_memlane_offload"
 _PACKED = frozenset({torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32})
 _SCALARS = frozenset({bool, float, str, type(None), torch.dtype, torch.device, torch.Size})
 _DEPTH = 5
@@ -79,7 +80,7 @@ class Walk:
         with torch._C.DisableTorchFunctionSubclass():
             for table in (module._parameters, module._buffers):
                 self._items(table, list(table), "", _DEPTH)
-            names = [it for it in vars(module) if it not in _MODULE_FIELDS]
+            names = [it for it in vars(module) if it not in _MODULE_FIELDS and it != _OUR_MARK]
             self._items(vars(module), names, "", _DEPTH)
         return self
 
