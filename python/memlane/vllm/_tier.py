@@ -1,0 +1,160 @@
+"""A cache as a secondary tier of vLLM's KV offloading."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy
+from vllm.logger import init_logger
+from vllm.v1.kv_offload.base import Locality, LookupResult, Medium, ReqContext
+from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
+
+from .._engines import open_cache
+from .._errors import Error
+from ._identity import facts_of
+
+# vLLM shows only the loggers under its own.
+_log = init_logger(f"vllm.{__name__}")
+
+_LOADS_AT_ONCE = 4
+
+_Spans = list[list[tuple[int, int]]]
+
+
+class MemlaneTier(SecondaryTierManager):
+    """Keeps the chunks of vLLM's CPU tier in a `memlane.Cache`, as one page each.
+
+    vLLM calls it from the scheduler, under its manager's lock. Only a lookup reaches the cache
+    there. Every other call to the cache is made on one of the tier's threads.
+    """
+
+    medium = Medium.STORAGE
+    # The CPU tier's memory is touched only by jobs, so it needn't be pinned yet.
+    allows_deferred_primary = True
+
+    def __init__(
+        self,
+        offloading_spec: Any,
+        parent_ctx: Any,
+        tier_type: str,
+        backpressure_detector: Any = None,
+        access_mode: str = "readwrite",
+        locality: str = "LOCAL",
+        **options: Any,
+    ) -> None:
+        super().__init__(offloading_spec, parent_ctx, tier_type, backpressure_detector, access_mode)
+        self.locality = Locality(locality)
+        self._memory = parent_ctx.kv_view
+        self._address = numpy.asarray(self._memory).ctypes.data
+        config = offloading_spec.config
+        facts = facts_of(config, self.block_size_bytes)
+        self.cache = open_cache("vllm", config.model.name, facts, options)
+        self._loads = ThreadPoolExecutor(_LOADS_AT_ONCE, "memlane-load")
+        # One thread keeps a request's stores ahead of the touch that follows them.
+        self._stores = ThreadPoolExecutor(1, "memlane-store")
+        self._jobs: list[tuple[TransferJob, Future[JobResult]]] = []
+        # The pages that each running request has failed to load. If they stayed hits, as they do
+        # in the index of a failing disk, vLLM would ask for them for ever.
+        self._failed: dict[str, set[bytes]] = {}
+
+    def on_new_request(self, req_context: ReqContext) -> Any:
+        self._failed[req_context.req_id] = set()
+        return super().on_new_request(req_context)
+
+    def on_request_finished(self, req_context: ReqContext) -> None:
+        self._failed.pop(req_context.req_id, None)
+        if keys := list(req_context.get_prefix_keys(None)):
+            self._stores.submit(self._touch, keys)
+
+    def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
+        if key in self._failed.get(req_context.req_id, ()):
+            return LookupResult.MISS
+        try:
+            return LookupResult.HIT if self.cache.contains([key])[0] else LookupResult.MISS
+        except Error as error:
+            _log.warning_once("A lookup has failed, and counts as a miss: %s", str(error))
+            return LookupResult.MISS
+
+    def submit_store(self, job_metadata: TransferJob) -> None:
+        self._submit(self._stores, self._store, job_metadata)
+
+    def submit_load(self, job_metadata: TransferJob) -> None:
+        self._submit(self._loads, self._load, job_metadata)
+
+    def get_finished_jobs(self) -> list[JobResult]:
+        results, running = [], []
+        for job, future in self._jobs:
+            if not future.done():
+                running.append((job, future))
+                continue
+            result = future.result()
+            failed = self._failed.get(job.req_context.req_id)
+            if job.is_promotion and not result.success and failed is not None:
+                failed.update(set(job.keys).difference(result.successful_keys or ()))
+            results.append(result)
+        self._jobs = running
+        return results
+
+    def drain_jobs(self) -> None:
+        wait([future for _, future in self._jobs])
+
+    def shutdown(self) -> None:
+        self._loads.shutdown()
+        self._stores.shutdown()
+        self.cache.close()
+
+    def _submit(
+        self,
+        threads: ThreadPoolExecutor,
+        move: Callable[[list[bytes], _Spans], tuple[list[bool], int]],
+        job: TransferJob,
+    ) -> None:
+        future: Future[JobResult]
+        if job.materialize():
+            future = threads.submit(self._run, move, job)
+        else:
+            # The CPU tier has no room. vLLM knows that, and expects to hear of a success.
+            future = Future()
+            future.set_result(JobResult(job.job_id, success=True))
+        self._jobs.append((job, future))
+
+    def _run(
+        self, move: Callable[[list[bytes], _Spans], tuple[list[bool], int]], job: TransferJob
+    ) -> JobResult:
+        keys, size, start = list(job.keys), self.block_size_bytes, time.monotonic()
+        spans = [[(self._address + int(chunk) * size, size)] for chunk in job.chunk_ids]
+        try:
+            outcomes, moved = move(keys, spans)
+        except Error as error:
+            _log.warning("A transfer of %d pages has failed: %s", len(keys), error)
+            outcomes, moved = [False] * len(keys), 0
+        good = [key for key, is_good in zip(keys, outcomes, strict=True) if is_good]
+        end = time.monotonic()
+        return JobResult(
+            job.job_id,
+            success=all(outcomes),
+            successful_keys=good if job.is_promotion and not all(outcomes) else None,
+            transfer_time=end - start,
+            transfer_bytes=moved * size,
+            finished_at=end,
+        )
+
+    def _store(self, keys: list[bytes], spans: _Spans) -> tuple[list[bool], int]:
+        outcomes = self.cache.contains(keys)
+        new = [at for at, is_there in enumerate(outcomes) if not is_there]
+        keys, spans = [keys[at] for at in new], [spans[at] for at in new]
+        stored = self.cache.put_spans(keys, spans, owner=self._memory).wait()
+        for at, is_stored in zip(new, stored, strict=True):
+            outcomes[at] = is_stored
+        return outcomes, sum(stored)
+
+    def _load(self, keys: list[bytes], spans: _Spans) -> tuple[list[bool], int]:
+        loaded = self.cache.load_spans(keys, spans, owner=self._memory).wait()
+        return loaded, sum(loaded)
+
+    def _touch(self, keys: Sequence[bytes]) -> None:
+        try:
+            self.cache.touch(keys)
+        except Error as error:
+            _log.warning_once("A prefix can't be marked as used: %s", str(error))
