@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -18,15 +19,25 @@ from ._identity import facts_of
 _log = init_logger(f"vllm.{__name__}")
 
 _LOADS_AT_ONCE = 4
+# The seconds that the scheduler waits for a request's lookup, which usually spares it a step.
+_LOOKUP_WAIT = 0.002
 
 _Spans = list[list[tuple[int, int]]]
+
+
+@dataclass
+class _Request:
+    """What a running request knows of its pages."""
+
+    has: dict[bytes, bool] = field(default_factory=dict)
+    lookup: Future[dict[bytes, bool]] | None = None
 
 
 class MemlaneTier(SecondaryTierManager):
     """Keeps the chunks of vLLM's CPU tier in a `memlane.Cache`, as one page each.
 
-    vLLM calls it from the scheduler, under its manager's lock. Only a lookup reaches the cache
-    there. Every other call to the cache is made on one of the tier's threads.
+    vLLM calls it from the scheduler, under its manager's lock. So the cache is only ever called on
+    the tier's own threads.
     """
 
     medium = Medium.STORAGE
@@ -50,31 +61,31 @@ class MemlaneTier(SecondaryTierManager):
         config = offloading_spec.config
         facts = facts_of(config, self.block_size_bytes)
         self.cache = open_cache("vllm", config.model.name, facts, options)
+        self._lookups = ThreadPoolExecutor(1, "memlane-lookup")
         self._loads = ThreadPoolExecutor(_LOADS_AT_ONCE, "memlane-load")
         # One thread keeps a request's stores ahead of the touch that follows them.
         self._stores = ThreadPoolExecutor(1, "memlane-store")
         self._jobs: list[tuple[TransferJob, Future[JobResult]]] = []
-        # The pages that each running request has failed to load. If they stayed hits, as they do
-        # in the index of a failing disk, vLLM would ask for them for ever.
-        self._failed: dict[str, set[bytes]] = {}
-
-    def on_new_request(self, req_context: ReqContext) -> Any:
-        self._failed[req_context.req_id] = set()
-        return super().on_new_request(req_context)
+        self._requests: dict[str, _Request] = {}
 
     def on_request_finished(self, req_context: ReqContext) -> None:
-        self._failed.pop(req_context.req_id, None)
+        self._requests.pop(req_context.req_id, None)
         if keys := list(req_context.get_prefix_keys(None)):
             self._stores.submit(self._touch, keys)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
-        if key in self._failed.get(req_context.req_id, ()):
-            return LookupResult.MISS
-        try:
-            return LookupResult.HIT if self.cache.contains([key])[0] else LookupResult.MISS
-        except Error as error:
-            _log.warning_once("A lookup has failed, and counts as a miss: %s", str(error))
-            return LookupResult.MISS
+        request = self._requests.setdefault(req_context.req_id, _Request())
+        if key not in request.has and not request.lookup:
+            # vLLM will ask for the request's other keys next.
+            keys = {key, *req_context.get_prefix_keys(None)}.difference(request.has)
+            request.lookup = self._lookups.submit(self._look_up, list(keys))
+            wait([request.lookup], _LOOKUP_WAIT)
+        if request.lookup and request.lookup.done():
+            request.has = request.lookup.result() | request.has
+            request.lookup = None
+        if key not in request.has:
+            return LookupResult.RETRY
+        return LookupResult.HIT if request.has[key] else LookupResult.MISS
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         self._submit(self._stores, self._store, job_metadata)
@@ -89,9 +100,8 @@ class MemlaneTier(SecondaryTierManager):
                 running.append((job, future))
                 continue
             result = future.result()
-            failed = self._failed.get(job.req_context.req_id)
-            if job.is_promotion and not result.success and failed is not None:
-                failed.update(set(job.keys).difference(result.successful_keys or ()))
+            if request := self._requests.get(job.req_context.req_id):
+                _learn(request, job, result)
             results.append(result)
         self._jobs = running
         return results
@@ -100,6 +110,7 @@ class MemlaneTier(SecondaryTierManager):
         wait([future for _, future in self._jobs])
 
     def shutdown(self) -> None:
+        self._lookups.shutdown(cancel_futures=True)
         self._loads.shutdown()
         self._stores.shutdown()
         self.cache.close()
@@ -140,6 +151,13 @@ class MemlaneTier(SecondaryTierManager):
             finished_at=end,
         )
 
+    def _look_up(self, keys: list[bytes]) -> dict[bytes, bool]:
+        try:
+            return dict(zip(keys, self.cache.contains(keys), strict=True))
+        except Error as error:
+            _log.warning_once("A lookup has failed, and counts as a miss: %s", str(error))
+            return dict.fromkeys(keys, False)
+
     def _store(self, keys: list[bytes], spans: _Spans) -> tuple[list[bool], int]:
         outcomes = self.cache.contains(keys)
         new = [at for at, is_there in enumerate(outcomes) if not is_there]
@@ -158,3 +176,13 @@ class MemlaneTier(SecondaryTierManager):
             self.cache.touch(keys)
         except Error as error:
             _log.warning_once("A prefix can't be marked as used: %s", str(error))
+
+
+def _learn(request: _Request, job: TransferJob, result: JobResult) -> None:
+    if job.is_promotion and not result.success:
+        # A failing disk's index may still list these, and vLLM would then ask for them for ever.
+        failed = set(job.keys).difference(result.successful_keys or ())
+        request.has.update(dict.fromkeys(failed, False))
+    elif result.success and not job.is_promotion:
+        # The request needs its own pages again if it is preempted.
+        request.has.update(dict.fromkeys(job.keys, True))

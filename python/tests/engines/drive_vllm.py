@@ -138,17 +138,17 @@ class _Server:
 
 
 class _BadDisk:
-    """memlane's cache, with transfers that fail, or that stall for 20 of the scheduler's steps."""
+    """memlane's cache, with transfers that fail, or calls that stall for 20 scheduler steps."""
 
     def __init__(self, server, fault):
         self._cache, self._server, self._fault = server.tier.cache, server, fault
 
     def __getattr__(self, name):
-        if name in ("put_spans", "load_spans"):
-            if self._fault == "failing":
-                from memlane import IoError
+        if self._fault == "failing" and name in ("put_spans", "load_spans"):
+            from memlane import IoError
 
-                raise IoError("the disk has failed")
+            raise IoError("the disk has failed")
+        if self._fault == "stalling" and name in ("contains", "put_spans", "load_spans"):
             steps, deadline = self._server.steps, time.monotonic() + 20
             while self._server.steps < steps + 20:
                 assert time.monotonic() < deadline, "the scheduler waits for the disk"
