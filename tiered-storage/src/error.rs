@@ -188,6 +188,41 @@ pub enum Error {
         /// What was noticed, such as its size before and after.
         change: String,
     },
+
+    /// A cache lacked some pages of a load, or found them damaged. The others have been loaded.
+    #[error(
+        "the cache lacks {} of the pages, first that of key {}; compute them again",
+        places.len(), places.first().unwrap_or(&0)
+    )]
+    #[non_exhaustive]
+    PagesMissing {
+        /// Their places in the list of keys, in ascending order.
+        places: Vec<usize>,
+    },
+
+    /// A call on a cache made no progress for as long as its timeout.
+    #[error("the cache has waited {waited:?} for {what}; if that is only slow, raise `timeout`")]
+    #[non_exhaustive]
+    Timeout {
+        /// What it waited for.
+        what: String,
+        /// For how long.
+        waited: Duration,
+    },
+
+    /// A cache's directory was made by a later release.
+    #[error(
+        "{} holds a cache in format {version}, which is newer than this release reads; upgrade \
+         memlane, or choose another directory",
+        path.display()
+    )]
+    #[non_exhaustive]
+    CacheFormat {
+        /// The directory.
+        path: PathBuf,
+        /// The number of its format.
+        version: u32,
+    },
 }
 
 impl Error {

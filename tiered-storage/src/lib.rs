@@ -53,6 +53,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `cache` | `Cache`: pages under keys, such as a KV cache's, that last and that processes share |
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
@@ -60,6 +61,8 @@
 
 mod api;
 mod backing;
+#[cfg(feature = "cache")]
+mod cache;
 mod checkpoint;
 mod copy;
 mod cores;
@@ -97,6 +100,10 @@ pub use api::{
     stable::{BufferBuilder, Sleep},
     stats::Stats,
     store::Store,
+};
+#[cfg(feature = "cache")]
+pub use cache::{
+    Cache, CacheBuilder, CacheStats, Contents, Hold, NamespaceContents, Page, Verified,
 };
 pub use checkpoint::{
     BlockType, Checkpoint, CheckpointProblem, MetadataValue, OpenCheckpoint, Save, Tensor,

@@ -80,7 +80,8 @@ impl Header {
     pub const PLAIN: Self = Self { kind: u8::MAX, ..Self::ZEROS };
     pub(super) const ZEROS: Self =
         Self { kind: 0, symbols: [[0; 3]; LEVELS], escapes: [0; LEVELS] };
-    pub(super) const LEN: usize = 16;
+    /// The length of its bytes, with which a coded block starts.
+    pub const LEN: usize = 16;
 
     /// The length of the block as it is stored: a multiple of 16, and at most [`BLOCK`].
     pub fn stored_len(&self) -> usize {
@@ -100,13 +101,15 @@ impl Header {
         shape.shortest() + level_len(second) + level_len(third) + last.next_multiple_of(16)
     }
 
-    pub(super) fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
         let symbols = [1, 4, 7].map(|at| [bytes[at], bytes[at + 1], bytes[at + 2]]);
         let escapes = [10, 12, 14].map(|at| u16::from_le_bytes([bytes[at], bytes[at + 1]]));
         Self { kind: bytes[0], symbols, escapes }
     }
 
-    pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
+    /// It as it is stored.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
         let mut bytes = [self.kind; Self::LEN];
         bytes[1..10].copy_from_slice(self.symbols.as_flattened());
         bytes[10..].copy_from_slice(self.escapes.map(u16::to_le_bytes).as_flattened());

@@ -29,6 +29,14 @@ enum Backing {
         stripes: Stripes,
         checksums: Checksums,
     },
+    /// Its owner chose the place, and keeps the checksums. It starts at a block.
+    #[cfg_attr(not(feature = "cache"), expect(dead_code))]
+    Placed {
+        file: Arc<DataFile>,
+        offset: u64,
+        len: usize,
+        checksums: Checksums,
+    },
     /// It keeps all of the whole on disk.
     Slice {
         whole: FileCopy,
@@ -60,6 +68,11 @@ impl FileCopy {
 
     pub(super) fn spilled(stripes: Stripes, checksums: Checksums) -> Self {
         Self(Arc::new(Backing::Spilled { stripes, checksums }))
+    }
+
+    #[cfg(feature = "cache")]
+    pub(super) fn placed(file: Arc<DataFile>, offset: u64, len: usize, checksums: &[u32]) -> Self {
+        Self(Arc::new(Backing::Placed { file, offset, len, checksums: checksums.into() }))
     }
 
     /// A copy of `len` bytes, which each part takes from its own. No two targets may overlap.
@@ -121,7 +134,7 @@ impl FileCopy {
     fn lead(&self) -> usize {
         match &*self.0 {
             Backing::Lent { offset, .. } => sums::lead(*offset),
-            Backing::Spilled { .. } | Backing::Derived { .. } => 0,
+            Backing::Spilled { .. } | Backing::Placed { .. } | Backing::Derived { .. } => 0,
             Backing::Slice { whole, range } => (whole.lead() + range.start) % CHUNK,
         }
     }
@@ -144,13 +157,15 @@ impl FileCopy {
         match &*self.0 {
             Backing::Lent { source, .. } => Some(source),
             Backing::Slice { whole, .. } => whole.source(),
-            Backing::Spilled { .. } | Backing::Derived { .. } => None,
+            Backing::Spilled { .. } | Backing::Placed { .. } | Backing::Derived { .. } => None,
         }
     }
 
     pub(crate) fn len(&self) -> usize {
         match &*self.0 {
-            Backing::Lent { len, .. } | Backing::Derived { len, .. } => *len,
+            Backing::Lent { len, .. }
+            | Backing::Placed { len, .. }
+            | Backing::Derived { len, .. } => *len,
             Backing::Spilled { stripes, .. } => stripes.len(),
             Backing::Slice { range, .. } => range.len(),
         }
@@ -164,6 +179,7 @@ impl FileCopy {
                 Some((source.data(), offset.saturating_add(at as u64), left))
             }
             Backing::Spilled { stripes, .. } => stripes.locate(at),
+            Backing::Placed { file, offset, .. } => Some((file, offset + at as u64, left)),
             Backing::Slice { whole, range } => whole
                 .locate(range.start + at)
                 .map(|(file, offset, run)| (file, offset, run.min(left))),
@@ -174,7 +190,9 @@ impl FileCopy {
     /// The checksum of the chunk that starts at byte `at`, if it has one.
     pub(super) fn checksum(&self, at: usize) -> Option<u32> {
         match &*self.0 {
-            Backing::Lent { checksums, .. } | Backing::Spilled { checksums, .. } => {
+            Backing::Lent { checksums, .. }
+            | Backing::Spilled { checksums, .. }
+            | Backing::Placed { checksums, .. } => {
                 checksums.get((self.lead() + at) / CHUNK).copied()
             }
             Backing::Slice { whole, range } => whole.checksum(range.start + at),

@@ -46,6 +46,11 @@ enum Kind {
     Write {
         done: Done<()>,
     },
+    #[cfg(feature = "cache")]
+    Overwrite {
+        checksums: Vec<Vec<u32>>,
+        done: Done<Vec<Vec<u32>>>,
+    },
 }
 
 impl Job {
@@ -103,6 +108,20 @@ impl Job {
         let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
         let work = Work::new(items, vec![file], chunks, Sums::Tally(tally));
         Self::new(Kind::Write { done }, work, None)
+    }
+
+    #[cfg(feature = "cache")]
+    pub(super) fn overwrite(items: Vec<(FileCopy, Memory)>, done: Done<Vec<Vec<u32>>>) -> Self {
+        let (places, items): (Vec<_>, Vec<_>) =
+            items.into_iter().map(|(place, memory)| (place, IndexedMemory::new(memory))).unzip();
+        let error = places.iter().zip(&items).find_map(|(place, it)| check_item(place, it).err());
+        let (files, chunks) = match error {
+            None => lay_out(&items, |item, at| places[item].locate(at), WRITES),
+            Some(_) => Default::default(),
+        };
+        let checksums = items.iter().map(|it| vec![0; it.len().div_ceil(CHUNK)]).collect();
+        let work = Work::new(items, files, chunks, Sums::Take);
+        Self::new(Kind::Overwrite { checksums, done }, work, error)
     }
 
     pub(super) fn direction(&self) -> Direction {
@@ -217,9 +236,13 @@ impl Job {
     /// Takes back a flight that no I/O, copy or core touches any more.
     pub(super) fn end(&mut self, mut flight: Flight, ring: &mut Ring) {
         self.in_flight -= 1;
-        if let Kind::Spill { written, .. } = &mut self.kind {
-            for (piece, &sum) in flight.pieces().zip(&flight.sums) {
-                written[piece.item].1[piece.in_item / CHUNK] = sum;
+        for (piece, &sum) in flight.pieces().zip(&flight.sums) {
+            let (item, chunk) = (piece.item, piece.in_item / CHUNK);
+            match &mut self.kind {
+                Kind::Spill { written, .. } => written[item].1[chunk] = sum,
+                #[cfg(feature = "cache")]
+                Kind::Overwrite { checksums, .. } => checksums[item][chunk] = sum,
+                Kind::Load { .. } | Kind::Write { .. } => break,
             }
         }
         flight.slots.take().into_iter().for_each(|slots| ring.put(slots));
@@ -252,6 +275,8 @@ impl Job {
                 report(done, result.map(|()| written.into_iter().map(copy).collect()));
             }
             Kind::Load { done } | Kind::Write { done } => report(done, result),
+            #[cfg(feature = "cache")]
+            Kind::Overwrite { checksums, done } => report(done, result.map(|()| checksums)),
         }
     }
 }

@@ -22,6 +22,8 @@ mod mailbox;
 mod memory;
 mod pace;
 mod page_cache;
+#[cfg(feature = "cache")]
+mod placed;
 mod plan;
 mod probe;
 mod ram_writer;
@@ -51,6 +53,8 @@ use std::{
 
 use device_backend::Device;
 
+#[cfg(feature = "cache")]
+pub(crate) use self::placed::PlacedFile;
 pub(crate) use self::{
     changes::Baseline,
     direct::DirectSwitch,

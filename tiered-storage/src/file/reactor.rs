@@ -38,6 +38,8 @@ pub(super) enum Message {
     Load(request::Load),
     Spill(request::Spill),
     Write(Vec<Memory>, TargetFile, u64, Done<()>),
+    #[cfg(feature = "cache")]
+    Overwrite(Vec<(super::FileCopy, Memory)>, Done<Vec<Vec<u32>>>),
     /// A core has taken room for the first spill that lacks it.
     Reserved(Result<Vec<Stripes>>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
@@ -192,6 +194,11 @@ impl Reactor {
             Message::Write(items, file, offset, done) => {
                 self.admit_small();
                 self.admit(Job::write(items, file, offset, done), &[Urgency::background()]);
+            }
+            #[cfg(feature = "cache")]
+            Message::Overwrite(items, done) => {
+                self.admit_small();
+                self.admit(Job::overwrite(items, done), &[Urgency::background()]);
             }
             Message::Reserved(rooms) => {
                 self.admit_with_room(rooms);

@@ -104,10 +104,12 @@ impl Runtime {
             }
             _ if is_on_disk => self.run_on_disk(batch),
             _ if batch.is_in_place => self.run_in_place(batch),
+            (Some(Route::ZeroDevice | Route::ZeroHost), Some(Via::Nothing)) => {
+                self.end(batch, Ok(Vec::new()));
+            }
             (Some(route @ (Route::ZeroHost | Route::WithinHost | Route::ConvertOnHost)), _) => {
                 self.worker.run(move || this.run_on_cpu(batch, route));
             }
-            (Some(Route::ZeroDevice), Some(Via::Nothing)) => self.end(batch, Ok(Vec::new())),
             (Some(route), Some(Via::Stream(stream))) => self.run_on_stream(batch, route, &stream),
             (Some(route), _) => {
                 let stream = self.streams.stream_for(&batch);

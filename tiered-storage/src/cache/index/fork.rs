@@ -1,0 +1,70 @@
+//! SQLite and `fork`. SQLite keeps one record of its locks on each file for the whole process, which a
+//! child inherits without the locks. So a fork waits until no thread is in SQLite, and a child closes
+//! its parent's connections before it opens one.
+
+use std::{
+    cell::RefCell,
+    sync::{Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak},
+};
+
+use device_backend::process::Birth;
+use rusqlite::Connection;
+
+use super::Outcome;
+use crate::{Error, lock};
+
+type Slot = Mutex<Option<Connection>>;
+
+static IN_SQLITE: RwLock<()> = RwLock::new(());
+static OPEN: Mutex<Vec<(Birth, Weak<Slot>)>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static FORKING: RefCell<Option<RwLockWriteGuard<'static, ()>>> = const { RefCell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    let guard = IN_SQLITE.write().unwrap_or_else(PoisonError::into_inner);
+    let _ = FORKING.try_with(|it| it.replace(Some(guard)));
+}
+
+extern "C" fn after_fork() {
+    let _ = FORKING.try_with(RefCell::take);
+}
+
+fn enter() -> RwLockReadGuard<'static, ()> {
+    IN_SQLITE.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A connection that no fork finds in use. What uses one must not use another meanwhile.
+pub(super) struct Guarded(Arc<Slot>);
+
+impl Guarded {
+    pub(super) fn open(open: impl FnOnce() -> Outcome<Connection>) -> Outcome<Self> {
+        static WATCH: Once = Once::new();
+        // SAFETY: the handlers take no argument, and don't unwind.
+        WATCH.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork));
+        });
+        let (birth, _entered) = (Birth::now(), enter());
+        let mut all = lock(&OPEN);
+        for (_, slot) in all.extract_if(.., |it| it.0.is_inherited() || it.1.strong_count() == 0) {
+            slot.upgrade().inspect(|slot| drop(lock(slot).take()));
+        }
+        let slot = Arc::new(Mutex::new(Some(open()?)));
+        all.push((birth, Arc::downgrade(&slot)));
+        Ok(Self(slot))
+    }
+
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Outcome<T>) -> Outcome<T> {
+        let _entered = enter();
+        let inherited = || Error::Invalid("a forked child can't use its parent's cache".into());
+        work(lock(&self.0).as_mut().ok_or_else(inherited)?)
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        let _entered = enter();
+        lock(&self.0).take();
+    }
+}
