@@ -3,6 +3,7 @@
 This module works with any library that speaks DLPack. `memlane.torch` has the parts for PyTorch.
 """
 
+from ._cache import CacheStats
 from ._checkpoint import Checkpoint
 from ._errors import (
     DataError,
@@ -16,15 +17,20 @@ from ._errors import (
     PeerError,
     UnsupportedError,
 )
-from ._native import Buffer, Lease, Plan, Store, __version__
+from ._native import Buffer, Cache, CacheCall, CachePage, Hold, Lease, Plan, Store, __version__
 from ._stats import Stats
 
 __all__ = [
     "Buffer",
+    "Cache",
+    "CacheCall",
+    "CachePage",
+    "CacheStats",
     "Checkpoint",
     "DataError",
     "DeadlineError",
     "Error",
+    "Hold",
     "IncompleteStepError",
     "InvalidError",
     "IoError",

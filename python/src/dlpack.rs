@@ -239,6 +239,17 @@ fn check_is_tensor(tensor: &Bound<'_, PyAny>) -> Result<()> {
     Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")))
 }
 
+/// Runs an export of `tensor` while its GPU is the current one.
+fn on_its_gpu<T>(tensor: &Bound<'_, PyAny>, export: impl FnOnce() -> Result<T>) -> Result<T> {
+    check_is_tensor(tensor)?;
+    let py = tensor.py();
+    let guard = py.import("memlane._current_gpu")?.call_method1("set_for", (tensor,))?;
+    guard.call_method0("__enter__")?;
+    let exported = export();
+    guard.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    exported
+}
+
 /// Another library's tensor.
 pub(crate) struct Import {
     pub(crate) address: Address,
@@ -253,13 +264,7 @@ pub(crate) struct Import {
 impl Import {
     /// A tensor at `place` is made ready on `stream`, and one on another GPU on a new stream there.
     pub(crate) fn of(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
-        check_is_tensor(tensor)?;
-        let py = tensor.py();
-        let guard = py.import("memlane._current_gpu")?.call_method1("set_for", (tensor,))?;
-        guard.call_method0("__enter__")?;
-        let import = Self::put_in_a_row(tensor, place, stream);
-        guard.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
-        import
+        on_its_gpu(tensor, || Self::put_in_a_row(tensor, place, stream))
     }
 
     /// The tensor's own memory, never a copy, for writing.
@@ -268,8 +273,7 @@ impl Import {
         place: &Place,
         stream: &Stream,
     ) -> Result<Self> {
-        check_is_tensor(tensor)?;
-        match Self::if_in_a_row(tensor, place, stream)? {
+        match on_its_gpu(tensor, || Self::if_in_a_row(tensor, place, stream))? {
             Some(import) if import.is_read_only => Err(invalid("the tensor to fill is read-only")),
             import => import.ok_or_else(|| invalid("the tensor to fill isn't contiguous")),
         }

@@ -125,6 +125,11 @@ fn of_store(error: &StoreError, it: &Bound<'_, PyDict>) -> PyResult<&'static str
                 matches!(problem, tiered_storage::CheckpointProblem::Unsupported { .. });
             class!(DataError, Checkpoint, it, path, is_unsupported)
         }
+        Timeout { what, waited, .. } => {
+            class!(DeadlineError, Timeout, it, what, waited = waited.as_secs_f64())
+        }
+        PagesMissing { places, .. } => class!(DataError, PagesMissing, it, places),
+        CacheFormat { path, version, .. } => class!(DataError, CacheFormat, it, path, version),
         FileChanged { path, .. } => class!(DataError, FileChanged, it, path),
         Corrupt { path, offset, expected, found, .. } => {
             class!(DataError, Corrupt, it, path, offset, expected, found)

@@ -3,6 +3,7 @@
 //! It knows nothing of PyTorch. Tensors come in and go out through DLPack, or as an address with an
 //! owner, and streams as their handles.
 
+mod cache;
 mod channel;
 mod checkpoint;
 mod derived;
@@ -13,6 +14,7 @@ mod elastic;
 mod error;
 #[cfg(feature = "testing")]
 mod faults;
+mod fingerprints;
 mod graphs;
 mod group;
 mod lease;
@@ -34,6 +36,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     warnings::install();
 
     store::register(module)?;
+    cache::register(module)?;
+    module.add_function(wrap_pyfunction!(fingerprints::fingerprints, module)?)?;
     elastic::register(module)?;
     region::register(module)?;
     module.add_class::<lease::Lease>()?;
