@@ -13,14 +13,18 @@ from ._offload import (
     offload_optimizer,
 )
 from ._offload.handle import handle
+from ._prefix import PrefixCache, PrefixStats, cache_prefixes
 from ._region import Region, RegionStats
 
 __all__ = [
     "Activations",
     "Offload",
     "OptimizerOffload",
+    "PrefixCache",
+    "PrefixStats",
     "Region",
     "RegionStats",
+    "cache_prefixes",
     "from_pretrained",
     "handle",
     "offload",

@@ -182,6 +182,8 @@ class Source:
     writes: int = 0
     pickled: Callable[[], Any] | None = None
     """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""
+    fingerprints: list[int] | None = None
+    """Those that a prefix cache has taken of the buffer since its last write."""
     stay: Stay | None = None
     """Keeps the buffer on the device."""
     flat: torch.Tensor | None = None
@@ -219,7 +221,7 @@ class Source:
         return torch.empty(self.count, dtype=self.dtype, device="meta")
 
     def note_write(self) -> None:
-        self.pickled, self.writes = None, self.writes + 1
+        self.pickled, self.fingerprints, self.writes = None, None, self.writes + 1
         self.lender.was_written |= self.is_weight
 
     def check_unchanged(self, writes: int) -> None:

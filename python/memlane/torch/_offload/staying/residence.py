@@ -306,6 +306,7 @@ class Residence(OfLender):
                 if not stay.is_shared:
                     if stay.end():
                         source.is_own, source.pickled, lender.was_written = True, None, True
+                        source.fingerprints = None
                     source.stay = None
                     exposure.ADDRESSES.pop(address, None)
             finally:

@@ -1,0 +1,202 @@
+"""Puts the cache around the pass in which `generate` computes a prompt."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..._errors import Error, InvalidError, UnsupportedError
+from ..._native import Cache
+from .bypass import Bypass, cache_name, check_call
+from .identity import Identity, identify
+from .pages import FORMAT, Layout, Pages, keys_of
+from .trial import try_out
+
+
+def cache_prefixes(
+    model: torch.nn.Module, cache: Cache, *, page_tokens: int = 64, ignore_hooks: bool = False
+) -> PrefixCache:
+    """From now on `model.generate` computes only the part of a prompt that `cache` lacks.
+
+    Args:
+        model: A model of `transformers`, resident or offloaded, or PEFT's wrapper of one.
+        cache: Where the prompts' keys and values go. Any number of models and processes may share
+            it or its directory.
+        page_tokens: How many tokens are kept and found together.
+        ignore_hooks: Vouches that the model's forward hooks change no result.
+
+    A call for which a restored prefix could be wrong is computed in full, and the reason is logged.
+    """
+    if not isinstance(cache, Cache):
+        raise InvalidError(f"the cache must be a memlane.Cache, not a {type(cache).__name__}")
+    if type(page_tokens) is not int or page_tokens < 1:
+        raise InvalidError(f"page_tokens is {page_tokens!r}; it must be a whole number above 0")
+    generator = _generator_in(model)
+    if isinstance(vars(generator).get("_prefill"), _Prefill):
+        raise InvalidError("the model has a prefix cache already; detach that first")
+    handle = PrefixCache(generator, cache, page_tokens, ignore_hooks)
+    vars(generator)["_prefill"] = _Prefill(handle, generator)
+    return handle
+
+
+def _generator_in(model: Any) -> Any:
+    import transformers
+
+    if hasattr(type(model), "get_base_model"):
+        model = model.get_base_model()
+    kind, mixin = type(model), transformers.GenerationMixin
+    if not isinstance(model, mixin):
+        raise InvalidError(f"a {kind.__name__} is no model of transformers that can generate")
+    if not hasattr(mixin, "_prefill"):
+        message = f"transformers {transformers.__version__} is not a release that memlane knows"
+        raise UnsupportedError(f"{message}; the prefix cache needs its `_prefill`", "Unsupported")
+    if kind._prefill is not mixin._prefill:
+        raise UnsupportedError(f"a {kind.__name__} computes prompts its own way", "Unsupported")
+    return model
+
+
+@dataclass(frozen=True)
+class PrefixStats:
+    """What a prefix cache has done. Tokens are those of prompts, in every row of a batch."""
+
+    restored_tokens: int = 0
+    computed_tokens: int = 0
+    bypassed: int = 0
+    """The calls that went without the cache, or in which it failed."""
+    reasons: tuple[str, ...] = ()
+    """Why they did, with each reason once."""
+
+
+class PrefixCache:
+    """A model's prefix cache. The model keeps it. As a context manager, it detaches at its end."""
+
+    def __init__(self, model: Any, cache: Cache, page_tokens: int, ignore_hooks: bool) -> None:
+        self._model, self._cache = weakref.ref(model), cache
+        self._page_tokens, self._ignore_hooks = page_tokens, ignore_hooks
+        # By a model's structure: what its trial has found, or why that has failed.
+        self._trials: dict[tuple[str, torch.device], Layout | str] = {}
+        self._last: tuple[Identity, Pages] | None = None
+        self._stats, self._counting = PrefixStats(), threading.Lock()
+
+    def stats(self) -> PrefixStats:
+        return self._stats
+
+    def detach(self) -> None:
+        """The model computes whole prompts again. The cache stays open, and keeps its pages."""
+        model, self._last = self._model(), None
+        if model is not None and getattr(vars(model).get("_prefill"), "handle", None) is self:
+            del vars(model)["_prefill"]
+
+    def __enter__(self) -> PrefixCache:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _prefill(
+        self, tokens: torch.Tensor, settings: Any, arguments: dict[str, Any], **options: Any
+    ) -> Any:
+        model: Any = self._model()
+        pages, keys, restored = None, [], 0
+        try:
+            if not options.get("is_first_iteration", True):
+                raise Bypass("the model is another's assistant")
+            check_call(tokens, settings, arguments)
+            past = arguments[cache_name(arguments)]
+            keys = [keys_of(row, self._page_tokens) for row in tokens.tolist()]
+            if any(keys):
+                pages, restored = self._restore(model, keys, tokens.shape[1], settings, arguments)
+        except (Bypass, Error) as why:
+            self._note_bypass(why)
+        outputs = type(model)._prefill(model, tokens, settings, arguments, **options)
+        self._count(restored * len(tokens), tokens.numel())
+        try:
+            if pages is not None:
+                if Layout.of(past, tokens.shape[1]) != pages.layout:
+                    raise Bypass("the shape of the model's KV cache depends on the prompt")
+                pages.put(keys, past)
+        except (Bypass, Error) as why:
+            self._note_bypass(why)
+        return outputs
+
+    def _restore(
+        self,
+        model: Any,
+        keys: list[list[bytes]],
+        length: int,
+        settings: Any,
+        arguments: dict[str, Any],
+    ) -> tuple[Pages, int]:
+        # It raises if the cache has been closed.
+        outer = self._cache.namespace
+        # The model is seldom another than last time, so its pages travel while it is identified.
+        last, self._last = self._last, None
+        load = None if last is None else last[1].start_load(keys)
+        identity = identify(model, ignore_hooks=self._ignore_hooks)
+        if load is None or last is None or last[0] != identity or _has_moved(model, load.pages):
+            del load
+            layout = self._layout(model, identity, settings, arguments)
+            name = f"{model.config.model_type}-{FORMAT}-{self._page_tokens}-{identity.digest()}"
+            cache = self._cache.in_namespace(f"{outer}/{name}" if outer else name)
+            load = Pages(cache, layout, self._page_tokens).start_load(keys)
+        self._last = identity, load.pages
+        # The last token is always computed, since the first new one comes from its logits.
+        return load.pages, load.finish(arguments[cache_name(arguments)], length - 1)
+
+    def _layout(
+        self, model: Any, identity: Identity, settings: Any, arguments: dict[str, Any]
+    ) -> Layout:
+        tried = identity.structure, model.device
+        if tried not in self._trials:
+            try:
+                self._trials[tried] = try_out(model, settings, arguments)
+            except Bypass as why:
+                self._trials[tried] = str(why)
+        if isinstance(found := self._trials[tried], str):
+            raise Bypass(found)
+        return found
+
+    def _count(self, restored: int, total: int) -> None:
+        with self._counting:
+            self._stats = replace(
+                self._stats,
+                restored_tokens=self._stats.restored_tokens + restored,
+                computed_tokens=self._stats.computed_tokens + total - restored,
+            )
+
+    def _note_bypass(self, why: Bypass | Error) -> None:
+        # An error's message has numbers, which would make each a new reason.
+        reason = f"the cache failed with {why.kind}" if isinstance(why, Error) else str(why)
+        with self._counting:
+            before = self._stats
+            reasons = tuple(dict.fromkeys((*before.reasons, reason)))
+            self._stats = replace(before, bypassed=before.bypassed + 1, reasons=reasons)
+        if reason not in before.reasons:
+            logging.getLogger("memlane").warning("a prompt goes without the prefix cache: %s", why)
+
+
+def _has_moved(model: Any, pages: Pages) -> bool:
+    """An identity says what kind of device a model is on, and not which."""
+    return bool(model.device != pages.layout.device)
+
+
+class _Prefill:
+    """Stands in for a model's method. A copy of the model gets the plain one."""
+
+    def __init__(self, handle: PrefixCache, model: Any) -> None:
+        self.handle, self._model = handle, weakref.ref(model)
+
+    def __call__(
+        self, input_ids: torch.Tensor, generation_config: Any, model_kwargs: Any, **options: Any
+    ) -> Any:
+        return self.handle._prefill(input_ids, generation_config, model_kwargs, **options)
+
+    def __reduce__(self) -> Any:
+        model: Any = self._model()
+        return partial, (type(model)._prefill, model)
