@@ -13,7 +13,7 @@ use crate::{
     tool,
 };
 
-/// The program that has the demo and the doctor.
+/// The program that has the demo, the doctor and `cache`.
 pub(crate) const CLI: &str = "memlane";
 
 #[derive(Args)]
@@ -62,9 +62,10 @@ pub(crate) fn demo(launch: &Launch, words: &[OsString]) -> Result {
     launch.write(bundle, "demo", words)
 }
 
-pub(crate) fn doctor(words: &[OsString]) -> Result {
+/// Runs a subcommand of the `memlane` command.
+pub(crate) fn subcommand(name: &str, words: &[OsString]) -> Result {
     let cli = cargo::build_tool("memlane-cli", CLI)?;
-    tool::exec(&cli, &[&["doctor".into()], words].concat(), Settings::new())
+    tool::exec(&cli, &[&[name.into()], words].concat(), Settings::new())
 }
 
 pub(crate) fn chart(words: &[OsString]) -> Result {

@@ -54,6 +54,13 @@ pub(crate) enum Command {
         #[arg(value_name = "DIR")]
         rest: Vec<OsString>,
     },
+    /// Show what a cache's directory holds, verify it or clear it
+    #[command(disable_help_flag = true)]
+    Cache {
+        /// The directory, and the tool's own options, which `cache --help` lists
+        #[arg(value_name = "ARGUMENT")]
+        rest: Vec<OsString>,
+    },
     /// Check the format, clippy's lints and the documentation
     Lint(lint::Options),
     /// Install from outside the checkout, and run each README's example

@@ -1,5 +1,6 @@
 //! The `memlane` command.
 
+mod cache;
 mod demo;
 mod doctor;
 
@@ -9,12 +10,13 @@ use clap::{Parser, error::ErrorKind};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Tries memlane on this machine.
+/// Tries memlane on this machine, and looks after its caches.
 #[derive(Parser)]
 #[command(name = "memlane", version)]
 enum Command {
     Demo(demo::Options),
     Doctor(doctor::Options),
+    Cache(cache::Options),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +30,7 @@ fn run() -> Result<ExitCode> {
     match Command::try_parse().map_err(in_one_line)? {
         Command::Demo(options) => demo::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Doctor(options) => Ok(doctor::run(options)),
+        Command::Cache(options) => cache::run(options),
     }
 }
 
