@@ -43,6 +43,7 @@ JOBS = (
         "mixture",
         ("experts", "experts-graph", *(f"budget/mixture/{it}" for it in SHARES)),
     ),
+    Job("prefixes", "cases", ("prefix-restore",)),
     Job("train_steps", "lora", ("train-lora/2048", "train-lora/8192")),
     Job("train_steps", "full", ("train-optimizer", "train-activations")),
     Job("diffusion", "cases", ("diffusion-step",)),

@@ -17,7 +17,7 @@ const TENSORS: usize = 32;
 const PIECES: usize = 2 * TENSORS;
 /// Sixteen tokens of 8 heads of 128 half floats.
 pub(super) const PIECE_LEN: usize = 32 << 10;
-const PAGE_LEN: usize = PIECES * PIECE_LEN;
+pub(super) const PAGE_LEN: usize = PIECES * PIECE_LEN;
 
 fn pages(settings: &Settings) -> usize {
     (settings.size / 2 / PAGE_LEN).min(128)

@@ -1,5 +1,6 @@
 //! Suite `tiers`: the store's moves beside the raw speed of the link that they cross.
 
+mod cache;
 mod checkpoint;
 mod code;
 mod contents;
@@ -59,6 +60,7 @@ pub(crate) fn cases() -> Vec<Case> {
         }),
         link.case("row-misses", RowMisses::new, |s| Work::in_a_row(Up, rows::calls(s), rows::CALL)),
         link.case("cached-to-device", |s| OpenAndLoad::new(s, Cached::All), up),
+        link.case("cache-from-host", cache::FromHost::new, up),
         link.case("fast-file-to-device", Load::from_ram, up),
         Case::new("file-to-device", |s| from_spill(s, Pattern::new())),
         Case::new("coded-file-to-device", |s| from_spill(s, Pattern::weights())),
@@ -66,7 +68,10 @@ pub(crate) fn cases() -> Vec<Case> {
             spill(s, Offload::new(s, Tier::File, Pattern::new())?, Access::Write)
         }),
         Case::new("checkpoint-to-device", checkpoint),
-        Case::new("save", save),
+        Case::new("save", |s| until_durable(s, Save::new(s)?)),
+        Case::new("cache-from-disk", |s| spill(s, cache::FromDisk::new(s)?, Access::Read)),
+        Case::new("cache-to-disk", |s| until_durable(s, cache::ToDisk::new(s)?)),
+        Case::new("cache-tenfold", cache::tenfold),
         Case::new("coded-size", moves::stored_size),
     ]);
     for (name, cut) in [("experts", Cut::Experts), ("columns", Cut::Columns)] {
@@ -121,8 +126,7 @@ fn spill(settings: &Settings, mut ours: impl Side, access: Access) -> Result<Com
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
 }
 
-fn save(settings: &Settings) -> Result<Comparison> {
-    let mut ours = Save::new(settings)?;
+fn until_durable(settings: &Settings, mut ours: impl Side) -> Result<Comparison> {
     let mut peer =
         DirectIo::scratch(&settings.dir, settings.size, Access::Write, settings.quick)?.durable();
     compare(settings.quick, Unit::GB_PER_SECOND, &mut ours, peer.name(), &mut peer)
