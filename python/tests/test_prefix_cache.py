@@ -116,6 +116,8 @@ def test_equal_pages_after_different_ones_are_not_shared(cache, device):
     handle, other = cache_prefixes(model, cache, page_tokens=PAGE), prompt.clone()
     other[0, 9] += 1
     assert [restored_by(handle, model, it) for it in (prompt, other, other)] == [0, 8, 32]
+    expected = logits(copy.deepcopy(model), other)
+    torch.testing.assert_close(logits(model, other), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_beams_and_batches_restore_what_every_row_has(cache, device):
