@@ -118,7 +118,7 @@ impl CacheBuilder {
             coding,
             timeout,
             writer,
-            next_stamp: key::random().into(),
+            next_stamp: (key::random() >> 1).into(),
             clock: Default::default(),
             progress: Default::default(),
             touched: Default::default(),

@@ -34,6 +34,7 @@ pub use self::{
 };
 use self::{
     calls::Calls,
+    directory::Locks,
     key::{Hash, Namespace},
     record::LONGEST_LABEL,
     shared::Shared,
@@ -134,7 +135,7 @@ impl Cache {
     /// How many of the first keys have pages. Any may be evicted before it is loaded, unless it is
     /// [held](Self::hold). A cache that can't be asked in time has none.
     pub fn longest_prefix<K: AsRef<[u8]>>(&self, keys: &[K]) -> usize {
-        self.prefix_of(&self.namespace.hashes(keys))
+        self.owner.shared.prefix_of(&self.namespace.hashes(keys))
     }
 
     /// Whether each key has a page.
@@ -145,16 +146,9 @@ impl Cache {
     /// Finds the longest prefix, and keeps every process from evicting its pages until the hold is
     /// dropped, or this process ends.
     pub fn hold<K: AsRef<[u8]>>(&self, keys: &[K]) -> Hold {
-        let (shared, mut hashes) = (&self.owner.shared, self.namespace.hashes(keys));
-        // Locks are dear, so only what is there gets one. Then it must still be there.
-        hashes.truncate(self.prefix_of(&hashes));
-        if !hashes.is_empty() {
-            let locks = &shared.directory.locks;
-            let count =
-                locks.hold(&hashes, shared.deadline()).map_or(0, |()| self.prefix_of(&hashes));
-            locks.release(&hashes.split_off(count));
-        }
-        Hold { owner: self.owner.clone(), hashes }
+        let mut hashes = self.namespace.hashes(keys);
+        let locks = self.owner.shared.hold(&mut hashes);
+        Hold { locks, hashes, owner: self.owner.clone() }
     }
 
     /// Counts the keys' pages as just used, the first as the latest. After adding to a prefix, or
@@ -171,10 +165,6 @@ impl Cache {
         let Ok(shared) = self.shared() else { return CacheStats::default() };
         let (host_used, host_peak) = shared.host.usage();
         CacheStats { host_used, host_peak, ..*lock(&shared.stats) }
-    }
-
-    fn prefix_of(&self, hashes: &[Hash]) -> usize {
-        self.owner.shared.has(hashes, true).into_iter().take_while(|&it| it).count()
     }
 
     fn shared(&self) -> Result<&Shared> {
@@ -210,8 +200,9 @@ impl fmt::Debug for Cache {
 /// Keeps the pages of a prefix from being evicted. It keeps the cache open too.
 #[must_use = "the pages can be evicted as soon as it is dropped"]
 pub struct Hold {
-    owner: Arc<Owner>,
+    locks: Option<Arc<Locks>>,
     hashes: Vec<Hash>,
+    owner: Arc<Owner>,
 }
 
 impl Hold {
@@ -228,8 +219,10 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.owner.shared.store.runtime().check_process().is_ok() {
-            self.owner.shared.directory.locks.release(&self.hashes);
+        if let (Some(locks), Ok(())) =
+            (&self.locks, self.owner.shared.store.runtime().check_process())
+        {
+            locks.release(&self.hashes);
         }
     }
 }

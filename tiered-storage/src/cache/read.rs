@@ -112,6 +112,10 @@ unsafe fn read_stored(
     match files.items(&record.extents, &record.checksums, target) {
         // SAFETY: the caller's promise.
         Some(items) => unsafe { runtime.disk.load(items, Urgency::demand(), Box::new(done)) },
-        None => done(Err(Error::Invalid("a page lies on a disk that the cache lacks".into()))),
+        None => done(Err(Error::io(
+            "find the disk of a page in",
+            files.disks[0].path(),
+            ErrorKind::NotFound.into(),
+        ))),
     }
 }

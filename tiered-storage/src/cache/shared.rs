@@ -1,7 +1,7 @@
 //! What a cache's handles, calls and writer have in common, and how they find a page.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,7 +14,7 @@ use tracing::field::display;
 
 use super::{
     deadline::Deadline,
-    directory::{Directory, Files},
+    directory::{Directory, Files, Locks},
     host::{Host, HostPage},
     index::{MOST_ROWS, pages},
     key::Hash,
@@ -41,8 +41,8 @@ pub(super) struct Shared {
     pub(super) progress: AtomicU64,
     /// Uses that the index is yet to hear of.
     pub(super) touched: Mutex<HashMap<Hash, Use>>,
-    /// Keys whose new pages were lost while the index couldn't be changed. Their rows count for nothing.
-    pub(super) outdated: Mutex<HashSet<Hash>>,
+    /// Keys whose rows count for nothing, each with the stamp of a later page that was lost.
+    pub(super) outdated: Mutex<HashMap<Hash, u64>>,
     pub(super) stats: Mutex<CacheStats>,
 }
 
@@ -76,7 +76,7 @@ impl Shared {
         let on_host = self.host.find(hashes);
         let outdated: Vec<_> = {
             let outdated = lock(&self.outdated);
-            hashes.iter().map(|it| outdated.contains(it)).collect()
+            hashes.iter().map(|it| outdated.contains_key(it)).collect()
         };
         let (files, rows) = self.directory.with(|files| {
             let rows = files.index.read(|db| {
@@ -123,6 +123,25 @@ impl Shared {
         });
         let (path, error) = (self.directory.path.display(), dropped.err().map(display));
         tracing::warn!(%path, error, "a cache's page is damaged");
+    }
+
+    /// Locks the longest prefix of the keys, and leaves only that.
+    pub(super) fn hold(&self, hashes: &mut Vec<Hash>) -> Option<Arc<Locks>> {
+        // Locks are dear, so only what is there gets one. Then it must still be there.
+        hashes.truncate(self.prefix_of(hashes));
+        let locks =
+            hashes.first().and_then(|_| self.directory.with(|it| Ok(it.locks.clone())).ok());
+        let Some(locks) = locks else {
+            hashes.clear();
+            return None;
+        };
+        let count = locks.hold(hashes, self.deadline()).map_or(0, |()| self.prefix_of(hashes));
+        locks.release(&hashes.split_off(count));
+        Some(locks)
+    }
+
+    pub(super) fn prefix_of(&self, hashes: &[Hash]) -> usize {
+        self.has(hashes, true).into_iter().take_while(|&it| it).count()
     }
 
     /// Whether each key has a page, up to the first that has none if `is_prefix`. A cache that can't be

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     Cache, host,
-    index::{Fault, MOST_ROWS, pages, repair, space},
+    index::{MOST_ROWS, pages, repair, space},
     read::{self, Wanted},
     reports::{Contents, Verified},
     shared::{Found, Shared},
@@ -71,11 +71,7 @@ impl Cache {
         let mut checks = 0;
         shared.directory.with(|files| {
             checks += 1;
-            files.index.read(|db| {
-                let found: String =
-                    db.query_row("PRAGMA integrity_check(1)", [], |it| it.get(0))?;
-                if found == "ok" { Ok(()) } else { Err(Fault::Damaged(found)) }
-            })
+            files.index.check()
         })?;
         if checks > 1 {
             return Ok(Verified { pages: held, damaged: held });

@@ -14,7 +14,7 @@ use tiered_storage::{BufferId, ElasticBudget, Error, Policy, Result, State, Tier
 use crate::fixture::{Fixture, MIB, Outcome};
 
 /// Gives a child the process's copy of `held`, and returns the parent's own with the child's status.
-fn in_a_child<T>(held: T, play: impl FnOnce(T)) -> (T, libc::c_int) {
+pub(crate) fn in_a_child<T>(held: T, play: impl FnOnce(T)) -> (T, libc::c_int) {
     let mut status = -1;
     // SAFETY: the child takes no lock of another thread's, and the alarm ends it if it hangs.
     unsafe {

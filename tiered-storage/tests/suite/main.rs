@@ -3,6 +3,7 @@
 mod api;
 mod bad_disks;
 mod budgets;
+mod cache;
 mod checkpoint;
 mod checksums;
 mod coding;

@@ -18,7 +18,7 @@ use std::{
 
 use device_backend::process::Unshared;
 
-use super::open_private;
+use super::{Identity, identity, open_private};
 use crate::{
     Error, Result,
     cache::{
@@ -39,6 +39,7 @@ pub(in crate::cache) struct Locks {
     /// It takes no lock, so it sees ours as it does those of others.
     asking: Unshared,
     path: PathBuf,
+    identity: Identity,
     pub(in crate::cache) owner: i64,
     /// How many of our holds each locked page has.
     holds: Mutex<HashMap<i64, usize>>,
@@ -52,9 +53,17 @@ impl Locks {
         let failed = |error| Error::io("lock", path, error);
         let open = || Unshared::open(|| open_private(path).map(Into::into)).map_err(failed);
         let (owner, holds) = ((key::random() >> 4).cast_signed(), Mutex::default());
-        let this = Self { taking: open()?, asking: open()?, path: path.into(), owner, holds };
+        let (taking, asking) = (open()?, open()?);
+        let status = rustix::fs::fstat(&taking).map_err(|error| failed(error.into()))?;
+        let identity = (status.st_dev, status.st_ino);
+        let this = Self { taking, asking, path: path.into(), identity, owner, holds };
         this.set(libc::F_RDLCK, OWNERS + owner)?;
         Ok(this)
+    }
+
+    /// Whether other processes would find this file.
+    pub(super) fn is_current(&self) -> bool {
+        identity(&self.path).is_ok_and(|it| it == Some(self.identity))
     }
 
     /// One of our threads at a time may ask for this.
@@ -131,7 +140,8 @@ impl Locks {
 impl Drop for Locks {
     /// Closing isn't enough: a child that is being spawned shares the file until its `exec`.
     fn drop(&mut self) {
-        let _ = call(&self.taking, libc::F_OFD_SETLK, libc::F_UNLCK, 0, 0);
+        let _ =
+            self.taking.fd().map(|_| call(&self.taking, libc::F_OFD_SETLK, libc::F_UNLCK, 0, 0));
     }
 }
 

@@ -35,7 +35,6 @@ use crate::{
 pub(super) struct Directory {
     /// The one that the user named.
     pub(super) path: PathBuf,
-    pub(super) locks: Locks,
     store: Store,
     timeout: Duration,
     files: Mutex<Arc<Files>>,
@@ -46,18 +45,24 @@ pub(super) struct Files {
     pub(super) settings: Settings,
     pub(super) index: Index,
     pub(super) disks: Vec<PlacedFile>,
-    /// The index, the settings, and then the files of pages.
-    identities: Vec<(PathBuf, Option<Identity>)>,
+    pub(super) locks: Arc<Locks>,
+    /// The index itself comes first.
+    of_index: Vec<Watched>,
+    of_pages: Vec<Watched>,
+    of_settings: Vec<Watched>,
+    /// While a file is open, no other is given its identity.
+    _settings: File,
 }
 
 type Identity = (u64, u64);
+type Watched = (PathBuf, Option<Identity>);
 
 impl Directory {
     pub(super) fn open(path: &Path, wish: &Wish, store: &Store, timeout: Duration) -> Result<Self> {
         let path = opening::make(path, wish)?;
-        let locks = Locks::open(&opening::inner(&path).join("locks"))?;
+        let locks = opening::locks(&path)?;
         let files = opening::open(&path, &locks, store, wish, None, timeout)?;
-        Ok(Self { path, locks, store: store.clone(), timeout, files: Arc::new(files).into() })
+        Ok(Self { path, store: store.clone(), timeout, files: Arc::new(files).into() })
     }
 
     /// Runs `work` on today's files, and once more on new ones if it finds the index damaged.
@@ -75,13 +80,24 @@ impl Directory {
     fn files(&self, damaged: Option<&Arc<Files>>) -> Result<Arc<Files>> {
         let deadline = Deadline::after(self.timeout);
         let mut files = lock(&self.files);
-        let damaged = damaged.filter(|it| Arc::ptr_eq(it, &files));
-        if damaged.is_some() || files.identities.iter().any(|(path, it)| identity(path) != *it) {
+        let mut is_damaged = damaged.is_some_and(|it| Arc::ptr_eq(it, &files));
+        // Processes with different logs would each have an index of their own.
+        is_damaged |= has_changed(&files.of_index)?;
+        if is_damaged
+            || has_changed(&files.of_pages)?
+            || has_changed(&files.of_settings)?
+            || !files.locks.is_current()
+        {
             let wish = Wish { last: Some(files.settings.clone()), ..Wish::default() };
-            let (path, damaged) = (opening::make(&self.path, &wish)?, damaged.map(|it| &**it));
-            let (locks, left) = (&self.locks, deadline.left());
+            let path = opening::make(&self.path, &wish)?;
+            let locks = match files.locks.is_current() {
+                true => files.locks.clone(),
+                false => opening::locks(&path)?,
+            };
+            let damaged = is_damaged.then_some(&**files);
             // Threads that have queued here behind a stopped process mustn't each wait it out.
-            let mut opened = opening::open(&path, locks, &self.store, &wish, damaged, left)?;
+            let mut opened =
+                opening::open(&path, &locks, &self.store, &wish, damaged, deadline.left())?;
             opened.index.timeout = self.timeout;
             *files = Arc::new(opened);
         }
@@ -116,7 +132,7 @@ impl Files {
 
     /// Whether what was written to these files can be read from `other`.
     pub(super) fn has_the_pages_of(&self, other: &Self) -> bool {
-        self.identities[2..].iter().zip(&other.identities[2..]).all(|(ours, theirs)| ours == theirs)
+        other.of_pages.starts_with(&self.of_pages)
     }
 
     /// Waits until the disks have all pages that have been written, and then all rows.
@@ -128,8 +144,21 @@ impl Files {
     }
 }
 
-fn identity(path: &Path) -> Option<Identity> {
-    fs::metadata(path).ok().map(|it| (it.dev(), it.ino()))
+/// `None` if there is no such file.
+fn identity(path: &Path) -> Result<Option<Identity>> {
+    match fs::metadata(path) {
+        Ok(status) => Ok(Some((status.dev(), status.ino()))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::io("inspect", path, error)),
+    }
+}
+
+fn watch(paths: impl IntoIterator<Item = PathBuf>) -> Result<Vec<Watched>> {
+    paths.into_iter().map(|path| identity(&path).map(|it| (path, it))).collect()
+}
+
+fn has_changed(watched: &[Watched]) -> Result<bool> {
+    watched.iter().try_fold(false, |has, (path, it)| Ok(has || identity(path)? != *it))
 }
 
 /// Makes the file if it is missing, for its owner alone.

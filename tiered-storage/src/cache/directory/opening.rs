@@ -5,19 +5,19 @@ use std::{
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use device_backend::{ByteSize, process::expand_home};
 
-use super::{Files, Locks, Settings, identity, open_private};
+use super::{Files, Locks, Settings, identity, open_private, watch};
 use crate::{
     Error, Result, Store,
     cache::{
         deadline::Deadline,
         index::{Fault, Index, Outcome, repair},
         key::{self, Namespace},
-        record::BLOCK,
     },
 };
 
@@ -36,6 +36,14 @@ pub(super) fn inner(path: &Path) -> PathBuf {
     path.join(format!("v{FORMAT}"))
 }
 
+fn settings_file(path: &Path) -> PathBuf {
+    inner(path).join("settings.json")
+}
+
+pub(super) fn locks(path: &Path) -> Result<Arc<Locks>> {
+    Locks::open(&inner(path).join("locks")).map(Arc::new)
+}
+
 /// Makes the directories, and gives the path in full.
 pub(super) fn make(path: &Path, wish: &Wish) -> Result<PathBuf> {
     if path.as_os_str().is_empty() {
@@ -49,7 +57,7 @@ pub(super) fn make(path: &Path, wish: &Wish) -> Result<PathBuf> {
     if let Some(version) = formats.filter(|&it: &u32| it > FORMAT).max() {
         return Err(Error::CacheFormat { path, version });
     }
-    if wish.disk_budget.is_none() && wish.last.is_none() && !inner(&path).join("locks").exists() {
+    if wish.disk_budget.is_none() && wish.last.is_none() && !settings_file(&path).exists() {
         return Err(no_budget(&path));
     }
     let made = make_private(&inner(&path))?;
@@ -76,7 +84,7 @@ fn no_budget(path: &Path) -> Error {
 /// If the index is still that of `damaged`, it and all pages go.
 pub(super) fn open(
     path: &Path,
-    locks: &Locks,
+    locks: &Arc<Locks>,
     store: &Store,
     wish: &Wish,
     damaged: Option<&Files>,
@@ -84,9 +92,9 @@ pub(super) fn open(
 ) -> Result<Files> {
     let _opening = locks.opening(Deadline::after(timeout))?;
     let (settings, index) = (settle(path, locks, wish)?, inner(path).join("index"));
-    let found = identity(&index);
-    if found.is_some() && damaged.is_none_or(|it| it.identities[0].1 != found) {
-        match open_files(path, &settings, store, timeout) {
+    let found = identity(&index)?;
+    if found.is_some() && damaged.is_none_or(|it| it.of_index[0].1 != found) {
+        match open_files(path, locks, &settings, store, timeout) {
             Err(Fault::Damaged(why)) => {
                 tracing::warn!(path = %path.display(), why, "a cache's index is damaged");
             }
@@ -105,15 +113,22 @@ pub(super) fn open(
     }
     // SQLite gives its other files this one's mode.
     open_private(&index).map_err(|error| Error::io("create", &index, error))?;
-    let files = Index::create(&index).and_then(|()| open_files(path, &settings, store, timeout));
+    let files =
+        Index::create(&index).and_then(|()| open_files(path, locks, &settings, store, timeout));
     sync_directory(path).and_then(|()| sync_directory(&inner(path)))?;
     files.map_err(|it| it.into_error(path))
 }
 
 /// The directory's settings, changed as wished.
 fn settle(path: &Path, locks: &Locks, wish: &Wish) -> Result<Settings> {
-    let file = inner(path).join("settings.json");
+    let file = settings_file(path);
     let found = Settings::read(&file).map_err(|error| Error::io("read", &file, error))?;
+    if found.is_none() && wish.last.is_none() && !locks.is_alone()? {
+        let file = file.display();
+        return Err(Error::Invalid(format!(
+            "{file} is lost or damaged while the cache is in use; close it everywhere first"
+        )));
+    }
     let first = wish.disk_budget.map(|disk_budget| Settings { disk_budget, stripes: Vec::new() });
     let mut settings = found.clone().or(wish.last.clone()).or(first).ok_or(no_budget(path))?;
     if let Some(budget) = wish.disk_budget {
@@ -152,29 +167,33 @@ fn pages(path: &Path, settings: &Settings) -> impl Iterator<Item = PathBuf> {
 
 fn open_files(
     path: &Path,
+    locks: &Arc<Locks>,
     settings: &Settings,
     store: &Store,
     timeout: Duration,
 ) -> Outcome<Files> {
-    let (index, mut disks) = (inner(path).join("index"), Vec::new());
+    let mut disks = Vec::new();
     for file in pages(path, settings) {
-        let (is_new, parent) = (identity(&file).is_none(), file.parent().unwrap_or(path));
+        let (is_new, parent) = (identity(&file)?.is_none(), file.parent().unwrap_or(path));
         is_new.then(|| make_private(parent)).transpose()?;
         let opened = open_private(&file).map_err(|error| Error::io("open", &file, error))?;
         is_new.then(|| sync_directory(parent)).transpose()?;
         disks.push(store.runtime().disk.placed(opened, &file));
     }
-    let watched = [index.clone(), inner(path).join("settings.json")];
-    let watched = watched.into_iter().chain(pages(path, settings));
-    let identities = watched.map(|path| (path.clone(), identity(&path))).collect();
-    let index = Index::open(&index, settings.shares(), timeout)?;
-    if let Some(sizes) = repair::fit(&index, disks.len())? {
-        for (disk, blocks) in disks.iter().zip(sizes) {
-            let cut = disk.file().set_len(blocks * BLOCK);
-            cut.map_err(|error| Error::io("shorten", disk.path(), error))?;
-        }
-    }
-    Ok(Files { settings: settings.clone(), index, disks, identities })
+    let of_index = ["index", "index-wal", "index-shm"].map(|it| inner(path).join(it));
+    let index = Index::open(&of_index[0], settings.shares(), timeout)?;
+    repair::fit(&index, &disks)?;
+    let file = settings_file(path);
+    Ok(Files {
+        settings: settings.clone(),
+        index,
+        disks,
+        locks: locks.clone(),
+        of_index: watch(of_index)?,
+        of_pages: watch(pages(path, settings))?,
+        _settings: File::open(&file).map_err(|error| Error::io("open", &file, error))?,
+        of_settings: watch([file])?,
+    })
 }
 
 fn sync_directory(path: &Path) -> Result<()> {

@@ -4,13 +4,16 @@
 
 use std::{
     cell::RefCell,
-    sync::{Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak},
+    sync::{
+        Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
+        TryLockResult, Weak,
+    },
 };
 
 use device_backend::process::Birth;
 use rusqlite::Connection;
 
-use super::Outcome;
+use super::{Fault, Outcome};
 use crate::{Error, lock};
 
 type Slot = Mutex<Option<Connection>>;
@@ -35,6 +38,14 @@ fn enter() -> RwLockReadGuard<'static, ()> {
     IN_SQLITE.read().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn at_once<T>(guard: TryLockResult<T>) -> Outcome<T> {
+    match guard {
+        Ok(guard) => Ok(guard),
+        Err(TryLockError::Poisoned(it)) => Ok(it.into_inner()),
+        Err(TryLockError::WouldBlock) => Err(Fault::Busy),
+    }
+}
+
 /// A connection that no fork finds in use. What uses one must not use another meanwhile.
 pub(super) struct Guarded(Arc<Slot>);
 
@@ -55,10 +66,12 @@ impl Guarded {
         Ok(Self(slot))
     }
 
+    /// It is busy rather than wait.
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Outcome<T>) -> Outcome<T> {
-        let _entered = enter();
+        // A fork or another user may be waiting for a disk.
+        let (_entered, mut slot) = (at_once(IN_SQLITE.try_read())?, at_once(self.0.try_lock())?);
         let inherited = || Error::Invalid("a forked child can't use its parent's cache".into());
-        work(lock(&self.0).as_mut().ok_or_else(inherited)?)
+        work(slot.as_mut().ok_or_else(inherited)?)
     }
 }
 

@@ -66,7 +66,7 @@ impl Fault {
     pub(super) fn into_error(self, path: &Path) -> Error {
         let why = match self {
             Self::Other(error) => return error,
-            Self::Sqlite(error) if error.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+            Self::Sqlite(error) if is_full(&error) => {
                 return Error::DiskFull { path: path.into(), asked: PAGE, free: 0 };
             }
             Self::Sqlite(error) => error.to_string(),
@@ -111,7 +111,12 @@ pub(super) struct Index {
 impl Index {
     /// Fills an empty file.
     pub(super) fn create(path: &Path) -> Outcome<()> {
-        Guarded::open(|| connect(path))?.with(|db| Ok(db.execute_batch(SCHEMA)?))
+        Guarded::open(|| {
+            let db = connect(path)?;
+            db.execute_batch(SCHEMA)?;
+            Ok(db)
+        })
+        .map(drop)
     }
 
     pub(super) fn open(path: &Path, shares: Shares, timeout: Duration) -> Outcome<Self> {
@@ -146,6 +151,14 @@ impl Index {
         self.patiently(&self.writer, |db| self.transact(db, &mut work))
     }
 
+    /// Has SQLite go through all of its own structure. Lookups go on meanwhile.
+    pub(super) fn check(&self) -> Outcome<()> {
+        self.patiently(&self.writer, |db| {
+            let found: String = db.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+            if found == "ok" { Ok(()) } else { Err(Fault::Damaged(found)) }
+        })
+    }
+
     /// Makes every earlier transaction last.
     pub(super) fn sync(&self) -> Outcome<()> {
         self.patiently(&self.writer, |db| {
@@ -172,6 +185,20 @@ impl Index {
     fn transact<T>(
         &self,
         db: &mut Connection,
+        mut work: impl FnMut(&Connection) -> Outcome<T>,
+    ) -> Outcome<T> {
+        match self.try_transact(db, &mut work) {
+            // It may be the log that has filled the disk.
+            Err(Fault::Sqlite(error)) if is_full(&error) => {
+                empty_log(db).and_then(|()| self.try_transact(db, work))
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn try_transact<T>(
+        &self,
+        db: &mut Connection,
         work: impl FnOnce(&Connection) -> Outcome<T>,
     ) -> Outcome<T> {
         let is_log_long = || fs::metadata(&self.log).is_ok_and(|it| it.len() > self.shares.log);
@@ -195,11 +222,15 @@ impl Index {
         let deadline = Deadline::after(self.timeout);
         loop {
             match connection.with(&mut work) {
-                Err(Fault::Busy) => deadline.pause("another process to let go of the index")?,
+                Err(Fault::Busy) => deadline.pause("another user to let go of the index")?,
                 outcome => return outcome,
             }
         }
     }
+}
+
+fn is_full(error: &rusqlite::Error) -> bool {
+    error.sqlite_error_code() == Some(ErrorCode::DiskFull)
 }
 
 fn connect(path: &Path) -> Outcome<Connection> {

@@ -3,9 +3,13 @@
 use rusqlite::Connection;
 
 use super::{Fault, Index, MOST_ROWS, Outcome, pages, size, space};
-use crate::cache::{
-    policy::Rank,
-    record::{Extent, blocks_for},
+use crate::{
+    Error,
+    cache::{
+        policy::Rank,
+        record::{BLOCK, Extent, blocks_for},
+    },
+    file::PlacedFile,
 };
 
 /// Makes every block free that is neither a page's nor claimed.
@@ -59,9 +63,29 @@ pub(in crate::cache) fn delete_where(
     }
 }
 
-/// Gives the index that many disks, and drops what its shares have no room for. If the files of pages
-/// must be shortened, it gives their new sizes.
-pub(in crate::cache) fn fit(index: &Index, disks: usize) -> Outcome<Option<Vec<u64>>> {
+/// Brings the index and the files of pages into line with the settings, and with each other.
+pub(in crate::cache) fn fit(index: &Index, disks: &[PlacedFile]) -> Outcome<()> {
+    fit_index(index, disks.len())?;
+    let overlong = |db: &Connection| -> Outcome<Vec<_>> {
+        let lens = disks.iter().zip(space::sizes(db)?).map(|(disk, blocks)| (disk, blocks * BLOCK));
+        Ok(lens
+            .filter(|(disk, len)| disk.file().metadata().is_ok_and(|it| it.len() > *len))
+            .collect())
+    };
+    if index.read(overlong)?.is_empty() {
+        return Ok(());
+    }
+    // Files grow only in a transaction.
+    index.write(|db| {
+        for (disk, len) in overlong(db)? {
+            disk.file().set_len(len).map_err(|error| Error::io("shorten", disk.path(), error))?;
+        }
+        Ok(())
+    })
+}
+
+/// Gives it that many disks, and drops what its shares have no room for.
+fn fit_index(index: &Index, disks: usize) -> Outcome<()> {
     let (mut sizes, (len, _)) = index.read(|db| Ok((space::sizes(db)?, size(db)?)))?;
     let (total, shares) = (sizes.iter().sum::<u64>(), index.shares);
     if sizes.len() > disks {
@@ -71,7 +95,7 @@ pub(in crate::cache) fn fit(index: &Index, disks: usize) -> Outcome<Option<Vec<u
         index.write(|db| (sizes.len()..disks).try_for_each(|it| space::set_size(db, it, 0)))?;
     }
     if total <= shares.blocks && len <= shares.index {
-        return Ok(None);
+        return Ok(());
     }
     // The budget has been lowered, which happens only while no other process has the cache open.
     while sizes.iter().sum::<u64>() > shares.blocks {
@@ -99,6 +123,5 @@ pub(in crate::cache) fn fit(index: &Index, disks: usize) -> Outcome<Option<Vec<u
         }
         Ok(true)
     })? {}
-    index.compact()?;
-    Ok(Some(sizes))
+    index.compact()
 }

@@ -3,7 +3,10 @@
 //! A first transaction claims blocks, the pages are written there, and a second gives them their rows.
 //! So no process finds a page before it is whole, and a key keeps its old page until then.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
 use super::{
     Task, Unwritten,
@@ -13,10 +16,13 @@ use crate::{
     Result,
     cache::{
         directory::Files,
+        host::HostPage,
         index::{
             Outcome, pages,
             space::{self, Claim, Extents},
         },
+        key::Hash,
+        policy::Rank,
         record::{Record, blocks_for},
         shared::Shared,
     },
@@ -38,7 +44,7 @@ impl Prepared {
         }
     }
 
-    fn stored_len(&self) -> usize {
+    pub(super) fn stored_len(&self) -> usize {
         self.coded.as_ref().map_or(self.unwritten.page.room.copy.stored_len, Vec::len)
     }
 }
@@ -57,7 +63,7 @@ impl Flight {
     /// Starts with as many of the first pages as one transaction finds room for. `others` are the claims
     /// of the flights that are under way.
     pub(super) fn start(shared: &Shared, pages: &mut Vec<Prepared>, others: &[i64]) -> Self {
-        let claim = (shared.stamp() >> 1).cast_signed();
+        let claim = shared.stamp().cast_signed() & i64::MAX;
         let claimed = shared.directory.with(|files| {
             let mut rooms = Vec::new();
             while rooms.is_empty() {
@@ -102,6 +108,10 @@ impl Flight {
         unsafe { shared.store.runtime().disk.overwrite(items, Box::new(done)) };
     }
 
+    pub(super) fn pages(&self) -> &[Prepared] {
+        &self.pages
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         self.outcome.get().is_some()
     }
@@ -110,6 +120,8 @@ impl Flight {
     /// didn't get to disk is left with none.
     pub(super) fn land(self, shared: &Shared) -> Result<()> {
         let written = self.outcome.get().expect("it has ended");
+        let since: Vec<_> =
+            self.pages.iter().map(|it| shared.host.use_of(&it.unwritten.page.hash)).collect();
         let landed = shared.directory.with(|files| {
             // The claim is in no other index, and its blocks are in no other files.
             let ours = self.rooms.as_ref().filter(|it| it.0.has_the_pages_of(files));
@@ -120,8 +132,7 @@ impl Flight {
                 let mut kept = Vec::new();
                 for (index, Prepared { unwritten: it, .. }) in self.pages.iter().enumerate() {
                     let hash = &it.page.hash;
-                    let later =
-                        [pages::remove(db, hash)?.map(|it| it.used), shared.host.use_of(hash)];
+                    let later = [pages::remove(db, hash)?.map(|it| it.used), since[index]];
                     let used = later.into_iter().flatten().fold(it.used, |a, b| a.and(b));
                     let record =
                         records.as_ref().filter(|_| stands).and_then(|it| it[index].as_ref());
@@ -135,11 +146,11 @@ impl Flight {
         });
         let mut outdated = lock(&shared.outdated);
         for page in self.pages.iter().map(|it| &it.unwritten.page) {
-            if landed.is_ok() {
-                outdated.remove(&page.hash)
-            } else {
-                outdated.insert(page.hash)
-            };
+            if landed.is_err() {
+                outdate(&mut outdated, page);
+            } else if outdated.get(&page.hash).is_some_and(|&lost| lost <= page.stamp) {
+                outdated.remove(&page.hash);
+            }
         }
         drop(outdated);
         for (index, page) in self.pages.iter().enumerate() {
@@ -173,6 +184,11 @@ impl Flight {
     }
 }
 
+fn outdate(outdated: &mut HashMap<Hash, u64>, lost: &HostPage) {
+    let stamp = outdated.entry(lost.hash).or_default();
+    *stamp = lost.stamp.max(*stamp);
+}
+
 /// The rooms of the first pages. It gives none if it could only evict.
 fn claim_rooms(
     shared: &Shared,
@@ -181,7 +197,7 @@ fn claim_rooms(
     pages: &[Prepared],
     others: &[i64],
 ) -> Outcome<Vec<Option<Extents>>> {
-    let (locks, mut evicting) = (&shared.directory.locks, None);
+    let (locks, mut evicting) = (&*files.locks, None);
     let (rooms, evicted) = files.index.write(|db| {
         if evicting.is_none() {
             evicting = Some(locks.evicting()?);
@@ -189,7 +205,9 @@ fn claim_rooms(
         let (mut search, mut rooms) = (Search::new(db, files, locks, others)?, Vec::new());
         search.make_rows(pages.len())?;
         for page in pages {
-            match search.take(blocks_for(page.stored_len()), page.unwritten.used.rank)? {
+            let is_held = locks.is_held(&page.unwritten.page.hash)?;
+            let rank = if is_held { Rank::MAX } else { page.unwritten.used.rank };
+            match search.take(blocks_for(page.stored_len()), rank)? {
                 Answer::Room(extents) => rooms.push(Some(extents)),
                 Answer::NoRoom => rooms.push(None),
                 Answer::Later => break,
@@ -200,6 +218,11 @@ fn claim_rooms(
         }
         Ok((rooms, search.evicted))
     })?;
+    // Before a hold can count on them.
+    for (it, _) in pages.iter().zip(&rooms).filter(|it| it.1.is_none()) {
+        outdate(&mut lock(&shared.outdated), &it.unwritten.page);
+        shared.host.written(&it.unwritten.page, false);
+    }
     drop(evicting);
     shared.host.forget(Some(&evicted));
     shared.count(|stats| stats.evicted += evicted.len() as u64);

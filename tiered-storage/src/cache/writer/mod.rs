@@ -62,13 +62,22 @@ pub(super) struct Writer {
     /// The first failure to write a page since the last flush.
     failure: Option<Error>,
     has_changed_files: bool,
+    /// The most bytes of a flight that has more than one page.
+    most_bytes: u64,
 }
 
 impl Writer {
     pub(super) fn run(shared: Arc<Shared>, inbox: Receiver<Task>) {
         let (tasks, prepared, flights) = Default::default();
-        let mut this =
-            Self { shared, tasks, prepared, flights, failure: None, has_changed_files: false };
+        let mut this = Self {
+            shared,
+            tasks,
+            prepared,
+            flights,
+            failure: None,
+            has_changed_files: false,
+            most_bytes: MOST_BYTES,
+        };
         loop {
             this.tasks.extend(inbox.try_iter().filter(|it| !matches!(it, Task::Wake)));
             this.record_uses();
@@ -79,7 +88,7 @@ impl Writer {
                     this.failure.get_or_insert(error);
                 }
                 this.shared.host.settle();
-            } else if has_room && this.prepare() {
+            } else if has_room && this.prepare() && (is_idle || this.all_are_small()) {
                 let others: Vec<_> = this.flights.iter().map(|it| it.claim).collect();
                 this.flights.push_back(Flight::start(&this.shared, &mut this.prepared, &others));
                 this.has_changed_files = true;
@@ -100,6 +109,12 @@ impl Writer {
         }
     }
 
+    /// A larger page goes alone, since it may need the room of all others.
+    fn all_are_small(&self) -> bool {
+        let mut pages = self.flights.iter().flat_map(Flight::pages).chain(&self.prepared);
+        pages.all(|it| it.stored_len() as u64 <= self.most_bytes)
+    }
+
     /// Codes the next flight's pages, and says whether there are any.
     fn prepare(&mut self) -> bool {
         if !self.prepared.is_empty() || !matches!(self.tasks.front(), Some(Task::Write(_))) {
@@ -110,6 +125,7 @@ impl Writer {
         let (mut bytes, count) = shares.map_or((MOST_BYTES, MOST_PAGES), |it| {
             ((it.blocks * BLOCK / 32).min(MOST_BYTES), (it.index / 32 / room::ROW).min(MOST_PAGES))
         });
+        self.most_bytes = bytes;
         let mut batch = Vec::new();
         while let Some(Task::Write(pages)) = self.tasks.front_mut() {
             let Some(next) = pages.front() else {
@@ -142,7 +158,7 @@ impl Writer {
 
     fn carry_out(&mut self, order: &Order) -> Result<()> {
         let shared = self.shared.clone();
-        let outdated: Vec<_> = lock(&shared.outdated).iter().copied().collect();
+        let outdated: Vec<_> = lock(&shared.outdated).keys().copied().collect();
         self.remove(&outdated)?;
         lock(&shared.outdated).clear();
         match order {
@@ -176,6 +192,7 @@ impl Writer {
         for part in hashes.chunks(MOST_ROWS) {
             self.write(|db| part.iter().try_for_each(|hash| pages::remove(db, hash).map(drop)))?;
             self.shared.host.forget(Some(part));
+            self.shared.progress.fetch_add(1, Relaxed);
         }
         Ok(())
     }
@@ -184,8 +201,6 @@ impl Writer {
         &self,
         work: impl Fn(&rusqlite::Connection) -> super::index::Outcome<()>,
     ) -> Result<()> {
-        self.shared.directory.with(|files| files.index.write(&work))?;
-        self.shared.progress.fetch_add(1, Relaxed);
-        Ok(())
+        self.shared.directory.with(|files| files.index.write(&work))
     }
 }

@@ -98,8 +98,9 @@ impl<'a> Search<'a> {
         disks.sort_by_key(|(_, (_, size))| *size);
         for (number, (disk, size)) in disks.into_iter().filter(|_| self.can_grow && left > 0) {
             // A disk that fills up must still take the index and its log.
-            let spare = (3 * shares.index).min(64 << 20).min((size * BLOCK / 4).max(256 << 10));
-            let room = disk.room(size * BLOCK).saturating_sub(spare) / BLOCK;
+            let free = disk.room(size * BLOCK);
+            let spare = (3 * shares.index).min(64 << 20).min(free.saturating_add(size * BLOCK) / 4);
+            let room = free.saturating_sub(spare) / BLOCK;
             let step = blocks.max(STEP.min(room / 2)).min(left).min(room);
             if step > 0 && disk.extend(size * BLOCK, step * BLOCK).is_ok() {
                 self.sizes[number] += step;
