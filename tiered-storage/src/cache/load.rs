@@ -73,8 +73,7 @@ impl Shared {
         let outcome = load.run();
         let is_loaded = mem::take(&mut load.is_loaded);
         drop(load);
-        let (loaded, places): (Vec<_>, Vec<_>) = (0..hashes.len()).partition(|&it| is_loaded[it]);
-        self.touch(&loaded.into_iter().map(|it| (hashes[it], uses(it))).collect::<Vec<_>>());
+        let places: Vec<_> = (0..hashes.len()).filter(|&it| !is_loaded[it]).collect();
         self.host.settle();
         outcome?;
         self.count(|stats| stats.misses += places.len() as u64);
@@ -151,6 +150,8 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
         }
         if !pages.is_empty() {
             pages.iter().for_each(|it| self.is_loaded[it.0] = true);
+            let uses: Vec<_> =
+                pages.iter().map(|(place, it)| (it.hash, (self.uses)(*place))).collect();
             let events = self.events.0.clone();
             let done = move |outcome| {
                 drop(pages);
@@ -159,6 +160,7 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
             // SAFETY: the callback holds the pages, and the targets are vouched for.
             unsafe { self.copier.copy(&pairs, done) };
             self.copying += 1;
+            self.shared.touch(&uses);
         }
         Ok(pairs.len() as u64)
     }

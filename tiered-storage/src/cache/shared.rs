@@ -149,9 +149,10 @@ impl Shared {
     pub(super) fn has(&self, hashes: &[Hash], is_prefix: bool) -> Vec<bool> {
         let mut all = Vec::with_capacity(hashes.len());
         // A short prefix of a long list costs little.
-        let mut parts = hashes.chunks(if is_prefix { 128 } else { MOST_ROWS });
-        while let Some(part) = parts.next().filter(|_| self.store.runtime().check_process().is_ok())
-        {
+        let mut count = if is_prefix { 128 } else { MOST_ROWS };
+        while all.len() < hashes.len() && self.store.runtime().check_process().is_ok() {
+            let part = &hashes[all.len()..hashes.len().min(all.len() + count)];
+            count = MOST_ROWS;
             match self.find(part) {
                 Ok(found) => all.extend(found.iter().map(|it| !matches!(it, Found::Nothing))),
                 Err(error) => {
