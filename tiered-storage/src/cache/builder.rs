@@ -49,7 +49,7 @@ impl CacheBuilder {
     /// The most bytes that the cache's files take, for all processes together: at least 1 MiB.
     ///
     /// A new directory needs one, and the default is the directory's last. It can be raised at any time,
-    /// and lowered while no one else has the cache open.
+    /// and lowered while no one else has the cache open, which drops the pages at the files' ends.
     pub fn disk_budget(mut self, bytes: u64) -> Self {
         self.wish.disk_budget = Some(bytes);
         self
