@@ -66,7 +66,7 @@ impl Fault {
     pub(super) fn into_error(self, path: &Path) -> Error {
         let why = match self {
             Self::Other(error) => return error,
-            Self::Sqlite(error) if is_full(&error) => {
+            Self::Sqlite(error) if error.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
                 return Error::DiskFull { path: path.into(), asked: PAGE, free: 0 };
             }
             Self::Sqlite(error) => error.to_string(),
@@ -185,28 +185,17 @@ impl Index {
     fn transact<T>(
         &self,
         db: &mut Connection,
-        mut work: impl FnMut(&Connection) -> Outcome<T>,
-    ) -> Outcome<T> {
-        match self.try_transact(db, &mut work) {
-            // It may be the log that has filled the disk.
-            Err(Fault::Sqlite(error)) if is_full(&error) => {
-                empty_log(db).and_then(|()| self.try_transact(db, work))
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn try_transact<T>(
-        &self,
-        db: &mut Connection,
         work: impl FnOnce(&Connection) -> Outcome<T>,
     ) -> Outcome<T> {
-        let is_log_long = || fs::metadata(&self.log).is_ok_and(|it| it.len() > self.shares.log);
-        if is_log_long() {
+        let log = || fs::metadata(&self.log).map_or(0, |it| it.len());
+        // Emptying the log makes the index grow first, so it can't wait until the disk is full.
+        let disk = rustix::fs::statvfs(&self.log).ok().filter(|it| it.f_blocks > 0);
+        let free = disk.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
+        if log() > self.shares.log.min(free / 2) {
             empty_log(db)?;
         }
         let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        if is_log_long() {
+        if log() > self.shares.log {
             return Err(Fault::Busy);
         }
         let value = work(&transaction)?;
@@ -227,10 +216,6 @@ impl Index {
             }
         }
     }
-}
-
-fn is_full(error: &rusqlite::Error) -> bool {
-    error.sqlite_error_code() == Some(ErrorCode::DiskFull)
 }
 
 fn connect(path: &Path) -> Outcome<Connection> {

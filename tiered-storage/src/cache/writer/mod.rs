@@ -93,7 +93,9 @@ impl Writer {
                 this.flights.push_back(Flight::start(&this.shared, &mut this.prepared, &others));
                 this.has_changed_files = true;
             } else if is_idle && let Some(Task::Order(order, reply)) = this.tasks.pop_front() {
-                let outcome = this.carry_out(&order);
+                let failure =
+                    this.failure.take_if(|_| matches!(order, Order::Flush | Order::Close));
+                let outcome = failure.map_or(Ok(()), Err).and(this.carry_out(&order));
                 if let Order::Close = order {
                     // The files are closed by the time that the last handle's drop returns.
                     drop((this, inbox));
@@ -177,14 +179,11 @@ impl Writer {
                 Ok(())
             }
             Order::Close if !self.has_changed_files => Ok(()),
-            Order::Flush | Order::Close => {
-                shared.directory.with(|files| {
-                    files.sync()?;
-                    matches!(order, Order::Close).then(|| files.index.tidy());
-                    Ok(())
-                })?;
-                self.failure.take().map_or(Ok(()), Err)
-            }
+            Order::Flush | Order::Close => shared.directory.with(|files| {
+                files.sync()?;
+                matches!(order, Order::Close).then(|| files.index.tidy());
+                Ok(())
+            }),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Power cuts, damaged files and full disks.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::FileExt, path::Path};
+use std::{collections::BTreeMap, fs, io::Write, os::unix::fs::FileExt, path::Path};
 
 use device_backend::testing::{in_own_process, pattern, with_own_tmpfs};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
@@ -176,15 +176,16 @@ fn a_disk_that_is_smaller_than_the_budget_evicts_and_one_that_is_full_says_so() 
     }
     assert!(cache.stats().evicted > 200);
 
-    assert!(fs::write(disk.join("other"), vec![1; 8 << 20]).is_err());
+    let mut other = fs::File::create(disk.join("other"))?;
     let refusal = (0..100).find_map(|_| {
+        assert!(other.write_all(&vec![1; 8 << 20]).is_err());
         cache.insert(key(399), b"newer").unwrap();
         cache.flush().wait().err()
     });
     assert!(matches!(refusal, Some(Error::DiskFull { .. })), "{refusal:?}");
     assert!(cache.get(key(399))?.is_none_or(|it| it.bytes == b"newer"));
     assert_eq!(count_right(&cache, 390..395, 64 * KIB), 5);
-    fs::remove_file(disk.join("other"))?;
+    other.set_len(0)?;
     fill(&cache, 400..410, 64 * KIB);
     assert_eq!(count_right(&cache, 400..410, 64 * KIB), 10);
     Ok(())
