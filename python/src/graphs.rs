@@ -165,6 +165,11 @@ impl Recording {
         {
             return Err(invalid("`after_replay` must name the same stream as `before_replay`"));
         }
-        Ok(inner.recording()?.check()?)
+        self.check()
+    }
+
+    /// Raises once a replay has met a damaged copy. It doesn't wait.
+    fn check(&self) -> Result<()> {
+        Ok(self.0.get()?.recording()?.check()?)
     }
 }

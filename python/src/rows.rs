@@ -111,9 +111,15 @@ impl RowCache {
         Ok(PyCFunction::new_closure(py, None, None, wait)?)
     }
 
-    /// Raises, once, for a call or a replay that has gone wrong. It doesn't wait.
+    /// Raises for a call or a replay that has gone wrong. It doesn't wait.
     fn check(&self) -> Result<()> {
         Ok(self.0.get()?.cache.check()?)
+    }
+
+    /// As `check`, once the queued calls and replays have ended.
+    fn wait(&self, py: Python<'_>) -> Result<()> {
+        wait::wait(py, self.0.get()?.cache.idle())?;
+        self.check()
     }
 
     /// Orders the stream behind the cache's work. `after_replay` must follow the graph's launch.

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from graph import Graph
 from models import llama, mixture, size_of
 from torch import nn
 
@@ -14,22 +15,6 @@ import memlane
 from memlane.torch import offload
 
 pytestmark = pytest.mark.usefixtures("gpu", "no_grad")
-
-
-class Graph:
-    def __init__(self, call, x, warm_ups=3):
-        self.x, self.graph, stream = x.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(warm_ups):
-                call(self.x)
-        with torch.cuda.graph(self.graph, stream=stream):
-            self.y = call(self.x)
-
-    def __call__(self, x):
-        self.x.copy_(x)
-        self.graph.replay()
-        return self.y.clone()
 
 
 def stack(count, seed=1):
@@ -157,6 +142,42 @@ def test_cudnns_lstm_takes_streamed_weights():
         assert torch.equal(ours(x)[0], theirs(x)[0])
 
 
+def test_a_weight_that_was_lent_during_a_capture_is_refused_once_it_is_written():
+    model, resident, x = stack(24), stack(24), inputs()[0]
+    offload(model, size_of(model) // 8)
+    layer, graphs = model[5][0], []
+
+    def forward(x):
+        assert layer.weight.data_ptr()
+        graphs.append(Graph(lambda it: it @ layer.weight, x))
+        return x
+
+    layer.forward = forward
+    layer(x)
+    assert torch.equal(graphs[0](x), x @ resident[5][0].weight)
+    layer.weight.mul_(2)
+    with pytest.raises(memlane.InvalidError, match="has changed since this graph was captured"):
+        graphs[0](x)
+
+
+@torch.no_grad()
+def print_after_a_kernels_write_in_a_graph():
+    from triton_layer import Overwritten
+
+    model = nn.Sequential(*map(Overwritten, range(12))).cuda()
+    offload(model, size_of(model) // 6)
+    x = torch.zeros(Overwritten.WIDTH, device="cuda")
+    graph = Graph(model, x)
+    print("unchanged:", graph(x).sum().item(), flush=True)
+    print("written:", graph(x + 1).sum().item(), flush=True)
+
+
+def test_a_kernels_write_to_a_streamed_weight_fails_the_replay():
+    ended = subprocess.run([sys.executable, __file__, "write"], capture_output=True, text=True)
+    assert "unchanged:" in ended.stdout and "written:" not in ended.stdout, ended.stderr
+    assert ended.returncode and "assert" in ended.stderr
+
+
 @torch.no_grad()
 def print_a_row_that_is_out_of_range(way):
     model, index = mixture(torch.bfloat16), torch.ones(1, 1, dtype=torch.int64, device="cuda")
@@ -178,4 +199,7 @@ def test_no_result_of_an_index_that_is_out_of_range_can_be_read(way):
 
 
 if __name__ == "__main__":
-    print_a_row_that_is_out_of_range(sys.argv[1])
+    if sys.argv[1] == "write":
+        print_after_a_kernels_write_in_a_graph()
+    else:
+        print_a_row_that_is_out_of_range(sys.argv[1])

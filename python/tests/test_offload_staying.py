@@ -196,13 +196,60 @@ class Changer(ByAddress):
         return x
 
 
+class Mixer(ByAddress):
+    """Each way of reading must see what each way of writing has just written."""
+
+    def forward(self, x):
+        early = self.address()
+        self.weight.add_(1)
+        x = super().forward(x)
+        x = x + ctypes.c_float.from_address(early).value
+        ctypes.memset(early, 0, 8)
+        x = x + self.weight[1] + nn.functional.linear(x, self.weight) / 1000
+        self.weight.mul_(0.5)
+        return super().forward(x)
+
+
+class Nested(ByAddress):
+    """Its child takes the same weight's address, and returns before the last write."""
+
+    def __init__(self, value):
+        super().__init__(value)
+        self.child = Writer(value)
+        self.child.weight = self.weight
+
+    def forward(self, x):
+        early = self.address()
+        x = self.child(x)
+        ctypes.memset(early + 4, 0, 4)
+        return x + self.weight[1]
+
+
+def test_two_threads_write_through_one_weights_address():
+    model, both = nn.Sequential(*map(ByAddress, range(1, 13))), threading.Barrier(2, timeout=30)
+    offload(model, LAYER, device="cpu")
+
+    def forward(column):
+        address = model[3].address()
+        both.wait()
+        if column:
+            threads[0].join()
+        ctypes.memset(address + 4 * column, 0, 4)
+
+    model[3].forward = forward
+    threads = [threading.Thread(target=model[3], args=(it,)) for it in (0, 1)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert not is_ordinary(model[3].weight) and model[3].weight[1, :3].tolist() == [0, 0, 4]
+
+
 def test_a_write_through_an_address_lasts_even_if_it_finds_no_room(monkeypatch, caplog):
     def refuse(*_):
         raise memlane.NoRoomError("no room", "NoRoom")
 
     model, resident = (nn.Sequential(*map(Writer, range(1, 5))) for _ in range(2))
     offload(model, LAYER, device="cpu")
-    monkeypatch.setattr("memlane.torch._offload.addresses.keep", refuse)
+    monkeypatch.setattr("memlane.torch._offload.addresses.replace_buffer", refuse)
     assert torch.equal(run(model, "cpu"), run(resident, "cpu"))
     assert "found no room" in caplog.text
 
@@ -212,7 +259,7 @@ class Keeper(ByAddress):
         return vars(self).setdefault("kept", self.weight[1].data_ptr())
 
 
-@pytest.mark.parametrize("kind", [ByAddress, Writer, Changer, Keeper])
+@pytest.mark.parametrize("kind", [ByAddress, Writer, Changer, Mixer, Nested, Keeper])
 def test_a_kernel_that_takes_a_raw_pointer_works_on_a_streamed_weight(kind):
     model, resident = (nn.Sequential(*map(kind, range(1, 13))) for _ in range(2))
     offload(model, 2 * LAYER, device="cpu")

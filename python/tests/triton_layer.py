@@ -23,3 +23,9 @@ class Shifted(torch.nn.Module):
         out = torch.empty_like(x)
         add[(self.WIDTH // 1024,)](x, self.weight, out, BLOCK=1024)
         return out
+
+
+class Overwritten(Shifted):
+    def forward(self, x):
+        add[(self.WIDTH // 1024,)](x, self.weight, self.weight, BLOCK=1024)
+        return x

@@ -8,7 +8,7 @@ mod turns;
 
 use std::{fmt, sync::Arc};
 
-use device_backend::rows::{RowStats, Shape};
+use device_backend::rows::{Mishap, RowStats, Shape};
 
 use crate::{Buffer, Error, Pending, Result, Store, lock, space::footprint};
 use parts::{Parts, Unchanging, Way};
@@ -128,17 +128,33 @@ impl RowCache {
         pending
     }
 
-    /// Fails, once, if a gather or a replay went wrong and no handle has said so. It doesn't wait,
+    /// Fails if a gather or a replay went wrong and no handle has said so. It doesn't wait,
     /// and calls no driver.
     ///
     /// # Errors
     ///
-    /// [`Error::NoSuchRow`] for the latest call with an index out of range, and `Device` for a
-    /// damaged block of the table's coded copy.
+    /// [`Error::NoSuchRow`], once, for the latest call with an index out of range. `Device`, from then
+    /// on, for a damaged block of the table's coded copy.
     pub fn check(&self) -> Result<()> {
         let parts = self.0.parts();
         parts.runtime().check_process()?;
-        parts.mishaps.take().map_or(Ok(()), |it| Err(parts::error_of(it, self.rows())))
+        let mut is_damaged = lock(&parts.is_damaged);
+        let mishap = if *is_damaged { Some(Mishap::Damage) } else { parts.mishaps.take() };
+        *is_damaged = mishap == Some(Mishap::Damage);
+        mishap.map_or(Ok(()), |it| Err(parts::error_of(it, self.rows())))
+    }
+
+    /// Resolves once the calls and replays that have been queued have ended. [`check`](Self::check)
+    /// then knows of them all. Other work on their streams isn't waited for.
+    pub fn idle(&self) -> Pending<()> {
+        match self.0.turn().map(|turn| turn.last.clone()) {
+            Ok(Some(last)) if !last.is_done() => {
+                let (pending, completer) = Pending::channel();
+                last.after(|outcome| completer.complete(outcome.map_err(Into::into)));
+                pending
+            }
+            last => Pending::ready(last.and_then(|it| it.iter().try_for_each(|it| Ok(it.wait()?)))),
+        }
     }
 
     /// What the calls that have ended did. In a forked child every figure is zero.

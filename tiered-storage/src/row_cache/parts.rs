@@ -20,6 +20,8 @@ pub(super) struct Parts {
     pub(super) tally: Tally,
     /// Of the calls that have no handle to report through.
     pub(super) mishaps: Mishaps,
+    /// Whether those have ever told of damage. Every thread must hear of it, and not only the first.
+    pub(super) is_damaged: Mutex<bool>,
     pub(super) table: Buffer,
     _books: WriteLease,
 }
@@ -84,7 +86,8 @@ impl Parts {
             Way::Cpu { .. } => Default::default(),
         };
         crate::lock(&runtime.row_traffic).add(&tally, shape.row_len());
-        Ok(Self { store: store.clone(), shape, way, tally, mishaps, table, _books: books })
+        let (store, is_damaged) = (store.clone(), Mutex::default());
+        Ok(Self { store, shape, way, tally, mishaps, is_damaged, table, _books: books })
     }
 
     pub(super) fn runtime(&self) -> &Arc<Runtime> {

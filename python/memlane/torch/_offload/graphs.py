@@ -36,7 +36,7 @@ class Capture:
         self._staying: dict[int, torch.Tensor] = {}
         for source in unseen:
             self.keep(source)
-        self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, str]] = {}
+        self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, int, str]] = {}
         self._turns: list[Recording | RowCache] = []
         self._recording: Recording | None = None
         if any(it.flat is None and it.is_weight for it in sources):
@@ -56,13 +56,18 @@ class Capture:
         """A weight that stays does so for as long as the graph lives."""
         if (flat := source.flat) is not None:
             self._staying[flat.data_ptr()] = flat.view(-1)
+            if source.loan is not None:
+                self._expect_unchanged(source)
+
+    def _expect_unchanged(self, source: Source) -> None:
+        self._loaded[id(source)] = weakref.ref(source), source.buffer, source.writes, source.name
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
 
     def _note(self, source: Source, turn: Recording | RowCache) -> None:
         source.is_captured = True
-        self._loaded[id(source)] = weakref.ref(source), source.buffer, source.name
+        self._expect_unchanged(source)
         if turn not in self._turns:
             self._turns.append(turn)
 
@@ -92,12 +97,13 @@ class Capture:
             lender.residence.expose_if_unchanged()
 
     def begin_replay(self, ends: ExitStack) -> None:
-        if not self._turns:
+        if not self._loaded:
             return
         lender, stream = self._lender(), self._stream()
         if lender is not None and lender.weights is not None:
-            for weak, buffer, name in self._loaded.values():
-                if (source := weak()) is None or source.buffer is not buffer:
+            for weak, buffer, writes, name in self._loaded.values():
+                source = weak()
+                if source is None or source.buffer is not buffer or source.writes != writes:
                     raise InvalidError(
                         f"{name} streams, and has changed since this graph was captured; capture "
                         "it again, or call `torch.compiler.reset()` for a compiled model"
@@ -107,6 +113,13 @@ class Capture:
         for turn in self._turns:
             turn.before_replay(stream)
             ends.callback(turn.after_replay, stream)
+
+    def end_replay(self) -> None:
+        """Only a replay's end tells whether a copy on the host was damaged, so this waits."""
+        if self._turns:
+            torch.cuda.current_stream(self._device).synchronize()
+            for turn in self._turns:
+                turn.check()
 
 
 def follow_graphs(lender: Lender) -> None:
@@ -154,10 +167,13 @@ def _capture_end(graph: Any, theirs: Callable[[], None]) -> None:
 
 
 def _replay(graph: Any, theirs: Callable[[], None]) -> None:
+    captures = vars(graph).get(_KEY, ())
     with ExitStack() as ends:
-        for capture in vars(graph).get(_KEY, ()):
+        for capture in captures:
             capture.begin_replay(ends)
         theirs()
+    for capture in captures:
+        capture.end_replay()
 
 
 def _reset(graph: Any, theirs: Callable[[], None]) -> None:

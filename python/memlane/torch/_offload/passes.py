@@ -134,8 +134,9 @@ class Passes:
         calls = self._lender.calls
         calls.depth = max(calls.depth - 1, 0)
         if calls.depth == 0 and (uploads := calls.uploads) is not None:
-            calls.uploads = None
+            tables, calls.uploads, calls.tables = calls.tables, None, {}
             uploads.wait()
+            self._lender.pager.wait_for_rows(tables)
 
     def _end(self, way: Way) -> None:
         # The next pass may take only a few rows of the tables that this one has streamed.

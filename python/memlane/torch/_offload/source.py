@@ -16,6 +16,7 @@ from ..._errors import InvalidError
 from ..._native import Buffer, Elastic, Stash, Stay, Uploads, Weights
 
 if TYPE_CHECKING:
+    from .addresses import AddressLoan
     from .graphs import Capture
     from .paging.pager import Pager, Table
     from .staying.residence import Residence
@@ -50,6 +51,10 @@ class Calls(threading.local):
     """Those that the outermost call waits for before it returns. Without it, each lease waits."""
     backward: tuple[int, Uploads] | None = None
     """The last backward pass that the thread has worked on, and those that its end waits for."""
+
+    def __init__(self) -> None:
+        self.tables: dict[Source, None] = {}
+        """Those of which the outermost call has taken rows. It waits for them too."""
 
     def later(self) -> Uploads | None:
         """Who hears of a failed upload in time, if a lease doesn't wait for it."""
@@ -133,6 +138,8 @@ class Lender:
         self.backward_uses += is_in_backward_pass()
         if (capture := self.capture) is not None:
             capture.keep(source)
+        if (loan := source.loan) is not None:
+            loan.note_use()
         if (log := self.log) is not None:
             log.append(weakref.ref(source))
 
@@ -188,6 +195,8 @@ class Source:
     """Keeps the buffer on the device."""
     flat: torch.Tensor | None = None
     """The elements there. Whatever reads or writes them meanwhile goes through this."""
+    loan: AddressLoan | None = None
+    """Set while `flat` is a copy whose address a kernel has."""
     table: Table | None = None
     """How it is taken by rows."""
     is_captured: bool = False

@@ -94,9 +94,14 @@ def keep(source: Source, flat: torch.Tensor) -> None:
                 staying.copy_(flat)
             source.note_write()
         elif flat.numel():
-            source.lender.pager.drop_rows_of(source)
-            _point(source, _place(flat, source.name, source.lender, source))
+            replace_buffer(source, flat)
             source.note_write()
+
+
+def replace_buffer(source: Source, flat: torch.Tensor) -> None:
+    """The caller has the lender's turn to write."""
+    source.lender.pager.drop_rows_of(source)
+    _point(source, _place(flat, source.name, source.lender, source))
 
 
 def write_back(source: Source, flat: torch.Tensor) -> None:

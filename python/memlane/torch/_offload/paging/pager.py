@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Reversible
 from dataclasses import dataclass
 
 import torch
 
+from ...._errors import DataError
 from ...._native import Plan, RowCache
 from ...._stats import RowStats
 from ..._devices import current_stream
@@ -42,6 +44,8 @@ class Pager(OfLender):
         self._whole: Plan | None = None
         """Loads tables ahead, in a pass that takes them whole."""
         self._has_streamed = self._is_in_pass = False
+        self._damage: weakref.WeakKeyDictionary[Source, DataError] = weakref.WeakKeyDictionary()
+        """What caches have found before they went."""
 
     def _sources(self) -> list[Source]:
         return [source for it in self._tables if (source := it()) and source.table]
@@ -66,6 +70,10 @@ class Pager(OfLender):
                 if self.lender.device.type == "cuda":
                     torch.cuda.synchronize(self.lender.device)
                 self._ended.update(cache.stats())
+                try:
+                    cache.check()
+                except DataError as error:
+                    self._damage[source] = error.with_traceback(None)
                 table.cache, wait = None, cache.ended()
                 del cache
                 if not source.is_captured:
@@ -121,7 +129,19 @@ class Pager(OfLender):
         if count:
             addresses = indices.data_ptr(), indices.numel(), indices.itemsize, out.data_ptr()
             cache.gather(*addresses, stream, skips, capture is not None)
+        if capture is None and lender.calls.uploads is None:
+            cache.wait()
+        elif capture is None:
+            lender.calls.tables[source] = None
         return out
+
+    def wait_for_rows(self, sources: Reversible[Source]) -> None:
+        """Raises if rows that were fetched from those were damaged."""
+        for source in reversed(sources):
+            if (table := source.table) is not None and (cache := table.cache) is not None:
+                cache.wait()
+            if (error := self._damage.get(source)) is not None:
+                raise copy.copy(error)
 
     def before_whole_use(self, source: Source) -> torch.Tensor | None:
         """Makes room for a table to stream, as a long prompt's experts do, or else gives a copy."""

@@ -161,7 +161,7 @@ class Residence(OfLender):
         Compiled code would then be compiled again, in the midst of the capture.
         """
         with self.lender.writing, self._lock:
-            staying = [it for it in self._sources() if it.flat is not None]
+            staying = [it for it in self._sources() if _stays(it)]
             is_fixed = isinstance(self.lender.limit, int) and len(self._models) == 1
             if is_fixed or _has_compiled_code():
                 return staying
@@ -331,7 +331,7 @@ class Residence(OfLender):
                     source = tensor._memlane_source
                     # The compiler has such a reference to each tensor that it has looked at.
                     is_seen = while_tracing and weakref.getweakrefcount(tensor)
-                    if source.lender is lender and source.flat is not None and not is_seen:
+                    if source.lender is lender and _stays(source) and not is_seen:
                         exposure.expose(tensor, held[id(tensor)])
                 if isinstance(forward, Forward):
                     forward.is_exposed = not any(map(is_stand_in, tensors_of(module)))
@@ -376,6 +376,10 @@ def _offload_new_data(exposed: exposure.Exposed) -> None:
             tensor = View.of(tensor).within(copied(under))
         flat, view = flattened(tensor)
         exposure.conceal_as(exposed, source_for(flat, exposed.source), view)
+
+
+def _stays(source: Source) -> bool:
+    return source.flat is not None and source.loan is None
 
 
 def _take_flat(source: Source) -> None:
