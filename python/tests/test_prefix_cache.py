@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import memlane
 from memlane.torch import cache_prefixes, offload
+from memlane.torch._prefix.pages import Pages
 
 PAGE = 8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,6 +83,7 @@ def gpt2(device):
 MODELS = {
     "float32": small,
     "bfloat16": lambda device: small(device, torch.bfloat16),
+    "seven layers": lambda device: small(device, num_hidden_layers=7, num_key_value_heads=1),
     "mixture": lambda device: mixture(torch.bfloat16, "eager", num_experts=4).to(device),
     "gpt2": gpt2,
 }
@@ -109,6 +112,28 @@ def test_a_prompt_that_is_all_cached_computes_its_last_token(cache, device):
     generate(model, prompt)
     assert torch.equal(logits(model, prompt), expected)
     assert handle.stats().restored_tokens == 31
+
+
+@pytest.mark.parametrize("is_first_in_chunks", [False, True])
+def test_a_prompt_in_chunks_goes_on_from_its_prefix(cache, device, is_first_in_chunks):
+    model, (first, second) = small(device), prompts(device)
+    expected, lengths = logits(model, second), []
+    handle = cache_prefixes(model, cache, page_tokens=PAGE, ignore_hooks=True)
+    generate(model, first, prefill_chunk_size=5 if is_first_in_chunks else None)
+    model.get_input_embeddings().register_forward_hook(lambda *it: lengths.append(it[2].shape[1]))
+    found = logits(model, second, prefill_chunk_size=5)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert (handle.stats().restored_tokens, lengths) == (24, [5, 5, 3, 1])
+
+
+def test_a_compiled_model_goes_on_from_a_prefix(cache, device):
+    model, (first, second) = small(device), prompts(device)
+    expected = after_memory(model, first, second, 24, max_new_tokens=1)
+    handle = cache_prefixes(model, cache, page_tokens=PAGE)
+    generate(model, first)
+    model.model.layers[1].compile(backend="eager", fullgraph=True)
+    assert torch.equal(logits(model, second, max_new_tokens=1), expected)
+    assert handle.stats().restored_tokens == 24
 
 
 def test_equal_pages_after_different_ones_are_not_shared(cache, device):
@@ -151,6 +176,22 @@ def test_a_damaged_page_ends_the_prefix_and_is_put_again(tmp_path, device):
         assert torch.equal(logits(model, prompt), expected)
         assert (handle.stats().restored_tokens, cache.stats().damaged) == (16, 1)
         assert restored_by(handle, model, prompt) == 32
+
+
+def test_a_load_that_fails_during_the_pass_costs_only_time(cache, device, monkeypatch):
+    model, (prompt, _) = small(device), prompts(device)
+    expected, handle = logits(model, prompt), cache_prefixes(model, cache, page_tokens=PAGE)
+    generate(model, prompt)
+    start = Pages.start_load
+
+    def start_load(*args):
+        loads = start(*args)
+        loads[-1].calls = [mock.Mock(wait=mock.Mock(side_effect=memlane.IoError("no", "Io")))]
+        return loads
+
+    monkeypatch.setattr(Pages, "start_load", start_load)
+    assert torch.equal(logits(model, prompt), expected)
+    assert (handle.stats().restored_tokens, handle.stats().bypassed) == (0, 1)
 
 
 def test_a_model_on_a_gpu_may_have_a_cache_on_the_cpu(tmp_path, gpu):

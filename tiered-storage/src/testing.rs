@@ -4,7 +4,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
 };
 
 /// A kind of call on a file.
@@ -41,7 +41,7 @@ pub enum Io {
 /// # Ok::<(), tiered_storage::Error>(())
 /// ```
 #[derive(Debug, Clone, Default)]
-pub struct IoFaults(Arc<Mutex<Plan>>);
+pub struct IoFaults(Arc<(Mutex<Plan>, Condvar)>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Fault {
@@ -55,6 +55,7 @@ struct Plan {
     calls: HashMap<Io, u64>,
     bytes: HashMap<Io, u64>,
     injected: u64,
+    hangs: bool,
 }
 
 #[derive(Debug)]
@@ -90,9 +91,17 @@ impl IoFaults {
         self.plan_randomly(io, Fault::Short, one_in, !seed);
     }
 
+    /// Makes every call hang, as on a disk that has stopped, until [`clear`](Self::clear).
+    pub fn hang(&self) {
+        self.plan().hangs = true;
+    }
+
     /// Ends all planned faults.
     pub fn clear(&self) {
-        self.plan().rules.clear();
+        let mut plan = self.plan();
+        plan.rules.clear();
+        plan.hangs = false;
+        self.0.1.notify_all();
     }
 
     /// How many calls of this kind have been made, failed ones included.
@@ -112,7 +121,8 @@ impl IoFaults {
 
     /// Counts a call, and says what is to go wrong with it.
     pub(crate) fn attempt(&self, io: Io, len: usize) -> Option<Fault> {
-        let mut plan = self.plan();
+        let cleared = self.0.1.wait_while(self.plan(), |it| it.hangs);
+        let mut plan = cleared.unwrap_or_else(PoisonError::into_inner);
         *plan.bytes.entry(io).or_default() += len as u64;
         let index = *plan.calls.entry(io).and_modify(|n| *n += 1).or_insert(1) - 1;
         let fault = [Fault::Failed, Fault::Short].into_iter().find(|&fault| {
@@ -137,6 +147,6 @@ impl IoFaults {
     }
 
     fn plan(&self) -> MutexGuard<'_, Plan> {
-        crate::lock(&self.0)
+        crate::lock(&self.0.0)
     }
 }

@@ -7,7 +7,7 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     mem,
     sync::{
-        Arc, Condvar, Mutex,
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
@@ -26,12 +26,14 @@ use crate::{
 
 /// Pages that the budget has no room for at all may take this much on their way to or from disk.
 pub(super) const PASSING: u64 = 32 << 20;
+/// The most that the coded forms of pages on their way to disk take.
+const CODED: u64 = 160 << 20;
 /// Until the host has this much, it keeps a page from the first time that it is read from disk.
 const EAGER: u64 = 256 << 20;
 /// How many pages that were read from disk and not kept are remembered, at least.
 const REMEMBERED: usize = 64 << 10;
 
-/// Memory for one page. It holds whatever was there before.
+/// Memory for one page, or for its coded form. It holds whatever was there before.
 pub(super) struct Room {
     pub(super) copy: BufferCopy,
     // Dropped in this order, so that the store has the memory back before it is counted as free.
@@ -68,6 +70,8 @@ struct State {
     order: [BTreeSet<(Rank, Hash)>; 2],
     /// The memory of each of these.
     bytes: [u64; 2],
+    /// The memory of the other pages.
+    unwritten: u64,
     /// Pages that were read from disk and not kept: lately, and before that.
     passed: [HashSet<Hash>; 2],
     peak: u64,
@@ -109,12 +113,42 @@ impl Host {
         Err(Error::TooLarge { what, tier: Tier::Host, asked, budget, setting: "host_budget" })
     }
 
+    fn limit_for(&self, asked: u64) -> u64 {
+        if asked <= self.budget { self.budget } else { self.budget.max(PASSING) }
+    }
+
+    /// Whether a put may take `asked` more while it is copying `own`, and the writer still finds room for
+    /// the coded forms. With a deadline, it waits until that is so.
+    pub(super) fn leaves_room_to_code(
+        &self,
+        (own, asked): (u64, u64),
+        wait: Option<Deadline>,
+    ) -> Result<bool> {
+        let (limit, mut state) = (self.limit_for(asked), lock(&self.state));
+        let most = limit - CODED.min(limit / 2);
+        while state.unwritten + own > 0 && state.unwritten + own + asked > most {
+            let Some(deadline) = wait else { return Ok(false) };
+            state = self.pause(state, deadline)?;
+        }
+        Ok(true)
+    }
+
+    fn pause<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        deadline: Deadline,
+    ) -> Result<MutexGuard<'a, State>> {
+        deadline.check("room on the host, which pages on their way to disk take up")?;
+        // A room's last holder may be the disk's thread, which tells nobody.
+        let woken = self.changed.wait_timeout(state, Duration::from_millis(1));
+        Ok(woken.unwrap_or_else(PoisonError::into_inner).0)
+    }
+
     /// Rooms of these lengths, which must be a batch or a single page. With no deadline, it gives `None`
     /// rather than wait. A caller that gives one must have no room of its own in use.
     pub(super) fn take(&self, lens: &[usize], wait: Option<Deadline>) -> Result<Option<Vec<Room>>> {
         let asked: u64 = lens.iter().map(|&len| charge(len)).sum();
-        let limit = if asked <= self.budget { self.budget } else { self.budget.max(PASSING) };
-        let mut state = lock(&self.state);
+        let (limit, mut state) = (self.limit_for(asked), lock(&self.state));
         loop {
             let used = self.used.load(SeqCst);
             if used + asked <= limit {
@@ -132,10 +166,7 @@ impl Host {
                 continue;
             }
             let Some(deadline) = wait else { return Ok(None) };
-            deadline.check("room on the host, which pages on their way to disk take up")?;
-            // A room's last holder may be the disk's thread, which tells nobody.
-            let woken = self.changed.wait_timeout(state, Duration::from_millis(1));
-            state = woken.unwrap_or_else(std::sync::PoisonError::into_inner).0;
+            state = self.pause(state, deadline)?;
         }
     }
 
@@ -248,6 +279,8 @@ impl State {
             let kind = usize::from(entry.used.is_reused);
             self.order[kind].insert((entry.used.rank, entry.page.hash));
             self.bytes[kind] += entry.page.room.charge.0;
+        } else {
+            self.unwritten += entry.page.room.charge.0;
         }
         self.pages.insert(entry.page.hash, entry);
     }
@@ -258,6 +291,8 @@ impl State {
             let kind = usize::from(entry.used.is_reused);
             self.order[kind].remove(&(entry.used.rank, *hash));
             self.bytes[kind] -= entry.page.room.charge.0;
+        } else {
+            self.unwritten -= entry.page.room.charge.0;
         }
         Some(entry)
     }

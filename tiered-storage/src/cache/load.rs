@@ -105,8 +105,9 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
             match found {
                 Found::Host(page) => pages.push((place, page)),
                 Found::Disk(record, files) => {
-                    self.shared.host.check_len(record.len)?;
-                    on_disk.push(Wanted { place, hash: self.hashes[place], record, files });
+                    let wanted = Wanted { place, hash: self.hashes[place], record, files };
+                    self.shared.host.check_len(wanted.room())?;
+                    on_disk.push(wanted);
                 }
                 Found::Nothing => {}
             }
@@ -118,8 +119,9 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
 
     fn copy_from_disk(&mut self, wanted: Vec<Wanted>) -> Result<()> {
         let host = &self.shared.host;
-        for batch in host::batches(wanted, host.batch(), |it| it.record.len) {
-            let lens: Vec<_> = batch.iter().map(|it| it.record.len).collect();
+        for batch in host::batches(wanted, host.batch(), Wanted::room) {
+            let coded = batch.iter().filter_map(Wanted::coded_len);
+            let lens: Vec<_> = batch.iter().map(|it| it.record.len).chain(coded).collect();
             let rooms = loop {
                 while let Ok(event) = self.events.1.try_recv() {
                     self.see_to(event)?;

@@ -17,13 +17,18 @@ use super::{
     shared::Shared,
     writer::{Task, Unwritten},
 };
-use crate::{Error, Result, Tier, copy::BufferCopy};
+use crate::{Coding, Error, Result, Tier, copy::BufferCopy};
 
 /// How many batches are copied at once.
 const IN_FLIGHT: usize = 4;
 
-/// A batch that is being copied: the place of its first key, and its rooms once it has been.
-type Flight = (usize, Receiver<Result<Vec<Room>>>);
+/// A batch that is being copied.
+struct Flight {
+    /// The place of its first key.
+    first: usize,
+    bytes: u64,
+    rooms: Receiver<Result<Vec<Room>>>,
+}
 
 pub(super) struct Put<'a> {
     pub(super) shared: &'a Shared,
@@ -39,15 +44,18 @@ impl Put<'_> {
     ///
     /// They must be valid, and written by nothing, during the call.
     pub(super) unsafe fn run(&self, sources: Vec<BufferCopy>) -> Result<()> {
-        let Shared { host, store, clock, .. } = self.shared;
+        let Shared { host, store, clock, coding, .. } = self.shared;
         self.check_len(sources.iter().map(|it| it.stored_len).max().unwrap_or(0))?;
         let (uses, copier) = (clock.uses(sources.len(), false), Copier::new(store.runtime()));
-        let (mut flights, mut first) = (VecDeque::new(), 0);
+        let (mut flights, mut first) = (VecDeque::<Flight>::new(), 0);
         for batch in host::batches(sources, host.batch(), |it| it.stored_len) {
             let lens: Vec<_> = batch.iter().map(|it| it.stored_len).collect();
+            let bytes = lens.iter().map(|&it| host::charge(it)).sum();
             let rooms = loop {
+                let own = flights.iter().map(|it| it.bytes).sum();
                 let wait = flights.is_empty().then(|| self.shared.deadline());
                 if flights.len() < IN_FLIGHT
+                    && (*coding == Coding::Never || host.leaves_room_to_code((own, bytes), wait)?)
                     && let Some(rooms) = host.take(&lens, wait)?
                 {
                     break rooms;
@@ -59,7 +67,7 @@ impl Put<'_> {
             let (copied, outcome) = mpsc::channel();
             // SAFETY: the caller's promise, and the callback owns the rooms.
             unsafe { copier.copy(&pairs, move |it| _ = copied.send(it.map(|()| rooms))) };
-            flights.push_back((first, outcome));
+            flights.push_back(Flight { first, bytes, rooms: outcome });
             first += lens.len();
         }
         flights.into_iter().try_for_each(|it| self.land(it, &uses))
@@ -76,8 +84,8 @@ impl Put<'_> {
         Err(Error::TooLarge { what, tier: Tier::File, asked, budget, setting: "disk_budget" })
     }
 
-    fn land(&self, (first, outcome): Flight, uses: impl Fn(usize) -> Use) -> Result<()> {
-        let rooms = outcome.recv().map_err(|_| device_backend::Error::Panicked)??;
+    fn land(&self, Flight { first, rooms, .. }: Flight, uses: impl Fn(usize) -> Use) -> Result<()> {
+        let rooms = rooms.recv().map_err(|_| device_backend::Error::Panicked)??;
         let page = |(place, room): (usize, _)| {
             let (hash, stamp, label) =
                 (self.hashes[place], self.shared.stamp(), self.label.clone());

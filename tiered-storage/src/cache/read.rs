@@ -9,13 +9,14 @@ use std::{
 use super::{
     coding,
     directory::Files,
-    host::{HostPage, Room},
+    host::{self, HostPage, Room},
     key::Hash,
     record::Record,
     shared::Shared,
 };
 use crate::{
-    Error, Result, copy::BufferCopy, file::Urgency, lock, runtime::Runtime, transfer::spread::Joint,
+    Error, Result, copy::BufferCopy, file::Urgency, lock, runtime::Runtime, space::in_memory,
+    transfer::spread::Joint,
 };
 
 /// A page on disk, and the place of its key in a call.
@@ -24,6 +25,19 @@ pub(super) struct Wanted {
     pub(super) hash: Hash,
     pub(super) record: Record,
     pub(super) files: Arc<Files>,
+}
+
+impl Wanted {
+    /// The length of its coded form, if it has one.
+    pub(super) fn coded_len(&self) -> Option<usize> {
+        Some(self.record.stored).filter(|&it| it != self.record.len)
+    }
+
+    /// The memory that reading it takes.
+    pub(super) fn room(&self) -> usize {
+        let coded = in_memory(self.coded_len().map_or(0, host::charge));
+        self.record.len.saturating_add(coded)
+    }
 }
 
 /// Whether a read's error means that the disk has other bytes than were written.
@@ -35,17 +49,19 @@ pub(super) fn is_damage(error: &Error) -> bool {
 }
 
 impl Shared {
-    /// Reads each page into its room, and then calls `done` with their outcomes in order.
+    /// Reads each page into its room, and then calls `done` with their outcomes in order. The pages' rooms
+    /// are followed by one for each coded form.
     pub(super) fn read(
         &self,
         batch: &[Wanted],
-        rooms: Vec<Room>,
+        mut rooms: Vec<Room>,
         done: impl FnOnce(Vec<Result<Arc<HostPage>>>) + Send + 'static,
     ) {
         let page = |(it, room): (&Wanted, _)| {
             let (stamp, label) = (it.record.stamp, it.record.label.clone().into());
             Arc::new(HostPage { hash: it.hash, stamp, label, room })
         };
+        let mut for_coded = rooms.split_off(batch.len()).into_iter();
         let pages: Vec<_> = batch.iter().zip(rooms).map(page).collect();
         let copies: Vec<_> = pages.iter().map(|it| it.room.copy.clone()).collect();
         let unread = Err(device_backend::Error::Panicked.into());
@@ -61,8 +77,9 @@ impl Shared {
                 lock(&outcomes)[index] = outcome;
                 drop(joint);
             };
+            let coded = wanted.coded_len().and_then(|_| for_coded.next());
             // SAFETY: the joint owns the room, which no one else has yet.
-            unsafe { read(self.store.runtime(), wanted, plain, done) };
+            unsafe { read(self.store.runtime(), wanted, plain, coded, done) };
         }
     }
 }
@@ -74,18 +91,21 @@ unsafe fn read(
     runtime: &Runtime,
     wanted: &Wanted,
     plain: BufferCopy,
+    coded: Option<Room>,
     done: impl FnOnce(Result<()>) + Send + 'static,
 ) {
-    if wanted.record.stored == wanted.record.len {
+    let Some(coded) = coded else {
         // SAFETY: the caller's promise.
         return unsafe { read_stored(runtime, wanted, &plain, done) };
-    }
-    let cores = runtime.disk.cores.clone();
-    read_bytes(runtime, wanted, move |outcome| match outcome {
+    };
+    let (cores, target) = (runtime.disk.cores.clone(), coded.copy.clone());
+    let decode = move |outcome| match outcome {
         // SAFETY: as above.
-        Ok(stored) => unsafe { coding::decode(&cores, stored, &plain, done) },
+        Ok(()) => unsafe { coding::decode(&cores, coded, &plain, done) },
         Err(error) => done(Err(error)),
-    });
+    };
+    // SAFETY: the callback owns the room.
+    unsafe { read_stored(runtime, wanted, &target, decode) };
 }
 
 /// Reads and checks a page's stored bytes.

@@ -23,11 +23,7 @@ impl PlacedFile {
 
     /// Extends the file over a range, and reserves its blocks where the file system can.
     pub(crate) fn extend(&self, offset: u64, len: u64) -> io::Result<()> {
-        let file = self.0.file();
-        syscalls::fallocate(file, offset, len).or_else(|error| match syscalls::is_full(&error) {
-            true => Err(error),
-            false => file.set_len(offset + len),
-        })
+        syscalls::extend(self.0.file(), offset, len)
     }
 
     pub(crate) fn file(&self) -> &File {

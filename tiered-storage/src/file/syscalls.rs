@@ -107,6 +107,14 @@ pub(super) fn fallocate(file: &File, offset: u64, len: u64) -> io::Result<()> {
     fallocate_as(0, file, offset, len)
 }
 
+/// As [`fallocate`]. Where the file system can't reserve blocks, it only extends the file.
+pub(super) fn extend(file: &File, offset: u64, len: u64) -> io::Result<()> {
+    match fallocate(file, offset, len) {
+        Err(error) if !is_full(&error) => file.set_len(offset + len),
+        outcome => outcome,
+    }
+}
+
 /// Gives a range's disk blocks back.
 pub(super) fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
     fallocate_as(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, file, offset, len)

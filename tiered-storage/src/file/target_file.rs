@@ -35,10 +35,7 @@ impl TargetFile {
         let reserved = if padded > syscalls::room(file, 0) {
             Err(io::ErrorKind::StorageFull.into())
         } else {
-            syscalls::fallocate(file, 0, padded).or_else(|error| match syscalls::is_full(&error) {
-                true => Err(error),
-                false => file.set_len(padded),
-            })
+            syscalls::extend(file, 0, padded)
         };
         reserved.map_err(|error| write_error(&data, len, error))?;
         Ok(Self { data, tally: Arc::new(Tally::new(summed)), len })

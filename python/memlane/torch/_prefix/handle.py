@@ -13,9 +13,11 @@ import torch
 
 from ..._errors import Error, InvalidError, UnsupportedError
 from ..._native import Cache
+from . import arriving
 from .bypass import Bypass, cache_name, check_call
+from .computing import compute_rest, may_be_compiled
 from .identity import Identity, identify
-from .pages import FORMAT, Layout, Pages, keys_of
+from .pages import FORMAT, Layout, Load, Pages, keys_of
 from .trial import try_out
 
 
@@ -103,7 +105,8 @@ class PrefixCache:
         self, tokens: torch.Tensor, settings: Any, arguments: dict[str, Any], **options: Any
     ) -> Any:
         model: Any = self._model()
-        pages, keys, restored = None, [], 0
+        pages, keys = None, []
+        loads: list[Load] = []
         try:
             if not options.get("is_first_iteration", True):
                 raise Bypass("the model is another's assistant")
@@ -111,43 +114,60 @@ class PrefixCache:
             past = arguments[cache_name(arguments)]
             keys = [keys_of(row, self._page_tokens) for row in tokens.tolist()]
             if any(keys):
-                pages, restored = self._restore(model, keys, tokens.shape[1], settings, arguments)
+                pages, loads = self._start_load(model, keys, settings, arguments)
         except (Bypass, Error) as why:
             self._note_bypass(why)
-        outputs = type(model)._prefill(model, tokens, settings, arguments, **options)
+        # The last token is always computed, since the first new one comes from its logits.
+        restored = min(loads[-1].found, tokens.shape[1] - 1) if loads else 0
+        while restored:
+            try:
+                arriving.restore(past, loads, restored)
+                if may_be_compiled(model):
+                    arriving.finish(past)
+                outputs = compute_rest(model, tokens, settings, arguments)
+                arriving.finish(past)
+                break
+            except arriving.Missing:
+                arriving.empty(past)
+                restored = self._arrived(loads)
+        else:
+            outputs = type(model)._prefill(model, tokens, settings, arguments, **options)
+        del loads
         self._count(restored * len(tokens), tokens.numel())
         try:
             if pages is not None:
                 if Layout.of(past, tokens.shape[1]) != pages.layout:
                     raise Bypass("the shape of the model's KV cache depends on the prompt")
-                pages.put(keys, past)
+                pages.put(keys, past, restored)
         except (Bypass, Error) as why:
             self._note_bypass(why)
         return outputs
 
-    def _restore(
-        self,
-        model: Any,
-        keys: list[list[bytes]],
-        length: int,
-        settings: Any,
-        arguments: dict[str, Any],
-    ) -> tuple[Pages, int]:
+    def _arrived(self, loads: list[Load]) -> int:
+        try:
+            return min(it.arrived for it in loads)
+        except Error as why:
+            self._note_bypass(why)
+            return 0
+
+    def _start_load(
+        self, model: Any, keys: list[list[bytes]], settings: Any, arguments: dict[str, Any]
+    ) -> tuple[Pages, list[Load]]:
         # It raises if the cache has been closed.
         outer = self._cache.namespace
         # The model is seldom another than last time, so its pages travel while it is identified.
         last, self._last = self._last, None
-        load = None if last is None else last[1].start_load(keys)
+        loads = [] if last is None else last[1].start_load(keys)
         identity = identify(model, ignore_hooks=self._ignore_hooks)
-        if load is None or last is None or last[0] != identity or _has_moved(model, load.pages):
-            del load
+        if last is None or last[0] != identity or _has_moved(model, last[1]):
+            del loads
             layout = self._layout(model, identity, settings, arguments)
             name = f"{model.config.model_type}-{FORMAT}-{self._page_tokens}-{identity.digest()}"
             cache = self._cache.in_namespace(f"{outer}/{name}" if outer else name)
-            load = Pages(cache, layout, self._page_tokens).start_load(keys)
-        self._last = identity, load.pages
-        # The last token is always computed, since the first new one comes from its logits.
-        return load.pages, load.finish(arguments[cache_name(arguments)], length - 1)
+            last = identity, Pages(cache, layout, self._page_tokens)
+            loads = last[1].start_load(keys)
+        self._last = last
+        return last[1], loads
 
     def _layout(
         self, model: Any, identity: Identity, settings: Any, arguments: dict[str, Any]

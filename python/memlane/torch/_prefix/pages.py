@@ -1,10 +1,13 @@
 """A prompt's keys and values as pages.
 
-A page has a fixed number of tokens. For each token in turn, it has the keys and then the values of
-each layer. So a run of pages is one matrix, and each page crosses the link in one piece.
+A page has a fixed number of tokens, and one part of the layers. For each token in turn, it has the
+keys and then the values of each of those layers. So a run of pages is one matrix, each page crosses
+the link in one piece, and the first layers can run while the last ones are on their way.
 """
 
+import functools
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +22,8 @@ from .bypass import Bypass
 FORMAT = 1
 # A put takes about this much memory besides the KV cache.
 _MOST_STAGED = 256 << 20
+# With more parts the first layer starts sooner, but there are more pages to look up.
+_PARTS = 4
 
 
 def keys_of(tokens: list[int], page_tokens: int) -> list[bytes]:
@@ -63,6 +68,12 @@ class Layout:
         states = zip(self.dtypes, self.shapes, strict=True)
         return [dtype.itemsize * heads * elements for dtype, (heads, elements) in states]
 
+    def parts(self) -> list["Layout"]:
+        """Those of runs of layers, of which each has two states."""
+        step = 2 * math.ceil(len(self.dtypes) / 2 / _PARTS)
+        runs = (slice(at, at + step) for at in range(0, len(self.dtypes), step))
+        return [Layout(self.dtypes[it], self.shapes[it], self.device) for it in runs]
+
     def states_in(self, matrix: torch.Tensor) -> Iterator[torch.Tensor]:
         """Views of bytes that lie by row and token, in the shapes of `states_of`."""
         columns = matrix.split(self.sizes(), dim=2)
@@ -70,46 +81,89 @@ class Layout:
             yield it.view(dtype).unflatten(2, shape).transpose(1, 2)
 
 
+@dataclass
+class Load:
+    """One part's pages on their way."""
+
+    layout: Layout
+    matrix: torch.Tensor
+    calls: list[CacheCall]
+    page_tokens: int
+
+    @property
+    def found(self) -> int:
+        return self.matrix.shape[1]
+
+    @functools.cached_property
+    def arrived(self) -> int:
+        """Waits, and counts the tokens before the first page that has gone or is damaged."""
+        count = min(([*it.wait(), False].index(False) for it in self.calls), default=0)
+        return count * self.page_tokens
+
+    def states(self, tokens: int) -> list[torch.Tensor]:
+        return list(self.layout.states_in(self.matrix[:, :tokens].to(self.layout.device)))
+
+
 class Pages:
     """One model's pages, in a namespace of their own."""
 
     def __init__(self, cache: Cache, layout: Layout, page_tokens: int) -> None:
         self.cache, self.layout, self.page_tokens = cache, layout, page_tokens
-        self._token_size = sum(layout.sizes())
+        self._parts = layout.parts()
         # If the cache has another device, the pages go by way of the CPU.
         is_direct = cache.device == str(layout.device)
         self._device = layout.device if is_direct else torch.device("cpu")
 
-    def start_load(self, keys: list[list[bytes]]) -> "Load":
-        """Starts to load as many pages as every row has."""
-        count = min(map(self.cache.longest_prefix, keys))
-        matrix = self._matrix(len(keys), count)
-        rows = zip(keys, matrix, strict=True) if count else ()
-        calls = [self._start(self.cache.load_spans, it[:count], row) for it, row in rows]
-        return Load(self, matrix, calls)
+    def start_load(self, keys: list[list[bytes]]) -> list[Load]:
+        """Starts to load as many pages as every row has. No part gets more than the one before."""
+        loads, count = [], len(keys[0])
+        for number, part in enumerate(self._parts):
+            own = [_of_part(it[:count], number) for it in keys]
+            count = min(map(self.cache.longest_prefix, own))
+            matrix = self._matrix(part, len(keys), count)
+            rows = zip(own, matrix, strict=True) if count else ()
+            calls = [self._start(self.cache.load_spans, it[:count], row) for it, row in rows]
+            loads.append(Load(part, matrix, calls, self.page_tokens))
+        return loads
 
-    def put(self, keys: list[list[bytes]], past: Any) -> None:
-        """Puts the pages that the cache lacks."""
-        states, tokens = states_of(past), self.page_tokens
-        most = max(_MOST_STAGED // (tokens * self._token_size), 1)
-        for row, of_row in enumerate(keys):
-            for start, stop in _gaps(self.cache.contains(of_row), most):
-                matrix = self._matrix(1, stop - start)
-                for place, state in zip(self.layout.states_in(matrix), states, strict=True):
-                    place.copy_(state[row : row + 1, :, start * tokens : stop * tokens])
-                self._start(self.cache.put_spans, of_row[start:stop], matrix[0]).wait()
-            self.cache.touch(of_row)
+    def put(self, keys: list[list[bytes]], past: Any, restored: int) -> None:
+        """Puts the pages that the cache lacks. It has just had the first `restored` tokens."""
+        states, known = iter(states_of(past)), restored // self.page_tokens
+        for number, part in enumerate(self._parts):
+            own = [next(states) for _ in part.dtypes]
+            for row, of_row in enumerate(keys):
+                later = [
+                    it[row : row + 1, :, known * self.page_tokens :] for it in own if of_row[known:]
+                ]
+                self._put_part(part, _of_part(of_row[known:], number), later)
+        endings = [bytes([it]) for it in range(len(self._parts))]
+        for of_row in keys:
+            self.cache.touch([key + ending for key in of_row for ending in endings])
 
-    def _matrix(self, rows: int, pages: int) -> torch.Tensor:
-        shape = rows, pages * self.page_tokens, self._token_size
+    def _put_part(self, part: Layout, keys: list[bytes], states: list[torch.Tensor]) -> None:
+        tokens = self.page_tokens
+        most = max(_MOST_STAGED // (tokens * sum(part.sizes())), 1)
+        for start, stop in _gaps(self.cache.contains(keys), most):
+            matrix = self._matrix(part, 1, stop - start)
+            for place, state in zip(part.states_in(matrix), states, strict=True):
+                place.copy_(state[:, :, start * tokens : stop * tokens])
+            self._start(self.cache.put_spans, keys[start:stop], matrix[0]).wait()
+
+    def _matrix(self, part: Layout, rows: int, pages: int) -> torch.Tensor:
+        shape = rows, pages * self.page_tokens, sum(part.sizes())
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
 
     def _start(self, call: Any, keys: list[bytes], row: torch.Tensor) -> CacheCall:
-        start, size = row.data_ptr(), self.page_tokens * self._token_size
+        start, size = row.data_ptr(), self.page_tokens * row.shape[1]
         spans = [[(start + page * size, size)] for page in range(len(keys))]
         stream = current_stream(row.device)
         started: CacheCall = call(keys, spans, owner=row, on_device=row.is_cuda, stream=stream)
         return started
+
+
+def _of_part(keys: list[bytes], number: int) -> list[bytes]:
+    ending = bytes([number])
+    return [it + ending for it in keys]
 
 
 def _gaps(present: list[bool], most: int) -> Iterator[tuple[int, int]]:
@@ -120,24 +174,3 @@ def _gaps(present: list[bool], most: int) -> Iterator[tuple[int, int]]:
             if at > start:
                 yield start, at
             start = at + is_present
-
-
-@dataclass
-class Load:
-    pages: Pages
-    matrix: torch.Tensor
-    calls: list[CacheCall]
-
-    def finish(self, past: Any, most: int) -> int:
-        """Gives an empty KV cache at most that many tokens, and says how many.
-
-        A page that has gone since it was found, or is damaged, ends the prefix.
-        """
-        count = min(([*it.wait(), False].index(False) for it in self.calls), default=0)
-        layout, tokens = self.pages.layout, min(count * self.pages.page_tokens, most)
-        if tokens:
-            states = layout.states_in(self.matrix[:, :tokens].to(layout.device))
-            # An update copies them into tensors of their own.
-            for layer, (keys, values) in enumerate(zip(states, states, strict=True)):
-                past.update(keys, values, layer)
-        return tokens

@@ -11,6 +11,7 @@ import torch
 
 from ..._errors import Error
 from .bypass import Bypass, cache_name
+from .computing import arguments_for, compute_rest
 from .pages import Layout, states_of
 
 _HEAD, _WHOLE = 4, 16
@@ -25,10 +26,8 @@ def try_out(model: Any, settings: Any, arguments: dict[str, Any]) -> Layout:
     tokens = (torch.arange(_WHOLE, device=device)[None] * 7 + 5) % vocabulary
 
     def prefill(past: Any, length: int) -> None:
-        given = arguments | {name: past, "attention_mask": torch.ones_like(tokens[:, :length])}
-        if given.get("position_ids") is not None:
-            given["position_ids"] = torch.arange(length, device=device)[None]
-        type(model)._prefill(model, tokens[:, :length], settings, given)
+        given = arguments_for(tokens[:, :length], arguments | {name: past})
+        compute_rest(model, tokens[:, :length], settings, given)
 
     head, whole, restored = (copy.deepcopy(arguments[name]) for _ in range(3))
     try:

@@ -1,4 +1,5 @@
-//! What processes tell each other through locks on an empty file, which the kernel ends with them.
+//! What processes tell each other through locks on a file, which the kernel ends with them. The file's
+//! only content is the number of the last flush.
 //!
 //! | Byte | Is locked |
 //! |---|---|
@@ -64,6 +65,20 @@ impl Locks {
     /// Whether other processes would find this file.
     pub(super) fn is_current(&self) -> bool {
         identity(&self.path).is_ok_and(|it| it == Some(self.identity))
+    }
+
+    /// It is 0 if none has been noted.
+    pub(super) fn last_flush(&self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        let read = rustix::io::pread(&self.asking, &mut bytes, 0);
+        read.map_err(|error| Error::io("read", &self.path, error.into()))?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// It isn't synced: an older number only leaves a damaged log unnoticed after a power cut.
+    pub(super) fn note_flush(&self, number: u64) -> Result<()> {
+        let written = rustix::io::pwrite(&self.asking, &number.to_le_bytes(), 0);
+        written.map(drop).map_err(|error| Error::io("write", &self.path, error.into()))
     }
 
     /// One of our threads at a time may ask for this.

@@ -21,7 +21,7 @@ pub(super) use self::{
 };
 use super::{
     deadline::Deadline,
-    index::{Fault, Index, Outcome},
+    index::{self, Fault, Index, Outcome},
     record::{self, BLOCK, Extent},
 };
 use crate::{
@@ -140,7 +140,9 @@ impl Files {
         for disk in &self.disks {
             disk.file().sync_data().map_err(|error| Error::io("sync", disk.path(), error))?;
         }
-        self.index.sync()
+        self.index.sync()?;
+        // In a transaction, so that no earlier number overwrites a later one.
+        self.index.write(|db| Ok(self.locks.note_flush(index::last_flush(db)?)?))
     }
 }
 

@@ -41,7 +41,7 @@ const SCHEMA: &str = "
     CREATE INDEX free_by_size ON free (blocks);
     CREATE TABLE claims (id INTEGER PRIMARY KEY, owner INTEGER, extents BLOB) STRICT;
     CREATE TABLE totals (reused_blocks INTEGER, syncs INTEGER) STRICT;
-    INSERT INTO totals VALUES (0, 0);
+    INSERT INTO totals VALUES (0, random() & 0x3fffffffffffffff);
     COMMIT;
     PRAGMA journal_mode = WAL;
 ";
@@ -231,6 +231,11 @@ fn connect(path: &Path) -> Outcome<Connection> {
 fn empty_log(db: &Connection) -> Outcome<()> {
     let is_busy: bool = db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
     if is_busy { Err(Fault::Busy) } else { Ok(()) }
+}
+
+/// The number of the last flush. Each index counts from a random one.
+pub(super) fn last_flush(db: &Connection) -> Outcome<u64> {
+    Ok(db.query_row("SELECT syncs FROM totals", [], |row| unsigned(row, 0))?)
 }
 
 /// The bytes of the file, and those of them that are in use.

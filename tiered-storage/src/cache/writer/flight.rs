@@ -16,7 +16,7 @@ use crate::{
     Result,
     cache::{
         directory::Files,
-        host::HostPage,
+        host::{HostPage, Room},
         index::{
             Outcome, pages,
             space::{self, Claim, Extents},
@@ -33,19 +33,16 @@ use crate::{
 /// A page with the bytes that go to disk.
 pub(super) struct Prepared {
     pub(super) unwritten: Unwritten,
-    pub(super) coded: Option<Vec<u8>>,
+    pub(super) coded: Option<Room>,
 }
 
 impl Prepared {
-    fn stored(&self) -> BufferCopy {
-        match &self.coded {
-            Some(bytes) => BufferCopy::of_host(bytes.as_ptr(), bytes.len()),
-            None => self.unwritten.page.room.copy.clone(),
-        }
+    fn stored(&self) -> &BufferCopy {
+        &self.coded.as_ref().unwrap_or(&self.unwritten.page.room).copy
     }
 
     pub(super) fn stored_len(&self) -> usize {
-        self.coded.as_ref().map_or(self.unwritten.page.room.copy.stored_len, Vec::len)
+        self.stored().stored_len
     }
 }
 
@@ -87,7 +84,7 @@ impl Flight {
     fn write(&self, shared: &Shared, files: &Files, rooms: &[Option<Extents>]) {
         let mut items = Vec::new();
         for (page, extents) in self.pages.iter().zip(rooms) {
-            match extents.as_ref().map(|it| files.items(it, &[], &page.stored())) {
+            match extents.as_ref().map(|it| files.items(it, &[], page.stored())) {
                 Some(Some(own)) => items.extend(own),
                 Some(None) => {
                     let reason = "another process has just given the cache a further disk";

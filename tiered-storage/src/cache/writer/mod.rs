@@ -143,7 +143,7 @@ impl Writer {
         }
         let pages: Vec<_> = batch.iter().map(|it| &*it.page).collect();
         let cores = &self.shared.store.runtime().disk.cores;
-        let coded = coding::encode(cores, self.shared.coding, &pages);
+        let coded = coding::encode(cores, &self.shared.host, self.shared.coding, &pages);
         let pair = |(unwritten, coded)| Prepared { unwritten, coded };
         self.prepared = batch.into_iter().zip(coded).map(pair).collect();
         true

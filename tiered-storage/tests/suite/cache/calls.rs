@@ -12,7 +12,7 @@ use tiered_storage::{
 };
 
 use super::{KIB, builder, count_right, files, fill, fresh, key, keys};
-use crate::fixture::Outcome;
+use crate::fixture::{Outcome, eventually};
 
 #[test]
 fn device_spans_come_back_in_other_pieces_from_the_host_and_from_disk() -> Outcome {
@@ -155,6 +155,51 @@ fn a_stalled_stream_times_out_and_the_spans_come_back() -> Outcome {
     gate.open();
     assert!(matches!(error, Error::Timeout { .. }) && spans.is_some(), "{error}");
     assert_eq!(cache.contains(&["a"]), [false]);
+    Ok(())
+}
+
+#[test]
+fn a_hung_disk_times_every_call_out_and_the_cache_works_once_it_is_back() -> Outcome {
+    let (dir, faults) = (tempfile::tempdir()?, IoFaults::new());
+    fill(&builder(dir.path(), 16).open()?, 0..2, 64 * KIB);
+    let settings = || builder(dir.path(), 16).host_budget(256 << 10).io_faults(&faults);
+    let open = || settings().timeout(Duration::from_millis(200)).open();
+    let (cache, reader) = (open()?, open()?);
+    faults.hang();
+    let load = reader.load_host(&keys(0..1), vec![vec![vec![7; 64 * KIB]]]);
+    let (error, spans) = load.wait().unwrap_err().into_parts();
+    assert!(matches!(error, Error::Timeout { .. }), "{error}");
+    drop(reader);
+    let refusal = (2..20).find_map(|it| cache.insert(key(it), &pattern(64 * KIB, it)).err());
+    assert!(matches!(refusal, Some(Error::Timeout { .. })), "{refusal:?}");
+    assert!(matches!(cache.flush().wait(), Err(Error::Timeout { .. })));
+    assert_eq!(count_right(&cache, 2..3, 64 * KIB), 1);
+
+    faults.clear();
+    eventually("a flush ends", || cache.flush().wait().is_ok());
+    assert_eq!(count_right(&builder(dir.path(), 16).open()?, 0..3, 64 * KIB), 3);
+    assert!(spans.unwrap() == [[vec![7; 64 * KIB]]], "a late read has reached the spans");
+    Ok(())
+}
+
+#[test]
+fn coded_forms_lie_within_the_host_budget_even_when_puts_outrun_the_disk() -> Outcome {
+    let (dir, budget, len) = (tempfile::tempdir()?, 2 << 20, 256 * KIB);
+    let open = || builder(dir.path(), 64).host_budget(budget).coding(Coding::Always).open();
+    let (cache, page) = (open()?, weights::normal(Float::Bf16, len, 1));
+    cache.insert(key(0), &page)?;
+    cache.flush().wait()?;
+    assert!(cache.stats().host_peak > len as u64 * 3 / 2);
+    cache.put_host(&keys(1..32), vec![vec![page.clone()]; 31]).wait()?;
+    cache.flush().wait()?;
+    let stats = cache.stats();
+    assert!(stats.host_peak <= budget && stats.written_stored < stats.written / 4 * 3, "{stats:?}");
+
+    let cache = open()?;
+    assert!(cache.get(key(0))?.unwrap().bytes == page);
+    assert!(cache.stats().host_peak > len as u64 * 3 / 2);
+    let loaded = cache.load_host(&keys(0..32), vec![vec![vec![0; len]]; 32]).wait()?;
+    assert!(loaded.iter().all(|it| it[0] == page) && cache.stats().host_peak <= budget);
     Ok(())
 }
 

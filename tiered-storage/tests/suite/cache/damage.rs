@@ -54,6 +54,27 @@ fn after_a_power_cut_flushed_pages_are_there_and_later_ones_whole_or_absent() ->
     Ok(())
 }
 
+#[test]
+fn a_damaged_log_never_brings_a_replaced_page_back() -> Outcome {
+    let (dir, cache) = fresh(6);
+    fill(&cache, 0..2, KIB);
+    let before = snapshot(dir.path())[1].len();
+    cache.insert(key(0), b"newer")?;
+    cache.flush().wait()?;
+    for is_damaged in [false, true] {
+        let mut files = snapshot(dir.path());
+        files[1][before + 100] ^= u8::from(is_damaged);
+        let dir = directory_of(NAMES.into_iter().zip(files.iter().map(Vec::as_slice)));
+        let cache = builder(dir.path(), 6).open()?;
+        let found = cache.get(key(0))?.map(|it| it.bytes);
+        assert_eq!(found, (!is_damaged).then(|| b"newer".to_vec()));
+        fill(&cache, 5..6, KIB);
+        drop(cache);
+        assert_eq!(count_right(&builder(dir.path(), 6).open()?, 5..6, KIB), 1);
+    }
+    Ok(())
+}
+
 fn a_flush_fails_without(call: i64, file: &str) -> Outcome {
     if !in_own_process(|_| {}) {
         return Ok(());
