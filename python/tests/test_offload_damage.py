@@ -43,7 +43,7 @@ def test_the_call_that_meets_a_damaged_copy_raises(kind, way, device, damage):
     else:
         model, x = nn.Sequential(nn.Embedding(512, 1 << 14)), torch.arange(4, device=device)
     model = model.to(device, torch.bfloat16)
-    offloaded = offload(model, "6MiB", host_budget=HOST, coding="always")
+    offloaded = offload(model, "6MiB", host_budget=HOST, coding="always", device=device)
     torch.compiler.reset()
     ways = {"compiled": lambda: torch.compile(model, backend="aot_eager")}
     call = (ways | {"graph": lambda: Graph(model, x)}).get(way, lambda: model)()
@@ -59,3 +59,37 @@ def test_the_call_that_meets_a_damaged_copy_raises(kind, way, device, damage):
     for _ in range(2):
         with pytest.raises(memlane.DataError):
             call(x + 100)
+
+
+class Writer(nn.Linear):
+    way = None
+
+    def forward(self, x):
+        if self.way == "address":
+            self.kept = self.weight.data_ptr()
+        elif self.way == "operation":
+            undeclared_write(self.weight)
+        return super().forward(x)
+
+
+@torch.overrides.wrap_torch_function(lambda it: (it,))
+def undeclared_write(weight):
+    weight[0, 0] = 1
+
+
+@pytest.mark.parametrize("way", ["address", "operation"])
+def test_damaged_bytes_never_become_the_weight(way, device, damage):
+    model = nn.Sequential(*(Writer(1024, 1024, bias=False) for _ in range(12)))
+    x = torch.ones(4, 1024, device=device, dtype=torch.bfloat16)
+    offload(model.to(x), "4MiB", host_budget=HOST, coding="always", device=device)
+    for _ in range(4):
+        model(x)
+    if x.is_cuda:
+        torch.cuda.synchronize()
+    damage()
+    for way_now in (way, None):
+        model[6].way = way_now
+        if x.is_cuda:
+            torch.cuda._sleep(1 << 28)
+        with pytest.raises(memlane.DataError):
+            model[6](x)

@@ -243,15 +243,16 @@ def test_two_threads_write_through_one_weights_address():
     assert not is_ordinary(model[3].weight) and model[3].weight[1, :3].tolist() == [0, 0, 4]
 
 
-def test_a_write_through_an_address_lasts_even_if_it_finds_no_room(monkeypatch, caplog):
+@pytest.mark.parametrize("error", [memlane.NoRoomError("no room", "NoRoom"), KeyboardInterrupt()])
+def test_a_write_through_an_address_lasts_even_if_storing_it_fails(monkeypatch, caplog, error):
     def refuse(*_):
-        raise memlane.NoRoomError("no room", "NoRoom")
+        raise error
 
     model, resident = (nn.Sequential(*map(Writer, range(1, 5))) for _ in range(2))
     offload(model, LAYER, device="cpu")
     monkeypatch.setattr("memlane.torch._offload.addresses.replace_buffer", refuse)
     assert torch.equal(run(model, "cpu"), run(resident, "cpu"))
-    assert "found no room" in caplog.text
+    assert "keeping a kernel's write" in caplog.text
 
 
 class Keeper(ByAddress):

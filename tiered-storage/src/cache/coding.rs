@@ -7,6 +7,7 @@ use device_backend::codec::{self, BLOCK, Header, Recipe};
 
 use super::{
     host::{self, Host, HostPage, Room},
+    line::Taker,
     record::blocks_for,
 };
 use crate::{
@@ -49,7 +50,7 @@ pub(super) fn encode(
     let (encoded, outcomes) = mpsc::channel();
     for batch in host::batches(paying.collect(), host.batch(), |it| stored_len(&it.1)) {
         let lens: Vec<_> = batch.iter().map(|it| stored_len(&it.1)).collect();
-        let rooms = host.take(&lens, None).unwrap_or_default().unwrap_or_default();
+        let rooms = host.take(Taker::Writer, &lens, None).unwrap_or_default().unwrap_or_default();
         for ((place, recipe), room) in batch.into_iter().zip(rooms) {
             let len = recipe.layout().stored_len();
             let table: Vec<_> = recipe.headers().iter().flat_map(|it| it.to_bytes()).collect();

@@ -7,15 +7,16 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     mem,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex, PoisonError,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{
     deadline::Deadline,
     key::Hash,
+    line::{Line, Taker},
     policy::{self, Rank, Use},
     record::{BLOCK, blocks_for},
 };
@@ -75,6 +76,7 @@ struct State {
     /// Pages that were read from disk and not kept: lately, and before that.
     passed: [HashSet<Hash>; 2],
     peak: u64,
+    line: Line,
 }
 
 pub(super) struct Host {
@@ -113,45 +115,35 @@ impl Host {
         Err(Error::TooLarge { what, tier: Tier::Host, asked, budget, setting: "host_budget" })
     }
 
-    fn limit_for(&self, asked: u64) -> u64 {
-        if asked <= self.budget { self.budget } else { self.budget.max(PASSING) }
-    }
-
-    /// Whether a put may take `asked` more while it is copying `own`, and the writer still finds room for
-    /// the coded forms. With a deadline, it waits until that is so.
-    pub(super) fn leaves_room_to_code(
-        &self,
-        (own, asked): (u64, u64),
-        wait: Option<Deadline>,
-    ) -> Result<bool> {
-        let (limit, mut state) = (self.limit_for(asked), lock(&self.state));
-        let most = limit - CODED.min(limit / 2);
-        while state.unwritten + own > 0 && state.unwritten + own + asked > most {
-            let Some(deadline) = wait else { return Ok(false) };
-            state = self.pause(state, deadline)?;
-        }
-        Ok(true)
-    }
-
-    fn pause<'a>(
-        &self,
-        state: MutexGuard<'a, State>,
-        deadline: Deadline,
-    ) -> Result<MutexGuard<'a, State>> {
-        deadline.check("room on the host, which pages on their way to disk take up")?;
-        // A room's last holder may be the disk's thread, which tells nobody.
-        let woken = self.changed.wait_timeout(state, Duration::from_millis(1));
-        Ok(woken.unwrap_or_else(PoisonError::into_inner).0)
-    }
-
     /// Rooms of these lengths, which must be a batch or a single page. With no deadline, it gives `None`
     /// rather than wait. A caller that gives one must have no room of its own in use.
-    pub(super) fn take(&self, lens: &[usize], wait: Option<Deadline>) -> Result<Option<Vec<Room>>> {
+    pub(super) fn take(
+        &self,
+        taker: Taker,
+        lens: &[usize],
+        wait: Option<Deadline>,
+    ) -> Result<Option<Vec<Room>>> {
+        let mut ticket = None;
+        let rooms = self.take_in_turn(taker, lens, wait, &mut ticket);
+        ticket.into_iter().for_each(|it| lock(&self.state).line.leave(it));
+        rooms
+    }
+
+    fn take_in_turn(
+        &self,
+        taker: Taker,
+        lens: &[usize],
+        wait: Option<Deadline>,
+        ticket: &mut Option<u64>,
+    ) -> Result<Option<Vec<Room>>> {
         let asked: u64 = lens.iter().map(|&len| charge(len)).sum();
-        let (limit, mut state) = (self.limit_for(asked), lock(&self.state));
+        let limit = if asked <= self.budget { self.budget } else { self.budget.max(PASSING) };
+        let mut state = lock(&self.state);
         loop {
+            let is_its_turn = !state.line.must_yield(taker, *ticket, Instant::now())
+                && self.leaves_room_to_code(&state, taker, asked, limit);
             let used = self.used.load(SeqCst);
-            if used + asked <= limit {
+            if is_its_turn && used + asked <= limit {
                 self.used.fetch_add(asked, SeqCst);
                 state.peak = state.peak.max(used + asked);
                 drop(state);
@@ -162,12 +154,24 @@ impl Host {
                 }
                 state = lock(&self.state);
             }
-            if self.evict(&mut state) {
+            if is_its_turn && self.evict(&mut state) {
                 continue;
             }
             let Some(deadline) = wait else { return Ok(None) };
-            state = self.pause(state, deadline)?;
+            deadline.check("room on the host, which pages on their way to disk take up")?;
+            state.line.wait(ticket, is_its_turn, Instant::now());
+            // A room's last holder may be the disk's thread, which tells nobody.
+            let woken = self.changed.wait_timeout(state, Duration::from_millis(1));
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
+    }
+
+    /// Whether the writer would still find room for the coded forms, beside the reused pages that stay.
+    fn leaves_room_to_code(&self, state: &State, taker: Taker, asked: u64, limit: u64) -> bool {
+        let Taker::Put { copying: Some(copying) } = taker else { return true };
+        let (ahead, free) =
+            (state.unwritten + copying, limit - state.bytes[1].min(self.budget / 2));
+        ahead == 0 || ahead + asked <= free - CODED.min(free / 2)
     }
 
     /// They have been counted as used.

@@ -12,6 +12,7 @@ use super::{
     copier::Copier,
     host::{self, HostPage},
     key::Hash,
+    line::Taker,
     policy::Use,
     read::{self, Wanted},
     shared::{Found, Shared},
@@ -128,7 +129,7 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
                 }
                 let wait = (self.reading + self.copying == 0).then(|| self.shared.deadline());
                 if self.reading < IN_FLIGHT
-                    && let Some(rooms) = host.take(&lens, wait)?
+                    && let Some(rooms) = host.take(Taker::Load, &lens, wait)?
                 {
                     break rooms;
                 }

@@ -13,6 +13,7 @@ mod directory;
 mod host;
 mod index;
 mod key;
+mod line;
 mod load;
 mod policy;
 mod put;

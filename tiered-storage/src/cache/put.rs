@@ -12,6 +12,7 @@ use super::{
     copier::Copier,
     host::{self, HostPage, Room},
     key::{Hash, Namespace},
+    line::Taker,
     policy::Use,
     record::{BLOCK, blocks_for},
     shared::Shared,
@@ -52,11 +53,11 @@ impl Put<'_> {
             let lens: Vec<_> = batch.iter().map(|it| it.stored_len).collect();
             let bytes = lens.iter().map(|&it| host::charge(it)).sum();
             let rooms = loop {
-                let own = flights.iter().map(|it| it.bytes).sum();
+                let copying =
+                    (*coding != Coding::Never).then(|| flights.iter().map(|it| it.bytes).sum());
                 let wait = flights.is_empty().then(|| self.shared.deadline());
                 if flights.len() < IN_FLIGHT
-                    && (*coding == Coding::Never || host.leaves_room_to_code((own, bytes), wait)?)
-                    && let Some(rooms) = host.take(&lens, wait)?
+                    && let Some(rooms) = host.take(Taker::Put { copying }, &lens, wait)?
                 {
                     break rooms;
                 }

@@ -10,14 +10,16 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._errors import Error
+from ..._errors import NoRoomError
 from .reading import capture_of, copied
 from .source import MODULE_CALL, Source, View
 from .staying.exposure import ADDRESSES
+from .users import Users, join_users
 from .writing import replace_buffer
 
 if TYPE_CHECKING:
@@ -51,35 +53,25 @@ class AddressLoan:
     def __init__(self, source: Source) -> None:
         with torch.inference_mode(False):
             self.flat = copied(source)
+        source.lender.calls.wait_for_uploads()
         self._before = self.flat.clone()
-        self._streams: set[torch.cuda.Stream] = set()
+        self._users = Users(self.flat)
+        join_users(self.flat)
         self.holders = 0
-        if self.flat.is_cuda:
-            self._made = torch.cuda.current_stream(self.flat.device).record_event()
         source.loan, source.flat = self, self.flat
 
-    def note_use(self) -> None:
-        """Orders the current stream behind the copy's making, and the loan's end behind it."""
-        if self.flat.is_cuda and not torch.cuda.is_current_stream_capturing():
-            stream = torch.cuda.current_stream(self.flat.device)
-            stream.wait_event(self._made)
-            self.flat.record_stream(stream)
-            self._streams.add(stream)
-
     def end(self, source: Source) -> None:
-        for stream in list(self._streams):
-            torch.cuda.current_stream(self.flat.device).wait_stream(stream)
         try:
+            self._users.follow(self.flat)
             if source.flat is self.flat and not _is_same(self._before, self.flat):
                 replace_buffer(source, self.flat)
                 source.fingerprints, source.lender.was_written = None, True
-        except Error:
+            source.flat = source.loan = None
+        except BaseException as error:
             # Nobody could be told, so the copy must stand.
-            _keep_for_good(source, self.flat, f"a kernel's write to {source.name} found no room")
+            why = "found no room" if isinstance(error, NoRoomError) else f"met {error!r}"
+            _keep_for_good(source, self.flat, f"keeping a kernel's write to {source.name} {why}")
             source.lender.was_written = True
-        finally:
-            if source.loan is self:
-                source.flat = source.loan = None
 
 
 class _Loans:
@@ -87,50 +79,50 @@ class _Loans:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._elements: dict[Source, torch.Tensor] = {}
+        self._elements: dict[tuple[Source, Capture | None], torch.Tensor] = {}
         self._loans: dict[Source, AddressLoan] = {}
-        self._captured: dict[Source, tuple[Capture, torch.Tensor]] = {}
-        """The copies in a graph's memory, as they were lent."""
 
     def elements_of(self, source: Source) -> torch.Tensor:
-        if source not in self._elements:
+        capture = capture_of(source.lender)
+        if (source, capture) not in self._elements:
             with source.lender.writing:
-                self._elements[source] = self._borrow(source)
-        elif source.flat is not None:
+                self._elements[source, capture] = self._borrow(source, capture)
+        elif source.elements() is not None:
             source.lender.note_use(source)
-        return self._elements[source]
+        return self._elements[source, capture]
 
-    def _borrow(self, source: Source) -> torch.Tensor:
-        lender = source.lender
-        if (flat := lender.residence.elements_of(source)) is not None:
-            lender.note_use(source)
-        elif (capture := capture_of(lender)) is not None:
+    def _borrow(self, source: Source, capture: Capture | None) -> torch.Tensor:
+        flat = source.lender.residence.elements_of(source)
+        if capture is not None and (flat is None or source.loan is not None):
             with torch.inference_mode(False):
-                flat = copied(source)
-            self._captured[source] = capture, flat.clone()
-        else:
+                return capture.watch(source, copied(source))
+        if flat is None:
             flat = AddressLoan(source).flat
+        else:
+            source.lender.note_use(source)
         if (loan := source.loan) is not None:
             loan.holders += 1
-            loan.note_use()
             self._loans[source] = loan
         return flat
 
     def __del__(self) -> None:
         kept = kept_by([self._module])
-        for source, flat in self._elements.items():
-            with source.lender.writing:
-                if point_into(kept, flat):
-                    _keep_for_good(source, flat, f"a module keeps the address of {source.name}")
-                elif (loan := self._loans.get(source)) is not None and source.loan is loan:
-                    loan.holders -= 1
-                    if not loan.holders:
-                        loan.end(source)
-        for source, (capture, before) in self._captured.items():
-            if capture is capture_of(source.lender) and source.flat is None:
-                # A replay can't keep a write, and nothing on the host could hear of one in time.
-                is_same = self._elements[source].view(torch.uint8) == before.view(torch.uint8)
-                torch._assert_async(is_same.all(), f"a graph has written to {source.name}")
+        with ExitStack() as ends:
+            for key, flat in self._elements.items():
+                ends.callback(self._give_back, *key, flat, point_into(kept, flat))
+
+    def _give_back(
+        self, source: Source, capture: Capture | None, flat: torch.Tensor, is_kept: bool
+    ) -> None:
+        with source.lender.writing:
+            if is_kept:
+                _keep_for_good(source, flat, f"a module keeps the address of {source.name}")
+            elif capture is not None:
+                capture.assert_unwritten(flat)
+            elif (loan := self._loans.get(source)) is not None and source.loan is loan:
+                loan.holders -= 1
+                if not loan.holders:
+                    loan.end(source)
 
 
 def kept_by(modules: Iterable[torch.nn.Module]) -> set[int]:

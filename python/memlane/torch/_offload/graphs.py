@@ -37,6 +37,8 @@ class Capture:
         for source in unseen:
             self.keep(source)
         self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, int, str]] = {}
+        self._watched: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
+        self._uploaded: weakref.WeakSet[Source] = weakref.WeakSet()
         self._turns: list[Recording | RowCache] = []
         self._recording: Recording | None = None
         if any(it.flat is None and it.is_weight for it in sources):
@@ -67,6 +69,7 @@ class Capture:
 
     def _note(self, source: Source, turn: Recording | RowCache) -> None:
         source.is_captured = True
+        self._uploaded.add(source)
         self._expect_unchanged(source)
         if turn not in self._turns:
             self._turns.append(turn)
@@ -86,7 +89,26 @@ class Capture:
         self._note(source, cache)
         return self._stream()
 
+    def watch(self, source: Source, copy: torch.Tensor) -> torch.Tensor:
+        """A kernel gets the address of the graph's copy of a weight."""
+        self._watched[id(copy)] = copy, copy.clone(), source.name
+        return copy
+
+    def assert_unwritten(self, copy: torch.Tensor) -> None:
+        """A replay can't keep a write, and nothing on the host could hear of one in time."""
+        if (watched := self._watched.pop(id(copy), None)) is not None:
+            is_same = copy.view(torch.uint8) == watched[1].view(torch.uint8)
+            torch._assert_async(is_same.all(), f"a graph has written to {watched[2]}")
+
     def finish(self) -> None:
+        try:
+            for copy, *_ in list(self._watched.values()):
+                self.assert_unwritten(copy)
+        finally:
+            self._watched.clear()
+            self._end_capture()
+
+    def _end_capture(self) -> None:
         if (lender := self._lender()) is not None:
             lender.capture = None
             recording, self._recording = self._recording, None
@@ -107,6 +129,11 @@ class Capture:
                     raise InvalidError(
                         f"{name} streams, and has changed since this graph was captured; capture "
                         "it again, or call `torch.compiler.reset()` for a compiled model"
+                    )
+                if source.loan is not None and source in self._uploaded:
+                    raise InvalidError(
+                        f"a kernel has the address of a copy of {name}, whose writes this graph "
+                        "wouldn't see; replay it once that module's call has returned"
                     )
             if any(isinstance(it, RowCache) for it in self._turns):
                 lender.pager.count_replay()

@@ -23,7 +23,7 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
     by_lender: dict[Lender, dict[Source, Buffer]] = {}
     found = {}
     for source in dict.fromkeys(sources):
-        flat, buffer, compute = source.flat, source.buffer, source.compute
+        flat, buffer, compute = source.elements(), source.buffer, source.compute
         source.lender.note_use(source)
         if flat is not None:
             found[source] = flat
@@ -43,7 +43,7 @@ def leased(sources: Iterable[Source]) -> dict[Source, torch.Tensor]:
 def leased_one(source: Source) -> torch.Tensor:
     """As `leased`, by a shorter way for a weight that stays, or simply streams."""
     lender, buffer = source.lender, source.buffer
-    if (flat := source.flat) is not None:
+    if (flat := source.elements()) is not None:
         lender.note_use(source)
         return flat
     is_plain = source.table is None and lender.capture is None
@@ -135,7 +135,7 @@ def copied(source: Source) -> torch.Tensor:
 def read_elements(source: Source, start: int, count: int) -> torch.Tensor:
     """A copy of those elements on the CPU. Only they are moved, and the store is left as it is."""
     buffer, compute, dtype = source.buffer, source.compute, source.dtype
-    if (flat := source.flat) is not None:
+    if (flat := source.elements()) is not None:
         return flat[start : start + count].to("cpu", copy=True)
     if buffer is None:
         source.check_alive()

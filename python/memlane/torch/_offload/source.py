@@ -14,6 +14,7 @@ import torch
 
 from ..._errors import InvalidError
 from ..._native import Buffer, Elastic, Stash, Stay, Uploads, Weights
+from .users import join_users
 
 if TYPE_CHECKING:
     from .addresses import AddressLoan
@@ -55,6 +56,11 @@ class Calls(threading.local):
     def __init__(self) -> None:
         self.tables: dict[Source, None] = {}
         """Those of which the outermost call has taken rows. It waits for them too."""
+
+    def wait_for_uploads(self) -> None:
+        """Call it before their bytes become a weight's, which would hide any damage for good."""
+        if (uploads := self.later()) is not None:
+            uploads.wait()
 
     def later(self) -> Uploads | None:
         """Who hears of a failed upload in time, if a lease doesn't wait for it."""
@@ -138,8 +144,6 @@ class Lender:
         self.backward_uses += is_in_backward_pass()
         if (capture := self.capture) is not None:
             capture.keep(source)
-        if (loan := source.loan) is not None:
-            loan.note_use()
         if (log := self.log) is not None:
             log.append(weakref.ref(source))
 
@@ -225,6 +229,12 @@ class Source:
     def is_oversized(self) -> bool:
         is_leased = self.buffer is not None and self.flat is None
         return is_leased and room_for(self.nbytes) > self.lender.room
+
+    def elements(self) -> torch.Tensor | None:
+        """`flat`, for work on the current stream."""
+        if (flat := self.flat) is not None:
+            join_users(flat)
+        return flat
 
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.count, dtype=self.dtype, device="meta")

@@ -17,7 +17,7 @@ from ..._errors import Error, NoRoomError
 from ..._native import Buffer
 from .._arguments import tensors
 from .._devices import current_stream
-from .reading import copied, read_elements
+from .reading import capture_of, copied, read_elements
 from .source import Lender, Source, room_for
 
 if TYPE_CHECKING:
@@ -87,6 +87,8 @@ def count_write(*targets: Weight, by_autograd: bool = False) -> None:
 
 def keep(source: Source, flat: torch.Tensor) -> None:
     """Makes `flat` the source's elements."""
+    if capture_of(source.lender) is None:
+        source.lender.calls.wait_for_uploads()
     with source.lender.writing:
         if (staying := source.lender.residence.elements_of(source)) is not None:
             source.lender.note_use(source)

@@ -46,7 +46,7 @@ def empty(past: Any) -> None:
 
 def _arrived(load: Load, tokens: int) -> list[torch.Tensor]:
     try:
-        if load.arrived >= tokens:
+        if load.arrived() >= tokens:
             return load.states(tokens)
     except Error as error:
         raise Missing from error

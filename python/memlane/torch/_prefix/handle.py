@@ -16,7 +16,7 @@ from ..._native import Cache
 from . import arriving
 from .bypass import Bypass, cache_name, check_call
 from .computing import compute_rest, may_be_compiled
-from .identity import Identity, identify
+from .identity import Identity, identifying
 from .pages import FORMAT, Layout, Load, Pages, keys_of
 from .trial import try_out
 
@@ -145,7 +145,7 @@ class PrefixCache:
 
     def _arrived(self, loads: list[Load]) -> int:
         try:
-            return min(it.arrived for it in loads)
+            return min(it.arrived() for it in loads)
         except Error as why:
             self._note_bypass(why)
             return 0
@@ -157,8 +157,9 @@ class PrefixCache:
         outer = self._cache.namespace
         # The model is seldom another than last time, so its pages travel while it is identified.
         last, self._last = self._last, None
-        loads = [] if last is None else last[1].start_load(keys)
-        identity = identify(model, ignore_hooks=self._ignore_hooks)
+        with identifying(model, ignore_hooks=self._ignore_hooks) as identify:
+            loads = [] if last is None else last[1].start_load(keys)
+            identity = identify()
         if last is None or last[0] != identity or _has_moved(model, last[1]):
             del loads
             layout = self._layout(model, identity, settings, arguments)

@@ -6,7 +6,11 @@ is how adapters are merged and many trainers send their weights.
 
 import hashlib
 import json
+import threading
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -40,14 +44,51 @@ class Identity(NamedTuple):
         return _digest(tuple(self))
 
 
-def identify(model: Any, *, ignore_hooks: bool) -> Identity:
-    """Raises `Bypass` for a model that has no such identity."""
-    import transformers
+@contextmanager
+def identifying(model: Any, *, ignore_hooks: bool) -> Iterator[Callable[[], Identity]]:
+    """Gives a function for the identity, while another thread has the weights fingerprinted.
 
+    Both raise `Bypass` for a model that has no such identity.
+    """
     config = model.config.to_dict()
     bypass.check_model(model, config)
+    modules = [(path, it, _contents_of(it)) for path, it in model.named_modules()]
+    tensors = [it for *_, contents in modules for _, it in contents if isinstance(it, torch.Tensor)]
+    layouts = list(map(_describe, tensors))
+
+    def identify() -> Identity:
+        structure = [*_settings_of(model, config), layouts]
+        for path, module, contents in modules:
+            bypass.check_module(module, ignore_hooks=ignore_hooks)
+            structure += path, type(module).__qualname__
+            for name, value in contents:
+                if _is_setting(value):
+                    structure += name, value
+                elif isinstance(value, torch.Tensor):
+                    structure.append(name)
+        return Identity(_digest(structure), _digest(of_weights.result()))
+
+    def run() -> None:
+        try:
+            of_weights.set_result(take())
+        except Exception as error:
+            of_weights.set_exception(error)
+
+    # An executor would refuse a thread that generates after the main one has ended.
+    take, of_weights = _fingerprinting(tensors), Future[list[list[int]]]()
+    thread = threading.Thread(target=run, name="memlane-fingerprints")
+    thread.start()
+    try:
+        yield identify
+    finally:
+        thread.join()
+
+
+def _settings_of(model: Any, config: dict[str, Any]) -> list[object]:
+    import transformers
+
     device = model.device.type
-    structure: list[object] = [
+    return [
         json.dumps(_without_incidentals(config), sort_keys=True, default=str),
         model.config._attn_implementation,
         getattr(model.config, "_experts_implementation", None),
@@ -55,17 +96,6 @@ def identify(model: Any, *, ignore_hooks: bool) -> Identity:
         device,
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
     ]
-    tensors = []
-    for path, module in model.named_modules():
-        bypass.check_module(module, ignore_hooks=ignore_hooks)
-        structure += path, type(module).__qualname__
-        for name, value in _contents_of(module):
-            if isinstance(value, torch.Tensor):
-                tensors.append(value)
-                structure += name, _describe(value)
-            elif _is_setting(value):
-                structure += name, value
-    return Identity(_digest(structure), _digest(_fingerprints_of(tensors)))
 
 
 def _digest(value: object) -> str:
@@ -108,8 +138,11 @@ def _describe(tensor: Any) -> tuple[object, ...]:
     return tensor.dtype, tuple(tensor.shape), tensor.stride(), 0
 
 
-def _fingerprints_of(tensors: list[Any]) -> list[list[int]]:
-    """For each tensor, those of its parts. An offloaded one has the resident one's."""
+def _fingerprinting(tensors: list[Any]) -> Callable[[], list[list[int]]]:
+    """A call for any thread, which gives those of each tensor's parts.
+
+    An offloaded one has the resident one's.
+    """
     found: list[list[int]] = [[] for _ in tensors]
     # By device and range, the places in `found` of the tensors that lie there.
     wanted: dict[torch.device, dict[_Range, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -118,21 +151,27 @@ def _fingerprints_of(tensors: list[Any]) -> list[list[int]]:
     for place, tensor in enumerate(tensors):
         if is_stand_in(tensor):
             source = tensor._memlane_source
-            if (tensor := source.flat) is None:
+            if (tensor := source.elements()) is None:
                 found[place] = _of_stored(source)
                 continue
         kept.append(tensor.untyped_storage())
         length = tensor.nbytes if tensor.is_contiguous() else View.of(tensor).span * tensor.itemsize
         wanted[tensor.device][tensor.data_ptr(), length].append(place)
-    for device, ranges in wanted.items():
-        parts = {it: _parts_of(*it) for it in ranges}
-        in_a_row = [part for it in parts.values() for part in it]
-        results = iter(fingerprints(in_a_row, str(device), current_stream(device)))
-        for whole, places in ranges.items():
-            of_whole = [next(results) for _ in parts[whole]]
-            for place in places:
-                found[place] = of_whole
-    return found
+    streams = {it: current_stream(it) for it in wanted}
+
+    def take() -> list[list[int]]:
+        for device, ranges in wanted.items():
+            parts = {it: _parts_of(*it) for it in ranges}
+            in_a_row = [part for it in parts.values() for part in it]
+            results = iter(fingerprints(in_a_row, str(device), streams[device]))
+            for whole, places in ranges.items():
+                of_whole = [next(results) for _ in parts[whole]]
+                for place in places:
+                    found[place] = of_whole
+        kept.clear()
+        return found
+
+    return take
 
 
 def _parts_of(start: int, length: int) -> list[_Range]:

@@ -5,7 +5,6 @@ keys and then the values of each of those layers. So a run of pages is one matri
 the link in one piece, and the first layers can run while the last ones are on their way.
 """
 
-import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -89,16 +88,18 @@ class Load:
     matrix: torch.Tensor
     calls: list[CacheCall]
     page_tokens: int
+    _arrived: int | None = None
 
     @property
     def found(self) -> int:
         return self.matrix.shape[1]
 
-    @functools.cached_property
     def arrived(self) -> int:
         """Waits, and counts the tokens before the first page that has gone or is damaged."""
-        count = min(([*it.wait(), False].index(False) for it in self.calls), default=0)
-        return count * self.page_tokens
+        if self._arrived is None:
+            count = min(([*it.wait(), False].index(False) for it in self.calls), default=0)
+            self._arrived = count * self.page_tokens
+        return self._arrived
 
     def states(self, tokens: int) -> list[torch.Tensor]:
         return list(self.layout.states_in(self.matrix[:, :tokens].to(self.layout.device)))

@@ -1,5 +1,5 @@
 //! What processes tell each other through locks on a file, which the kernel ends with them. The file's
-//! only content is the number of the last flush.
+//! only content is the index's version at the last flush.
 //!
 //! | Byte | Is locked |
 //! |---|---|
@@ -75,9 +75,9 @@ impl Locks {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    /// It isn't synced: an older number only leaves a damaged log unnoticed after a power cut.
-    pub(super) fn note_flush(&self, number: u64) -> Result<()> {
-        let written = rustix::io::pwrite(&self.asking, &number.to_le_bytes(), 0);
+    /// It isn't synced: an older version only leaves a damaged log unnoticed after a power cut.
+    pub(super) fn note_flush(&self, version: u64) -> Result<()> {
+        let written = rustix::io::pwrite(&self.asking, &version.to_le_bytes(), 0);
         written.map(drop).map_err(|error| Error::io("write", &self.path, error.into()))
     }
 

@@ -140,9 +140,12 @@ impl Files {
         for disk in &self.disks {
             disk.file().sync_data().map_err(|error| Error::io("sync", disk.path(), error))?;
         }
-        self.index.sync()?;
-        // In a transaction, so that no earlier number overwrites a later one.
-        self.index.write(|db| Ok(self.locks.note_flush(index::last_flush(db)?)?))
+        let version = self.index.sync()?;
+        // In a transaction, so that no earlier version overwrites a later one.
+        self.index.write(|_| match index::is_later(self.locks.last_flush()?, version) {
+            true => Ok(()),
+            false => Ok(self.locks.note_flush(version)?),
+        })
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{
     Error, Result, Store,
     cache::{
         deadline::Deadline,
-        index::{Fault, Index, Outcome, last_flush, repair},
+        index::{Fault, Index, Outcome, is_later, repair, version},
         key::{self, Namespace},
     },
 };
@@ -183,8 +183,7 @@ fn open_files(
     let of_index = ["index", "index-wal", "index-shm"].map(|it| inner(path).join(it));
     let index = Index::open(&of_index[0], settings.shares(), timeout)?;
     // SQLite drops a log's end from its first damaged frame on, which brings replaced pages back.
-    let noted = locks.last_flush()?;
-    if (1..1 << 32).contains(&noted.wrapping_sub(index.read(last_flush)?)) {
+    if is_later(locks.last_flush()?, index.read(version)?) {
         return Err(Fault::damaged("it has lost changes that were flushed"));
     }
     repair::fit(&index, &disks)?;

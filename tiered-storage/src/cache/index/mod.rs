@@ -40,7 +40,7 @@ const SCHEMA: &str = "
     CREATE TABLE free (address INTEGER PRIMARY KEY, blocks INTEGER) STRICT;
     CREATE INDEX free_by_size ON free (blocks);
     CREATE TABLE claims (id INTEGER PRIMARY KEY, owner INTEGER, extents BLOB) STRICT;
-    CREATE TABLE totals (reused_blocks INTEGER, syncs INTEGER) STRICT;
+    CREATE TABLE totals (reused_blocks INTEGER, version INTEGER) STRICT;
     INSERT INTO totals VALUES (0, random() & 0x3fffffffffffffff);
     COMMIT;
     PRAGMA journal_mode = WAL;
@@ -159,15 +159,13 @@ impl Index {
         })
     }
 
-    /// Makes every earlier transaction last.
-    pub(super) fn sync(&self) -> Outcome<()> {
+    /// Makes every earlier transaction last, and gives a [`version`] that none of them has.
+    pub(super) fn sync(&self) -> Outcome<u64> {
         self.patiently(&self.writer, |db| {
             db.pragma_update(None, "synchronous", "FULL")?;
-            let count =
-                |db: &Connection| Ok(db.execute("UPDATE totals SET syncs = syncs + 1", [])?);
-            let synced = self.transact(db, count);
+            let synced = self.transact(db, |db| count_change(db).and_then(|()| version(db)));
             db.pragma_update(None, "synchronous", "NORMAL")?;
-            synced.map(drop)
+            synced
         })
     }
 
@@ -198,7 +196,11 @@ impl Index {
         if log() > self.shares.log {
             return Err(Fault::Busy);
         }
+        let before = transaction.total_changes();
         let value = work(&transaction)?;
+        if transaction.total_changes() != before {
+            count_change(&transaction)?;
+        }
         transaction.commit()?;
         Ok(value)
     }
@@ -233,9 +235,18 @@ fn empty_log(db: &Connection) -> Outcome<()> {
     if is_busy { Err(Fault::Busy) } else { Ok(()) }
 }
 
-/// The number of the last flush. Each index counts from a random one.
-pub(super) fn last_flush(db: &Connection) -> Outcome<u64> {
-    Ok(db.query_row("SELECT syncs FROM totals", [], |row| unsigned(row, 0))?)
+/// A number that rises with each transaction. Each index counts from a random one.
+pub(super) fn version(db: &Connection) -> Outcome<u64> {
+    Ok(db.query_row("SELECT version FROM totals", [], |row| unsigned(row, 0))?)
+}
+
+/// Whether both are versions of one index, and the first is the later.
+pub(super) fn is_later(one: u64, other: u64) -> bool {
+    (1..1 << 32).contains(&one.wrapping_sub(other))
+}
+
+fn count_change(db: &Connection) -> Outcome<()> {
+    Ok(db.prepare_cached("UPDATE totals SET version = version + 1")?.execute([]).map(drop)?)
 }
 
 /// The bytes of the file, and those of them that are in use.

@@ -1,6 +1,12 @@
 //! What each call does in one process.
 
-use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
 
 use device_backend::testing::{
     Gate, pattern,
@@ -180,6 +186,26 @@ fn a_hung_disk_times_every_call_out_and_the_cache_works_once_it_is_back() -> Out
     assert_eq!(count_right(&builder(dir.path(), 16).open()?, 0..3, 64 * KIB), 3);
     assert!(spans.unwrap() == [[vec![7; 64 * KIB]]], "a late read has reached the spans");
     Ok(())
+}
+
+#[test]
+fn a_large_put_gets_its_turn_among_small_ones_that_outrun_the_disk() -> Outcome {
+    let dir = tempfile::tempdir()?;
+    let cache = builder(dir.path(), 64).host_budget(1 << 20).open()?;
+    let (has_ended, page) = (AtomicBool::new(false), pattern(16 * KIB, 1));
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while !has_ended.load(SeqCst) {
+                    cache.put_host(&keys(0..64), vec![vec![page.clone()]; 64]).wait().unwrap();
+                }
+            });
+        }
+        eventually("the small puts are under way", || cache.stats().written > 0);
+        let large = (0..3).try_for_each(|_| cache.insert("large", &pattern(1 << 20, 2)));
+        has_ended.store(true, SeqCst);
+        Ok(large?)
+    })
 }
 
 #[test]

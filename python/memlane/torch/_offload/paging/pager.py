@@ -190,7 +190,7 @@ def rows_with_no_cache(
 ) -> torch.Tensor:
     """As `Pager.gather`, for any weight. Unless that stays on the device, it waits for them."""
     indices = indices.reshape(-1).clamp(min=0) if skips else indices.reshape(-1)
-    if (flat := source.flat) is not None:
+    if (flat := source.elements()) is not None:
         source.lender.note_use(source)
         return flat.view(torch.uint8).view(rows, -1)[indices].view(source.dtype).view(-1)
     source.check_alive()

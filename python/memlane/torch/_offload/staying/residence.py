@@ -135,7 +135,7 @@ class Residence(OfLender):
     def elements_of(self, source: Source) -> torch.Tensor | None:
         """Those of a weight that stays, for a write. It then stays for as long as they are held."""
         with self._lock:
-            return source.flat
+            return source.elements()
 
     def note_change(self) -> None:
         """The model has another weight."""
