@@ -49,3 +49,26 @@ impl Line {
         self.waiting.remove(&ticket);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PUT: Taker = Taker::Put { copying: None };
+
+    #[test]
+    fn later_calls_pass_a_waiting_one_only_for_a_while() {
+        let (mut line, mut first, mut second) = (Line::default(), None, None);
+        let (start, late) = (Instant::now(), Instant::now() + PATIENCE);
+        line.wait(&mut first, false, start);
+        assert!(!line.must_yield(PUT, None, start) && line.must_yield(PUT, None, late));
+        // A put that only the writer holds up leaves room for loads.
+        assert!(!line.must_yield(Taker::Load, None, late));
+        line.wait(&mut first, true, late);
+        line.wait(&mut second, false, late);
+        assert!(line.must_yield(Taker::Load, second, late) && !line.must_yield(PUT, first, late));
+        assert!(!line.must_yield(Taker::Writer, None, late));
+        line.leave(first.unwrap());
+        assert!(!line.must_yield(PUT, second, late));
+    }
+}
