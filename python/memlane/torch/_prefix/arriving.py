@@ -18,16 +18,15 @@ class Missing(Exception):
 
 def restore(past: Any, loads: list[Load], tokens: int) -> None:
     """Gives an empty KV cache that many tokens, of which its layers know at once."""
-    layer = 0
-    for load in loads if tokens else ():
+    layer, device = 0, loads[0].layout.device
+    begun = functools.cache(lambda dtype: vars(_begun_layer(dtype, device)))
+    for load in loads:
         part = functools.cache(functools.partial(_arrived, load, tokens))
-        layout, rows = load.layout, len(load.matrix)
-        for at in range(0, len(layout.dtypes), 2):
+        for at in range(0, len(load.layout.dtypes), 2):
             if layer >= len(past.layers):
                 past.layers.append(past.layer_class_to_replicate())
             own = past.layers[layer]
-            none = torch.empty(rows, 0, 0, 0, dtype=layout.dtypes[at], device=layout.device)
-            own.lazy_initialization(none, none)
+            vars(own).update(begun(load.layout.dtypes[at]))
             vars(own)["_memlane_arrival"] = tokens, functools.partial(_of_layer, part, at)
             own.__class__, layer = _arriving_layer(), layer + 1
 
@@ -42,6 +41,14 @@ def empty(past: Any) -> None:
     from transformers.cache_utils import DynamicLayer
 
     past.layers[:] = [DynamicLayer() for _ in past.layers]
+
+
+def _begun_layer(dtype: torch.dtype, device: torch.device) -> Any:
+    from transformers.cache_utils import DynamicLayer
+
+    layer, none = DynamicLayer(), torch.empty(0, 0, 0, 0, dtype=dtype, device=device)
+    layer.lazy_initialization(none, none)
+    return layer
 
 
 def _arrived(load: Load, tokens: int) -> list[torch.Tensor]:

@@ -101,25 +101,27 @@ def _check_settings(config: dict[str, Any]) -> None:
             _check_settings(value)
 
 
-def check_module(module: torch.nn.Module, *, ignore_hooks: bool) -> None:
-    if module.training:
+def check_modules(modules: list[torch.nn.Module], *, ignore_hooks: bool) -> None:
+    if any(it.training for it in modules):
         raise Bypass("the model is in training mode; `eval()` ends that")
     if ignore_hooks:
         return
     everywhere = torch.nn.modules.module
-    hooks = (
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
+    shared = (
         *everywhere._global_forward_pre_hooks.values(),
         *everywhere._global_forward_hooks.values(),
-        vars(module).get("forward"),
     )
-    for hook in hooks:
-        if hook is not None and not _is_harmless(hook, module):
-            raise Bypass(
-                "the model has a hook or a replaced `forward`, which may change its results; if "
-                "none does, pass `ignore_hooks=True`"
-            )
+    for module in modules:
+        own = vars(module)
+        before, after = own["_forward_pre_hooks"], own["_forward_hooks"]
+        if not (shared or before or after or "forward" in own):
+            continue
+        for hook in (*before.values(), *after.values(), *shared, own.get("forward")):
+            if hook is not None and not _is_harmless(hook, module):
+                raise Bypass(
+                    "the model has a hook or a replaced `forward`, which may change its results; "
+                    "if none does, pass `ignore_hooks=True`"
+                )
 
 
 def _is_harmless(hook: Any, module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Has a model compute the tokens that follow those in its KV cache."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,5 +30,5 @@ def arguments_for(tokens: torch.Tensor, arguments: dict[str, Any]) -> dict[str, 
     return given
 
 
-def may_be_compiled(model: torch.nn.Module) -> bool:
-    return any(it._compiled_call_impl or "forward" in vars(it) for it in model.modules())
+def may_be_compiled(modules: Iterable[torch.nn.Module]) -> bool:
+    return any(it._compiled_call_impl or "forward" in vars(it) for it in modules)

@@ -112,9 +112,10 @@ class PrefixCache:
                 raise Bypass("the model is another's assistant")
             check_call(tokens, settings, arguments)
             past = arguments[cache_name(arguments)]
-            keys = [keys_of(row, self._page_tokens) for row in tokens.tolist()]
+            keys = [keys_of(row, self._page_tokens) for row in tokens.to("cpu", torch.int64)]
             if any(keys):
-                pages, loads = self._start_load(model, keys, settings, arguments)
+                modules = dict(model.named_modules())
+                pages, loads = self._start_load(model, modules, keys, settings, arguments)
         except (Bypass, Error) as why:
             self._note_bypass(why)
         # The last token is always computed, since the first new one comes from its logits.
@@ -122,7 +123,7 @@ class PrefixCache:
         while restored:
             try:
                 arriving.restore(past, loads, restored)
-                if may_be_compiled(model):
+                if may_be_compiled(modules.values()):
                     arriving.finish(past)
                 outputs = compute_rest(model, tokens, settings, arguments)
                 arriving.finish(past)
@@ -151,13 +152,18 @@ class PrefixCache:
             return 0
 
     def _start_load(
-        self, model: Any, keys: list[list[bytes]], settings: Any, arguments: dict[str, Any]
+        self,
+        model: Any,
+        modules: dict[str, Any],
+        keys: list[list[bytes]],
+        settings: Any,
+        arguments: dict[str, Any],
     ) -> tuple[Pages, list[Load]]:
         # It raises if the cache has been closed.
         outer = self._cache.namespace
         # The model is seldom another than last time, so its pages travel while it is identified.
         last, self._last = self._last, None
-        with identifying(model, ignore_hooks=self._ignore_hooks) as identify:
+        with identifying(model, modules, ignore_hooks=self._ignore_hooks) as identify:
             loads = [] if last is None else last[1].start_load(keys)
             identity = identify()
         if last is None or last[0] != identity or _has_moved(model, last[1]):

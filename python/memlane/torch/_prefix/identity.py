@@ -4,11 +4,12 @@ It is worked out for every prompt, since PyTorch counts no write that goes throu
 is how adapters are merged and many trainers send their weights.
 """
 
+import functools
 import hashlib
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -45,27 +46,31 @@ class Identity(NamedTuple):
 
 
 @contextmanager
-def identifying(model: Any, *, ignore_hooks: bool) -> Iterator[Callable[[], Identity]]:
+def identifying(
+    model: Any, named: Mapping[str, torch.nn.Module], *, ignore_hooks: bool
+) -> Iterator[Callable[[], Identity]]:
     """Gives a function for the identity, while another thread has the weights fingerprinted.
 
-    Both raise `Bypass` for a model that has no such identity.
+    `named` are the model's modules. Both raise `Bypass` for a model that has no such identity.
     """
     config = model.config.to_dict()
     bypass.check_model(model, config)
-    modules = [(path, it, _contents_of(it)) for path, it in model.named_modules()]
+    modules = [(path, it, _contents_of(it)) for path, it in named.items()]
     tensors = [it for *_, contents in modules for _, it in contents if isinstance(it, torch.Tensor)]
     layouts = list(map(_describe, tensors))
 
     def identify() -> Identity:
+        bypass.check_modules(list(named.values()), ignore_hooks=ignore_hooks)
         structure = [*_settings_of(model, config), layouts]
         for path, module, contents in modules:
-            bypass.check_module(module, ignore_hooks=ignore_hooks)
             structure += path, type(module).__qualname__
             for name, value in contents:
-                if _is_setting(value):
+                if type(value) in _SCALARS:
                     structure += name, value
                 elif isinstance(value, torch.Tensor):
                     structure.append(name)
+                elif value is not None and _is_setting(value):
+                    structure += name, value
         return Identity(_digest(structure), _digest(of_weights.result()))
 
     def run() -> None:
@@ -111,12 +116,16 @@ def _without_incidentals(config: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _contents_of(module: torch.nn.Module) -> list[tuple[str, Any]]:
-    attributes = [
-        (name, value)
-        for name, value in vars(module).items()
-        if (name[0] != "_" and name not in _INCIDENTAL) or name in _PRIVATE_SETTINGS
+    own = vars(module)
+    attributes = [(it, own[it]) for it in _names_that_count(tuple(own))]
+    return [*own["_parameters"].items(), *own["_buffers"].items(), *attributes]
+
+
+@functools.lru_cache(1024)
+def _names_that_count(names: tuple[str, ...]) -> list[str]:
+    return [
+        it for it in names if (it[0] != "_" and it not in _INCIDENTAL) or it in _PRIVATE_SETTINGS
     ]
-    return [*module._parameters.items(), *module._buffers.items(), *attributes]
 
 
 def _is_setting(value: Any) -> bool:

@@ -25,11 +25,11 @@ _MOST_STAGED = 256 << 20
 _PARTS = 4
 
 
-def keys_of(tokens: list[int], page_tokens: int) -> list[bytes]:
+def keys_of(tokens: torch.Tensor, page_tokens: int) -> list[bytes]:
     """A key for each whole page. It is a hash of the page's tokens and of the key before it."""
-    keys, key = [], b""
-    for start in range(0, len(tokens) - page_tokens + 1, page_tokens):
-        key = hashlib.sha256(key + repr(tokens[start : start + page_tokens]).encode()).digest()
+    keys, key, data, step = [], b"", tokens.numpy().tobytes(), page_tokens * tokens.itemsize
+    for start in range(0, len(data) - step + 1, step):
+        key = hashlib.sha256(key + data[start : start + step]).digest()
         keys.append(key)
     return keys
 
