@@ -34,6 +34,8 @@ pub enum FallbackKind {
     Unwatched,
     /// The peers' private memory isn't read, so large moves of ordinary slices are staged.
     Staging,
+    /// There was no memory for more threads' staging, so large calls use fewer.
+    FewerThreads,
     /// Channels have no IPC that works, so large messages between devices go through host memory.
     MessagesThroughHost,
     /// Some rank has no IPC that works, so collectives on device memory go through shared host memory.
@@ -78,6 +80,7 @@ impl fmt::Display for Fallback {
             FallbackKind::RowsOnCpu => "looking rows up on the CPU",
             FallbackKind::Unwatched => "taking any change of a file's status for a write",
             FallbackKind::Staging => "staging instead of reading the peers' memory",
+            FallbackKind::FewerThreads => "collectives use fewer threads",
             FallbackKind::MessagesThroughHost => "channels go through the host",
             FallbackKind::CollectivesThroughHost => "collectives go through the host",
             FallbackKind::CpuReductions => "reducing device memory on the CPU",

@@ -35,6 +35,7 @@
 //!   signals a rank's arrival, so ranks that disagree find out at no cost.
 //! - **The same bits everywhere.** Reductions go in rank order, whatever the size, the algorithm and
 //!   the instruction set. See [`Op`].
+//! - **Every core.** A large call uses the rank's share of the cores. See [`GroupBuilder::threads`].
 //! - **Device memory too.** [`Group::on`] has every collective, with the same bits and promises.
 //! - **Between hosts, the vendor's library.** See [`GroupBuilder::rendezvous`].
 //! - **Nothing to clean up.** Ranks meet at a Unix socket and share memory that has no name, so
@@ -48,48 +49,46 @@
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
 
-mod board;
+mod api;
 mod call;
 mod channel;
-mod collectives;
-mod device;
-mod element;
 mod engine;
 mod error;
-mod group;
-mod heap;
 mod interrupt;
 mod join;
 mod kernels;
 mod member;
+mod memory;
+mod message;
 mod names;
-mod network;
-mod packed_handle;
-mod queue;
-mod span;
-mod split;
+mod route;
+mod settings;
 mod stats;
 mod sync;
+mod threads;
+mod transport;
 
+pub use api::{AbortHandle, Channel, Group, GroupBuilder, OnStream, Within};
 pub use async_trait::async_trait;
 pub use bytemuck::Pod;
-pub use channel::{Channel, Receiver, Sender, TensorSpec};
-pub use device::OnStream;
+pub use channel::{Receiver, Sender};
 pub use device_backend::{
     self, DType, Device, DeviceBuffer, DeviceBufferMut, DeviceMemory, DevicePtr,
     Error as DeviceError, Fallback, FallbackKind, RawStream, Stream,
 };
-pub use element::{Element, Op};
 pub use error::{Error, Result};
-pub use group::{Group, Within};
 pub use half::{bf16, f16};
-pub use heap::GroupBuffer;
 pub use interrupt::interruptible;
-pub use join::GroupBuilder;
-pub use member::AbortHandle;
-pub use network::{Rendezvous, Route, SharedDir};
+pub use kernels::{Element, Op};
+pub use message::TensorSpec;
+pub use route::Route;
 pub use shm_core::Error as SegmentError;
 pub use stats::Stats;
+pub use threads::ThreadPool;
+pub use transport::{
+    network::{Rendezvous, SharedDir},
+    shm::heap::GroupBuffer,
+};
 
 /// A wait for peers. Await it, or `wait()` for it.
 pub type Pending<T, E = Error> = device_backend::Pending<T, E>;
@@ -99,6 +98,8 @@ pub type Failed<B> = device_backend::Failed<B, Error>;
 
 /// The most ranks that a group can have.
 const MAX_RANKS: usize = 256;
+
+const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(300);
 
 #[cfg(test)]
 #[global_allocator]

@@ -1,6 +1,9 @@
 //! What a rank has done, and by which route.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use device_backend::Fallbacks;
 
@@ -13,6 +16,8 @@ pub struct Stats {
     pub(crate) calls: u64,
     pub(crate) direct_calls: u64,
     pub(crate) single_copy_calls: u64,
+    pub(crate) threaded_calls: u64,
+    pub(crate) threads: usize,
     pub(crate) ipc_messages: u64,
     pub(crate) device_calls: u64,
     pub(crate) buffer_bytes: u64,
@@ -39,6 +44,16 @@ impl Stats {
     /// The calls that skipped staging by reading the peers' private memory.
     pub fn single_copy_calls(&self) -> u64 {
         self.single_copy_calls
+    }
+
+    /// The calls that this rank spread over several threads.
+    pub fn threaded_calls(&self) -> u64 {
+        self.threaded_calls
+    }
+
+    /// The most threads that a call of this rank's uses, with the caller's.
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 
     /// The messages that this rank's channels sent or received from device to device, through IPC.
@@ -73,6 +88,8 @@ pub(crate) struct Counters {
     pub(crate) calls: Counter,
     pub(crate) direct_calls: Counter,
     pub(crate) single_copy_calls: Counter,
+    pub(crate) threaded_calls: Counter,
+    pub(crate) threads: OnceLock<usize>,
     pub(crate) device_calls: Counter,
     pub(crate) ipc_messages: AtomicU64,
     pub(crate) fallbacks: Fallbacks,

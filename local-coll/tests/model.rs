@@ -3,7 +3,7 @@
 //!
 //! A sleep here has no time limit, so a lost wake-up is a deadlock, which loom reports.
 
-#[path = "../src/board/protocol.rs"]
+#[path = "../src/transport/shm/control/protocol.rs"]
 #[expect(dead_code, reason = "the crate uses all of it")]
 mod protocol;
 
@@ -119,7 +119,7 @@ impl Pace for Then {
 
 impl Model {
     fn step(&self, step: u32, mut pace: Then) -> Result<(), Stop> {
-        self.post(step, 0);
+        self.announce(step, 0);
         self.wait(step, &mut pace)
     }
 

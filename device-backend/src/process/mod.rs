@@ -8,6 +8,7 @@
 //! | Keep a forked child from holding a lock on a file, or a socket's name | [`Unshared`] |
 //! | Run a user's callback on a thread that must survive it | [`contain`] |
 //! | Get an error, where the kernel would kill the process | [`Commitment`], [`file_size_limit`] |
+//! | Start no more threads than a container allows | [`cpu_quotas`] |
 //! | Leave alone the pages that a device is using | [`is_registered`] |
 //! | Take a path as a shell would | [`expand_home`] |
 //!
@@ -31,7 +32,7 @@ mod unshared;
 
 pub use birth::Birth;
 pub use home::expand_home;
-pub use limits::{Commitment, file_size_limit};
+pub use limits::{Commitment, CpuQuota, cpu_quotas, file_size_limit};
 pub use panics::contain;
 pub use registrations::is_registered;
 pub use unshared::Unshared;

@@ -16,15 +16,19 @@ use pool_alloc::Ranges;
 
 use super::{
     lock,
-    post::{Post, RingId},
+    rings::{RingId, Rings},
 };
 use crate::{
     Device, DeviceError, FallbackKind, Result, Stream,
-    device::probe::{self, Means},
     error::failed,
-    heap::Mapping,
-    join::device_ipc,
-    packed_handle::PackedHandle,
+    transport::{
+        device::{
+            ipc,
+            packed_handle::PackedHandle,
+            probe::{self, Means},
+        },
+        shm::heap::Mapping,
+    },
 };
 
 /// The most that one copy moves. Processes take turns on a GPU, and each turn costs as much as
@@ -71,9 +75,9 @@ impl Devices {
     }
 
     /// An import keeps its exporter's memory alive, so those of ranks that have gone must go too.
-    pub(super) fn drop_imports(&self, post: &Post) {
+    pub(super) fn drop_imports(&self, rings: &Rings) {
         for copier in &*lock(&self.copiers) {
-            lock(&copier.imports).retain(|&(rank, _), _| !post.member.board.has_gone(rank));
+            lock(&copier.imports).retain(|&(rank, _), _| !rings.member.control.has_gone(rank));
         }
     }
 
@@ -120,7 +124,7 @@ impl Copier {
             let (stream, may_use_ipc) = (self.stream.clone(), self.may_use_ipc);
             let ranges = Mutex::new(Ranges::new(0..STAGING_LEN as u64));
             Background::start(move || {
-                device_ipc::require(may_use_ipc)?;
+                ipc::require(may_use_ipc)?;
                 let memory = stream.device().alloc_exported(STAGING_LEN + probe::LEN)?;
                 // SAFETY: the range lies in the new memory.
                 unsafe { probe::write(&stream, memory.ptr().add(STAGING_LEN)) }?;
@@ -134,7 +138,7 @@ impl Copier {
     pub(super) fn import(&self, rank: usize, handle: PackedHandle) -> Arc<Background<Imported>> {
         let start = || {
             let (stream, handle) = (self.stream.clone(), handle.clone());
-            let allowed = device_ipc::require(self.may_use_ipc);
+            let allowed = ipc::require(self.may_use_ipc);
             // A free would wait for every kernel, and the message with it.
             let import = move || freeing_later(|| import_and_check(&stream, &handle));
             Arc::new(Background::start(move || Ok(allowed.and_then(|()| import())?)))
@@ -145,7 +149,7 @@ impl Copier {
     /// The pinned address of a byte in a ring, once there is one.
     pub(super) fn pinned(
         &self,
-        post: &Post,
+        rings: &Rings,
         ring_id: RingId,
         offset: usize,
     ) -> Result<Option<Address>> {
@@ -153,7 +157,7 @@ impl Copier {
         let pinning = match pins.entry(ring_id) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => {
-                let (mapping, device) = (post.map_again(ring_id)?, self.stream.device().clone());
+                let (mapping, device) = (rings.map_again(ring_id)?, self.stream.device().clone());
                 room.insert(Background::start(move || Pin::new(&device, mapping)))
             }
         };
@@ -201,6 +205,6 @@ impl Pin {
 
 /// Says once that large messages go through host memory.
 #[cold]
-pub(super) fn note_no_ipc(post: &Post, error: &crate::Error) {
-    post.member.counters.fallbacks.note(FallbackKind::MessagesThroughHost, error.to_string());
+pub(super) fn note_no_ipc(rings: &Rings, error: &crate::Error) {
+    rings.member.counters.fallbacks.note(FallbackKind::MessagesThroughHost, error.to_string());
 }

@@ -1,4 +1,4 @@
-//! Runs transfers to their end: on the caller's thread, or on one that serves all of a hub's futures.
+//! Runs transfers to their end: on the caller's thread, or on one that serves all of a channel set's futures.
 
 use std::{
     cell::Cell,
@@ -11,14 +11,15 @@ use std::{
 use device_backend::freeing_later;
 
 use super::{
-    hub::Hub,
     lock,
-    port::{End, Endpoint, Progress, Transfer, Turn},
+    port::{End, Endpoint, Transfer, Turn},
+    set::ChannelSet,
 };
 use crate::{
     Result,
-    board::{Bell, Pace, Patience, Pause, WAITER},
     error::{failed, require},
+    message::Progress,
+    transport::shm::control::{Bell, Pace, Patience, Pause, WAITER},
 };
 
 /// How often a device is asked, once a wait has come to sleeping.
@@ -47,10 +48,10 @@ impl Pace for Hurried<'_> {
 
 /// Waits until `has_moved`, and says whether it did in time. It may also return for no reason.
 #[inline]
-fn wait(hub: &Hub, mut pace: Hurried<'_>, mut has_moved: impl FnMut() -> bool) -> bool {
-    let doorbell = hub.doorbell();
+fn wait(channels: &ChannelSet, mut pace: Hurried<'_>, mut has_moved: impl FnMut() -> bool) -> bool {
+    let doorbell = channels.doorbell();
     pace.spin(&mut has_moved) || {
-        let is_over = || has_moved() || !ptr::eq(doorbell.0, hub.doorbell().0);
+        let is_over = || has_moved() || !ptr::eq(doorbell.0, channels.doorbell().0);
         doorbell.wait_until(is_over, || None, WAITER, &mut pace).is_ok()
     }
 }
@@ -63,7 +64,7 @@ thread_local! {
 impl<E: End> Endpoint<E> {
     #[inline]
     pub(super) fn check_process(&self) -> Result<()> {
-        require!(!self.hub.is_inherited(), "a forked child can't use its parent's channel");
+        require!(!self.channels.is_inherited(), "a forked child can't use its parent's channel");
         Ok(())
     }
 
@@ -95,7 +96,7 @@ impl<E: End> Endpoint<E> {
                 }
                 true
             };
-            if !wait(&self.hub, Hurried(&mut patience, &limit), has_moved) {
+            if !wait(&self.channels, Hurried(&mut patience, &limit), has_moved) {
                 result = Some(Err(turn.time_out(timeout)));
             }
         }
@@ -110,15 +111,15 @@ impl<E: End> Endpoint<E> {
         timeout: Duration,
         finish: impl FnOnce(T, Result<()>) + Send + 'static,
     ) {
-        let inbox = match self.check_process().and_then(|()| self.hub.driver.inbox()) {
+        let inbox = match self.check_process().and_then(|()| self.channels.driver.inbox()) {
             Ok(inbox) => inbox,
             Err(error) => return finish(transfer, Err(error)),
         };
         let work = Box::new(Submitted { turn: Turn::new(self.clone(), transfer), finish });
-        let (hub, now) = (self.hub.clone(), Instant::now());
-        // The thread ends only when the hub has gone.
-        let _ = inbox.send(Task { work, hub, timeout, submitted: now, moved: now });
-        self.hub.notify();
+        let (channels, now) = (self.channels.clone(), Instant::now());
+        // The thread ends only when the channel set has gone.
+        let _ = inbox.send(Task { work, channels, timeout, submitted: now, moved: now });
+        self.channels.notify();
     }
 }
 
@@ -154,13 +155,13 @@ impl<T: Transfer + Send, F: FnOnce(T, Result<()>) + Send> AsyncTransfer for Subm
 
 struct Task {
     work: Box<dyn AsyncTransfer>,
-    hub: Arc<Hub>,
+    channels: Arc<ChannelSet>,
     timeout: Duration,
     submitted: Instant,
     moved: Instant,
 }
 
-/// The way to a hub's thread, which starts with the first future.
+/// The way to a channel set's thread, which starts with the first future.
 #[derive(Debug, Default)]
 pub(super) struct Driver(Mutex<Option<mpsc::Sender<Task>>>);
 
@@ -177,7 +178,7 @@ impl Driver {
     }
 }
 
-/// While it has no task it doesn't hold the hub, whose end closes `inbox`.
+/// While it has no task it doesn't hold the channel set, whose end closes `inbox`.
 fn serve(inbox: &mpsc::Receiver<Task>) {
     let (mut tasks, mut ended, mut patience) = (Vec::new(), Vec::new(), Patience::default());
     let limit = Cell::new(Duration::MAX);
@@ -186,18 +187,18 @@ fn serve(inbox: &mpsc::Receiver<Task>) {
             let Ok(task) = inbox.recv() else { return };
             tasks.push(task);
         }
-        let hub = tasks[0].hub.clone();
+        let channels = tasks[0].channels.clone();
         patience.begin_call(Duration::MAX);
-        wait(&hub, Hurried(&mut patience, &limit), || {
+        wait(&channels, Hurried(&mut patience, &limit), || {
             let known = tasks.len();
             tasks.extend(inbox.try_iter());
             let is_new = tasks.len() > known;
             poll_all(&mut tasks, &mut ended, &limit) || is_new
         });
         // Before a caller can go on, so that its drop of the last endpoint is what leaves the group.
-        drop(hub);
-        for (Task { work, hub, .. }, result) in ended.drain(..) {
-            drop(hub);
+        drop(channels);
+        for (Task { work, channels, .. }, result) in ended.drain(..) {
+            drop(channels);
             // A waker or a destructor is the caller's code.
             device_backend::process::contain(|| work.finish(result));
         }
@@ -226,7 +227,7 @@ fn poll_all(
                 soonest = soonest.min(left);
                 if waiting == Progress::Polling {
                     soonest = soonest.min(DEVICE_TICK);
-                } else if task.timeout == Duration::MAX && task.hub.uplink().is_some() {
+                } else if task.timeout == Duration::MAX && task.channels.uplink().is_some() {
                     soonest = soonest.min(IDLE_TICK);
                 }
                 None

@@ -12,20 +12,27 @@ use device_backend::{Address, Imported};
 
 use super::{
     TensorSpec,
-    connection::Uplink,
     devices::{Background, note_no_ipc},
     memory::{Bytes, Incoming, OnDevice},
-    port::{End, Name, Progress, Transfer},
-    post::{Post, RingId},
-    relay::Relay,
+    port::{End, Transfer},
     ring::{Cursor, Frame, Ring, nonsense},
+    rings::{RingId, Rings},
 };
-use crate::{Error, Result, engine::tuning, error::require};
+use crate::{
+    Error, Result,
+    error::require,
+    memory::Memory,
+    message::{DeviceBytes, Name, Progress},
+    transport::{
+        network::{Relay, Uplink},
+        shm::tuning,
+    },
+};
 
 #[derive(Debug, Default)]
 pub(super) struct Inlet {
     ring_id: Option<RingId>,
-    /// For [`Post::attach`].
+    /// For [`Rings::attach`].
     seen: usize,
     taken: Cursor,
     /// The bytes that have been taken of a message that has begun.
@@ -81,15 +88,15 @@ impl<M: Incoming> Transfer for Receiving<M> {
     type End = Inlet;
 
     #[inline]
-    fn advance(&mut self, post: &Post, name: &Name, inlet: &mut Inlet) -> Result<Progress> {
+    fn advance(&mut self, rings: &Rings, name: &Name, inlet: &mut Inlet) -> Result<Progress> {
         if inlet.ring_id.is_none() {
-            inlet.ring_id = post.attach(name.peer, &name.bytes, &mut inlet.seen)?;
+            inlet.ring_id = rings.attach(name.peer, &name.bytes, &mut inlet.seen)?;
             inlet.taken =
-                inlet.ring_id.map(|ring_id| post.ring(ring_id).taken()).unwrap_or_default();
+                inlet.ring_id.map(|ring_id| rings.ring(ring_id).taken()).unwrap_or_default();
         }
         let Some(ring_id) = inlet.ring_id else { return Ok(Progress::Stuck) };
-        let ring = post.ring(ring_id);
-        // In this order: all that was posted before the sender gave up can still be taken.
+        let ring = rings.ring(ring_id);
+        // In this order: all that was pushed before the sender gave up can still be taken.
         let is_broken = ring.is_broken();
         let Some((frame, first)) = ring.frame(inlet.taken)? else {
             return if is_broken {
@@ -107,7 +114,7 @@ impl<M: Incoming> Transfer for Receiving<M> {
             return Ok(Progress::Done);
         };
 
-        let context = InletContext { post, ring_id, ring, peer: name.peer, total: spec.bytes() };
+        let context = InletContext { rings, ring_id, ring, peer: name.peer, total: spec.bytes() };
         let done = inlet.received.unwrap_or(0);
         let (start, len) = match frame {
             Frame::Inline => match inlet.taken.next_inline(spec.shape().len()) {
@@ -161,7 +168,7 @@ impl<M: Incoming> Transfer for Receiving<M> {
 }
 
 struct InletContext<'a> {
-    post: &'a Post,
+    rings: &'a Rings,
     ring_id: RingId,
     ring: Ring<'a>,
     peer: usize,
@@ -174,13 +181,13 @@ impl Inlet {
     fn take(&mut self, context: &InletContext<'_>, frame: Frame, len: usize) -> Progress {
         self.taken = self.taken.after(frame);
         context.ring.set_taken(self.taken);
-        context.post.notify(context.peer);
+        context.rings.notify(context.peer);
         if *self.received.insert(self.received.unwrap_or(0) + len) < context.total {
             return Progress::Moved;
         }
         self.received = None;
         if self.import.take().is_some() {
-            context.post.member.counters.ipc_messages.fetch_add(1, Relaxed);
+            context.rings.member.counters.ipc_messages.fetch_add(1, Relaxed);
         }
         Progress::Done
     }
@@ -194,7 +201,7 @@ impl Inlet {
         start: usize,
         len: usize,
     ) -> Result<Progress> {
-        let InletContext { post, ring_id, ring, peer, .. } = *context;
+        let InletContext { rings, ring_id, ring, peer, .. } = *context;
         if !data.is_idle()? {
             return Ok(Progress::Polling);
         }
@@ -203,22 +210,24 @@ impl Inlet {
             fence(SeqCst);
             return match frame {
                 Frame::Ipc { .. } if ring.is_broken() => Err(Error::PeerFailed { rank: peer }),
-                Frame::Ipc { .. } if post.member.board.has_gone(peer) => Err(post.farewell(peer)),
+                Frame::Ipc { .. } if rings.member.control.has_gone(peer) => {
+                    Err(rings.farewell(peer))
+                }
                 _ => Ok(self.take(context, frame, len)),
             };
         }
         let source = match frame {
             // Its memory must not be touched then.
-            Frame::Offer | Frame::Ipc { .. } if post.member.board.has_gone(peer) => {
+            Frame::Offer | Frame::Ipc { .. } if rings.member.control.has_gone(peer) => {
                 return Ok(Progress::Stuck);
             }
             Frame::Offer => {
-                let import = data.copier(post)?.import(peer, ring.handle());
+                let import = data.copier(rings)?.import(peer, ring.handle());
                 let Some(outcome) = import.result() else { return Ok(Progress::Polling) };
-                if post.member.board.has_gone(peer) {
+                if rings.member.control.has_gone(peer) {
                     return Ok(Progress::Stuck);
                 }
-                let is_imported = outcome.inspect_err(|error| note_no_ipc(post, error)).is_ok();
+                let is_imported = outcome.inspect_err(|error| note_no_ipc(rings, error)).is_ok();
                 ring.answer(is_imported);
                 self.import = is_imported.then_some(import);
                 return Ok(self.take(context, frame, 0));
@@ -230,14 +239,14 @@ impl Inlet {
                 Address::Device(memory.filter(is_inside).ok_or_else(nonsense)?.ptr().add(start))
             }
             _ if len == 0 => return Ok(self.take(context, frame, 0)),
-            _ => match data.copier(post)?.pinned(post, ring_id, start)? {
+            _ => match data.copier(rings)?.pinned(rings, ring_id, start)? {
                 Some(pinned) => pinned,
                 None => return Ok(Progress::Polling),
             },
         };
         // SAFETY: the source has been checked to have that length. It stays pinned or imported
         // while a transfer holds this end.
-        unsafe { data.start_copy(post, true, self.received.unwrap_or(0), source, len) }?;
+        unsafe { data.start_copy(rings, true, self.received.unwrap_or(0), source, len) }?;
         self.copying = Some((frame, len));
         Ok(Progress::Moved)
     }
@@ -248,21 +257,21 @@ impl End for Inlet {
         &mut self.relay
     }
 
-    fn abandon(&mut self, post: &Post) -> bool {
+    fn abandon(&mut self, rings: &Rings) -> bool {
         (self.copying, self.import) = (None, None);
         let ring_id = self.ring_id.filter(|_| self.received.is_some());
-        ring_id.inspect(|&ring_id| post.ring(ring_id).mark_broken(true)).is_some()
+        ring_id.inspect(|&ring_id| rings.ring(ring_id).mark_broken(true)).is_some()
     }
 
-    fn release(&mut self, post: &Post, _: &Name) -> bool {
-        self.rest(post);
+    fn release(&mut self, rings: &Rings, _: &Name) -> bool {
+        self.rest(rings);
         true
     }
 
     /// Lets the sender take the ring back. The next transfer looks for it again.
-    fn rest(&mut self, post: &Post) {
+    fn rest(&mut self, rings: &Rings) {
         if let Some(ring_id) = self.ring_id.take() {
-            post.detach(ring_id);
+            rings.detach(ring_id);
             self.seen = 0;
         }
     }

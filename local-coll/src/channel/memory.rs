@@ -4,18 +4,16 @@ use std::{marker::PhantomData, ops::Range, sync::Arc};
 
 use device_backend::{Address, Completer, DevicePtr, Event};
 
-use super::{TensorSpec, devices::Copier, post::Post};
+use super::{TensorSpec, devices::Copier, rings::Rings};
 use crate::{
     DType, Device, DeviceBuffer, Error, Pod, Result, Stream,
     call::Type,
     error::require,
-    span::{Source, Span, Target},
+    memory::span::{Source, Target},
+    message::{self, DeviceBytes},
 };
 
-pub(super) enum Bytes<'a, const IS_WRITABLE: bool> {
-    Host(Span<'a, IS_WRITABLE>),
-    Device(&'a mut OnDevice),
-}
+pub(super) type Bytes<'a, const IS_WRITABLE: bool> = message::Bytes<'a, OnDevice, IS_WRITABLE>;
 
 pub(super) trait Outgoing {
     fn bytes(&mut self) -> Bytes<'_, false>;
@@ -159,29 +157,8 @@ impl OnDevice {
         check_len(spec, self.len)
     }
 
-    pub(super) fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// The address of a range of it.
-    pub(super) fn at(&self, range: &Range<usize>) -> DevicePtr {
-        assert!(range.start <= range.end && range.end <= self.len);
-        self.start.add(range.start)
-    }
-
-    /// Whether the caller's earlier work and the last copy have ended.
-    pub(super) fn is_idle(&mut self) -> Result<bool> {
-        for slot in [&mut self.gate, &mut self.copy] {
-            if slot.as_ref().is_some_and(|event| !event.is_done()) {
-                return Ok(false);
-            }
-            slot.take().map_or(Ok(()), |event| event.wait())?;
-        }
-        Ok(true)
-    }
-
-    pub(super) fn copier(&mut self, post: &Post) -> Result<Arc<Copier>> {
-        let copier = self.copier.take().map_or_else(|| post.devices.copier(&self.device), Ok)?;
+    pub(super) fn copier(&mut self, rings: &Rings) -> Result<Arc<Copier>> {
+        let copier = self.copier.take().map_or_else(|| rings.devices.copier(&self.device), Ok)?;
         Ok(self.copier.insert(copier).clone())
     }
 
@@ -193,13 +170,14 @@ impl OnDevice {
     /// has been [settled](Self::settle).
     pub(super) unsafe fn start_copy(
         &mut self,
-        post: &Post,
+        rings: &Rings,
         is_inward: bool,
         offset: usize,
         other: Address,
         len: usize,
     ) -> Result<()> {
-        let (copier, own) = (self.copier(post)?, Address::Device(self.at(&(offset..offset + len))));
+        let (copier, own) =
+            (self.copier(rings)?, Address::Device(self.at(&(offset..offset + len))));
         let (to, from) = if is_inward { (own, other) } else { (other, own) };
         // SAFETY: the range lies inside the buffer, and the caller vouches for the other.
         unsafe { copier.stream.copy_raw(to, from, len) }?;
@@ -232,5 +210,26 @@ impl Incoming for OnDevice {
 
     fn bytes(&mut self) -> Option<Bytes<'_, true>> {
         Some(Bytes::Device(self))
+    }
+}
+
+impl DeviceBytes for OnDevice {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn at(&self, range: &Range<usize>) -> DevicePtr {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.add(range.start)
+    }
+
+    fn is_idle(&mut self) -> Result<bool> {
+        for slot in [&mut self.gate, &mut self.copy] {
+            if slot.as_ref().is_some_and(|event| !event.is_done()) {
+                return Ok(false);
+            }
+            slot.take().map_or(Ok(()), |event| event.wait())?;
+        }
+        Ok(true)
     }
 }

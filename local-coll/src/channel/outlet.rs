@@ -11,16 +11,24 @@ use pool_alloc::Extent;
 
 use super::{
     TensorSpec,
-    connection::Uplink,
     devices::{Copier, IPC_CHUNK, note_no_ipc},
     lock,
     memory::{Bytes, OnDevice, Outgoing},
-    port::{End, Name, Progress, Transfer},
-    post::{Post, RingId},
-    relay::Relay,
+    port::{End, Transfer},
     ring::{Cursor, DATA_LEN, FRAMES, Frame, Ring},
+    rings::{RingId, Rings},
 };
-use crate::{Error, Result, engine::tuning, error::require, kernels::Stores, span::Source};
+use crate::{
+    Error, Result,
+    error::require,
+    kernels::Stores,
+    memory::{Memory, span::Source},
+    message::{DeviceBytes, Name, Progress},
+    transport::{
+        network::{Relay, Uplink},
+        shm::tuning,
+    },
+};
 
 /// A message is cut into this many frames, so that the receiver copies one while the next is
 /// written, but within these lengths.
@@ -33,12 +41,12 @@ const DEVICE_FRAME_LEN: usize = DATA_LEN / 2;
 #[derive(Debug, Default)]
 pub(super) struct Outlet {
     ring_id: Option<RingId>,
-    posted: Cursor,
+    pushed: Cursor,
     /// As far as this end has looked.
     taken: Cursor,
-    /// The bytes that have been posted of a message that has begun.
+    /// The bytes that have been pushed of a message that has begun.
     sent: Option<usize>,
-    /// Posted once the device has copied its data.
+    /// Pushed once the device has copied its data.
     copying: Option<Frame>,
     transport: Transport,
     /// In place of all that, on the network.
@@ -63,15 +71,15 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
     type End = Outlet;
 
     #[inline]
-    fn advance(&mut self, post: &Post, name: &Name, outlet: &mut Outlet) -> Result<Progress> {
+    fn advance(&mut self, rings: &Rings, name: &Name, outlet: &mut Outlet) -> Result<Progress> {
         let ring_id = match outlet.ring_id {
             Some(ring_id) => ring_id,
-            None => *outlet.ring_id.insert(post.open(&name.bytes)?),
+            None => *outlet.ring_id.insert(rings.open(&name.bytes)?),
         };
         let context = OutletContext {
-            post,
+            rings,
             ring_id,
-            ring: post.ring(ring_id),
+            ring: rings.ring(ring_id),
             peer: name.peer,
             spec: self.spec.borrow(),
         };
@@ -79,8 +87,8 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
             return Err(Error::PeerFailed { rank: name.peer });
         }
         // Midway, a receiver that has gone may have taken it all.
-        if outlet.sent.is_none() && post.member.board.has_gone(name.peer) {
-            return Err(post.farewell(name.peer));
+        if outlet.sent.is_none() && rings.member.control.has_gone(name.peer) {
+            return Err(rings.farewell(name.peer));
         }
         match self.memory.bytes() {
             Bytes::Host(data) => outlet.send_from_host(&context, data),
@@ -100,7 +108,7 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
 }
 
 struct OutletContext<'a> {
-    post: &'a Post,
+    rings: &'a Rings,
     ring_id: RingId,
     ring: Ring<'a>,
     peer: usize,
@@ -110,7 +118,7 @@ struct OutletContext<'a> {
 impl Outlet {
     #[inline]
     fn has_room(&mut self, ring: Ring<'_>, frame: Frame) -> bool {
-        let after = self.posted.after(frame);
+        let after = self.pushed.after(frame);
         let fits = |taken: Cursor| {
             after.frames.wrapping_sub(taken.frames) <= FRAMES
                 && after.bytes.wrapping_sub(taken.bytes) <= DATA_LEN
@@ -121,12 +129,12 @@ impl Outlet {
         }
     }
 
-    /// Posts a frame that has `len` bytes of the message, and says whether that was the last of them.
+    /// Pushes a frame that has `len` bytes of the message, and says whether that was the last of them.
     #[inline]
-    fn post(&mut self, context: &OutletContext<'_>, frame: Frame, len: usize) -> bool {
-        context.ring.post(self.posted, frame, self.sent.is_none().then_some(context.spec));
-        self.posted = self.posted.after(frame);
-        context.post.notify(context.peer);
+    fn push(&mut self, context: &OutletContext<'_>, frame: Frame, len: usize) -> bool {
+        context.ring.push(self.pushed, frame, self.sent.is_none().then_some(context.spec));
+        self.pushed = self.pushed.after(frame);
+        context.rings.notify(context.peer);
         *self.sent.insert(self.sent.unwrap_or(0) + len) == context.spec.bytes()
     }
 
@@ -137,7 +145,7 @@ impl Outlet {
         }
         self.sent = None;
         if let Transport::Ipc(..) = std::mem::take(&mut self.transport) {
-            context.post.member.counters.ipc_messages.fetch_add(1, Relaxed);
+            context.rings.member.counters.ipc_messages.fetch_add(1, Relaxed);
         }
         Progress::Done
     }
@@ -150,22 +158,22 @@ impl Outlet {
     ) -> Result<Progress> {
         let (total, sent) = (context.spec.bytes(), self.sent.unwrap_or(0));
         require!(data.len() == total, "a buffer changed its length while it was sent");
-        let (frame, start, len, stores) = match self.posted.next_inline(context.spec.shape().len())
+        let (frame, start, len, stores) = match self.pushed.next_inline(context.spec.shape().len())
         {
             (start, room) if total <= room => (Frame::Inline, start, total, Stores::Cached),
             _ => {
-                let (start, room) = self.posted.next_data();
+                let (start, room) = self.pushed.next_data();
                 let usual =
                     (total / PIPELINE).next_multiple_of(64).clamp(FRAME_LENS[0], FRAME_LENS[1]);
                 let len = usual.min(room).min(total - sent);
-                (Frame::Data(len), start, len, tuning::overwriting(len, context.post.is_amd))
+                (Frame::Data(len), start, len, tuning::overwriting(len, context.rings.is_amd))
             }
         };
         if !self.has_room(context.ring, frame) {
             return Ok(Progress::Stuck);
         }
         context.ring.0.part(start, len).fill(data.part(sent, len), stores);
-        let is_done = self.post(context, frame, len);
+        let is_done = self.push(context, frame, len);
         Ok(self.conclude(context, is_done))
     }
 
@@ -177,14 +185,14 @@ impl Outlet {
         if !data.is_idle()? {
             return Ok(Progress::Polling);
         }
-        let OutletContext { post, ring_id, ring, spec, .. } = *context;
+        let OutletContext { rings, ring_id, ring, spec, .. } = *context;
         match (self.copying.take(), &self.transport) {
             (Some(frame @ Frame::Data(len)), _) => {
-                let is_done = self.post(context, frame, len);
+                let is_done = self.push(context, frame, len);
                 return Ok(self.conclude(context, is_done));
             }
             (Some(frame @ Frame::Ipc { len, .. }), _) => {
-                self.post(context, frame, len);
+                self.push(context, frame, len);
                 return Ok(Progress::Moved);
             }
             (_, Transport::Ipc(..)) => {
@@ -192,11 +200,11 @@ impl Outlet {
                     return Ok(progress);
                 }
             }
-            (_, Transport::Offered) if ring.taken().frames != self.posted.frames => {
+            (_, Transport::Offered) if ring.taken().frames != self.pushed.frames => {
                 return Ok(Progress::Stuck);
             }
             (_, Transport::Offered) => {
-                let ipc = Transport::Ipc(data.copier(post)?, VecDeque::new());
+                let ipc = Transport::Ipc(data.copier(rings)?, VecDeque::new());
                 self.transport = if ring.wants_ipc() { ipc } else { Transport::Ring };
                 return Ok(Progress::Moved);
             }
@@ -207,29 +215,29 @@ impl Outlet {
         }
         // What the ring can hold needn't wait for its receiver, and is no slower through the host.
         if self.sent.is_none() && spec.bytes() > DATA_LEN {
-            match data.copier(post)?.staging() {
+            match data.copier(rings)?.staging() {
                 None => return Ok(Progress::Polling),
-                Some(Err(error)) => note_no_ipc(post, &error),
+                Some(Err(error)) => note_no_ipc(rings, &error),
                 Some(Ok(_)) if !self.has_room(ring, Frame::Offer) => return Ok(Progress::Stuck),
                 Some(Ok(staging)) => {
                     ring.set_handle(&staging.handle);
-                    self.post(context, Frame::Offer, 0);
+                    self.push(context, Frame::Offer, 0);
                     self.transport = Transport::Offered;
                     return Ok(Progress::Moved);
                 }
             }
         }
 
-        let ((start, room), sent) = (self.posted.next_data(), self.sent.unwrap_or(0));
+        let ((start, room), sent) = (self.pushed.next_data(), self.sent.unwrap_or(0));
         let len = DEVICE_FRAME_LEN.min(room).min(spec.bytes() - sent);
         if !self.has_room(ring, Frame::Data(len)) {
             return Ok(Progress::Stuck);
         }
-        let Some(pinned) = data.copier(post)?.pinned(post, ring_id, start)? else {
+        let Some(pinned) = data.copier(rings)?.pinned(rings, ring_id, start)? else {
             return Ok(Progress::Polling);
         };
         // SAFETY: the ring has that room, and stays pinned while `data` holds the copier.
-        unsafe { data.start_copy(post, false, sent, pinned, len) }?;
+        unsafe { data.start_copy(rings, false, sent, pinned, len) }?;
         self.copying = Some(Frame::Data(len));
         Ok(Progress::Moved)
     }
@@ -241,7 +249,7 @@ impl Outlet {
         context: &OutletContext<'_>,
         data: &mut OnDevice,
     ) -> Result<Option<Progress>> {
-        let (sent, posted) = (self.sent.unwrap_or(0), self.posted.frames);
+        let (sent, pushed) = (self.sent.unwrap_or(0), self.pushed.frames);
         let (len, taken) =
             (IPC_CHUNK.min(context.spec.bytes() - sent), context.ring.taken().frames);
         let Transport::Ipc(copier, parts) = &mut self.transport else {
@@ -259,10 +267,10 @@ impl Outlet {
             return Ok((!parts.is_empty()).then_some(Progress::Stuck));
         };
         let offset = usize::try_from(part.offset()).unwrap_or(usize::MAX);
-        parts.push_back((posted, part));
+        parts.push_back((pushed, part));
         let target = Address::Device(staging.memory.ptr().add(offset));
         // SAFETY: the part is this message's, until the copy has ended and its frame has been taken.
-        unsafe { data.start_copy(context.post, false, sent, target, len) }?;
+        unsafe { data.start_copy(context.rings, false, sent, target, len) }?;
         self.copying = Some(Frame::Ipc { offset, len });
         Ok(Some(Progress::Moved))
     }
@@ -273,10 +281,10 @@ impl End for Outlet {
         &mut self.relay
     }
 
-    fn abandon(&mut self, post: &Post) -> bool {
+    fn abandon(&mut self, rings: &Rings) -> bool {
         self.copying = None;
         let Some(ring_id) = self.ring_id.filter(|_| self.sent.is_some()) else { return false };
-        post.ring(ring_id).mark_broken(false);
+        rings.ring(ring_id).mark_broken(false);
         if let Transport::Ipc(copier, parts) = std::mem::take(&mut self.transport)
             && let Some(Ok(staging)) = copier.staging()
         {
@@ -285,20 +293,20 @@ impl End for Outlet {
         true
     }
 
-    fn release_broken(&mut self, post: &Post, name: &Name) -> bool {
+    fn release_broken(&mut self, rings: &Rings, name: &Name) -> bool {
         let is_closed = |&mut ring_id: &mut RingId| {
-            let ring = post.ring(ring_id);
-            (ring.is_given_up() || ring.is_broken() && post.member.board.has_gone(name.peer))
-                && post.close(ring_id, &name.bytes, name.peer)
+            let ring = rings.ring(ring_id);
+            (ring.is_given_up() || ring.is_broken() && rings.member.control.has_gone(name.peer))
+                && rings.close(ring_id, &name.bytes, name.peer)
         };
         self.ring_id.take_if(is_closed).is_some()
     }
 
-    fn release(&mut self, post: &Post, name: &Name) -> bool {
+    fn release(&mut self, rings: &Rings, name: &Name) -> bool {
         self.ring_id.is_none_or(|ring_id| {
-            let is_over =
-                post.ring(ring_id).taken() == self.posted || post.member.board.has_gone(name.peer);
-            is_over && post.close(ring_id, &name.bytes, name.peer)
+            let is_over = rings.ring(ring_id).taken() == self.pushed
+                || rings.member.control.has_gone(name.peer);
+            is_over && rings.close(ring_id, &name.bytes, name.peer)
         })
     }
 }

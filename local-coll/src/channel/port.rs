@@ -7,26 +7,18 @@ use std::{
     time::Duration,
 };
 
-use super::{connection::Uplink, hub::Hub, lock, post::Post, relay::Relay};
-use crate::{DeviceError, Error, Result, board::byte};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
-    Done,
-    Moved,
-    /// It waits for the peer, which rings the doorbell.
-    Stuck,
-    /// It waits for its turn, or for the connection, and either rings the doorbell.
-    Queued,
-    /// It waits for a device, and nothing rings.
-    Polling,
-}
+use super::{lock, rings::Rings, set::ChannelSet};
+use crate::{
+    DeviceError, Error, Result,
+    message::{Name, Progress},
+    transport::network::{Relay, Uplink},
+};
 
 /// One send or receive.
 pub(super) trait Transfer {
     type End: End;
 
-    fn advance(&mut self, post: &Post, name: &Name, end: &mut Self::End) -> Result<Progress>;
+    fn advance(&mut self, rings: &Rings, name: &Name, end: &mut Self::End) -> Result<Progress>;
     /// [`advance`](Self::advance), on the network.
     fn relay(&mut self, uplink: &Uplink, name: &Name, relay: &mut Relay) -> Result<Progress>;
     /// Waits until no copy that it has started is under way.
@@ -41,50 +33,17 @@ pub(super) trait End: Default + Send + 'static {
     fn relay(&mut self) -> &mut Relay;
     /// Forgets a transfer that has failed. If that was in mid-message, it breaks the channel and
     /// says so.
-    fn abandon(&mut self, post: &Post) -> bool;
+    fn abandon(&mut self, rings: &Rings) -> bool;
     /// Lets go of the ring, unless that would lose something.
-    fn release(&mut self, post: &Post, name: &Name) -> bool;
+    fn release(&mut self, rings: &Rings, name: &Name) -> bool;
 
     /// Lets go of a ring that broke in mid-message, if the peer needs it no more to find that out.
-    fn release_broken(&mut self, _: &Post, _: &Name) -> bool {
+    fn release_broken(&mut self, _: &Rings, _: &Name) -> bool {
         false
     }
 
     /// The last handle has gone, and no transfer is under way.
-    fn rest(&mut self, _: &Post) {}
-}
-
-/// What tells a channel from a rank's others.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct Name {
-    pub(super) peer: usize,
-    /// The receiver's rank, whether it is the reverse of a channel, and the key.
-    pub(super) bytes: Box<[u8]>,
-}
-
-impl Name {
-    pub(super) fn new(peer: usize, receiver: usize, is_reverse: bool, key: &str) -> Self {
-        Self { peer, bytes: [&[byte(receiver), is_reverse.into()], key.as_bytes()].concat().into() }
-    }
-
-    pub(super) fn is_reverse(&self) -> bool {
-        self.bytes[1] != 0
-    }
-
-    /// What both ends know it by, given that they know who they are.
-    pub(super) fn on_wire(&self) -> &[u8] {
-        &self.bytes[1..]
-    }
-
-    /// For messages.
-    pub(super) fn describe(on_wire: &[u8]) -> String {
-        let (&is_reverse, key) = on_wire.split_first().unwrap_or((&0, &[]));
-        String::from_utf8_lossy(key).into_owned() + if is_reverse == 0 { "" } else { " (reverse)" }
-    }
-
-    pub(super) fn key(&self) -> &str {
-        str::from_utf8(&self.bytes[2..]).unwrap_or_default()
-    }
+    fn rest(&mut self, _: &Rings) {}
 }
 
 #[derive(Debug)]
@@ -106,11 +65,11 @@ struct EndpointState<E> {
 
 impl<E> EndpointState<E> {
     #[inline]
-    fn end_turn(&mut self, hub: &Hub, ticket: &mut Option<u64>) {
+    fn end_turn(&mut self, channels: &ChannelSet, ticket: &mut Option<u64>) {
         *ticket = None;
         self.line.pop_front();
         if !self.line.is_empty() {
-            hub.notify();
+            channels.notify();
         }
     }
 }
@@ -126,40 +85,40 @@ impl<E: End> Port<E> {
     }
 
     /// For a port with no handle left. One that is broken has to stay so, though its ring can go.
-    pub(super) fn release(&self, post: &Post) -> bool {
+    pub(super) fn release(&self, rings: &Rings) -> bool {
         let mut state = lock(&self.state);
-        if state.end.release_broken(post, &self.name) {
+        if state.end.release_broken(rings, &self.name) {
             state.broken.get_or_insert(Error::PeerFailed { rank: self.name.peer });
         }
-        state.broken.is_none() && state.end.release(post, &self.name)
+        state.broken.is_none() && state.end.release(rings, &self.name)
     }
 }
 
 #[derive(Debug)]
 pub(super) struct Endpoint<E: End> {
-    pub(super) hub: Arc<Hub>,
+    pub(super) channels: Arc<ChannelSet>,
     pub(super) port: Arc<Port<E>>,
     pub(super) timeout: Duration,
 }
 
 impl<E: End> Clone for Endpoint<E> {
     fn clone(&self) -> Self {
-        Self { hub: self.hub.clone(), port: self.port.clone(), timeout: self.timeout }
+        Self { channels: self.channels.clone(), port: self.port.clone(), timeout: self.timeout }
     }
 }
 
 impl<E: End> Drop for Endpoint<E> {
     fn drop(&mut self) {
-        // The hub's threads, locks and device memory are the parent's.
-        if self.hub.is_inherited() {
-            std::mem::forget(self.hub.clone());
+        // The channel set's threads, locks and device memory are the parent's.
+        if self.channels.is_inherited() {
+            std::mem::forget(self.channels.clone());
         } else if Arc::strong_count(&self.port) == 2
-            && let Ok(Some(post)) = self.hub.post()
+            && let Ok(Some(rings)) = self.channels.rings()
         {
-            // The other is the hub's.
+            // The other is the channel set's.
             let mut state = lock(&self.port.state);
             if state.line.is_empty() {
-                state.end.rest(post);
+                state.end.rest(rings);
             }
         }
     }
@@ -199,9 +158,9 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
 
     #[inline]
     fn advance(&mut self) -> Result<Progress> {
-        let Endpoint { hub, port, .. } = self.endpoint.borrow();
-        let Some(post) = hub.post()? else { return self.relay() };
-        if let Some(rank) = post.member.board.aborter() {
+        let Endpoint { channels, port, .. } = self.endpoint.borrow();
+        let Some(rings) = channels.rings()? else { return self.relay() };
+        if let Some(rank) = rings.member.control.aborter() {
             return Err(Error::Aborted { rank });
         }
         let mut state = lock(&port.state);
@@ -212,17 +171,19 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
             return Err(Error::Ended { cause: cause.clone().into() });
         }
         // In this order: all that the peer did before it went is seen.
-        let has_gone = post.member.board.has_gone(port.name.peer);
-        let progress = match self.transfer.advance(post, &port.name, &mut state.end) {
-            Err(Error::Invalid(_)) if post.is_full() && hub.sweep_outlets(post) => Progress::Moved,
+        let has_gone = rings.member.control.has_gone(port.name.peer);
+        let progress = match self.transfer.advance(rings, &port.name, &mut state.end) {
+            Err(Error::Invalid(_)) if rings.is_full() && channels.sweep_outlets(rings) => {
+                Progress::Moved
+            }
             advanced => advanced?,
         };
         self.is_polling = progress == Progress::Polling;
         if progress == Progress::Stuck && has_gone {
-            return Err(post.farewell(port.name.peer));
+            return Err(rings.farewell(port.name.peer));
         }
         if progress == Progress::Done {
-            state.end_turn(hub, &mut self.ticket);
+            state.end_turn(channels, &mut self.ticket);
         }
         Ok(progress)
     }
@@ -230,32 +191,32 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     /// [`advance`](Self::advance) on the network, or while a lone channel's route isn't known.
     #[inline(never)]
     fn relay(&mut self) -> Result<Progress> {
-        let Endpoint { hub, port, .. } = self.endpoint.borrow();
-        let Some(uplink) = hub.uplink() else { return Ok(Progress::Queued) };
+        let Endpoint { channels, port, .. } = self.endpoint.borrow();
+        let Some(uplink) = channels.uplink() else { return Ok(Progress::Queued) };
         let mut state = lock(&port.state);
         if state.line.front() != self.ticket.as_ref() {
             return Ok(Progress::Queued);
         }
         // A message that has crossed stands, even if the peer has failed since.
         if !(state.broken.is_none() && state.end.relay().is_finishing()) {
-            uplink.fabric.check()?;
+            uplink.network.check()?;
         }
         let progress = self.transfer.relay(uplink, &port.name, state.end.relay())?;
         self.is_polling = progress == Progress::Polling;
         if progress == Progress::Done {
-            state.end_turn(hub, &mut self.ticket);
+            state.end_turn(channels, &mut self.ticket);
         }
         Ok(progress)
     }
 
     #[cold]
     pub(super) fn time_out(&mut self, waited: Duration) -> Error {
-        let Endpoint { hub, port, .. } = self.endpoint.borrow();
-        let missing = vec![if self.is_polling { hub.rank } else { port.name.peer }];
+        let Endpoint { channels, port, .. } = self.endpoint.borrow();
+        let missing = vec![if self.is_polling { channels.rank } else { port.name.peer }];
         let error = Error::Timeout { missing, waited };
         // Only an abort takes back what has been launched.
-        let error = match hub.uplink().filter(|_| !self.transfer.is_pointless()) {
-            Some(uplink) => uplink.fabric.fail(error),
+        let error = match channels.uplink().filter(|_| !self.transfer.is_pointless()) {
+            Some(uplink) => uplink.network.fail(error),
             None => error,
         };
         self.fail(error)
@@ -266,29 +227,29 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         let Some(ticket) = self.ticket.take() else { return error };
         // The rest happens even if the holder of a caller's slice panics again.
         device_backend::process::contain(|| self.transfer.settle());
-        let Endpoint { hub, port, .. } = self.endpoint.borrow();
+        let Endpoint { channels, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
         let has_turn = state.line.front() == Some(&ticket);
         if has_turn && self.transfer.is_pointless() {
             state.end.relay().abandon();
         }
         if has_turn
-            && let Some(uplink) = hub.uplink()
+            && let Some(uplink) = channels.uplink()
             && state.end.relay().is_midway()
         {
-            state.broken = Some(uplink.fabric.fail(error.clone()));
+            state.broken = Some(uplink.network.fail(error.clone()));
             state.end.relay().settle();
         }
         if has_turn
-            && let Ok(Some(post)) = hub.post()
+            && let Ok(Some(rings)) = channels.rings()
             && state.broken.is_none()
-            && state.end.abandon(post)
+            && state.end.abandon(rings)
         {
             state.broken = Some(error.clone());
-            post.notify(port.name.peer);
+            rings.notify(port.name.peer);
         }
         state.line.retain(|&other| other != ticket);
-        hub.notify();
-        hub.renumber(error)
+        channels.notify();
+        channels.renumber(error)
     }
 }

@@ -111,7 +111,7 @@ impl Receiver {
     pub fn try_peek(&self) -> Result<Option<TensorSpec>> {
         self.endpoint.check_process()?;
         // On the network, a wait that is given up ends the route.
-        if self.endpoint.hub.post()?.is_none() {
+        if self.endpoint.channels.rings()?.is_none() {
             return Ok(None);
         }
         match self.run(Nowhere(None), Duration::ZERO) {
@@ -145,16 +145,16 @@ impl Receiver {
 
     /// The sending end of the channel that runs the other way. See [`Sender::reverse`].
     pub fn reverse(&self) -> Sender {
-        let Endpoint { hub, port, timeout } = &self.endpoint;
-        Sender(hub.outlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout))
+        let Endpoint { channels, port, timeout } = &self.endpoint;
+        Sender(channels.outlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout))
     }
 
     /// The receiving end of another key from the same peer. See [`Sender::with_key`].
     pub fn with_key(&self, key: &str) -> Result<Self> {
-        let Endpoint { hub, port, timeout } = &self.endpoint;
+        let Endpoint { channels, port, timeout } = &self.endpoint;
         self.endpoint.check_process()?;
         check_key(key)?;
-        let endpoint = hub.inlet(port.name.peer, port.name.is_reverse(), key, *timeout);
+        let endpoint = channels.inlet(port.name.peer, port.name.is_reverse(), key, *timeout);
         Ok(Self { endpoint, expected: None })
     }
 
@@ -193,7 +193,7 @@ impl fmt::Debug for Receiver {
         let name = &self.endpoint.port.name;
         f.debug_struct("Receiver")
             .field("key", &name.key())
-            .field("from", &self.endpoint.hub.number(name.peer))
+            .field("from", &self.endpoint.channels.number(name.peer))
             .finish()
     }
 }

@@ -13,19 +13,21 @@ use std::sync::atomic::{
     fence,
 };
 
-use super::{TensorSpec, spec::MAX_DIMS};
 use crate::{
-    Error, Result,
+    Error, Result, TensorSpec,
     kernels::Stores,
-    packed_handle::PackedHandle,
-    span::{Source, Target},
+    memory::{
+        Memory,
+        span::{Source, Target},
+    },
+    message::MAX_DIMS,
+    transport::device::packed_handle::PackedHandle,
 };
 
 /// Enough for 64 messages that fill the data, however they are cut.
 pub(super) const FRAMES: usize = 144;
 pub(super) const DATA_LEN: usize = 512 << 10;
 pub(super) const LEN: usize = DATA + DATA_LEN;
-pub(super) const MAX_KEY: usize = 1024;
 
 const WORD: usize = size_of::<usize>();
 const IS_BROKEN: usize = 0;
@@ -162,7 +164,7 @@ impl Ring<'_> {
 
     /// A message's first frame has its `spec`, and is no [`Frame::Ipc`].
     #[inline]
-    pub(super) fn post(self, at: Cursor, frame: Frame, spec: Option<&TensorSpec>) {
+    pub(super) fn push(self, at: Cursor, frame: Frame, spec: Option<&TensorSpec>) {
         let descriptor = self.0.part(at.descriptor(), DESCRIPTOR_LEN);
         let (mut kind, len) = match frame {
             Frame::Inline => (0, 0),
@@ -184,7 +186,7 @@ impl Ring<'_> {
         descriptor.atomic(0).store(at.frames.wrapping_add(1), Release);
     }
 
-    /// The frame at `at`, if it has been posted. Its data lies inside the ring.
+    /// The frame at `at`, if it has been pushed. Its data lies inside the ring.
     #[inline]
     pub(super) fn frame(self, at: Cursor) -> Result<Option<(Frame, Option<TensorSpec>)>> {
         let descriptor = self.0.part(at.descriptor(), DESCRIPTOR_LEN);
@@ -239,7 +241,7 @@ mod tests {
             (Frame::Ipc { offset: 512, len: 1 << 20 }, None),
         ]
         .map(|(frame, spec)| {
-            ring.post(at, frame, spec.as_ref());
+            ring.push(at, frame, spec.as_ref());
             assert_eq!(ring.frame(at).unwrap(), Some((frame, spec)));
             let mut bytes = [0u8; DESCRIPTOR_LEN];
             Target::new(&mut bytes).fill(descriptor.source(), Stores::Cached);
@@ -256,7 +258,7 @@ mod tests {
                 let (start, room) = at.next_inline(spec.shape().len());
                 assert!(start + room <= DATA);
             }
-            ring.post(at, frame, spec.as_ref());
+            ring.push(at, frame, spec.as_ref());
             assert_eq!(ring.frame(at).unwrap(), Some((frame, spec)));
             true
         });

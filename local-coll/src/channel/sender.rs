@@ -89,9 +89,9 @@ impl Sender {
     /// The receiving end of the channel that runs the other way, for gradients say. No key of a
     /// user's names it.
     pub fn reverse(&self) -> Receiver {
-        let (Endpoint { hub, port, timeout }, expected) = (&self.0, None);
+        let (Endpoint { channels, port, timeout }, expected) = (&self.0, None);
         let endpoint =
-            hub.inlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout);
+            channels.inlet(port.name.peer, !port.name.is_reverse(), port.name.key(), *timeout);
         Receiver { endpoint, expected }
     }
 
@@ -107,10 +107,10 @@ impl Sender {
     /// # Ok::<(), local_coll::Error>(())
     /// ```
     pub fn with_key(&self, key: &str) -> Result<Self> {
-        let Endpoint { hub, port, timeout } = &self.0;
+        let Endpoint { channels, port, timeout } = &self.0;
         self.0.check_process()?;
         check_key(key)?;
-        Ok(Self(hub.outlet(port.name.peer, port.name.is_reverse(), key, *timeout)))
+        Ok(Self(channels.outlet(port.name.peer, port.name.is_reverse(), key, *timeout)))
     }
 
     /// The same end, whose calls may take that long, waiting for their turn and to connect included.
@@ -126,7 +126,7 @@ impl fmt::Debug for Sender {
         let name = &self.0.port.name;
         f.debug_struct("Sender")
             .field("key", &name.key())
-            .field("to", &self.0.hub.number(name.peer))
+            .field("to", &self.0.channels.number(name.peer))
             .finish()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::GroupBuilder;
+use super::Request;
 use crate::{Error, Result};
 
 struct Launcher {
@@ -62,7 +62,7 @@ const LAUNCHERS: [Launcher; 4] = [
 
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-pub(super) fn read(variable: Variables<'_>) -> Result<GroupBuilder> {
+pub(super) fn read(variable: Variables<'_>) -> Result<Request> {
     let Some(launcher) = LAUNCHERS.iter().find(|launcher| variable(launcher.rank).is_some()) else {
         let names = LAUNCHERS.map(|launcher| launcher.rank).join(", ");
         return Err(Error::Invalid(format!(
@@ -97,8 +97,8 @@ pub(super) fn read(variable: Variables<'_>) -> Result<GroupBuilder> {
         // Jobs on other hosts may have the same port, and the same rendezvous.
         parts.extend(super::hosts::boot_id());
     }
-    let builder = GroupBuilder::new(format!("{}/{}", launcher.name, parts.join("/")), rank, size);
-    Ok(GroupBuilder { spread_by: is_spread.then_some(launcher.name), ..builder })
+    let request = Request::new(format!("{}/{}", launcher.name, parts.join("/")), rank, size);
+    Ok(Request { spread_by: is_spread.then_some(launcher.name), ..request })
 }
 
 fn number(variable: Variables<'_>, names: &[&str]) -> Result<Option<usize>> {

@@ -11,21 +11,23 @@ use super::{
     socket::{self, Heard, Socket},
 };
 use crate::{
-    Error, MAX_RANKS, Result, board::Board, engine::Engine, error::failed, heap::Heap,
-    member::Member,
+    Error, MAX_RANKS, Result,
+    engine::Engine,
+    error::failed,
+    transport::shm::{control::Control, heap::Heap},
 };
 
-/// Asks the host for the group's memory, and enters the rank on the board. Returns the host's rank too,
+/// Asks the host for the group's memory, and enters the rank in the group. Returns the host's rank too,
 /// or `None` if the host hung up.
 pub(super) fn ask(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
-    let (rank, size) = (joining.builder.rank, joining.builder.size);
+    let (rank, size) = (joining.request.rank, joining.request.size);
     let say = |word| socket.say(Message { word, rank, size }, &[]);
     say(Word::Hello).map_err(failed("greet the rank that came first"))?;
     follow_answer(joining, socket).inspect_err(|_| _ = say(Word::Goodbye))
 }
 
 fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
-    let (rank, size) = (joining.builder.rank, joining.builder.size);
+    let (rank, size) = (joining.request.rank, joining.request.size);
     let other_version = || Error::Corrupt {
         reason: "the group's ranks run different versions of local-coll".into(),
     };
@@ -41,10 +43,10 @@ fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engin
         }
     };
     match (answer.word, <[_; 2]>::try_from(fds)) {
-        (Word::Welcome, Ok([board, heap])) if answer.size == size => {
-            let (board, heap) = (Board::open(board, rank, size)?, Heap::open(heap, rank, size)?);
-            let member = Member::new(board, heap, joining.builder.settings.clone());
-            Ok(Some((Engine::new(member)?, answer.rank)))
+        (Word::Welcome, Ok([control, heap])) if answer.size == size => {
+            let (control, heap) =
+                (Control::open(control, rank, size)?, Heap::open(heap, rank, size)?);
+            Ok(Some((Engine::new(control, heap, joining.request.settings.clone())?, answer.rank)))
         }
         (Word::RankTaken, _) => Err(joining.rank_taken()),
         (Word::OtherSize, _) => Err(Error::SizeMismatch {
@@ -61,16 +63,16 @@ fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engin
 /// seem to be missing may be waiting for its answer.
 pub(super) fn blame(engine: &Engine, host: usize, mut error: Error) -> Error {
     const REACTION: Duration = Duration::from_millis(200);
-    let (member, started) = (engine.member(), Instant::now());
+    let (member, started) = (engine.member().host.clone(), Instant::now());
     if let Error::Timeout { missing, .. } = &mut error
         && host != member.rank
         && !missing.contains(&host)
-        && missing.iter().any(|&rank| !member.board.has_come(rank))
+        && missing.iter().any(|&rank| !member.control.has_come(rank))
     {
-        while member.board.is_alive(host) && started.elapsed() < REACTION {
+        while member.control.is_alive(host) && started.elapsed() < REACTION {
             thread::sleep(TICK);
         }
-        if member.board.is_alive(host) {
+        if member.control.is_alive(host) {
             missing.push(host);
             missing.sort_unstable();
         }

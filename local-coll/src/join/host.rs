@@ -13,8 +13,10 @@ use super::{
     socket::{self, Heard, Socket},
 };
 use crate::{
-    Error, MAX_RANKS, Result, board::Board, engine::Engine, error::failed, heap::Heap,
-    member::Member,
+    Error, MAX_RANKS, Result,
+    engine::Engine,
+    error::failed,
+    transport::shm::{control::Control, heap::Heap},
 };
 
 /// How long the host stays, after two ranks gave different sizes, to tell those still to come.
@@ -23,17 +25,17 @@ const LINGER: Duration = Duration::from_secs(1);
 struct Host<'a> {
     joining: &'a Joining<'a>,
     listener: Listener<'a>,
-    /// Each with its rank, once it has been welcomed. It hangs up once it is on the board.
+    /// Each with its rank, once it has been welcomed. It hangs up once it is in the group.
     guests: Vec<(Socket, Option<usize>)>,
     is_claimed: [bool; MAX_RANKS],
 }
 
-/// Makes the group's memory, and hands it out until every rank is on the board.
+/// Makes the group's memory, and hands it out until every rank is in the group.
 pub(super) fn receive<'a>(joining: &'a Joining<'a>, listener: Listener<'a>) -> Result<Engine> {
-    let (rank, size) = (joining.builder.rank, joining.builder.size);
+    let (rank, size) = (joining.request.rank, joining.request.size);
     let _badge = Sign::put_up(&joining.address.badge(rank));
-    let (board, heap) = (Board::create(rank, size)?, Heap::create(rank, size)?);
-    let engine = Engine::new(Member::new(board, heap, joining.builder.settings.clone()))?;
+    let (control, heap) = (Control::create(rank, size)?, Heap::create(rank, size)?);
+    let engine = Engine::new(control, heap, joining.request.settings.clone())?;
     let mut host = Host { joining, listener, guests: Vec::new(), is_claimed: [false; _] };
     host.is_claimed[rank] = true;
 
@@ -47,12 +49,12 @@ pub(super) fn receive<'a>(joining: &'a Joining<'a>, listener: Listener<'a>) -> R
 
 impl Host<'_> {
     fn own(&self, word: Word) -> Message {
-        Message { word, rank: self.joining.builder.rank, size: self.joining.builder.size }
+        Message { word, rank: self.joining.request.rank, size: self.joining.request.size }
     }
 
     fn fill_seats(&mut self, engine: &Engine) -> Result<()> {
-        let board = &engine.member().board;
-        while !(0..self.joining.builder.size).all(|rank| board.has_come(rank)) {
+        let control = &engine.member().host.control;
+        while !(0..self.joining.request.size).all(|rank| control.has_come(rank)) {
             engine.check_peers()?;
             // The real group may have been forming when this rank came a second time.
             self.joining.refuse_a_whole_group()?;
@@ -80,17 +82,17 @@ impl Host<'_> {
     fn serve(&mut self, engine: &Engine, socket: Socket, welcomed: Option<usize>) -> Result<()> {
         let say =
             |word, fds: &[_]| socket.say(self.own(word), fds).map_err(failed("answer a rank"));
-        let member = engine.member();
+        let member = &engine.member().host;
         match (socket.hear().map_err(failed("hear a rank"))?, welcomed) {
             (Heard::Nothing, _) => self.guests.push((socket, welcomed)),
             (Heard::Closed, None) => {}
-            (_, Some(rank)) if member.board.has_come(rank) => {}
+            (_, Some(rank)) if member.control.has_come(rank) => {}
             (Heard::Closed, Some(rank)) => return Err(Error::Died { rank }),
             (_, Some(rank)) => return Err(Error::Left { rank }),
             (Heard::Message(Message { word: Word::Hello, rank, size }, _), None) => {
                 // A survivor that joins anew must get no answer from the meeting that it has left.
                 engine.check_peers()?;
-                let (own_rank, own_size) = (self.joining.builder.rank, self.joining.builder.size);
+                let (own_rank, own_size) = (self.joining.request.rank, self.joining.request.size);
                 if size != own_size {
                     say(Word::OtherSize, &[])?;
                     self.is_claimed[rank] = true;
@@ -103,7 +105,7 @@ impl Host<'_> {
                 } else if self.is_claimed[rank] {
                     say(Word::RankTaken, &[])?;
                 } else {
-                    say(Word::Welcome, &[member.board.as_fd(), member.heap.as_fd()])?;
+                    say(Word::Welcome, &[member.control.as_fd(), member.heap.as_fd()])?;
                     self.is_claimed[rank] = true;
                     self.guests.push((socket, Some(rank)));
                 }

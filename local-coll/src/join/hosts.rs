@@ -4,25 +4,27 @@ use std::{env, fs, os::unix::fs::MetadataExt, path::Path};
 
 use rustix::process::geteuid;
 
-use super::{GroupBuilder, Settings};
+use super::Request;
 use crate::{
-    Device, Group, Result, Route,
+    Device, Result, Route,
+    engine::Engine,
     error::failed,
     names::digest,
-    network::{Card, Deadline, Fabric, Roll, Store},
+    settings::Settings,
+    transport::network::{Deadline, NetworkGroup, RankInfo, RankList, Store},
 };
 
-impl GroupBuilder {
+impl Request {
     pub(super) fn join_through(
         self,
         (store, device): (Store, Device),
         is_called_off: &dyn Fn() -> bool,
-    ) -> Result<Group> {
+    ) -> Result<Engine> {
         let Self { rank, size, has_collectives, .. } = self;
         let (store, deadline) = (store.of_group(&self.name), Deadline::after(self.join_timeout));
-        let card = Card::new(size, host(self.settings.dir.as_deref())?, self.settings.route);
-        let roll = Roll::call(&store, (rank, card), deadline, is_called_off)?;
-        let (route, neighbours) = roll.route(rank)?;
+        let info = RankInfo::new(size, host(self.settings.dir.as_deref())?, self.settings.route);
+        let list = RankList::gather(&store, (rank, info), deadline, is_called_off)?;
+        let (route, neighbours) = list.route(rank)?;
         if route == Route::SharedMemory {
             // Its subgroups are on this host too.
             let settings = Settings { rendezvous: None, ..self.settings };
@@ -31,20 +33,20 @@ impl GroupBuilder {
         }
 
         let local = Self {
-            name: format!("{:x}/{}", roll.token, neighbours[0]),
+            name: format!("{:x}/{}", list.token, neighbours[0]),
             rank: neighbours.iter().take_while(|&&other| other != rank).count(),
             size: neighbours.len(),
             join_timeout: deadline.left(),
             ..self
         };
-        let fabric = Fabric::start(store, device, roll.token, (rank, size), neighbours)?;
-        let watch = fabric.watch();
-        let joined = local.join_host(&|| is_called_off() || fabric.check().is_err());
-        let mut group =
-            joined.map_err(|error| fabric.fail(error.renumbered(&fabric.neighbours)))?;
+        let network = NetworkGroup::start(store, device, list.token, (rank, size), neighbours)?;
+        let watch = network.watch();
+        let joined = local.join_host(&|| is_called_off() || network.check().is_err());
+        let mut engine =
+            joined.map_err(|error| network.fail(error.renumbered(&network.neighbours)))?;
         drop(watch);
-        group.engine()?.spread(fabric, has_collectives.then_some(deadline))?;
-        Ok(group)
+        engine.spread(network, has_collectives.then_some(deadline))?;
+        Ok(engine)
     }
 }
 

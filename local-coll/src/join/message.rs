@@ -38,7 +38,7 @@ pub(super) struct Message {
 impl Message {
     pub(super) fn encode(self) -> [u8; LEN] {
         const { assert!(MAX_RANKS == 256) };
-        let ([a, b, c, d], byte) = (MAGIC, crate::board::byte);
+        let ([a, b, c, d], byte) = (MAGIC, crate::transport::shm::control::byte);
         [a, b, c, d, self.word as u8, byte(self.rank), byte(self.size - 1)]
     }
 

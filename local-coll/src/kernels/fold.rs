@@ -19,7 +19,7 @@ const CLAIM_AHEAD: usize = 16 * LINE;
 /// As for [`super::Kernel::run`], over that range. The CPU has the instruction set of `V`, and a
 /// store fence follows if `V` streams.
 #[inline(always)]
-pub(super) unsafe fn lines<V: Vector, F: Format, O: Operator<F::Lane>>(
+pub(super) unsafe fn lines<V: Vector, F: Format, O: Operator<F::Scalar>>(
     sources: &[*const u8],
     targets: &[*mut u8],
     start: usize,
@@ -54,7 +54,7 @@ pub(super) unsafe fn lines<V: Vector, F: Format, O: Operator<F::Lane>>(
 ///
 /// As for [`super::Kernel::run`], over that range. The CPU has the instruction set of `V`.
 #[inline(always)]
-pub(super) unsafe fn edge<V: Vector, F: Format, O: Operator<F::Lane>>(
+pub(super) unsafe fn edge<V: Vector, F: Format, O: Operator<F::Scalar>>(
     sources: &[*const u8],
     targets: &[*mut u8],
     start: usize,
@@ -86,7 +86,7 @@ pub(super) unsafe fn edge<V: Vector, F: Format, O: Operator<F::Lane>>(
 /// As for [`lines`], over `N * width` bytes from `at`. `width` is a whole number of elements and
 /// at most a vector, and a whole vector if the stores stream.
 #[inline(always)]
-unsafe fn block<V: Vector, F: Format, O: Operator<F::Lane>, const N: usize>(
+unsafe fn block<V: Vector, F: Format, O: Operator<F::Scalar>, const N: usize>(
     sources: &[*const u8],
     targets: &[*mut u8],
     at: usize,
@@ -117,7 +117,7 @@ unsafe fn block<V: Vector, F: Format, O: Operator<F::Lane>, const N: usize>(
         for index in 0..N {
             for part in 0..F::PARTS {
                 let all = folded[index][part].keep_whole();
-                folded[index][part] = all.map(|lane| O::finish(lane, count));
+                folded[index][part] = all.map(|scalar| O::finish(scalar, count));
             }
             results[index] = F::narrow(folded[index]);
         }
@@ -143,7 +143,7 @@ unsafe fn block<V: Vector, F: Format, O: Operator<F::Lane>, const N: usize>(
     }
 }
 
-/// Reads `width` bytes as accumulators. The lanes past them come from zeros.
+/// Reads `width` bytes as accumulators. The elements past them come from zeros.
 ///
 /// # Safety
 ///

@@ -8,13 +8,13 @@ use super::vector::Vector;
 
 pub(super) trait Format {
     /// The accumulator of one element.
-    type Lane: Pod;
+    type Scalar: Pod;
 
     /// The vectors of accumulators for each vector of elements: 1 or 2. With 1, the second vector
     /// of each pair is ignored.
     const PARTS: usize;
 
-    const ELEMENT_BYTES: usize = size_of::<Self::Lane>() / Self::PARTS;
+    const ELEMENT_BYTES: usize = size_of::<Self::Scalar>() / Self::PARTS;
 
     /// # Safety
     ///
@@ -31,7 +31,7 @@ pub(super) trait Format {
 pub(super) struct Plain<L>(PhantomData<L>);
 
 impl<L: Pod> Format for Plain<L> {
-    type Lane = L;
+    type Scalar = L;
     const PARTS: usize = 1;
 
     #[inline(always)]
@@ -48,7 +48,7 @@ impl<L: Pod> Format for Plain<L> {
 pub(super) struct F16;
 
 impl Format for F16 {
-    type Lane = f32;
+    type Scalar = f32;
     const PARTS: usize = 2;
 
     #[inline(always)]
@@ -68,7 +68,7 @@ impl Format for F16 {
 pub(super) struct Bf16;
 
 impl Format for Bf16 {
-    type Lane = f32;
+    type Scalar = f32;
     const PARTS: usize = 2;
 
     #[inline(always)]
@@ -88,24 +88,24 @@ impl Format for Bf16 {
 pub(super) struct HalfOf<L>(PhantomData<L>);
 
 macro_rules! half_of {
-    ($($lane:ty),*) => {$(
-        impl Format for HalfOf<$lane> {
-            type Lane = $lane;
+    ($($scalar:ty),*) => {$(
+        impl Format for HalfOf<$scalar> {
+            type Scalar = $scalar;
             const PARTS: usize = 2;
 
             #[inline(always)]
             unsafe fn widen<V: Vector>(elements: V) -> [V; 2] {
-                const HALF: u32 = <$lane>::BITS / 2;
+                const HALF: u32 = <$scalar>::BITS / 2;
                 [
-                    elements.map(|pair: $lane| (pair << HALF) >> HALF),
-                    elements.map(|pair: $lane| pair >> HALF),
+                    elements.map(|pair: $scalar| (pair << HALF) >> HALF),
+                    elements.map(|pair: $scalar| pair >> HALF),
                 ]
             }
 
             #[inline(always)]
             unsafe fn narrow<V: Vector>([low, high]: [V; 2]) -> V {
-                const HALF: u32 = <$lane>::BITS / 2;
-                low.zip(high, |low: $lane, high| (low & ((1 << HALF) - 1)) | (high << HALF))
+                const HALF: u32 = <$scalar>::BITS / 2;
+                low.zip(high, |low: $scalar, high| (low & ((1 << HALF) - 1)) | (high << HALF))
             }
         }
     )*};

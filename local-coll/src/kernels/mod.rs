@@ -1,10 +1,11 @@
 //! Reductions and copies over raw memory, which other processes may be writing.
 //!
 //! A kernel is a [`format`](mod@format), which says how elements become accumulators, and an
-//! [`operator`], which is scalar code for one lane. The loops in [`fold`] apply both to whole
+//! [`operator`], which is scalar code for one element. The loops in [`fold`] apply both to whole
 //! [`vector`]s, and are compiled once for each instruction set. So every instruction set and every
 //! position in a buffer runs the same arithmetic, and gives the same bits.
 
+mod element;
 mod fold;
 mod format;
 mod isa;
@@ -25,7 +26,8 @@ use std::{fmt, ptr};
 use device_backend::DType;
 
 use self::{isa::Isa, table::Routines};
-use crate::element::Op;
+pub(crate) use element::OPS;
+pub use element::{Element, Op};
 
 /// The size of a cache line.
 const LINE: usize = 64;

@@ -1,4 +1,4 @@
-//! The arithmetic of each operation, for one lane, written without branches so that it vectorises.
+//! The arithmetic of each operation, for one element, written without branches so that it vectorises.
 
 pub(super) trait Operator<L> {
     /// Whether the thread's float settings can affect it.
@@ -22,11 +22,11 @@ pub(super) struct BitAnd;
 pub(super) struct BitOr;
 pub(super) struct BitXor;
 
-/// Implements an operator for each of the lane types, which its closures know as `L`.
+/// Implements an operator for each of the scalar types, which its closures know as `L`.
 macro_rules! operator {
-    ($name:ident for $($lane:ty),+; $items:tt) => {$(
+    ($name:ident for $($scalar:ty),+; $items:tt) => {$(
         const _: () = {
-            type L = $lane;
+            type L = $scalar;
             operator!(@implement $name $items);
         };
     )+};

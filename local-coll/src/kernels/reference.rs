@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use device_backend::DType::{self, BF16, F16, F32, F64, I8, I16, I32, I64};
 
-use crate::element::Op;
+use crate::kernels::element::Op;
 
 /// The bits of the result, from the bits of each source's element.
 pub(super) fn reduce(dtype: DType, op: Op, values: &[u64]) -> u64 {

@@ -11,7 +11,7 @@ use super::{
     operator::{Average, BitAnd, BitOr, BitXor, Max, Min, Operator, Product, Sum},
     vector::Portable,
 };
-use crate::element::Op;
+use crate::kernels::element::Op;
 
 /// The compiled loops of one kernel.
 pub(super) struct Routines {
@@ -49,11 +49,11 @@ pub(super) fn find(isa: Isa, dtype: DType, op: Op) -> Option<&'static Routines> 
 
 fn float<F: Format>(op: Op) -> Option<Variants>
 where
-    Sum: Operator<F::Lane>,
-    Product: Operator<F::Lane>,
-    Min: Operator<F::Lane>,
-    Max: Operator<F::Lane>,
-    Average: Operator<F::Lane>,
+    Sum: Operator<F::Scalar>,
+    Product: Operator<F::Scalar>,
+    Min: Operator<F::Scalar>,
+    Max: Operator<F::Scalar>,
+    Average: Operator<F::Scalar>,
 {
     match op {
         Op::Sum => Some(variants::<F, Sum>()),
@@ -68,11 +68,11 @@ where
 /// Wrapping arithmetic ignores the sign, and bitwise operations the width too, so types share them.
 fn integer<F: Format, Unsigned: Format, Wide: Format>(op: Op) -> Option<Variants>
 where
-    Sum: Operator<Unsigned::Lane>,
-    Product: Operator<Unsigned::Lane>,
-    Min: Operator<F::Lane>,
-    Max: Operator<F::Lane>,
-    Average: Operator<Wide::Lane>,
+    Sum: Operator<Unsigned::Scalar>,
+    Product: Operator<Unsigned::Scalar>,
+    Min: Operator<F::Scalar>,
+    Max: Operator<F::Scalar>,
+    Average: Operator<Wide::Scalar>,
 {
     Some(match op {
         Op::Sum => variants::<Unsigned, Sum>(),
@@ -87,7 +87,7 @@ where
     })
 }
 
-fn variants<F: Format, O: Operator<F::Lane>>() -> Variants {
+fn variants<F: Format, O: Operator<F::Scalar>>() -> Variants {
     &const {
         let portable = Routines {
             edge: fold::edge::<Portable, F, O>,

@@ -11,7 +11,7 @@ use super::{
     reference::{self, mantissa_bits, mask},
     table,
 };
-use crate::element::{OPS, Op};
+use crate::kernels::element::{OPS, Op};
 
 const DTYPES: [DType; 12] = [F16, BF16, F32, F64, U8, U16, U32, U64, I8, I16, I32, I64];
 

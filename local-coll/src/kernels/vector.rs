@@ -1,4 +1,4 @@
-//! A register's worth of bytes, and scalar functions applied to its lanes.
+//! A register's worth of bytes, and scalar functions applied to its elements.
 
 use std::{mem, ptr};
 
@@ -11,7 +11,7 @@ use half::f16;
 ///
 /// Any bits are a valid value, and the size and alignment are multiples of 16.
 pub(super) unsafe trait Vector: Copy {
-    /// Converts the first and the second half of the `f16` lanes to `f32`.
+    /// Converts the first and the second half of the `f16` elements to `f32`.
     ///
     /// # Safety
     ///
@@ -41,7 +41,7 @@ pub(super) unsafe trait Vector: Copy {
     #[inline(always)]
     fn claim(_line: *mut u8) {}
 
-    /// Holds the value in one register, at no cost. Otherwise the compiler may follow single lanes
+    /// Holds the value in one register, at no cost. Otherwise the compiler may follow single elements
     /// from one step to the next, and fail to put them together again.
     ///
     /// # Safety
@@ -58,23 +58,23 @@ pub(super) unsafe trait Vector: Copy {
         unsafe { mem::zeroed() }
     }
 
-    /// Combines two vectors lane by lane. The compiler turns the loop into vector instructions.
+    /// Combines two vectors element by element. The compiler turns the loop into vector instructions.
     #[inline(always)]
     fn zip<L: Pod>(mut self, other: Self, combine: impl Fn(L, L) -> L) -> Self {
         const { assert!(align_of::<L>() <= align_of::<Self>()) };
         let ours = ptr::from_mut(&mut self).cast::<L>();
         let theirs = ptr::from_ref(&other).cast::<L>();
-        for lane in 0..size_of::<Self>() / size_of::<L>() {
-            // SAFETY: The lane is aligned and lies within both locals, and any bits are valid for
+        for scalar in 0..size_of::<Self>() / size_of::<L>() {
+            // SAFETY: The element is aligned and lies within both locals, and any bits are valid for
             // both types.
-            unsafe { *ours.add(lane) = combine(*ours.add(lane), *theirs.add(lane)) };
+            unsafe { *ours.add(scalar) = combine(*ours.add(scalar), *theirs.add(scalar)) };
         }
         self
     }
 
     #[inline(always)]
     fn map<L: Pod>(self, change: impl Fn(L) -> L) -> Self {
-        self.zip(self, |lane, _| change(lane))
+        self.zip(self, |scalar, _| change(scalar))
     }
 }
 
@@ -87,13 +87,13 @@ pub(super) struct Portable([u8; 16]);
 unsafe impl Vector for Portable {
     #[inline]
     unsafe fn widen_f16(self) -> [Self; 2] {
-        let lanes: [f16; 8] = bytemuck::cast(self.0);
-        bytemuck::cast::<_, [[u8; 16]; 2]>(lanes.map(f16::to_f32)).map(Self)
+        let scalars: [f16; 8] = bytemuck::cast(self.0);
+        bytemuck::cast::<_, [[u8; 16]; 2]>(scalars.map(f16::to_f32)).map(Self)
     }
 
     #[inline]
     unsafe fn narrow_f16([first, second]: [Self; 2]) -> Self {
-        let lanes: [f32; 8] = bytemuck::cast([first.0, second.0]);
-        Self(bytemuck::cast(lanes.map(f16::from_f32)))
+        let scalars: [f32; 8] = bytemuck::cast([first.0, second.0]);
+        Self(bytemuck::cast(scalars.map(f16::from_f32)))
     }
 }

@@ -27,7 +27,7 @@ pub(super) fn has_avx512() -> bool {
 ///
 /// As for that function.
 #[target_feature(enable = "avx2,f16c")]
-pub(super) unsafe fn edge<F: Format, O: Operator<F::Lane>>(
+pub(super) unsafe fn edge<F: Format, O: Operator<F::Scalar>>(
     sources: &[*const u8],
     targets: &[*mut u8],
     start: usize,
@@ -43,7 +43,7 @@ macro_rules! instruction_set {
         ///
         /// As for [`fold::lines`], but the fence is included.
         #[target_feature(enable = $features)]
-        pub(super) unsafe fn $lines<F: Format, O: Operator<F::Lane>>(
+        pub(super) unsafe fn $lines<F: Format, O: Operator<F::Scalar>>(
             sources: &[*const u8],
             targets: &[*mut u8],
             start: usize,

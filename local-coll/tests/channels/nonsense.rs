@@ -78,7 +78,7 @@ fn nonsense_in_a_ring_gives_errors_or_data_and_no_crash_or_hang() {
                     if me.rank == 0 {
                         return side.send(&sender, len, seed);
                     }
-                    // So that there is a posted frame to hit.
+                    // So that there is a pushed frame to hit.
                     receiver.peek()?;
                     (0..burst).for_each(|_| scribble(ring, &mut rng));
                     let (spec, data) = side.recv(&receiver, RING + 1)?;

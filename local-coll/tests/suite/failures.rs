@@ -3,7 +3,10 @@
 use std::{
     ops::Range,
     ptr,
-    sync::{Once, OnceLock},
+    sync::{
+        Once, OnceLock,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     thread,
     time::Duration,
 };
@@ -33,9 +36,18 @@ enum Route {
     Staged,
     Direct,
     SingleCopy,
+    StagedOnThreads,
+    DirectOnThreads,
 }
 
-const ROUTES: [Route; 4] = [Route::InLine, Route::Staged, Route::Direct, Route::SingleCopy];
+const ROUTES: [Route; 6] = [
+    Route::InLine,
+    Route::Staged,
+    Route::Direct,
+    Route::SingleCopy,
+    Route::StagedOnThreads,
+    Route::DirectOnThreads,
+];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Moment {
@@ -73,22 +85,26 @@ struct Load {
 
 impl Load {
     fn warmed_up(me: &OwnRank, route: Route) -> Self {
-        let group = me.builder().single_copy(route == Route::SingleCopy).join().unwrap();
+        let is_direct = matches!(route, Route::Direct | Route::DirectOnThreads);
+        let has_threads = matches!(route, Route::StagedOnThreads | Route::DirectOnThreads);
+        let builder = me.builder().threads(if has_threads { 3 } else { 1 });
+        let group = builder.single_copy(route == Route::SingleCopy).join().unwrap();
         let len = if route == Route::InLine { SIZE } else { SIZE * MIB / size_of::<usize>() };
-        let mut whole = storage(&group, len + 2 * MARGIN, route == Route::Direct);
+        let mut whole = storage(&group, len + 2 * MARGIN, is_direct);
         whole.fill(NEIGHBOUR);
         let slice = MARGIN..MARGIN + len;
         let mut load = Self { group, route, input: vec![0; len], whole, slice, round: 0 };
         load.call(|_| {}).unwrap();
         let stats = load.group.stats();
-        assert_eq!(stats.direct_calls(), u64::from(route == Route::Direct));
+        assert_eq!(stats.direct_calls(), u64::from(is_direct));
+        assert_eq!(stats.threaded_calls(), u64::from(has_threads));
         let is_read =
             route == Route::SingleCopy && fallback(&stats, FallbackKind::Staging).is_none();
         assert_eq!(stats.single_copy_calls(), u64::from(is_read));
         load
     }
 
-    /// `prepare` gets elements that this rank's own thread is sure to write.
+    /// `prepare` gets elements that this rank itself is sure to write.
     fn call(&mut self, prepare: impl FnOnce(&mut [usize])) -> Result<()> {
         self.round += 1;
         let (rank, round, data) =
@@ -148,6 +164,7 @@ impl Load {
 /// That is a moment in the middle of a call that no timing could hit each time.
 fn signal_at_first_write(data: &mut [usize], signal: c_int) {
     static TRAP: OnceLock<(Range<usize>, c_int)> = OnceLock::new();
+    static FAULTS: AtomicUsize = AtomicUsize::new(0);
     fn protect(pages: &Range<usize>, access: c_int) {
         // SAFETY: the pages are the caller's, and are writable again before any write completes.
         unsafe { libc::mprotect(ptr::without_provenance_mut(pages.start), pages.len(), access) };
@@ -155,10 +172,13 @@ fn signal_at_first_write(data: &mut [usize], signal: c_int) {
     extern "C" fn spring(_: c_int) {
         let Some((pages, signal)) = TRAP.get() else { return };
         protect(pages, libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: both may be called in a handler, and take no pointer.
-        unsafe {
-            libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-            libc::raise(*signal);
+        // Several of the rank's threads may come at once. Many more faults than that are a real one.
+        match FAULTS.fetch_add(1, SeqCst) {
+            // SAFETY: it may be called in a handler, and takes no pointer.
+            0 => _ = unsafe { libc::raise(*signal) },
+            1..8 => {}
+            // SAFETY: as above.
+            _ => _ = unsafe { libc::signal(libc::SIGSEGV, libc::SIG_DFL) },
         }
     }
     let (Range { start, end }, page) = (data.as_mut_ptr_range(), rustix::param::page_size());

@@ -113,7 +113,8 @@ pub(crate) struct OwnRank {
 impl OwnRank {
     pub(crate) fn builder_as(&self, rank: usize, size: usize) -> GroupBuilder {
         let builder = Group::builder(&self.name, rank, size).timeout(LONG).join_timeout(LONG);
-        self.dir.iter().fold(builder, GroupBuilder::dir)
+        // So that a call takes the same route on any machine.
+        self.dir.iter().fold(builder.threads(1), GroupBuilder::dir)
     }
 
     pub(crate) fn builder(&self) -> GroupBuilder {

@@ -15,6 +15,7 @@ mod results;
 mod routes;
 mod split;
 mod submit;
+mod threads;
 mod tracer;
 
 const KIB: usize = 1 << 10;

@@ -12,7 +12,7 @@ use std::{
 use super::field;
 use crate::MemoryInfo;
 
-/// Where a process's memory controller is mounted.
+/// Where one of a process's controllers is mounted: that of memory, unless another is named.
 #[derive(Debug)]
 pub(crate) struct Cgroup {
     /// The process's own group.
@@ -25,25 +25,29 @@ pub(crate) struct Cgroup {
 impl Cgroup {
     /// `root` stands for `/`.
     pub(crate) fn find(root: &Path) -> Option<Self> {
+        Self::with_controller(root, "memory")
+    }
+
+    pub(super) fn with_controller(root: &Path, controller: &str) -> Option<Self> {
         let [groups, mounts] = ["cgroup", "mountinfo"].map(|name| {
             let bytes = fs::read(root.join("proc/self").join(name)).unwrap_or_default();
             String::from_utf8_lossy(&bytes).into_owned()
         });
-        Self::among(root, &groups, &mounts)
+        Self::among(root, controller, &groups, &mounts)
     }
 
-    fn among(root: &Path, groups: &str, mounts: &str) -> Option<Self> {
-        let has_memory = |list: &str| list.split(',').any(|word| word == "memory");
+    fn among(root: &Path, controller: &str, groups: &str, mounts: &str) -> Option<Self> {
+        let has_controller = |list: &str| list.split(',').any(|word| word == controller);
         let groups = || groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         // Where both versions are mounted, only one has the controller.
-        let v1 = groups().find(|group| has_memory(group.0));
+        let v1 = groups().find(|group| has_controller(group.0));
         let (is_v1, (_, path)) =
             (v1.is_some(), v1.or_else(|| groups().find(|it| it.0.is_empty()))?);
         let view = |line: &str| {
             let (mount, source) = line.split_once(" - ")?;
             let (mut mount, mut source) = (mount.split(' ').skip(3), source.split(' '));
             let is_ours = match source.next()? {
-                "cgroup" => is_v1 && has_memory(source.nth(1)?),
+                "cgroup" => is_v1 && has_controller(source.nth(1)?),
                 kind => !is_v1 && kind == "cgroup2",
             };
             if !is_ours {
@@ -59,7 +63,7 @@ impl Cgroup {
         mounts.lines().filter_map(view).max_by_key(|it| it.levels().count())
     }
 
-    fn levels(&self) -> impl Iterator<Item = &Path> {
+    pub(super) fn levels(&self) -> impl Iterator<Item = &Path> {
         self.dir.ancestors().take_while(|dir| dir.starts_with(&self.top))
     }
 
@@ -229,7 +233,7 @@ mod tests {
             r"1 0 0:1 \057 /pr\157c ro shared:1 - cgroup2 a b",
         ];
         crate::testing::fuzz::text(&samples, |mounts| {
-            let found = Cgroup::among(Path::new("/"), "0::/", mounts);
+            let found = Cgroup::among(Path::new("/"), "memory", "0::/", mounts);
             found.inspect(|it| assert!(it.dir.starts_with(&it.top))).is_some()
         });
     }

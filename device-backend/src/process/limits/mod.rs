@@ -2,11 +2,13 @@
 
 mod cgroup;
 mod commitment;
+mod cpu;
 
 use std::{fs, io, path::Path};
 
 pub(crate) use cgroup::Cgroup;
 pub use commitment::Commitment;
+pub use cpu::{CpuQuota, cpu_quotas};
 
 use crate::{Error, MemoryInfo, Result};
 

@@ -1,0 +1,92 @@
+//! A rank's threads: how many it may use, whose they are, and how a job is spread over them.
+
+mod cores;
+mod helpers;
+mod team;
+
+use std::{env, fmt, sync::Arc};
+
+pub(crate) use cores::{Cores, SharedCores};
+pub(crate) use team::{Team, knob};
+
+use crate::{Error, Result};
+
+/// The most threads that a call uses.
+pub(crate) const MAX_THREADS: usize = 64;
+
+const VARIABLE: &str = "MEMLANE_THREADS";
+
+/// Threads that a caller lends to a group. See [`GroupBuilder::thread_pool`](crate::GroupBuilder::thread_pool).
+///
+/// They only copy and reduce, and never wait for a peer or for each other. So a pool that is busy, or that runs
+/// the work on fewer threads than it has said, costs only time.
+///
+/// ```
+/// use local_coll::{Group, ThreadPool};
+///
+/// /// With rayon, `run` is `self.broadcast(|thread| work(thread.index()))`.
+/// struct Spawning(usize);
+///
+/// impl ThreadPool for Spawning {
+///     fn threads(&self, _share: usize) -> usize {
+///         self.0
+///     }
+///
+///     fn run(&self, work: &(dyn Fn(usize) + Sync)) {
+///         std::thread::scope(|scope| (0..self.0).for_each(|it| _ = scope.spawn(move || work(it))));
+///     }
+/// }
+///
+/// # let name = format!("pool-{}", std::process::id());
+/// let group = Group::builder(name, 0, 1).thread_pool(Spawning(4)).join()?;
+/// # Ok::<(), local_coll::Error>(())
+/// ```
+pub trait ThreadPool: Send + Sync + 'static {
+    /// How many threads [`run`](Self::run) would use if this thread called it now. A call asks once, and uses no
+    /// more than `share` of them. With 0, it takes the group's own helpers.
+    fn threads(&self, share: usize) -> usize;
+
+    /// Calls `work` on each of those threads with its number, and returns when all have.
+    fn run(&self, work: &(dyn Fn(usize) + Sync));
+
+    /// Whether idle threads spin, as OpenMP's do. Calls from 64 KiB then use them, and otherwise from 256 KiB.
+    fn spins(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct ThreadSettings {
+    /// In place of the rank's share.
+    pub(crate) count: Option<usize>,
+    pub(crate) pool: Option<Arc<dyn ThreadPool>>,
+}
+
+impl ThreadSettings {
+    /// Takes the count from the environment unless it is set, and checks it.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        let value = env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
+        if self.count.is_none() && !value.trim().is_empty() {
+            let wrong =
+                || format!("{VARIABLE} is {value:?}; set it to a number from 1, or unset it");
+            let count = value.trim().parse().ok().filter(|&it| it > 0);
+            self.count = Some(count.ok_or_else(|| Error::Invalid(wrong()))?);
+        }
+        match self.count {
+            Some(0) => {
+                Err(Error::Invalid("`threads` counts the caller's, so it can't be 0".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for ThreadSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let is_lent = self.pool.is_some();
+        f.debug_struct("ThreadSettings")
+            .field("count", &self.count)
+            .field("is_lent", &is_lent)
+            .finish()
+    }
+}

@@ -1,0 +1,105 @@
+//! The collectives on host memory, between the ranks of one host.
+
+pub(crate) mod control;
+pub(crate) mod heap;
+mod link;
+mod member;
+mod moves;
+mod offers;
+mod reductions;
+mod remote;
+mod staging;
+mod strips;
+pub(crate) mod tuning;
+
+use std::{sync::Arc, time::Duration};
+
+pub(crate) use link::{Link, Tray};
+pub(crate) use member::{HostMember, HostSettings};
+
+use crate::{
+    Result,
+    call::Plan,
+    memory::span::{Source, Target},
+    threads::{Cores, Team, ThreadSettings},
+};
+use control::{Pace, Pause, Protocol};
+use heap::Windows;
+use offers::Offer;
+use remote::Remote;
+
+/// All that a call needs is made here once, so that it allocates nothing.
+#[derive(Debug)]
+pub(crate) struct Shm {
+    pub(crate) link: Link,
+    windows: Windows,
+    remote: Remote,
+    team: Team,
+    whole_until: usize,
+    /// Of the last broadcast.
+    last_root: usize,
+    /// Each peer's, in the current call.
+    offers: Vec<Offer>,
+}
+
+impl Shm {
+    /// Enters the rank in the group's memory.
+    pub(crate) fn new(member: Arc<HostMember>) -> Result<Self> {
+        let size = member.control.size();
+        member.control.record(member.rank).cores.set(&Cores::of_this_thread());
+        member.control.bring_staging_near();
+        Ok(Self {
+            windows: Windows::new(&member.heap, size),
+            remote: Remote::new(&member),
+            team: Team::default(),
+            whole_until: tuning::whole_until(size),
+            last_root: 0,
+            offers: vec![Offer::NOTHING; size],
+            link: Link::new(member)?,
+        })
+    }
+
+    /// The first call: waits for all ranks, shares out their cores, and agrees on single-copy reads.
+    ///
+    /// `pause` says how long to sleep, or to give up. `timeout` is only for the error. `all_came` is
+    /// called before any rank can go on.
+    pub(crate) fn form(
+        &mut self,
+        threads: &ThreadSettings,
+        timeout: Duration,
+        pause: impl FnMut() -> Pause,
+        all_came: impl FnOnce(),
+    ) -> Result<()> {
+        struct Sleepy<P>(P);
+
+        impl<P: FnMut() -> Pause> Pace for Sleepy<P> {
+            fn spin(&mut self, _: impl FnMut() -> bool) -> bool {
+                false
+            }
+
+            fn pause(&mut self) -> Pause {
+                self.0()
+            }
+        }
+
+        let (link, mut pace) = (&mut self.link, Sleepy(pause));
+        link.patience.begin_call(timeout);
+        link.step_at(&mut pace)?;
+        all_came();
+        let all = Vec::from_iter((0..link.size()).map(|it| link.control.record(it).cores.get()));
+        self.team = Team::new(threads, all[link.rank].share_among(&all));
+        link.member.counters.threads.get_or_init(|| self.team.most());
+        self.remote.probe(link);
+        link.step_at(&mut pace)?;
+        self.remote.agree(link);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn run<'a>(&mut self, plan: Plan<'_, Source<'a>, Target<'a>>) -> Result<()> {
+        match plan {
+            Plan::Move(work) => self.carry(work),
+            Plan::Reduction(work) => self.combine(work),
+        }
+    }
+}
