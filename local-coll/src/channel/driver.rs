@@ -71,16 +71,34 @@ impl<E: End> Endpoint<E> {
     #[inline]
     pub(super) fn run<T: Transfer<End = E>>(
         &self,
-        transfer: T,
+        mut transfer: T,
         timeout: Duration,
     ) -> (T, Result<()>) {
         if let Err(error) = self.check_process() {
             return (transfer, Err(error));
         }
-        let (mut turn, limit) = (Turn::new(self, transfer), Cell::new(Duration::MAX));
         let mut patience = PATIENCE.try_with(Cell::take).unwrap_or_default();
         patience.begin_call(timeout);
-        let mut result = None;
+        let mut result = Ok(());
+        if let Some((ticket, error)) = self.try_at_once(&mut transfer, &mut patience) {
+            let mut turn = Turn::resumed(self, transfer, ticket);
+            result = match error {
+                Some(error) => Err(turn.fail(error)),
+                None => self.run_in_turn(&mut turn, &mut patience),
+            };
+            transfer = turn.transfer;
+        }
+        let _ = PATIENCE.try_with(|kept| kept.set(patience));
+        (transfer, result)
+    }
+
+    #[inline(never)]
+    fn run_in_turn<T: Transfer<End = E>>(
+        &self,
+        turn: &mut Turn<&Self, T>,
+        patience: &mut Patience,
+    ) -> Result<()> {
+        let (limit, timeout, mut result) = (Cell::new(Duration::MAX), patience.timeout(), None);
         while result.is_none() {
             let has_moved = || {
                 match turn.poll() {
@@ -96,12 +114,11 @@ impl<E: End> Endpoint<E> {
                 }
                 true
             };
-            if !wait(&self.channels, Hurried(&mut patience, &limit), has_moved) {
+            if !wait(&self.channels, Hurried(patience, &limit), has_moved) {
                 result = Some(Err(turn.time_out(timeout)));
             }
         }
-        let _ = PATIENCE.try_with(|kept| kept.set(patience));
-        (turn.transfer, result.unwrap_or(Ok(())))
+        result.unwrap_or(Ok(()))
     }
 
     /// Puts the transfer in line now. `finish` gets it back with its result, with no lock held.

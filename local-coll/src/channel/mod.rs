@@ -10,6 +10,7 @@ mod driver;
 mod inlet;
 mod memory;
 mod outlet;
+mod overwriting;
 mod port;
 mod receiver;
 mod ring;

@@ -14,6 +14,7 @@ use super::{
     devices::{Copier, IPC_CHUNK, note_no_ipc},
     lock,
     memory::{Bytes, OnDevice, Outgoing},
+    overwriting::Overwriter,
     port::{End, Transfer},
     ring::{Cursor, DATA_LEN, FRAMES, Frame, Ring},
     rings::{RingId, Rings},
@@ -21,13 +22,9 @@ use super::{
 use crate::{
     Error, Result,
     error::require,
-    kernels::Stores,
     memory::{Memory, span::Source},
     message::{DeviceBytes, Name, Progress},
-    transport::{
-        network::{Relay, Uplink},
-        shm::tuning,
-    },
+    transport::network::{Relay, Uplink},
 };
 
 /// A message is cut into this many frames, so that the receiver copies one while the next is
@@ -49,6 +46,7 @@ pub(super) struct Outlet {
     /// Pushed once the device has copied its data.
     copying: Option<Frame>,
     transport: Transport,
+    overwriter: Overwriter,
     /// In place of all that, on the network.
     relay: Relay,
 }
@@ -158,21 +156,24 @@ impl Outlet {
     ) -> Result<Progress> {
         let (total, sent) = (context.spec.bytes(), self.sent.unwrap_or(0));
         require!(data.len() == total, "a buffer changed its length while it was sent");
-        let (frame, start, len, stores) = match self.pushed.next_inline(context.spec.shape().len())
-        {
-            (start, room) if total <= room => (Frame::Inline, start, total, Stores::Cached),
+        let (frame, start, len) = match self.pushed.next_inline(context.spec.shape().len()) {
+            (start, room) if total <= room => (Frame::Inline, start, total),
             _ => {
                 let (start, room) = self.pushed.next_data();
                 let usual =
                     (total / PIPELINE).next_multiple_of(64).clamp(FRAME_LENS[0], FRAME_LENS[1]);
                 let len = usual.min(room).min(total - sent);
-                (Frame::Data(len), start, len, tuning::overwriting(len, context.rings.is_amd))
+                (Frame::Data(len), start, len)
             }
         };
         if !self.has_room(context.ring, frame) {
             return Ok(Progress::Stuck);
         }
-        context.ring.0.part(start, len).fill(data.part(sent, len), stores);
+        self.overwriter.fill(
+            context.ring.0.part(start, len),
+            data.part(sent, len),
+            context.rings.is_amd,
+        );
         let is_done = self.push(context, frame, len);
         Ok(self.conclude(context, is_done))
     }

@@ -7,11 +7,14 @@ use std::{
     time::Duration,
 };
 
+use device_backend::process::contain;
+
 use super::{lock, rings::Rings, set::ChannelSet};
 use crate::{
     DeviceError, Error, Result,
     message::{Name, Progress},
     transport::network::{Relay, Uplink},
+    transport::shm::control::{Pace, Patience},
 };
 
 /// One send or receive.
@@ -65,6 +68,13 @@ struct EndpointState<E> {
 
 impl<E> EndpointState<E> {
     #[inline]
+    fn stand_in_line(&mut self) -> u64 {
+        self.line.push_back(self.tickets);
+        self.tickets += 1;
+        self.tickets - 1
+    }
+
+    #[inline]
     fn end_turn(&mut self, channels: &ChannelSet, ticket: &mut Option<u64>) {
         *ticket = None;
         self.line.pop_front();
@@ -99,6 +109,46 @@ pub(super) struct Endpoint<E: End> {
     pub(super) channels: Arc<ChannelSet>,
     pub(super) port: Arc<Port<E>>,
     pub(super) timeout: Duration,
+}
+
+impl<E: End> Endpoint<E> {
+    /// Runs a transfer under one lock, for as long as a spin lasts, if no other is in line. A small message ends
+    /// here. Any other gets a ticket, and perhaps an error to [fail](Turn::fail) with.
+    #[inline(always)]
+    pub(super) fn try_at_once(
+        &self,
+        transfer: &mut impl Transfer<End = E>,
+        patience: &mut Patience,
+    ) -> Option<(u64, Option<Error>)> {
+        /// The lock is held for no more frames than this.
+        const FRAMES: usize = 8;
+        let mut state = lock(&self.port.state);
+        let is_free = state.line.is_empty() && state.broken.is_none();
+        let rings = match self.channels.rings() {
+            Ok(Some(rings)) if is_free && rings.member.control.aborter().is_none() => rings,
+            _ => return Some((state.stand_in_line(), None)),
+        };
+        let (mut outcome, mut frames) = (Err(DeviceError::Panicked.into()), 0);
+        let is_over = || loop {
+            match transfer.advance(rings, &self.port.name, &mut state.end) {
+                Ok(Progress::Moved) if frames < FRAMES => frames += 1,
+                Ok(Progress::Stuck) => return false,
+                other => {
+                    outcome = other;
+                    return true;
+                }
+            }
+        };
+        // It runs the caller's `as_ref` or `as_mut`, and perhaps a backend of theirs.
+        let error = match (contain(|| patience.spin(is_over)), outcome) {
+            (_, Ok(Progress::Done)) => return None,
+            (Some(false), _) => None,
+            // Its turn makes room, if it can.
+            (_, Err(Error::Invalid(_))) if rings.is_full() => None,
+            (_, outcome) => outcome.err(),
+        };
+        Some((state.stand_in_line(), error))
+    }
 }
 
 impl<E: End> Clone for Endpoint<E> {
@@ -136,13 +186,14 @@ pub(super) struct Turn<P: Borrow<Endpoint<T::End>>, T: Transfer> {
 
 impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     /// It must be polled until it is done, or else [fail](Self::fail).
-    #[inline]
     pub(super) fn new(endpoint: P, transfer: T) -> Self {
-        let mut state = lock(&endpoint.borrow().port.state);
-        let ticket = state.tickets;
-        state.tickets += 1;
-        state.line.push_back(ticket);
-        drop(state);
+        let ticket = Some(lock(&endpoint.borrow().port.state).stand_in_line());
+        Self { endpoint, transfer, ticket, is_polling: false }
+    }
+
+    /// The same, for a transfer that has a ticket.
+    #[inline]
+    pub(super) fn resumed(endpoint: P, transfer: T, ticket: u64) -> Self {
         Self { endpoint, transfer, ticket: Some(ticket), is_polling: false }
     }
 
@@ -150,7 +201,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     #[inline]
     pub(super) fn poll(&mut self) -> Result<Progress> {
         // It runs the caller's `as_ref` or `as_mut`, and perhaps a backend of theirs.
-        let advanced = device_backend::process::contain(|| self.advance());
+        let advanced = contain(|| self.advance());
         advanced
             .unwrap_or_else(|| Err(DeviceError::Panicked.into()))
             .map_err(|error| self.fail(error))
@@ -226,7 +277,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     pub(super) fn fail(&mut self, error: Error) -> Error {
         let Some(ticket) = self.ticket.take() else { return error };
         // The rest happens even if the holder of a caller's slice panics again.
-        device_backend::process::contain(|| self.transfer.settle());
+        contain(|| self.transfer.settle());
         let Endpoint { channels, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);
         let has_turn = state.line.front() == Some(&ticket);

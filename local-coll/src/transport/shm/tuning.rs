@@ -14,7 +14,7 @@ use crate::{
 pub(super) const DIRECT_FROM: usize = 4 << 10;
 
 /// Below this, streaming stores cost more in latency than they gain.
-pub(super) const LEAST_STREAMED: usize = 4 << 10;
+pub(crate) const LEAST_STREAMED: usize = 4 << 10;
 
 /// An output this long would only push everything else out of the caches.
 const STREAMING_FROM: usize = 16 << 20;
@@ -60,7 +60,7 @@ pub(crate) fn stores(len: usize, is_in_place: bool) -> Stores {
 /// Between two core complexes of a Zen 4, streaming is six times as fast, and within one a little
 /// faster. On a Xeon it is a fifth slower.
 #[inline]
-pub(crate) fn overwriting(len: usize, is_amd: bool) -> Stores {
+pub(super) fn overwriting(len: usize, is_amd: bool) -> Stores {
     if is_amd && len >= LEAST_STREAMED { Stores::Streaming } else { Stores::Cached }
 }
 
