@@ -16,6 +16,7 @@ from harness import Failed, Outcome, Settings, Skipped, describe
 
 ALLREDUCE_RANKS = (2, 4, 8, 16)
 ALLREDUCE_SIZES = (8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
+THREADED_RANKS, THREADED_SIZES = ALLREDUCE_RANKS[:2], ALLREDUCE_SIZES[-3:]
 # The budgets at which decoding stands beside accelerate's, in hundredths of the model.
 SHARES = (100, 90, 50, 25, 10)
 
@@ -62,6 +63,16 @@ JOBS = (
         "collectives",
         "cases",
         tuple(f"allreduce/{ranks}/{size}" for ranks in ALLREDUCE_RANKS for size in ALLREDUCE_SIZES),
+        uses_device=False,
+    ),
+    Job(
+        "collectives",
+        "with_threads",
+        tuple(
+            f"allreduce-threads/{ranks}/{size}"
+            for ranks in THREADED_RANKS
+            for size in THREADED_SIZES
+        ),
         uses_device=False,
     ),
 )

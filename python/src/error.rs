@@ -20,6 +20,17 @@ pub(crate) fn invalid(message: impl Into<String>) -> Failure {
     DeviceError::Invalid(message.into()).into()
 }
 
+impl Failure {
+    pub(crate) fn clone_ref(&self, py: Python<'_>) -> Self {
+        match self {
+            Self::Device(error) => Self::Device(error.clone()),
+            Self::Store(error) => Self::Store(error.clone()),
+            Self::Group(error) => Self::Group(error.clone()),
+            Self::Python(error) => Self::Python(error.clone_ref(py)),
+        }
+    }
+}
+
 impl From<DeviceError> for Failure {
     fn from(error: DeviceError) -> Self {
         Self::Device(error)

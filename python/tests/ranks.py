@@ -45,8 +45,8 @@ def _in_group(rank, size, path, timeout, function, arguments):
 class Ranks:
     """They serve one test after another, and are replaced if one dies or hangs."""
 
-    def __init__(self, size):
-        self.size, self.processes, self.pipes = size, [], []
+    def __init__(self, size, context=CONTEXT):
+        self.size, self.context, self.processes, self.pipes = size, context, [], []
 
     def __enter__(self):
         return self
@@ -65,8 +65,8 @@ class Ranks:
         if not all(process.is_alive() for process in self.processes):
             self.kill()
         while len(self.processes) < self.size:
-            ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(theirs,))
+            ours, theirs = self.context.Pipe()
+            process = self.context.Process(target=_serve, args=(theirs,))
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -103,6 +103,12 @@ class Ranks:
         with tempfile.TemporaryDirectory() as directory:
             path = os.path.join(directory, "store")
             return self.alone(_in_group, self.size, path, timeout, function, arguments, dying=dying)
+
+
+def pass_for_a_host(rank, settings=()):
+    """Ranks on one GPU then talk through NCCL, over loopback."""
+    os.environ.update(MEMLANE_HOST_ID=str(rank), NCCL_HOSTID=f"host-{rank}", NCCL_IB_DISABLE="1")
+    os.environ.update(settings, NCCL_SOCKET_IFNAME="lo")
 
 
 def interrupt_soon():

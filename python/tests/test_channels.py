@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -362,15 +363,19 @@ def test_a_tilde_is_the_home_folder(ranks, tmp_path):
 
 
 def no_threads(rank):
-    refusal = RuntimeError("can't start new thread")
-    failing = mock.patch("threading.Thread.start", side_effect=refusal)
-    with failing, pytest.raises(memlane.Error, match="thread"):
+    usual, pages = resource.getrlimit(resource.RLIMIT_AS), Path("/proc/self/statm").read_text()
+    # That leaves no room for a thread's stack.
+    most = int(pages.split()[0]) * resource.getpagesize() + (4 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (most, usual[1]))
+    with pytest.raises(memlane.Error, match="thread"):
         dist.irecv(torch.ones(1))
+    resource.setrlimit(resource.RLIMIT_AS, usual)
     found, sent = torch.ones(1), dist.isend(torch.tensor([5.0]), 1 - rank)
     dist.recv(found)
     assert sent.wait() and found == 5
     dist.barrier()
 
 
-def test_a_thread_that_cannot_start_is_an_error_of_ours(ranks):
-    ranks.run(no_threads)
+def test_a_thread_that_cannot_start_is_an_error_of_ours():
+    with Ranks(2) as ranks:
+        ranks.run(no_threads)

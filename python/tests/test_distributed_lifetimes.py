@@ -44,9 +44,9 @@ def gpu_for_other_hosts(rank, path):
     """Only the check that the card exists is left out, since no test machine has a fourth."""
     native, asked = _distributed.Group, []
 
-    def spy(name, rank, size, store, gpu, timeout):
+    def spy(name, rank, size, store, gpu, *rest):
         asked.append(gpu)
-        return native(name, rank, size, store, gpu, timeout)
+        return native(name, rank, size, store, gpu, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_distributed, "Group", spy)

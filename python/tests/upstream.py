@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-SIZE = 4
+SIZE = 0
 
 # The tests that don't apply, by a pattern for their names.
 NOT_OURS = {
@@ -25,6 +25,11 @@ NOT_OURS = {
 
 # These take their GPU from a table, so ranks can share one.
 SHARE_A_GPU = re.compile(r"test_(all_|broadcast_|reduce_|gather_|scatter_|barrier_)\w*cuda\w*")
+
+
+def set_size(rank, size):
+    global SIZE
+    SIZE = size
 
 
 def has_gpus(test):
@@ -70,7 +75,7 @@ def suite():
     gpus, lacking = torch.cuda.device_count(), lack()
     common_utils.skip_but_pass_in_sandcastle_if = unless_by_name
     common_utils.skip_but_pass_in_sandcastle = functools.partial(unless_by_name, True)
-    common_distributed.skip_if_small_worldsize = lambda test: test
+    common_distributed.skip_if_small_worldsize = needing("needs three ranks", lambda _: SIZE > 2)
     common_distributed.skip_if_no_gpu = needing(lacking, has_gpus)
     common_distributed.skip_if_lt_x_gpu = lambda count, allow_cpu=False: needing(
         lacking, lambda _: gpus >= max(count, SIZE) or (allow_cpu and not gpus)

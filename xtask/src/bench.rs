@@ -65,7 +65,9 @@ pub(crate) fn run(options: &Options) -> Result {
         options::print_help(NAME)?;
     }
     let (mut bundle, place) = (launch.bundling.begin()?, launch.bundling.place());
-    let python = needs_python(rest).then(|| Installed::at(place, torch, "cuda")).transpose()?;
+    let python = needs_python(rest)
+        .then(|| Installed::at(place, torch, "cuda")?.with_peers(place))
+        .transpose()?;
     let rust = needs_rust(rest).then(|| launch.program("memlane-bench", NAME)).transpose()?;
     if matches!(place, Place::Checkout) && needs_mpi(rest) {
         // The benchmark looks for them beside its own folder, in a bundle too.

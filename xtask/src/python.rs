@@ -24,6 +24,8 @@ const MATURIN: &str = "MATURIN_PEP517_ARGS";
 const REQUIREMENTS: &str = "requirements-dev.txt";
 /// What a host that has PyTorch, transformers and pytest may still lack.
 const CARRIED: [&str; 2] = ["expecttest", "torch_memory_saver==0.0.10"];
+/// A benchmark's peer, which the libraries under test would start to use if they found it.
+const PEER: &str = "deepspeed==0.20.4";
 const COPIED: [&str; 4] = ["tests", "benchmarks", "examples", "pyproject.toml"];
 
 fn source() -> PathBuf {
@@ -82,7 +84,7 @@ impl Installed {
         fs::remove_dir_all(&folder)?;
         let this = Self { python, folder };
         let flags = format!("{} --features {features}", env::var(MATURIN).unwrap_or_default());
-        run(this.pip().arg(source()).env(MATURIN, flags))?;
+        run(this.pip("site").arg(source()).env(MATURIN, flags))?;
         let copied = COPIED.map(|name| source().join(name));
         run(Command::new("cp").args(["-R", "--"]).args(copied).arg(&this.folder))?;
         Ok(this)
@@ -94,16 +96,23 @@ impl Installed {
         Ok(Self { python, folder: bundle::root()?.join(bundle::PYTHON) })
     }
 
+    pub(crate) fn with_peers(self, place: Place) -> Result<Self> {
+        if matches!(place, Place::Checkout) {
+            run(self.pip("peers").arg(PEER))?;
+        }
+        Ok(self)
+    }
+
     pub(crate) fn equip(&self, bundle: &mut Bundle) -> Result {
-        run(self.pip().args(CARRIED))?;
+        run(self.pip("site").args(CARRIED))?;
         bundle.add_folder(bundle::PYTHON, &self.folder);
         Ok(())
     }
 
-    fn pip(&self) -> Command {
+    fn pip(&self, folder: &str) -> Command {
         let mut pip = tool::pip(&self.python);
         pip.args(["--no-deps", "--no-compile", "--upgrade", "--target"]);
-        pip.arg(self.folder.join("site"));
+        pip.arg(self.folder.join(folder));
         pip
     }
 

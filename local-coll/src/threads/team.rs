@@ -90,13 +90,7 @@ impl Team {
 }
 
 pub(crate) fn knob(name: &'static str, default: usize) -> usize {
-    static K: std::sync::OnceLock<Vec<(String, usize)>> = std::sync::OnceLock::new();
-    let all = K.get_or_init(|| {
-        std::env::vars()
-            .filter_map(|(k, v)| Some((k.strip_prefix("KNOB_")?.into(), v.parse().ok()?)))
-            .collect()
-    });
-    all.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
 }
 
 impl fmt::Debug for Team {

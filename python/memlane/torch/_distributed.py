@@ -2,10 +2,12 @@
 
 import atexit
 import inspect
+import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,14 +16,13 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from .._errors import InvalidError
-from .._native import Group
+from .._native import Collective, Group, Queue
 from . import _distributed_tensors as tensors
 from ._channels_ends import Ends
-from ._devices import current_stream
-from ._distributed_collectives import Call, Collectives, in_turn
+from ._distributed_collectives import Call, Collectives
 from ._distributed_reductions import reduction
 from ._distributed_tagged import Tagged
-from ._distributed_work import Done, Queue, Together, Work, seconds
+from ._distributed_work import Done, Queued, Together, Work, seconds
 from ._region.calls import note_call
 
 NAME = "memlane"
@@ -31,7 +32,9 @@ _GRACE = 1.0
 
 _T = TypeVar("_T")
 _DONE = Done()
-_CPU = torch.device("cpu")
+_CPU = tensors.CPU
+_LIBRARY = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
+_all_reduce = Collective.all_reduce
 _open: set["ProcessGroup"] = set()
 
 # What a group is built on. PyTorch's stubs give these methods many overloads that only C++ has.
@@ -50,9 +53,15 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         token = store.compare_set("memlane-token", "", secrets.token_hex(16)).decode()
         self.bound_device_id = bound = _asked_device()
         gpu = _own_gpu(bound)
-        self._native = Group(f"torch/{token}", rank, size, store, gpu, seconds(timeout))
+        # The ranks outside a subgroup have their shares of the cores too.
+        world = dist.group.WORLD
+        threads = world._native.threads()[0] if isinstance(world, ProcessGroup) else None
+        self._native: Group = Group(
+            f"torch/{token}", rank, size, store, gpu, seconds(timeout), _LIBRARY, threads
+        )
         self._store, self._name, self._description = store, "", ""
-        self._calls = Collectives(self._native, rank, size)
+        self._blocking = Collectives(self._native, rank, size, holds=False)
+        self._queued = Collectives(self._native, rank, size, holds=True)
         self._tagged = Tagged(self._native, size)
         self._queue = Queue()
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -63,74 +72,78 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # Collectives
 
     def allreduce(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
+        # The call that matters most is spared the general path's microseconds.
+        if type(opts) is dist.AllreduceOptions and type(inputs) is list and len(inputs) == 1:
+            tensor = inputs[0]
+            if not opts.asyncOp and self._queue.is_clear and _is_plain_on_cpu(tensor):
+                operation, factor = reduction(tensor.dtype, opts.reduceOp)
+                if factor is None:
+                    call = _all_reduce((tensor.data_ptr(), tensor.nbytes), operation)
+                    self._native.run(call, tensors.stream_on(_CPU))
+                    return _DONE
         opts = _options(opts, dist.AllreduceOptions, "reduceOp")
         tensor = inputs if isinstance(inputs, Tensor) else _only(inputs)
-        # The call that matters most is spared the general path's microseconds.
-        if not (opts.asyncOp or self._queue.unfinished) and _is_plain_on_cpu(tensor):
-            dtype, op, factor = reduction(tensor.dtype, opts.reduceOp)
-            if factor is None:
-                stream = tensors.stream_on(_CPU)
-                self._native.all_reduce((tensor.data_ptr(), tensor.nbytes), dtype, op, stream)
-                return _DONE
-        return self._launch(self._calls.all_reduce(tensor, opts.reduceOp), opts)
+        return self._launch(self._calls(opts).all_reduce(tensor, opts.reduceOp), opts)
 
     def allreduce_coalesced(self, inputs: list[Tensor], opts: Any = None) -> Work:
         opts = _options(opts, dist.AllreduceCoalescedOptions, "reduceOp")
-        calls = [self._calls.all_reduce(tensor, opts.reduceOp) for tensor in inputs]
-        return self._launch(in_turn(calls), opts)
+        calls = [self._calls(opts).all_reduce(tensor, opts.reduceOp) for tensor in inputs]
+        return self._launch(self._queued.in_turn(calls), opts)
 
     def broadcast(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
         opts = _options(opts, dist.BroadcastOptions, "rootRank")
         tensor = inputs if isinstance(inputs, Tensor) else _only(inputs)
-        return self._launch(self._calls.broadcast(tensor, opts.rootRank), opts)
+        return self._launch(self._calls(opts).broadcast(tensor, opts.rootRank), opts)
 
     def reduce(self, inputs: list[Tensor], opts: Any = None) -> Work:
         opts = _options(opts, dist.ReduceOptions, "rootRank")
-        return self._launch(self._calls.reduce(_only(inputs), opts.reduceOp, opts.rootRank), opts)
+        return self._launch(
+            self._calls(opts).reduce(_only(inputs), opts.reduceOp, opts.rootRank), opts
+        )
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._launch(self._calls.all_gather(_only(outputs), _only(inputs)), opts)
+        return self._launch(self._calls(opts).all_gather(_only(outputs), _only(inputs)), opts)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         columns = [_pairs(row, inputs) for row in outputs]
         calls = [
-            self._calls.all_gather([row[place][0] for row in columns], input)
+            self._calls(opts).all_gather([row[place][0] for row in columns], input)
             for place, input in enumerate(inputs)
         ]
-        return self._launch(in_turn(calls), opts)
+        return self._launch(self._queued.in_turn(calls), opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._launch(self._calls.all_gather_single(output, input), opts)
+        return self._launch(self._calls(opts).all_gather_single(output, input), opts)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        calls = [self._calls.all_gather_single(*pair) for pair in _pairs(outputs, inputs)]
-        return self._launch(in_turn(calls), opts)
+        calls = [self._calls(opts).all_gather_single(*pair) for pair in _pairs(outputs, inputs)]
+        return self._launch(self._queued.in_turn(calls), opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         opts = _options(opts, dist.GatherOptions, "rootRank")
         parts = _only(outputs) if outputs else []
-        return self._launch(self._calls.gather(parts, _only(inputs), opts.rootRank), opts)
+        return self._launch(self._calls(opts).gather(parts, _only(inputs), opts.rootRank), opts)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         opts = _options(opts, dist.GatherOptions, "rootRank")
-        return self._launch(self._calls.gather_single(output, input, opts.rootRank), opts)
+        return self._launch(self._calls(opts).gather_single(output, input, opts.rootRank), opts)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Work:
         opts = _options(opts, dist.ScatterOptions, "rootRank")
         parts = _only(inputs) if inputs else []
-        return self._launch(self._calls.scatter(_only(outputs), parts, opts.rootRank), opts)
+        return self._launch(self._calls(opts).scatter(_only(outputs), parts, opts.rootRank), opts)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Work:
         opts = _options(opts, dist.ReduceScatterOptions, "reduceOp")
-        call = self._calls.reduce_scatter(_only(outputs), _only(inputs), opts.reduceOp)
+        call = self._calls(opts).reduce_scatter(_only(outputs), _only(inputs), opts.reduceOp)
         return self._launch(call, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -141,13 +154,13 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> Work:
         opts = _options(opts, dist.ReduceScatterOptions, "reduceOp")
         calls = [
-            self._calls.reduce_scatter_single(output, input, opts.reduceOp)
+            self._calls(opts).reduce_scatter_single(output, input, opts.reduceOp)
             for output, input in _pairs(outputs, inputs)
         ]
-        return self._launch(in_turn(calls), opts)
+        return self._launch(self._queued.in_turn(calls), opts)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
-        return self._launch(self._calls.all_to_all(outputs, inputs), opts)
+        return self._launch(self._calls(opts).all_to_all(outputs, inputs), opts)
 
     def all_to_all_single(
         self,
@@ -158,15 +171,15 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         opts: Any = None,
     ) -> Work:
         rows = [[int(count) for count in it] for it in (output_split_sizes, input_split_sizes)]
-        return self._launch(self._calls.all_to_all_single(output, input, *rows), opts)
+        return self._launch(self._calls(opts).all_to_all_single(output, input, *rows), opts)
 
     def barrier(self, opts: Any = None) -> Work:
         timeout = opts.timeout.total_seconds() if opts else 0
-        return self._launch(self._calls.barrier(timeout if timeout > 0 else None), opts)
+        return self._launch(self._calls(opts).barrier(timeout if timeout > 0 else None), opts)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Any barrier of ours names all the ranks that are missing."""
-        self._launch(self._calls.barrier(timeout.total_seconds()), None).wait()
+        self._launch(self._queued.barrier(timeout.total_seconds()), None).wait()
 
     # Their names in PyTorch 2.11.
     _allgather_base = all_gather_single
@@ -175,18 +188,37 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    def _blocks(self, opts: Any) -> bool:
+        """Whether a call can run on this thread, now."""
+        return opts is not None and not opts.asyncOp and self._queue.is_clear
+
+    def _calls(self, opts: Any) -> Collectives:
+        return self._blocking if self._blocks(opts) else self._queued
+
     def _launch(self, call: Call, opts: Any) -> Work:
-        device, is_async = call.device, opts is None or opts.asyncOp
-        if not is_async and (not self._queue.unfinished or self._queue.is_serving()):
-            call.run(tensors.stream_on(device))
-            return _DONE
         # It refuses a stream that is capturing a graph.
-        is_on_gpu = current_stream(device) is not None
-        ready = torch.cuda.current_stream(device).record_event() if is_on_gpu else None
+        device, stream = call.device, tensors.stream_on(call.device)
+        if self._blocks(opts):
+            call.run(self._native, stream)
+            return _DONE
+        if isinstance(call.work, list):
+            turn = self._queue.submit_collectives(self._native, call.work, stream, call)
+        else:
+            turn = self._queue.submit(self._staging(call))
+        work = Queued(device, call.outputs, self._queue, turn)
+        note_call(work, call.held)
+        if opts is not None and not opts.asyncOp:
+            work.wait()
+        return self._noted(work)
+
+    def _staging(self, call: Call) -> Callable[[], None]:
+        """A job for the queue's thread, which makes PyTorch's copies around the collective."""
+        device = call.device
+        ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
         def job() -> None:
             if ready is None:
-                return call.run(tensors.stream_on(device))
+                return call.run(self._native, tensors.stream_on(device))
             # On a stream of its own, so that it waits for nothing that the caller queues later.
             torch.cuda.set_device(device)
             if device not in self._side_streams:
@@ -195,7 +227,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             side.wait_event(ready)
             try:
                 with torch.cuda.stream(side):
-                    call.run(tensors.stream_on(device))
+                    call.run(self._native, tensors.stream_on(device))
             except BaseException:
                 # Waiting for what it has queued could outlast the deadline that ended it.
                 for output in call.outputs:
@@ -204,12 +236,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 raise
             side.synchronize()
 
-        work = Work(device, call.outputs)
-        self._queue.submit(work, job)
-        note_call(work, call.held)
-        if not is_async:
-            work.wait()
-        return self._noted(work)
+        return job
 
     # Sends and receives
 
@@ -260,7 +287,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _leave(self, grace: float) -> None:
         for queue in (self._queue, *self._tagged.queues.values()):
-            if not queue.close(grace if queue.unfinished else None):
+            if not queue.close(grace if queue.unfinished else math.inf):
                 self._native.abort()
                 queue.close()
         self.ends.clear()

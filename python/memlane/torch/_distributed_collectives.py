@@ -4,76 +4,88 @@ A refused argument has told the peers nothing, so it leaves the group usable.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .._errors import InvalidError
-from .._native import DeviceStream, Group
+from .._native import Collective, DeviceStream, Group
 from . import _distributed_tensors as tensors
 from ._distributed_reductions import reduction, scale
-from ._distributed_tensors import NOTHING, fresh, memory, readable, writable, write
+from ._distributed_tensors import NOTHING, fresh, is_plain, memory, readable, writable, write
 
 Stream = DeviceStream | None
-_P = ParamSpec("_P")
+_Make = TypeVar("_Make", bound=Callable[..., "Call"])
 
 
 class Call(NamedTuple):
     device: torch.device
     outputs: list[Tensor]
-    run: Callable[[Stream], None]
+    work: list[Collective] | Callable[[Stream], None]
+    """Collectives on the tensors' own memory, or else a function that stages them."""
     held: Sequence[Tensor] = ()
-    """All that it reads or writes."""
+    """All that it reads or writes, if it may run later."""
+
+    def run(self, group: Group, stream: Stream) -> None:
+        if not isinstance(self.work, list):
+            return self.work(stream)
+        for collective in self.work:
+            group.run(collective, stream)
 
 
-def in_turn(calls: Sequence[Call]) -> Call:
-    if len(calls) == 1:
-        return calls[0]
-    devices = {call.device for call in calls}
-    if len(devices) != 1:
-        raise InvalidError(f"a call needs tensors on one device, and these are on {len(devices)}")
-
-    def run(stream: Stream) -> None:
-        for call in calls:
-            call.run(stream)
-
-    outputs = [output for call in calls for output in call.outputs]
-    return Call(calls[0].device, outputs, run, [it for call in calls for it in call.held])
-
-
-def _holding(make: Callable[_P, Call]) -> Callable[_P, Call]:
-    """A call may run later, so it takes hold of its tensors' memory now."""
+def _holding(make: _Make) -> _Make:
+    """A call that may run later takes hold of its tensors' memory now."""
 
     def hold(argument: Any) -> Any:
         return [*map(hold, argument)] if isinstance(argument, list) else tensors.held(argument)
 
-    def holding(*arguments: _P.args, **options: _P.kwargs) -> Call:
+    def holding(self: "Collectives", *arguments: Any) -> Call:
+        if not self._holds:
+            return make(self, *arguments)
         held = [*map(hold, arguments)]
         flat = [it for each in held for it in (each if isinstance(each, list) else [each])]
-        call = make(*held, **options)
-        return Call(
-            call.device, call.outputs, call.run, [it for it in flat if isinstance(it, Tensor)]
-        )
+        device, outputs, work, _ = make(self, *held)
+        return Call(device, outputs, work, [it for it in flat if isinstance(it, Tensor)])
 
-    return holding
+    return cast(_Make, holding)
 
 
 class Collectives:
-    def __init__(self, group: Group, rank: int, size: int) -> None:
-        self._group, self._rank, self._size = group, rank, size
+    def __init__(self, group: Group, rank: int, size: int, *, holds: bool) -> None:
+        self._group, self._rank, self._size, self._holds = group, rank, size, holds
+
+    def in_turn(self, calls: Sequence[Call]) -> Call:
+        if len(calls) == 1:
+            return calls[0]
+        devices = {call.device for call in calls}
+        if len(devices) != 1:
+            raise InvalidError(
+                f"a call needs tensors on one device, and these are on {len(devices)}"
+            )
+
+        def run(stream: Stream) -> None:
+            for call in calls:
+                call.run(self._group, stream)
+
+        lists = [call.work for call in calls if isinstance(call.work, list)]
+        work = [it for each in lists for it in each] if len(lists) == len(calls) else run
+        outputs = [output for call in calls for output in call.outputs]
+        return Call(calls[0].device, outputs, work, [it for call in calls for it in call.held])
 
     def barrier(self, timeout: float | None) -> Call:
-        return Call(torch.device("cpu"), [], lambda _: self._group.barrier(timeout))
+        return Call(tensors.CPU, [], [Collective.barrier(timeout)])
 
     @_holding
     def broadcast(self, tensor: Tensor, root: int) -> Call:
         is_root = self._is_root(root)
         device = tensors.check([tensor], [] if is_root else [tensor])
+        if is_plain(tensor):
+            return Call(device, [tensor], [Collective.broadcast(memory(tensor), root)])
 
         def run(stream: Stream) -> None:
             data = readable(tensor) if is_root else writable(tensor)
-            self._group.broadcast(memory(data), root, stream)
+            self._group.run(Collective.broadcast(memory(data), root), stream)
             if not is_root:
                 write(tensor, data)
 
@@ -84,11 +96,13 @@ class Collectives:
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, op)
         device, how = tensors.check([], [tensor]), reduction(tensor.dtype, op)
+        if is_plain(tensor) and how.factor is None:
+            return Call(device, [tensor], [Collective.all_reduce(memory(tensor), how.operation)])
 
         def run(stream: Stream) -> None:
             data = readable(tensor)
             scale(data, how)
-            self._group.all_reduce(memory(data), how.dtype, how.op, stream)
+            self._group.run(Collective.all_reduce(memory(data), how.operation), stream)
             write(tensor, data)
 
         return Call(device, [tensor], run)
@@ -102,7 +116,7 @@ class Collectives:
         def gathered(part: Tensor, rows: list[int], stream: Stream) -> Tensor:
             whole = fresh(part, sum(rows), *part.shape[1:])
             parts = whole.split_with_sizes(rows)
-            self.all_gather(list(parts), part).run(stream)
+            self.all_gather(list(parts), part).run(self._group, stream)
             return whole
 
         def run(stream: Stream) -> None:
@@ -122,11 +136,13 @@ class Collectives:
         is_root = self._is_root(root)
         device = tensors.check([tensor], [tensor] if is_root else [])
         how = reduction(tensor.dtype, op)
+        if is_plain(tensor) and how.factor is None:
+            return Call(device, [tensor], [Collective.reduce(memory(tensor), how.operation, root)])
 
         def run(stream: Stream) -> None:
             data = readable(tensor) if how.factor is None else tensors.copy_of(tensor)
             scale(data, how)
-            self._group.reduce(memory(data), how.dtype, how.op, root, stream)
+            self._group.run(Collective.reduce(memory(data), how.operation, root), stream)
             if is_root:
                 write(tensor, data)
 
@@ -137,13 +153,10 @@ class Collectives:
         device = _check_alike([input], [output])
         _check_numel("the output", output, input.numel() * self._size)
 
-        def run(stream: Stream) -> None:
-            whole = writable(output)
-            part = readable(input, beside=whole)
-            self._group.all_gather(memory(part), memory(whole), (), stream)
-            write(output, whole)
-
-        return Call(device, [output], run)
+        own = output.data_ptr() + self._rank * input.nbytes if is_plain(output) else None
+        if is_plain(input) and input.data_ptr() == own:
+            return Call(device, [output], [Collective.all_gather_in_place(memory(output))])
+        return self._apart(device, input, output, Collective.all_gather, ())
 
     @_holding
     def all_gather(self, outputs: list[Tensor], input: Tensor) -> Call:
@@ -152,7 +165,9 @@ class Collectives:
 
         def run(stream: Stream) -> None:
             part, whole = readable(input), fresh(input, sum(it.numel() for it in outputs))
-            self._group.all_gather(memory(part), memory(whole), _lengths(outputs), stream)
+            self._group.run(
+                Collective.all_gather(memory(part), memory(whole), _lengths(outputs)), stream
+            )
             tensors.spread(whole, outputs)
 
         return Call(device, outputs, run)
@@ -164,13 +179,7 @@ class Collectives:
         device = _check_alike([input], [output])
         _check_numel("the output", output, input.numel() * self._size)
 
-        def run(stream: Stream) -> None:
-            whole = writable(output)
-            part = readable(input, beside=whole)
-            self._group.gather(memory(part), memory(whole), root, stream)
-            write(output, whole)
-
-        return Call(device, [output], run)
+        return self._apart(device, input, output, Collective.gather, root)
 
     @_holding
     def gather(self, outputs: list[Tensor], input: Tensor, root: int) -> Call:
@@ -181,7 +190,7 @@ class Collectives:
 
         def run(stream: Stream) -> None:
             part, whole = readable(input), fresh(input, input.numel() * len(outputs))
-            self._group.gather(memory(part), memory(whole), root, stream)
+            self._group.run(Collective.gather(memory(part), memory(whole), root), stream)
             if outputs:
                 tensors.spread(whole, outputs)
 
@@ -197,7 +206,7 @@ class Collectives:
         def run(stream: Stream) -> None:
             whole, part = tensors.joined(inputs) if inputs else None, writable(output)
             source = NOTHING if whole is None else memory(whole)
-            self._group.scatter(source, memory(part), root, stream)
+            self._group.run(Collective.scatter(source, memory(part), root), stream)
             write(output, part)
 
         return Call(device, [output], run)
@@ -207,11 +216,15 @@ class Collectives:
         device, how = _check_alike([input], [output]), reduction(output.dtype, op)
         _check_numel("the input", input, output.numel() * self._size)
 
+        if how.factor is None:
+            return self._apart(device, input, output, Collective.reduce_scatter, how.operation)
+
         def run(stream: Stream) -> None:
-            part = writable(output)
-            whole = readable(input, beside=part) if how.factor is None else tensors.copy_of(input)
+            part, whole = writable(output), tensors.copy_of(input)
             scale(whole, how)
-            self._group.reduce_scatter(memory(whole), memory(part), how.dtype, how.op, stream)
+            self._group.run(
+                Collective.reduce_scatter(memory(whole), memory(part), how.operation), stream
+            )
             write(output, part)
 
         return Call(device, [output], run)
@@ -228,7 +241,9 @@ class Collectives:
             for row, input in zip(whole, inputs, strict=True):
                 write(row[: input.numel()], input)
             scale(whole, how)
-            self._group.reduce_scatter(memory(whole), memory(part), how.dtype, how.op, stream)
+            self._group.run(
+                Collective.reduce_scatter(memory(whole), memory(part), how.operation), stream
+            )
             write(output, part[: output.numel()])
 
         return Call(device, [output], run)
@@ -240,13 +255,7 @@ class Collectives:
         device = _check_alike([input], [output])
         sent, received = self._split(input, input_rows), self._split(output, output_rows)
 
-        def run(stream: Stream) -> None:
-            target = writable(output)
-            source = readable(input, beside=target)
-            self._group.all_to_all(memory(source), memory(target), sent, received, stream)
-            write(output, target)
-
-        return Call(device, [output], run)
+        return self._apart(device, input, output, Collective.all_to_all, sent, received)
 
     @_holding
     def all_to_all(self, outputs: list[Tensor], inputs: list[Tensor]) -> Call:
@@ -256,10 +265,31 @@ class Collectives:
         def run(stream: Stream) -> None:
             source = tensors.joined(inputs)
             target = fresh(source, sum(output.numel() for output in outputs))
-            self._group.all_to_all(memory(source), memory(target), sent, received, stream)
+            self._group.run(
+                Collective.all_to_all(memory(source), memory(target), sent, received), stream
+            )
             tensors.spread(target, outputs)
 
         return Call(device, outputs, run)
+
+    def _apart(
+        self,
+        device: torch.device,
+        input: Tensor,
+        output: Tensor,
+        make: Callable[..., Collective],
+        *more: object,
+    ) -> Call:
+        if is_plain(input) and is_plain(output) and not tensors.overlap(input, output):
+            return Call(device, [output], [make(memory(input), memory(output), *more)])
+
+        def run(stream: Stream) -> None:
+            target = writable(output)
+            source = readable(input, beside=target)
+            self._group.run(make(memory(source), memory(target), *more), stream)
+            write(output, target)
+
+        return Call(device, [output], run)
 
     def _is_root(self, root: int) -> bool:
         if not 0 <= root < self._size:

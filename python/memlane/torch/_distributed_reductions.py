@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from .._errors import InvalidError
+from .._native import Operation
 
 _FLOATS = {
     ReduceOp.SUM: "sum",
@@ -37,21 +38,21 @@ _TYPES = [
 
 
 class Reduction(NamedTuple):
-    dtype: str
-    op: str
+    operation: Operation
     factor: float | Tensor | None = None
     """What this rank's values are multiplied by first."""
 
 
+# By the operations' numbers, since their own hashes take as long as a small call.
 _KNOWN = {
-    (getattr(torch, theirs), op): Reduction(ours, name)
+    (getattr(torch, theirs), op.value): Reduction(Operation(ours, name))
     for theirs, ours, ops in _TYPES
     for op, name in ops.items()
 }
 
 
 def reduction(dtype: torch.dtype, op: Any) -> Reduction:
-    if found := _KNOWN.get((dtype, op.op)):
+    if found := _KNOWN.get((dtype, int(op.op))):
         return found
     if op.op == ReduceOp.PREMUL_SUM and (dtype.is_floating_point or dtype.is_complex):
         return reduction(dtype, ReduceOp(ReduceOp.SUM))._replace(factor=op.__getstate__()[1])

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._errors import Error, InvalidError
-from .._native import Group, Transfer
+from .._native import Group, Queue, Transfer
 from . import _distributed_tensors as tensors
-from ._distributed_work import Queue, Watched, Work
+from ._distributed_work import Queued, Watched, Work
 from ._region.calls import note_call
 
 
@@ -86,8 +86,8 @@ class Tagged:
         for other, queue in list(self.queues.items()):
             if other != tag and not queue.unfinished:
                 self.queues.pop(other, queue).close()
-        message.matching = Work(torch.device("cpu"), [])
-        self.queues.setdefault(tag, Queue()).submit(message.matching, start)
+        queue = self.queues.setdefault(tag, Queue())
+        message.matching = Queued(torch.device("cpu"), [], queue, queue.submit(start))
 
     def _known(self, peer: int) -> int:
         if not 0 <= peer < self._size:

@@ -10,12 +10,16 @@ from .._native import DeviceStream
 from ._devices import current_stream
 
 NOTHING = (0, 0)
+CPU = torch.device("cpu")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _streams: dict[tuple[int, int], DeviceStream] = {}
 
 
 def stream_on(device: torch.device) -> DeviceStream | None:
     """This thread's current stream, or `None` on the CPU."""
+    if device == CPU:
+        return None
     handle = current_stream(device)
     if handle is None:
         return None
@@ -51,7 +55,7 @@ def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its values, in order."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.is_contiguous()
         and not tensor.is_conj()
         and not tensor.is_neg()
@@ -80,13 +84,14 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 def readable(tensor: Tensor, beside: Tensor | None = None) -> Tensor:
     """The tensor, or a copy if it isn't plain or overlaps the plain tensor `beside`."""
-    if not is_plain(tensor):
-        return copy_of(tensor)
-    if beside is not None:
-        (start, length), (other, other_length) = memory(tensor), memory(beside)
-        if max(start, other) < min(start + length, other + other_length):
-            return copy_of(tensor)
-    return tensor
+    is_usable = is_plain(tensor) and (beside is None or not overlap(tensor, beside))
+    return tensor if is_usable else copy_of(tensor)
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """For plain tensors."""
+    start, other_start = one.data_ptr(), other.data_ptr()
+    return max(start, other_start) < min(start + one.nbytes, other_start + other.nbytes)
 
 
 def writable(tensor: Tensor) -> Tensor:

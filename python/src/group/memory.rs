@@ -54,6 +54,8 @@ impl FromPyObject<'_, '_> for CallerMemory {
 }
 
 impl CallerMemory {
+    pub(crate) const NONE: Self = Self { address: 0, len: 0 };
+
     /// Every call that has an input and an output asks first.
     pub(crate) fn check_apart(self, other: Self) -> Result<()> {
         let start = self.address.max(other.address);

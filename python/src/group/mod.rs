@@ -1,24 +1,36 @@
-//! A rank's group. Its collectives block, and those that only move data count in bytes.
+//! A rank's group.
 
+mod collective;
 pub(crate) mod memory;
+mod openmp;
+mod queue;
 pub(crate) mod rendezvous;
 pub(crate) mod signals;
 
 use std::{
-    sync::{Mutex, TryLockError},
-    thread::{self, ThreadId},
+    env,
+    path::PathBuf,
+    ptr,
+    sync::{
+        Mutex, MutexGuard, TryLockError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
     time::Duration,
 };
 
-use device_backend::{DType, Device};
-use local_coll::{AbortHandle, Error, Op, Receiver, Route, Sender, bf16, f16};
+use device_backend::{Device, Stream};
+use local_coll::{AbortHandle, Error, GroupBuilder, Receiver, Route, Sender};
 use pyo3::prelude::*;
 
+use self::{
+    collective::{Collective, Operation},
+    openmp::OpenMp,
+};
 use crate::{
     channel::tagged::{self as tagged, Transfer},
     channel::{Inlet, Outlet},
     device::{Place, seconds},
-    dtype,
     error::{Failure, Result, invalid},
     group::memory::{CallerMemory, DeviceStream, stream_of},
     group::rendezvous::PythonStore,
@@ -30,6 +42,10 @@ use crate::{
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<DeviceStream>()?;
+    module.add_class::<Collective>()?;
+    module.add_class::<Operation>()?;
+    module.add_class::<queue::Queue>()?;
+    module.add_class::<queue::Turn>()?;
     module.add_class::<Group>()?;
     module.add_class::<Transfer>()
 }
@@ -44,7 +60,10 @@ struct GroupState {
     state: Mutex<State>,
     abort: AbortHandle,
     store: PythonStore,
+    /// The thread that is in a collective, or 0.
+    caller: AtomicUsize,
     rank: usize,
+    threads: usize,
     is_on_network: bool,
 }
 
@@ -52,31 +71,15 @@ struct State {
     /// An end to and from each rank, from which other keys are had. Empty once closed.
     peers: Vec<(Sender, Receiver)>,
     timeout: Duration,
-    /// The thread that is in a collective.
-    caller: Option<ThreadId>,
-}
-
-/// Evaluates `$call` with `$T` as the Rust type of `$dtype`.
-macro_rules! with_element {
-    ($dtype:expr, $T:ident => $call:expr) => {
-        with_element!($dtype, $T => $call; F16 f16, BF16 bf16, F32 f32, F64 f64, U8 u8, U16 u16,
-            U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64)
-    };
-    ($dtype:expr, $T:ident => $call:expr; $($name:ident $type:ty),*) => {
-        match $dtype {
-            $(DType::$name => {
-                type $T = $type;
-                $call
-            })*
-            other => return Err(invalid(format!("{other} can't be reduced"))),
-        }
-    };
 }
 
 #[pymethods]
 impl Group {
     /// Joins through `store`. `gpu` is opened only if the ranks are on several hosts.
+    ///
+    /// Large calls borrow the OpenMP threads of the loaded `library`. `threads` replaces the rank's share.
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
     fn new(
         py: Python<'_>,
         name: &str,
@@ -85,10 +88,18 @@ impl Group {
         store: Py<PyAny>,
         gpu: Option<&str>,
         timeout: f64,
+        library: PathBuf,
+        threads: Option<usize>,
     ) -> Result<Self> {
+        let pool = OpenMp::of(&library);
+        let bound = pool
+            .filter(|_| env::var_os("MEMLANE_THREADS").is_none())
+            .and_then(OpenMp::bound_threads);
         let (store, timeout) = (PythonStore::new(store), seconds(timeout)?);
         let builder = |name: String, device: &Device| {
             let builder = local_coll::Group::builder(name, rank, size);
+            let builder = pool.into_iter().fold(builder, GroupBuilder::thread_pool);
+            let builder = threads.or(bound).into_iter().fold(builder, GroupBuilder::threads);
             builder.timeout(timeout).join_timeout(timeout).rendezvous(store.clone(), device)
         };
         let join = || {
@@ -107,11 +118,9 @@ impl Group {
         let group = join().inspect_err(|_| store.close(py))?;
         let peers = (0..size).map(|peer| Ok((group.sender("", peer)?, group.receiver("", peer)?)));
         Ok(Self(Local::new(GroupState {
-            state: Mutex::new(State {
-                peers: peers.collect::<Result<_>>()?,
-                timeout,
-                caller: None,
-            }),
+            state: Mutex::new(State { peers: peers.collect::<Result<_>>()?, timeout }),
+            caller: AtomicUsize::new(0),
+            threads: group.stats().threads(),
             abort: group.abort_handle(),
             is_on_network: group.stats().route() == Route::Network,
             group: Mutex::new(Some(group)),
@@ -125,185 +134,35 @@ impl Group {
         Ok(())
     }
 
-    fn barrier(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
-        let timeout = timeout.map(seconds).transpose()?;
-        self.call(py, move |group| {
-            let timeout = timeout.unwrap_or(group.timeout());
-            Ok(group.within(timeout).barrier()?)
-        })
-    }
-
-    fn all_reduce(
-        &self,
-        py: Python<'_>,
-        mut data: CallerMemory,
-        dtype: &str,
-        op: &str,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let (dtype, op, stream) =
-            (dtype::by_name(dtype)?, op_named(op)?, stream_of(stream)?.cloned());
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => group.on(on).all_reduce(&mut data.on(on), dtype, op),
-                None => with_element!(dtype, T => group.all_reduce(data.slice_mut::<T>()?, op)),
-            }?)
-        })
-    }
-
-    fn reduce(
-        &self,
-        py: Python<'_>,
-        mut data: CallerMemory,
-        dtype: &str,
-        op: &str,
-        root: usize,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let (dtype, op, stream) =
-            (dtype::by_name(dtype)?, op_named(op)?, stream_of(stream)?.cloned());
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => group.on(on).reduce(&mut data.on(on), dtype, op, root),
-                None => with_element!(dtype, T => group.reduce(data.slice_mut::<T>()?, op, root)),
-            }?)
-        })
-    }
-
-    fn reduce_scatter(
-        &self,
-        py: Python<'_>,
-        input: CallerMemory,
-        mut output: CallerMemory,
-        dtype: &str,
-        op: &str,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let (dtype, op, stream) =
-            (dtype::by_name(dtype)?, op_named(op)?, stream_of(stream)?.cloned());
-        input.check_apart(output)?;
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => {
-                    group.on(on).reduce_scatter_into(&input.on(on), &mut output.on(on), dtype, op)
+    /// Makes the call on this thread.
+    fn run(&self, py: Python<'_>, call: &Collective, stream: Option<&DeviceStream>) -> Result<()> {
+        let (shared, stream) = (self.0.get()?, stream_of(stream)?);
+        let group = loop {
+            match shared.group.try_lock() {
+                Ok(group) => break group,
+                Err(TryLockError::Poisoned(group)) => break group.into_inner(),
+                Err(TryLockError::WouldBlock) if shared.is_in_call() => {
+                    return Err(invalid(
+                        "a signal's handler can't use the group that it interrupted",
+                    ));
                 }
-                None => with_element!(dtype, T => {
-                    group.reduce_scatter_into(input.slice::<T>()?, output.slice_mut()?, op)
-                }),
-            }?)
+                Err(TryLockError::WouldBlock) => {
+                    py.detach(|| thread::sleep(Duration::from_micros(100)));
+                    py.check_signals()?;
+                }
+            }
+        };
+        shared.with(group, |group| match shared.is_on_network {
+            false => blocking(py, Some(shared.abort.clone()), || call.run(group, stream)),
+            true => on_worker(py, group, call.clone(), stream.cloned()),
         })
     }
 
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        mut data: CallerMemory,
-        root: usize,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let stream = stream_of(stream)?.cloned();
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => group.on(on).broadcast(&mut data.on(on), DType::U8, root),
-                None => group.broadcast(data.slice_mut::<u8>()?, root),
-            }?)
-        })
-    }
-
-    fn gather(
-        &self,
-        py: Python<'_>,
-        input: CallerMemory,
-        mut output: CallerMemory,
-        root: usize,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let stream = stream_of(stream)?.cloned();
-        input.check_apart(output)?;
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => {
-                    group.on(on).gather_into(&input.on(on), &mut output.on(on), DType::U8, root)
-                }
-                None => group.gather_into(input.slice::<u8>()?, output.slice_mut()?, root),
-            }?)
-        })
-    }
-
-    fn scatter(
-        &self,
-        py: Python<'_>,
-        input: CallerMemory,
-        mut output: CallerMemory,
-        root: usize,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let stream = stream_of(stream)?.cloned();
-        input.check_apart(output)?;
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => {
-                    group.on(on).scatter_into(&input.on(on), &mut output.on(on), DType::U8, root)
-                }
-                None => group.scatter_into(input.slice::<u8>()?, output.slice_mut()?, root),
-            }?)
-        })
-    }
-
-    /// With no `counts`, the parts are equal.
-    fn all_gather(
-        &self,
-        py: Python<'_>,
-        input: CallerMemory,
-        mut output: CallerMemory,
-        counts: Vec<usize>,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let stream = stream_of(stream)?.cloned();
-        input.check_apart(output)?;
-        let is_even = counts.iter().all(|&count| count == input.len);
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => {
-                    let (mut group, input, output) =
-                        (group.on(on), &input.on(on), &mut output.on(on));
-                    match is_even {
-                        true => group.all_gather_into(input, output, DType::U8),
-                        false => group.all_gather_uneven_into(input, output, DType::U8, &counts),
-                    }
-                }
-                None if is_even => group.all_gather_into(input.slice::<u8>()?, output.slice_mut()?),
-                None => {
-                    group.all_gather_uneven_into(input.slice::<u8>()?, output.slice_mut()?, &counts)
-                }
-            }?)
-        })
-    }
-
-    /// Always the uneven call: a rank whose own parts are equal can't tell that the others' are.
-    fn all_to_all(
-        &self,
-        py: Python<'_>,
-        input: CallerMemory,
-        mut output: CallerMemory,
-        sent: Vec<usize>,
-        received: Vec<usize>,
-        stream: Option<&DeviceStream>,
-    ) -> Result<()> {
-        let stream = stream_of(stream)?.cloned();
-        input.check_apart(output)?;
-        self.call(py, move |group| {
-            Ok(match &stream {
-                Some(on) => {
-                    let (input, output) = (&input.on(on), &mut output.on(on));
-                    group.on(on).all_to_all_uneven_into(input, output, DType::U8, &sent, &received)
-                }
-                None => {
-                    let (input, output) = (input.slice::<u8>()?, output.slice_mut()?);
-                    group.all_to_all_uneven_into(input, output, &sent, &received)
-                }
-            }?)
-        })
+    /// The most threads that a call uses, and how many calls have used more than one.
+    fn threads(&self) -> (usize, u64) {
+        let stats =
+            |it: &GroupState| Some(it.group.try_lock().ok()?.as_ref()?.stats().threaded_calls());
+        self.0.get().map_or((1, 0), |it| (it.threads, stats(it).unwrap_or(0)))
     }
 
     fn send(
@@ -368,40 +227,39 @@ impl Group {
     }
 }
 
-impl Group {
-    /// Makes a collective call, once those of other threads have ended.
-    fn call(
+impl GroupState {
+    /// Runs `calls` on the group, which the caller has locked.
+    fn with(
         &self,
-        py: Python<'_>,
-        call: impl FnOnce(&mut local_coll::Group) -> Result<()> + Send + 'static,
+        mut group: MutexGuard<'_, Option<local_coll::Group>>,
+        calls: impl FnOnce(&mut local_coll::Group) -> Result<()>,
     ) -> Result<()> {
-        let (shared, this_thread) = (self.0.get()?, Some(thread::current().id()));
-        let mut group = loop {
-            match shared.group.try_lock() {
-                Ok(group) => break group,
-                Err(TryLockError::Poisoned(group)) => break group.into_inner(),
-                Err(TryLockError::WouldBlock) if lock(&shared.state).caller == this_thread => {
-                    return Err(invalid(
-                        "a signal's handler can't use the group that it interrupted",
-                    ));
-                }
-                Err(TryLockError::WouldBlock) => {
-                    py.detach(|| thread::sleep(Duration::from_micros(100)));
-                    py.check_signals()?;
-                }
-            }
-        };
         let group = group.as_mut().ok_or_else(closed)?;
-        let mut state = lock(&shared.state);
-        state.caller = this_thread;
-        group.set_timeout(state.timeout);
-        drop(state);
-        let result = match shared.is_on_network {
-            false => blocking(py, Some(shared.abort.clone()), || call(group)),
-            true => on_worker(py, group, call),
-        };
-        lock(&shared.state).caller = None;
+        group.set_timeout(lock(&self.state).timeout);
+        self.caller.store(this_thread(), Relaxed);
+        let result = calls(group);
+        self.caller.store(0, Relaxed);
         result
+    }
+
+    fn is_in_call(&self) -> bool {
+        self.caller.load(Relaxed) == this_thread()
+    }
+}
+
+/// A number that no other living thread has, and that isn't 0.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|it| ptr::from_ref(it).addr())
+}
+
+impl Group {
+    /// For a thread that has no GIL and answers no signals.
+    fn run_in_queue(&self, calls: &[Collective], stream: Option<&Stream>) -> Result<()> {
+        let shared = self.0.get()?;
+        shared.with(lock(&shared.group), |group| {
+            calls.iter().try_for_each(|it| it.run(group, stream))
+        })
     }
 
     fn ends<T>(
@@ -430,10 +288,11 @@ impl Group {
 fn on_worker(
     py: Python<'_>,
     group: &mut local_coll::Group,
-    call: impl FnOnce(&mut local_coll::Group) -> Result<()> + Send + 'static,
+    call: Collective,
+    stream: Option<Stream>,
 ) -> Result<()> {
-    let pending = group.submit(Ok(()), |group, result| {
-        *result = call(group);
+    let pending = group.submit(Ok(()), move |group, result| {
+        *result = call.run(group, stream.as_ref());
         Ok(())
     });
     while !py.detach(|| pending.wait_timeout(crate::wait::TICK)) {
@@ -457,18 +316,4 @@ fn user_key(key: &str) -> Result<&str> {
         true => Err(invalid("a key can't start with a NUL")),
         false => Ok(key),
     }
-}
-
-fn op_named(name: &str) -> Result<Op> {
-    Ok(match name {
-        "sum" => Op::Sum,
-        "product" => Op::Product,
-        "min" => Op::Min,
-        "max" => Op::Max,
-        "average" => Op::Average,
-        "and" => Op::BitAnd,
-        "or" => Op::BitOr,
-        "xor" => Op::BitXor,
-        _ => return Err(invalid(format!("there is no reduction {name:?}"))),
-    })
 }
