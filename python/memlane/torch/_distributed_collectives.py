@@ -79,7 +79,7 @@ class Collectives:
     @_holding
     def broadcast(self, tensor: Tensor, root: int) -> Call:
         is_root = self._is_root(root)
-        device = tensors.check([tensor], [] if is_root else [tensor])
+        device = tensors.check([tensor], []) if is_root else tensors.check([], [tensor])
         if is_plain(tensor):
             return Call(device, [tensor], [Collective.broadcast(memory(tensor), root)])
 
@@ -134,7 +134,7 @@ class Collectives:
     @_holding
     def reduce(self, tensor: Tensor, op: Any, root: int) -> Call:
         is_root = self._is_root(root)
-        device = tensors.check([tensor], [tensor] if is_root else [])
+        device = tensors.check([], [tensor]) if is_root else tensors.check([tensor], [])
         how = reduction(tensor.dtype, op)
         if is_plain(tensor) and how.factor is None:
             return Call(device, [tensor], [Collective.reduce(memory(tensor), how.operation, root)])

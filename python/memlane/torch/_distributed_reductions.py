@@ -51,8 +51,11 @@ _KNOWN = {
 }
 
 
+_SUM, _SUM_NUMBER = ReduceOp.SUM, ReduceOp.SUM.value
+
+
 def reduction(dtype: torch.dtype, op: Any) -> Reduction:
-    if found := _KNOWN.get((dtype, int(op.op))):
+    if found := _KNOWN.get((dtype, _SUM_NUMBER if op == _SUM else op.op.value)):
         return found
     if op.op == ReduceOp.PREMUL_SUM and (dtype.is_floating_point or dtype.is_complex):
         return reduction(dtype, ReduceOp(ReduceOp.SUM))._replace(factor=op.__getstate__()[1])

@@ -31,25 +31,27 @@ def stream_on(device: torch.device) -> DeviceStream | None:
 
 def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
     """Refuses what can't be sent or written, and gives the one device that all are on."""
-    tensors = [*read, *written]
-    if not tensors:
-        raise InvalidError("the call has no tensors")
-    for tensor in tensors:
+    device = None
+    for tensor in (*read, *written):
         if not isinstance(tensor, Tensor):
             raise InvalidError(f"expected a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise InvalidError("this call takes dense tensors, not sparse, nested or quantized")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise InvalidError(f"a tensor is on {tensor.device}; it must be on cpu or cuda")
-        if tensor.device != tensors[0].device:
-            raise InvalidError(f"one call has tensors on {tensors[0].device} and {tensor.device}")
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            raise InvalidError(f"one call has tensors on {device} and {tensor.device}")
+    if device is None:
+        raise InvalidError("the call has no tensors")
     for tensor in written:
         if not tensor.is_contiguous() and any(
             stride == 0 and size > 1
             for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         ):
             raise InvalidError("an expanded tensor can't be written, as its elements share memory")
-    return tensors[0].device
+    return device
 
 
 def is_plain(tensor: Tensor) -> bool:
