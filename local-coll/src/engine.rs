@@ -29,17 +29,18 @@ pub(crate) struct Engine {
     /// The rank and the size, in the whole group.
     place: (usize, usize),
     pieces: Pieces,
+    /// Dropped before the others, whose end may take seconds, so that the host's ranks hear at once.
+    shm: Shm,
     devices: OnDevices,
     /// It serves all calls, if the group is on the network.
     network: Option<Box<Collectives>>,
-    shm: Shm,
 }
 
 impl Engine {
     /// Enters the rank in the group's memory.
     pub(crate) fn new(control: Control, heap: Heap, settings: Settings) -> Result<Self> {
         let host = Arc::new(HostMember::new(control, heap, settings.host));
-        let shm = Shm::new(host.clone())?;
+        let shm = Shm::new(host.clone(), &settings.threads)?;
         let channels = ChannelSets::new(host.clone(), shm.link.liveness());
         let member = Arc::new(Member { host, network: Default::default(), channels, settings });
         let (place, devices) = (member.place(), OnDevices::default());
@@ -221,7 +222,10 @@ impl Drop for Engine {
         let (host, link) = (&self.member.host, &self.shm.link);
         if host.is_inherited() {
             // Its channels' threads and communicators are the parent's.
-            return mem::forget(self.member.clone());
+            if self.member.network.get().is_some() || self.member.channels.may_have_any() {
+                mem::forget(self.member.clone());
+            }
+            return;
         }
         host.take_sign_down();
         self.member.channels.close();

@@ -1,18 +1,22 @@
 """Whose threads do a collective's work."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
 
-import memlane.torch  # noqa: F401
+import memlane
+import memlane.torch
 
 COUNT = 1 << 20
 
@@ -52,6 +56,31 @@ def borrow(rank, path):
 def test_a_blocking_call_borrows_pytorchs_threads_if_they_fit_the_share(tmp_path):
     with Ranks(2, multiprocessing.get_context("spawn")) as ranks:
         ranks.alone(borrow, tmp_path / "store")
+
+
+def bound(rank, path):
+    dist.init_process_group("memlane", f"file://{path}", rank=rank, world_size=2)
+    assert len(os.sched_getaffinity(0)) == 1
+    share = dist.group.WORLD._native.threads()[0]
+    dist.destroy_process_group()
+    os.environ["MEMLANE_THREADS"] = "2"
+    dist.init_process_group("memlane", f"file://{path}-2", rank=rank, world_size=2)
+    summed(rank, async_op=True)
+    time.sleep(0.2)
+    tasks = Path("/proc/self/task").iterdir()
+    (helper,) = (int(it.name) for it in tasks if "helper" in (it / "comm").read_text())
+    cores = os.sched_getaffinity(helper)
+    dist.destroy_process_group()
+    return share, cores
+
+
+def test_openmps_binding_leaves_a_rank_its_share_and_the_helpers_all_cores(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = os.sched_getaffinity(0)
+    with Ranks(2, multiprocessing.get_context("spawn")) as ranks:
+        for share, found in ranks.alone(bound, tmp_path / "store"):
+            assert share <= max(1, len(cores) // 2) and found == cores
 
 
 def in_a_fork(rank, path):
@@ -102,3 +131,43 @@ def beside_a_held_gil(rank):
 def test_calls_that_do_not_block_need_neither_a_python_thread_nor_the_gil():
     with Ranks(2) as ranks:
         assert ranks.run(beside_a_held_gil) == [(3, 1)] * 2
+
+
+def fail_in_the_queue(rank, form):
+    def call():
+        data = torch.ones(4, 4)
+        with pytest.raises(memlane.Error):
+            if form == "from anyone":
+                dist.irecv(data).wait()
+            else:
+                dist.all_reduce(data.T[::2] if form == "staged" else data, async_op=True).wait()
+        return weakref.ref(data)
+
+    dist.barrier()
+    if rank == 1:
+        return dist.group.WORLD.abort()
+    data = call()
+    time.sleep(0.2)
+    gc.collect()
+    assert data() is None
+
+
+@pytest.mark.parametrize("form", ["plain", "staged", "from anyone"])
+def test_a_failed_call_keeps_no_tensor(form):
+    with Ranks(2) as ranks:
+        ranks.run(fail_in_the_queue, form)
+
+
+def never_wait(rank):
+    data = torch.ones(4)
+    time.sleep(rank / 10)
+    dist.all_reduce(data, async_op=True)
+    data, deadline = weakref.ref(data), time.time() + 20
+    while data() is not None and time.time() < deadline:
+        time.sleep(0.01)
+    return data() is None
+
+
+def test_a_call_that_nobody_waits_for_releases_its_tensor():
+    with Ranks(2) as ranks:
+        assert ranks.run(never_wait) == [True, True]

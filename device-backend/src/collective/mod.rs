@@ -3,3 +3,4 @@
 pub(crate) mod communicator;
 pub(crate) mod flights;
 pub(crate) mod operation;
+mod turn;

@@ -108,6 +108,13 @@ impl GroupBuilder {
         self
     }
 
+    /// How many of the job's ranks are on this host, if the group has only some of them. The default for
+    /// [`threads`](Self::threads) then leaves the others their shares too.
+    pub fn ranks_on_host(mut self, count: usize) -> Self {
+        self.request.settings.threads.ranks_on_host = count;
+        self
+    }
+
     /// Runs large calls on your threads, in place of helpers of the group's own.
     pub fn thread_pool(mut self, pool: impl ThreadPool) -> Self {
         self.request.settings.threads.pool = Some(Arc::new(pool));

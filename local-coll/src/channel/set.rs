@@ -44,6 +44,11 @@ impl ChannelSets {
         Self { member, liveness, sets: Mutex::default() }
     }
 
+    /// It doesn't wait for the lock, which a forked child may find held for good.
+    pub(crate) fn may_have_any(&self) -> bool {
+        self.sets.try_lock().map_or(true, |sets| sets.iter().any(Option::is_some))
+    }
+
     /// From now on only its endpoints keep a set.
     pub(crate) fn close(&self) {
         let sets = std::mem::take(&mut *lock(&self.sets));

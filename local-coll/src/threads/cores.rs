@@ -25,10 +25,11 @@ pub(crate) struct SharedCores {
 }
 
 impl Cores {
-    pub(crate) fn of_this_thread() -> Self {
+    pub(crate) fn of_this_thread(and: &[usize]) -> Self {
         let (allowed, mut quotas) = (sched_getaffinity(None).unwrap_or_default(), cpu_quotas());
         quotas.sort_by_key(|it| it.thousandths);
-        let cores = (0..CpuSet::MAX_CPU.min(64 * WORDS)).filter(|&core| allowed.is_set(core));
+        let cores = (0..CpuSet::MAX_CPU.min(64 * WORDS))
+            .filter(|core| allowed.is_set(*core) || and.contains(core));
         Self::new(
             cores,
             quotas.into_iter().map(|CpuQuota { group, thousandths, .. }| [group, thousandths]),
@@ -49,13 +50,23 @@ impl Cores {
         self.mask[core / 64] >> (core % 64) & 1 == 1
     }
 
-    /// How many threads this rank may use, where `all` are its host's ranks with it. It has an even part of
-    /// each of its cores and of each of its quotas, and always the caller's thread.
-    pub(crate) fn share_among(&self, all: &[Self]) -> usize {
+    pub(super) fn mask(&self) -> CpuSet {
+        let mut mask = CpuSet::new();
+        (0..64 * WORDS).filter(|&core| self.has(core)).for_each(|core| mask.set(core));
+        mask
+    }
+
+    /// How many threads this rank may use, where `all` are its group's ranks on the host, itself included. It has
+    /// an even part of each of its cores and of each of its quotas, and always the caller's thread.
+    ///
+    /// If the host has more `ranks`, the others are taken to share whatever these have in common.
+    pub(crate) fn share_among(&self, all: &[Self], ranks: usize) -> usize {
         /// A whole core. Parts are rounded up, so that thirds add up to one.
         const CORE: u64 = 1 << 30;
-        let sharers =
-            |has: &dyn Fn(&Self) -> bool| all.iter().filter(|it| has(it)).count().max(1) as u64;
+        let sharers = |has: &dyn Fn(&Self) -> bool| match all.iter().filter(|it| has(it)).count() {
+            0 | 1 => 1,
+            count => (count.saturating_mul(ranks) / all.len()).max(count) as u64,
+        };
         let own = (0..64 * WORDS).filter(|&core| self.has(core));
         let by_mask =
             own.map(|core| CORE.div_ceil(sharers(&|it| it.has(core)))).sum::<u64>() / CORE;
@@ -87,7 +98,7 @@ mod tests {
     use super::*;
 
     fn shares(all: &[Cores]) -> Vec<usize> {
-        all.iter().map(|it| it.share_among(all)).collect()
+        all.iter().map(|it| it.share_among(all, 0)).collect()
     }
 
     #[test]
@@ -98,6 +109,14 @@ mod tests {
         assert_eq!(shares(&[on(0..16), on(0..16), on(0..16)]), [5; 3]);
         assert_eq!(shares(&[on(60..72), on(68..72)]), [10, 2]);
         assert_eq!(shares(&[on(0..1), on(0..1), on(0..0)]), [1; 3]);
+    }
+
+    #[test]
+    fn ranks_outside_the_group_share_what_its_ranks_have_in_common() {
+        let first_of_eight = |pair: [Cores; 2]| pair[0].share_among(&pair, 8);
+        assert_eq!(first_of_eight([Cores::new(0..64, []), Cores::new(0..64, [])]), 8);
+        assert_eq!(first_of_eight([Cores::new(0..8, []), Cores::new(8..16, [])]), 8);
+        assert_eq!(first_of_eight([0..8, 8..16].map(|it| Cores::new(it, [[1, 16000]]))), 2);
     }
 
     #[test]

@@ -15,6 +15,7 @@ use std::{
 };
 
 use device_backend::process::Birth;
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// How long a helper looks out for the next job before it sleeps. That bridges a call's steps.
 const SPINNING: Duration = Duration::from_micros(100);
@@ -44,22 +45,33 @@ pub(super) struct Helpers {
     threads: Vec<JoinHandle<()>>,
     /// The system has refused a thread, so no more are asked for.
     is_full: bool,
+    /// Their cores, unless those are the ones of the thread that starts them.
+    mask: Option<CpuSet>,
     birth: Birth,
 }
 
 impl Default for Helpers {
     fn default() -> Self {
-        Self { shared: Arc::default(), threads: Vec::new(), is_full: false, birth: Birth::now() }
+        Self::on(None)
     }
 }
 
 impl Helpers {
+    pub(super) fn on(mask: Option<CpuSet>) -> Self {
+        let (shared, threads) = Default::default();
+        Self { shared, threads, is_full: false, mask, birth: Birth::now() }
+    }
+
     /// Starts helpers until there are so many threads with the caller's, and says how many of those there are.
     pub(super) fn provide(&mut self, threads: usize) -> usize {
         while self.threads.len() + 1 < threads && !self.is_full {
-            let (shared, number) = (self.shared.clone(), self.threads.len() + 1);
+            let (shared, number, mask) = (self.shared.clone(), self.threads.len() + 1, self.mask);
+            let serve = move || {
+                let _ = mask.map(|mask| sched_setaffinity(None, &mask));
+                shared.serve(number);
+            };
             let thread = thread::Builder::new().name("memlane-helper".into());
-            match thread.spawn(move || shared.serve(number)) {
+            match thread.spawn(serve) {
                 Ok(thread) => self.threads.push(thread),
                 Err(error) => {
                     tracing::warn!(%error, "a rank's collectives get only {number} of {threads} threads");

@@ -6,8 +6,10 @@ mod team;
 
 use std::{env, fmt, sync::Arc};
 
+use device_backend::process::contain;
+
 pub(crate) use cores::{Cores, SharedCores};
-pub(crate) use team::{Team, knob};
+pub(crate) use team::Team;
 
 use crate::{Error, Result};
 
@@ -53,6 +55,12 @@ pub trait ThreadPool: Send + Sync + 'static {
     fn spins(&self) -> bool {
         false
     }
+
+    /// The cores that the pool binds its threads to, if it does. They count as the rank's beside those of the
+    /// joining thread, which such a pool may have bound to one.
+    fn cores(&self) -> Vec<usize> {
+        Vec::new()
+    }
 }
 
 #[derive(Clone, Default)]
@@ -60,9 +68,15 @@ pub(crate) struct ThreadSettings {
     /// In place of the rank's share.
     pub(crate) count: Option<usize>,
     pub(crate) pool: Option<Arc<dyn ThreadPool>>,
+    /// With those that are outside the group. 0 if there are none.
+    pub(crate) ranks_on_host: usize,
 }
 
 impl ThreadSettings {
+    pub(crate) fn bound_cores(&self) -> Vec<usize> {
+        self.pool.as_ref().and_then(|pool| contain(|| pool.cores())).unwrap_or_default()
+    }
+
     /// Takes the count from the environment unless it is set, and checks it.
     pub(crate) fn settle(&mut self) -> Result<()> {
         let value = env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
@@ -87,6 +101,7 @@ impl fmt::Debug for ThreadSettings {
         f.debug_struct("ThreadSettings")
             .field("count", &self.count)
             .field("is_lent", &is_lent)
+            .field("ranks_on_host", &self.ranks_on_host)
             .finish()
     }
 }

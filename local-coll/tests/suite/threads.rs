@@ -12,7 +12,7 @@ use std::{
 
 use device_backend::testing::{in_own_process, skip};
 use local_coll::{Error, FallbackKind, Group, Op, ThreadPool, bf16};
-use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{CpuSet, Pid, gettid, sched_getaffinity, sched_setaffinity};
 
 use crate::{
     KIB, MIB, assert_fails,
@@ -152,6 +152,39 @@ fn by_default_a_rank_has_its_mask_or_an_even_part_of_a_common_one() {
         },
         |job, &(size, ..)| finish(job.start_all(size)),
     );
+}
+
+#[test]
+fn a_pool_that_has_bound_the_caller_to_one_core_gives_the_helpers_all_of_its_cores() {
+    struct Bound(Vec<usize>);
+
+    impl ThreadPool for Bound {
+        fn threads(&self, _: usize) -> usize {
+            0
+        }
+
+        fn run(&self, _: &(dyn Fn(usize) + Sync)) {}
+
+        fn cores(&self) -> Vec<usize> {
+            self.0.clone()
+        }
+    }
+
+    if thread::available_parallelism().unwrap().get() < 2 {
+        return skip("it takes two cores");
+    }
+    on_each_rank(&[2], |me| {
+        let (allowed, mut mask) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&it| allowed.is_set(it)).take(2));
+        mask.set(cores[0]);
+        sched_setaffinity(None, &mask).unwrap();
+        let mut group = me.builder().threads(2).thread_pool(Bound(cores)).join().unwrap();
+        group.all_reduce(&mut vec![1u8; MIB], Op::Sum).unwrap();
+        let helper = || Pid::from_raw(helpers().first()?.split(' ').next()?.parse().ok()?);
+        let has_both =
+            || helper().is_some_and(|it| sched_getaffinity(Some(it)).unwrap().count() == 2);
+        assert!((0..3000).inspect(|_| thread::sleep(Duration::from_millis(1))).any(|_| has_both()));
+    });
 }
 
 #[test]

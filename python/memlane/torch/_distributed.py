@@ -56,8 +56,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         # The ranks outside a subgroup have their shares of the cores too.
         world = dist.group.WORLD
         threads = world._native.threads()[0] if isinstance(world, ProcessGroup) else None
+        name, nearby = f"torch/{token}", _ranks_on_host()
         self._native: Group = Group(
-            f"torch/{token}", rank, size, store, gpu, seconds(timeout), _LIBRARY, threads
+            name, rank, size, store, gpu, seconds(timeout), _LIBRARY, threads, nearby
         )
         self._store, self._name, self._description = store, "", ""
         self._blocking = Collectives(self._native, rank, size, holds=False)
@@ -87,8 +88,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def allreduce_coalesced(self, inputs: list[Tensor], opts: Any = None) -> Work:
         opts = _options(opts, dist.AllreduceCoalescedOptions, "reduceOp")
-        calls = [self._calls(opts).all_reduce(tensor, opts.reduceOp) for tensor in inputs]
-        return self._launch(self._queued.in_turn(calls), opts)
+        make = self._calls(opts)
+        calls = [make.all_reduce(tensor, opts.reduceOp) for tensor in inputs]
+        return self._launch(make.in_turn(calls), opts)
 
     def broadcast(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
         opts = _options(opts, dist.BroadcastOptions, "rootRank")
@@ -109,12 +111,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        columns = [_pairs(row, inputs) for row in outputs]
+        make, columns = self._calls(opts), [_pairs(row, inputs) for row in outputs]
         calls = [
-            self._calls(opts).all_gather([row[place][0] for row in columns], input)
+            make.all_gather([row[place][0] for row in columns], input)
             for place, input in enumerate(inputs)
         ]
-        return self._launch(self._queued.in_turn(calls), opts)
+        return self._launch(make.in_turn(calls), opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._launch(self._calls(opts).all_gather_single(output, input), opts)
@@ -122,8 +124,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
-        calls = [self._calls(opts).all_gather_single(*pair) for pair in _pairs(outputs, inputs)]
-        return self._launch(self._queued.in_turn(calls), opts)
+        make = self._calls(opts)
+        calls = [make.all_gather_single(*pair) for pair in _pairs(outputs, inputs)]
+        return self._launch(make.in_turn(calls), opts)
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Work:
         opts = _options(opts, dist.GatherOptions, "rootRank")
@@ -153,11 +156,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         opts = _options(opts, dist.ReduceScatterOptions, "reduceOp")
+        make = self._calls(opts)
         calls = [
-            self._calls(opts).reduce_scatter_single(output, input, opts.reduceOp)
+            make.reduce_scatter_single(output, input, opts.reduceOp)
             for output, input in _pairs(outputs, inputs)
         ]
-        return self._launch(self._queued.in_turn(calls), opts)
+        return self._launch(make.in_turn(calls), opts)
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         return self._launch(self._calls(opts).all_to_all(outputs, inputs), opts)
@@ -188,17 +192,15 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _blocks(self, opts: Any) -> bool:
-        """Whether a call can run on this thread, now."""
-        return opts is not None and not opts.asyncOp and self._queue.is_clear
-
     def _calls(self, opts: Any) -> Collectives:
-        return self._blocking if self._blocks(opts) else self._queued
+        """It decides whether a call runs on this thread, now."""
+        blocks = opts is not None and not opts.asyncOp and self._queue.is_clear
+        return self._blocking if blocks else self._queued
 
     def _launch(self, call: Call, opts: Any) -> Work:
         # It refuses a stream that is capturing a graph.
         device, stream = call.device, tensors.stream_on(call.device)
-        if self._blocks(opts):
+        if call.held is None:
             call.run(self._native, stream)
             return _DONE
         if isinstance(call.work, list):
@@ -338,6 +340,14 @@ def _asked_device() -> torch.device | None:
         frame = frame.f_back
     device: torch.device | None = frame.f_locals.get("device_id") if frame else None
     return device
+
+
+def _ranks_on_host() -> int:
+    """Those of the world that a subgroup is part of. With no launcher to say, they are all here."""
+    if not dist.is_initialized():
+        return 0
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if count.isdecimal() else dist.get_world_size()
 
 
 def _own_gpu(bound: torch.device | None) -> str | None:

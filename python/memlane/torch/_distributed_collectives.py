@@ -24,8 +24,8 @@ class Call(NamedTuple):
     outputs: list[Tensor]
     work: list[Collective] | Callable[[Stream], None]
     """Collectives on the tensors' own memory, or else a function that stages them."""
-    held: Sequence[Tensor] = ()
-    """All that it reads or writes, if it may run later."""
+    held: Sequence[Tensor] | None = None
+    """All that it reads or writes. Without that, it must run now."""
 
     def run(self, group: Group, stream: Stream) -> None:
         if not isinstance(self.work, list):
@@ -71,10 +71,11 @@ class Collectives:
         lists = [call.work for call in calls if isinstance(call.work, list)]
         work = [it for each in lists for it in each] if len(lists) == len(calls) else run
         outputs = [output for call in calls for output in call.outputs]
-        return Call(calls[0].device, outputs, work, [it for call in calls for it in call.held])
+        held = [it for call in calls for it in call.held or ()] if self._holds else None
+        return Call(calls[0].device, outputs, work, held)
 
     def barrier(self, timeout: float | None) -> Call:
-        return Call(tensors.CPU, [], [Collective.barrier(timeout)])
+        return Call(tensors.CPU, [], [Collective.barrier(timeout)], () if self._holds else None)
 
     @_holding
     def broadcast(self, tensor: Tensor, root: int) -> Call:

@@ -87,9 +87,10 @@ class Work(dist.Work):
             devices: Any = [self._device] if self._device.type == "cuda" else None
             promise: Future[Any] = Future(devices=devices)
             # Only an error raised in a callback is one to C++, where DDP waits.
-            self._future = promise.then(lambda _: self.result())
+            future = promise.then(lambda _: self.result())
             if not self._then(lambda: promise.set_result(None)):
                 promise.set_result(None)
+            self._future = future
         return self._future
 
 

@@ -8,7 +8,6 @@ pub(crate) mod rendezvous;
 pub(crate) mod signals;
 
 use std::{
-    env,
     path::PathBuf,
     ptr,
     sync::{
@@ -90,16 +89,14 @@ impl Group {
         timeout: f64,
         library: PathBuf,
         threads: Option<usize>,
+        ranks_on_host: usize,
     ) -> Result<Self> {
         let pool = OpenMp::of(&library);
-        let bound = pool
-            .filter(|_| env::var_os("MEMLANE_THREADS").is_none())
-            .and_then(OpenMp::bound_threads);
         let (store, timeout) = (PythonStore::new(store), seconds(timeout)?);
         let builder = |name: String, device: &Device| {
-            let builder = local_coll::Group::builder(name, rank, size);
+            let builder = local_coll::Group::builder(name, rank, size).ranks_on_host(ranks_on_host);
             let builder = pool.into_iter().fold(builder, GroupBuilder::thread_pool);
-            let builder = threads.or(bound).into_iter().fold(builder, GroupBuilder::threads);
+            let builder = threads.into_iter().fold(builder, GroupBuilder::threads);
             builder.timeout(timeout).join_timeout(timeout).rendezvous(store.clone(), device)
         };
         let join = || {

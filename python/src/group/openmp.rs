@@ -24,7 +24,9 @@ pub(super) struct OpenMp {
     max_threads: Number,
     thread_number: Number,
     level: Number,
-    binding: Number,
+    places: Number,
+    place_size: extern "C" fn(c_int) -> c_int,
+    place_cores: unsafe extern "C" fn(c_int, *mut c_int),
 }
 
 impl OpenMp {
@@ -55,18 +57,19 @@ impl OpenMp {
                 max_threads: number(c"omp_get_max_threads")?,
                 thread_number: number(c"omp_get_thread_num")?,
                 level: number(c"omp_get_level")?,
-                binding: number(c"omp_get_proc_bind")?,
+                places: number(c"omp_get_num_places")?,
+                place_size: mem::transmute::<*mut c_void, extern "C" fn(c_int) -> c_int>(find(
+                    c"omp_get_place_num_procs",
+                )?),
+                place_cores: mem::transmute::<*mut c_void, unsafe extern "C" fn(c_int, *mut c_int)>(
+                    find(c"omp_get_place_proc_ids")?,
+                ),
             })
         }
     }
 
     fn count(self) -> usize {
         (self.max_threads)().try_into().unwrap_or(1)
-    }
-
-    /// How many threads the user has bound to cores. This thread's own mask then has only one of those.
-    pub(super) fn bound_threads(self) -> Option<usize> {
-        ((self.binding)() != 0).then(|| self.count().max(1))
     }
 }
 
@@ -103,5 +106,16 @@ impl ThreadPool for OpenMp {
 
     fn spins(&self) -> bool {
         true
+    }
+
+    /// Those of its places, which it has under `OMP_PROC_BIND` or `OMP_PLACES`.
+    fn cores(&self) -> Vec<usize> {
+        let of_place = |place| {
+            let mut cores = vec![0; (self.place_size)(place).try_into().unwrap_or(0)];
+            // SAFETY: it writes as many as the place has.
+            unsafe { (self.place_cores)(place, cores.as_mut_ptr()) };
+            cores
+        };
+        (0..(self.places)()).flat_map(of_place).filter_map(|it| it.try_into().ok()).collect()
     }
 }

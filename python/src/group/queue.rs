@@ -6,7 +6,7 @@ use std::{
     cell::Cell,
     ptr,
     sync::{
-        Arc, Condvar, Mutex, PoisonError,
+        Arc, Condvar, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
@@ -15,7 +15,7 @@ use std::{
 };
 
 use device_backend::{Error as DeviceError, Event, Stream, process::contain};
-use pyo3::{exceptions::PyBaseException, prelude::*};
+use pyo3::{PyTraverseError, PyVisit, exceptions::PyBaseException, prelude::*};
 
 use super::{
     Group, closed,
@@ -33,6 +33,9 @@ use crate::{
 
 /// How long either side looks out for the other before it sleeps. Waking takes about as long.
 const EAGER: Duration = Duration::from_micros(50);
+
+/// After so long without a job, the thread takes the GIL to release the tensors of those that have ended.
+const IDLE: Duration = Duration::from_millis(50);
 
 thread_local! {
     /// The queue whose thread this is.
@@ -125,7 +128,10 @@ pub(crate) struct Queue {
 struct Outcome {
     /// `None` once the job has ended.
     callbacks: Mutex<Option<Vec<Py<PyAny>>>>,
-    failure: Mutex<Option<Failure>>,
+    /// One of ours, which holds no frame of Python's.
+    failure: OnceLock<Failure>,
+    /// Set under the GIL. Its traceback may lead back to the handle, so the collector must see it.
+    exception: OnceLock<Py<PyBaseException>>,
     ended: Ending,
 }
 
@@ -234,15 +240,21 @@ impl Shared {
                 next = jobs.try_recv().ok();
                 next.is_some()
             });
-            let Some((job, outcome)) = next.or_else(|| jobs.recv().ok()) else { break };
+            let next = next.or_else(|| jobs.recv_timeout(IDLE).ok()).or_else(|| {
+                contain(|| Python::try_attach(|_| ()));
+                jobs.recv().ok()
+            });
+            let Some((job, outcome)) = next else { break };
             self.run(job, &outcome);
         }
         self.ended.announce();
     }
 
     fn run(&self, job: Job, outcome: &Outcome) {
-        let result = contain(|| self.carry_out(job)).unwrap_or(Err(DeviceError::Panicked.into()));
-        *lock(&outcome.failure) = result.err();
+        let result = contain(|| self.carry_out(job, outcome));
+        if let Err(failure) = result.unwrap_or(Err(DeviceError::Panicked.into())) {
+            outcome.failure.get_or_init(|| failure);
+        }
         let mut waiting = lock(&outcome.callbacks);
         let callbacks = waiting.take().unwrap_or_default();
         // The next call can run on its caller's thread as soon as no callback can make one here.
@@ -260,11 +272,15 @@ impl Shared {
         }
     }
 
-    fn carry_out(&self, job: Job) -> Result<()> {
+    fn carry_out(&self, job: Job, outcome: &Outcome) -> Result<()> {
         match job {
             Job::Python(job) => {
-                Python::try_attach(move |py| Ok(job.into_bound(py).call0().map(drop)?))
-                    .ok_or_else(closed)?
+                let call = move |py: Python<'_>| {
+                    if let Err(error) = job.into_bound(py).call0() {
+                        let _ = outcome.exception.set(error.into_value(py));
+                    }
+                };
+                Python::try_attach(call).ok_or_else(closed)
             }
             Job::Collectives { group, calls, after, _owner } => {
                 let stream =
@@ -297,13 +313,15 @@ impl Turn {
     /// What a job that has ended has raised.
     fn error(&self, py: Python<'_>) -> Result<Option<Py<PyBaseException>>> {
         let outcome = self.outcome.get()?;
-        // Making the exception runs Python, so another thread may ask meanwhile.
-        let Some(failure) = lock(&outcome.failure).as_ref().map(|it| it.clone_ref(py)) else {
-            return Ok(None);
-        };
-        let error = PyErr::from(failure);
-        *lock(&outcome.failure) = Some(error.clone_ref(py).into());
-        Ok(Some(error.into_value(py)))
+        if let (Some(failure), None) = (outcome.failure.get(), outcome.exception.get()) {
+            // Making the exception runs Python, so another thread may be first.
+            let _ = outcome.exception.set(PyErr::from(failure.clone_ref(py)).into_value(py));
+        }
+        Ok(outcome.exception.get().map(|it| it.clone_ref(py)))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> std::result::Result<(), PyTraverseError> {
+        visit.call(self.outcome.get().ok().and_then(|it| it.exception.get()))
     }
 
     /// Has the queue's thread call `callback` after the job and before the next, unless the job has ended.

@@ -12,7 +12,10 @@ mod staging;
 mod strips;
 pub(crate) mod tuning;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 pub(crate) use link::{Link, Tray};
 pub(crate) use member::{HostMember, HostSettings};
@@ -44,9 +47,13 @@ pub(crate) struct Shm {
 
 impl Shm {
     /// Enters the rank in the group's memory.
-    pub(crate) fn new(member: Arc<HostMember>) -> Result<Self> {
+    pub(crate) fn new(member: Arc<HostMember>, threads: &ThreadSettings) -> Result<Self> {
         let size = member.control.size();
-        member.control.record(member.rank).cores.set(&Cores::of_this_thread());
+        member
+            .control
+            .record(member.rank)
+            .cores
+            .set(&Cores::of_this_thread(&threads.bound_cores()));
         member.control.bring_staging_near();
         Ok(Self {
             windows: Windows::new(&member.heap, size),
@@ -86,12 +93,17 @@ impl Shm {
         link.patience.begin_call(timeout);
         link.step_at(&mut pace)?;
         all_came();
-        let all = Vec::from_iter((0..link.size()).map(|it| link.control.record(it).cores.get()));
-        self.team = Team::new(threads, all[link.rank].share_among(&all));
-        link.member.counters.threads.get_or_init(|| self.team.most());
         self.remote.probe(link);
         link.step_at(&mut pace)?;
         self.remote.agree(link);
+        let records = (0..link.size()).map(|it| link.control.record(it));
+        let processes = Vec::from_iter(
+            records.clone().map(|it| (it.pid.load(Relaxed), it.namespace.load(Relaxed))),
+        );
+        let in_process = processes.iter().filter(|&&it| it == processes[link.rank]).count();
+        let cores = Vec::from_iter(records.map(|it| it.cores.get()));
+        self.team = Team::new(threads, &cores, link.rank, in_process);
+        link.member.counters.threads.get_or_init(|| self.team.most());
         Ok(())
     }
 

@@ -74,7 +74,7 @@ pub(super) struct StripStaging {
 
 impl StripStaging {
     pub(super) fn new(member: &HostMember) -> Self {
-        let layout = AreaLayout::new(member.control.size(), crate::threads::knob("SLOT", SLOT));
+        let layout = AreaLayout::new(member.control.size(), SLOT);
         let most = (member.heap.strips_len() / layout.len).clamp(1, MAX_THREADS);
         Self { layout, mappings: Vec::new(), room: 1, most }
     }

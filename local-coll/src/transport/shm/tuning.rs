@@ -26,7 +26,7 @@ pub(super) fn whole_until(size: usize) -> usize {
 
 /// The same for each of a call's strips, whose steps cost more.
 pub(super) fn whole_strips_until(size: usize) -> usize {
-    if size <= 2 { crate::threads::knob("W2", 64 << 10) } else { crate::threads::knob("W4", 0) }
+    if size <= 2 { 64 << 10 } else { 0 }
 }
 
 /// No strip has less of a piece.
