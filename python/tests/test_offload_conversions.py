@@ -91,7 +91,9 @@ def test_a_mixture_loads_under_an_adapter(device, tmp_path):
     expected = logits(model, device)
     for name, parameter in model.named_parameters():
         parameter.data.mul_("lora_" in name)
-    offload(model, "96KiB", host_budget="64KiB", checkpoint=tmp_path, keep="*.lora_*")
+    offload(
+        model, "96KiB", host_budget="64KiB", checkpoint=tmp_path, keep="*.lora_*", device=device
+    )
     assert torch.equal(logits(model, device), expected)
 
 

@@ -36,7 +36,9 @@ def test_a_quantized_model_streams_at_its_stored_size(kind, folder, device, tmp_
     least, most = sum(it for it in sizes if it > 1024), sum(sizes)
     assert budget < least / 2
 
-    handle = offload(model, budget, host_budget=0, spill_dir=tmp_path, coding="never")
+    handle = offload(
+        model, budget, host_budget=0, spill_dir=tmp_path, coding="never", device=device
+    )
     for kind_before, parameter in zip(classes, model.parameters(), strict=True):
         assert isinstance(parameter, kind_before)
     for _ in range(2):
@@ -79,7 +81,7 @@ def test_a_quantized_model_counts_in_full_and_goes_to_another_device(
 @pytest.mark.parametrize("kind", some(QUICK, "nf4-nested"))
 def test_graphs_threads_and_copies_hold_no_lease(kind, folder, device):
     resident, model = quantized(folder, kind, device), quantized(folder, kind, device)
-    handle = offload(model, 200_000)
+    handle = offload(model, 200_000, device=device)
     output = model(tokens(device)).logits
     theirs = resident(tokens(device)).logits
     assert same_bits(output, theirs)
@@ -107,7 +109,7 @@ def test_a_quantized_weight_can_be_read_outside_its_module(folder, device):
         model = quantized(folder, kind, device)
         layer = model.model.layers[1].mlp.up_proj
         expected = read(layer.weight)
-        offload(model, 200_000)
+        offload(model, 200_000, device=device)
         assert same_bits(read(layer.weight), expected)
 
 
@@ -214,7 +216,7 @@ def stack(kind, device):
 @pytest.mark.parametrize("kind", [Packed, WritesInPlace, WritesByAddress, Repacks, TrustedWrites])
 def test_an_unknown_quantizer_gets_addresses_and_keeps_its_writes(kind, device, tmp_path):
     (resident, x), (model, _) = stack(kind, device), stack(kind, device)
-    handle = offload(model, 16384, host_budget=0, spill_dir=tmp_path)
+    handle = offload(model, 16384, host_budget=0, spill_dir=tmp_path, device=device)
     for _ in range(3):
         before = moved_in(handle)
         assert same_bits(model(x), resident(x))
@@ -228,7 +230,7 @@ def test_an_unknown_quantizer_gets_addresses_and_keeps_its_writes(kind, device, 
 
 def test_what_a_module_has_replaced_frees_its_room(device):
     (resident, x), (model, _) = stack(Repacks, device), stack(Repacks, device)
-    offload(model, 8192, host_budget=6 * 8192, coding="never")
+    offload(model, 8192, host_budget=6 * 8192, coding="never", device=device)
     assert same_bits(model(x), resident(x))
     assert all("Offloaded" in repr(it.codes) for it in model)
 
@@ -236,7 +238,7 @@ def test_what_a_module_has_replaced_frees_its_room(device):
 def test_a_forward_that_raises_gives_its_tensors_back(device):
     model, x = stack(Packed, device)
     expected = model(x)
-    offload(model, 8192)
+    offload(model, 8192, device=device)
 
     def interrupt():
         raise KeyboardInterrupt
@@ -252,10 +254,10 @@ def test_a_kernel_that_keeps_an_address_is_refused(device):
     model, x = stack(Packed, device)
     model[1].handle = model[1].codes.data_ptr()
     with pytest.raises(memlane.UnsupportedError, match=r"1\.handle looks like an address"):
-        offload(model, 16384)
+        offload(model, 16384, device=device)
     del model[1].handle
     model[3].step = lambda: setattr(model[3], "handle", ctypes.c_void_p(model[3].codes.data_ptr()))
-    offload(model, 16384)
+    offload(model, 16384, device=device)
     model(x)
     with pytest.raises(memlane.UnsupportedError, match=r"3\.handle"):
         model(x)
@@ -275,6 +277,6 @@ def test_a_class_keeps_its_meaning_outside_its_module(device):
     layer, x = nn.Linear(64, 64, device=device), torch.randn(2, 64, device=device)
     layer.weight = torch.Tensor._make_subclass(Halved, layer.weight.data)
     expected = nn.functional.linear(x, layer.weight), layer(x)
-    offload(layer, "1MiB")
+    offload(layer, "1MiB", device=device)
     assert same_bits(nn.functional.linear(x, layer.weight), expected[0])
     assert same_bits(layer(x), expected[1])

@@ -153,7 +153,7 @@ def test_a_diffusion_model_stays_packed_in_its_file(block_type, device, tmp_path
     # That is its biases and norms, which are cast, and take at least 512 bytes each.
     small = sum(-(-it.nbytes // 512) * 512 for it in resident.parameters() if it.dim() == 1)
     assert handle(model).stats().plain["host"] <= small
-    offload(resident, budget)
+    offload(resident, budget, device=device)
     for subject in (model, resident):
         assert type(subject.x_embedder.weight).__name__ == "GGUFParameter"
         for _ in range(2):

@@ -227,7 +227,7 @@ def test_fp8_weights_stream_as_they_are_stored(name, kernel, device, tmp_path, m
         # Only an expert's scales are too short to be joined where they lie.
         assert (written(model) < 4096) == (folder.name == "fp8")
         assert_streams(model, resident, logits, device, 224 << 10)
-        with offload(resident, 224 << 10):
+        with offload(resident, 224 << 10, device=device):
             assert same_bits(logits(resident, device), expected)
 
 

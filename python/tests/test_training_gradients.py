@@ -294,7 +294,7 @@ def test_gradients_their_type_and_hooks_outlast_an_offload_and_its_undo(device):
         assert same(*map(gradients_of, models))
 
     step()
-    with offload(models[0], half_of(models[0])):
+    with offload(models[0], half_of(models[0]), device=device):
         for _ in range(2):
             step()
             with torch.no_grad():
@@ -336,7 +336,7 @@ def test_a_transform_works_on_a_model_that_fits(device):
 def test_an_optimizer_from_before_the_offload_is_refused(device):
     model = Stack(4).to(device)
     optimizer = torch.optim.SGD(model.parameters())
-    handle = offload(model, half_of(model))
+    handle = offload(model, half_of(model), device=device)
     model(torch.randn(4, 128, device=device)).sum().backward()
     with pytest.raises(memlane.InvalidError, match="make the optimizer after the offload"):
         optimizer.step()

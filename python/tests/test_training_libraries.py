@@ -75,7 +75,7 @@ def under_ddp(rank, kind, device):
     for is_offloaded in (True, False):
         model = small_llama().to(device)
         if is_offloaded:
-            offload(model, half_of(model))
+            offload(model, half_of(model), device=device)
         model = with_lora(model) if kind == "lora" else model
         wrapped = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=kind == "bucket views"

@@ -57,7 +57,7 @@ def pair(device, make, offloads_weights=True):
     """An offloaded model with its optimizer, and resident ones."""
     models = stack().to(device), stack().to(device)
     if offloads_weights:
-        offload(models[0], half_of(models[0]), host_budget="8MiB")
+        offload(models[0], half_of(models[0]), host_budget="8MiB", device=device)
     halves = ([list(it[:5].parameters()), list(it[5:].parameters())] for it in models)
     ours, theirs = (make([{"params": a}, {"params": b, "lr": 3e-3}]) for a, b in halves)
     return (models[0], offload_optimizer(ours)), (models[1], theirs)

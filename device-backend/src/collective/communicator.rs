@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Device, Error, Event, Operation, Pending, Result, Stream,
     backend::{Collectives, RawCommunicator},
-    collective::{flights, flights::Flight, turn::Turn},
+    collective::{flights, flights::Flight},
     contract::ability::COLLECTIVES,
     driver_lock,
     memory::reclaim,
@@ -176,7 +176,6 @@ impl Communicator {
         })?;
         shared.poll()?;
 
-        let turn = library.forbids_overlapping_launches().then(Turn::take);
         let guard = driver_lock::lock();
         let flight = Flight::begin(&guard);
         let started = shared.with(|library, raw| match &operations[..] {
@@ -190,7 +189,6 @@ impl Communicator {
             shared.fail(error);
         }
         let queued = shared.settle("launching on a communicator", start, timeout);
-        drop(turn);
 
         launched.retain(|end| !end.is_done());
         launched.push(stream.record());

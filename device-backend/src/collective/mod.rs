@@ -3,4 +3,3 @@
 pub(crate) mod communicator;
 pub(crate) mod flights;
 pub(crate) mod operation;
-mod turn;

@@ -293,11 +293,6 @@ pub unsafe trait Collectives: Send + Sync {
     /// hold any bytes, and any number of them but zero.
     fn create(&self, id: &CommunicatorId, rank: usize, size: usize) -> Result<RawCommunicator>;
 
-    /// Whether a launch can fail because one on another communicator hasn't settled. They then take turns.
-    fn forbids_overlapping_launches(&self) -> bool {
-        false
-    }
-
     /// Starts to queue operations, as one group.
     ///
     /// # Safety

@@ -106,6 +106,9 @@ impl Group {
                 Err(Failure::Group(error))
                     if gpu.is_some() && matches!(*error, Error::Invalid(_)) =>
                 {
+                    // Our launches overlap, which NCCL would refuse under `NCCL_LAUNCH_ORDER_IMPLICIT`.
+                    let environment = py.import("os")?.getattr("environ")?;
+                    environment.call_method1("setdefault", ("NCCL_LAUNCH_RACE_FATAL", "0"))?;
                     let device = Place::named(py, gpu)?.device;
                     wait(py, builder(format!("{name}/hosts"), &device).join_async())
                 }
