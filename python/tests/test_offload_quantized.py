@@ -2,6 +2,8 @@
 
 import copy
 import ctypes
+import mmap
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -248,6 +250,20 @@ def test_a_forward_that_raises_gives_its_tensors_back(device):
         model(x)
     del model[2].step
     assert same_bits(model(x), expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has MAP_32BIT")
+def test_a_kept_address_that_is_as_small_as_a_size_is_refused_and_a_size_is_not():
+    model, x = stack(Packed, torch.device("cpu"))
+    low = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | 0x40)
+    codes = torch.frombuffer(low, dtype=torch.int8).view(64, 64)
+    model[1].codes = model[1].state["alias"] = codes
+    model[1].handle, model[1].size, expected = codes.data_ptr(), 11008 * 4096, model(x)
+    with pytest.raises(memlane.UnsupportedError, match=r"1\.handle looks like an address"):
+        offload(model, 16384, device="cpu")
+    del model[1].handle
+    offload(model, 16384, device="cpu")
+    assert all(same_bits(model(x), expected) for _ in range(3))
 
 
 def test_a_kernel_that_keeps_an_address_is_refused(device):

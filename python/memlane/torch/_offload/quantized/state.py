@@ -26,6 +26,8 @@ _SCALARS = frozenset({bool, float, str, type(None), torch.dtype, torch.device, t
 _DEPTH = 5
 # Where Linux and the GPUs' drivers place a process's memory.
 _ADDRESSES = range(1 << 33, 1 << 57)
+# A Python that is linked at a fixed address, as Debian's is, has its heap among the sizes.
+_LOW_ADDRESSES = range(1 << 22, 1 << 33)
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -70,6 +72,7 @@ class Walk:
     def __init__(self, change: Change) -> None:
         self._change = change
         self._seen: dict[int, tuple[Any, Any]] = {}
+        self._low: dict[int, str] = {}
         self.addresses: list[str] = []
         """The paths at which something that looks like a pointer is kept."""
         self.classes: set[type] = set()
@@ -82,6 +85,11 @@ class Walk:
                 self._items(table, list(table), "", _DEPTH)
             names = [it for it in vars(module) if it not in _MODULE_FIELDS and it != _OUR_MARK]
             self._items(vars(module), names, "", _DEPTH)
+            if self._low:
+                met = (old for old, _ in self._seen.values() if isinstance(old, torch.Tensor))
+                plain = (it for it in met if torch._C._has_storage(it) and not _is_python(it))
+                starts = {it.data_ptr() for it in plain}
+                self.addresses += [path for it, path in self._low.items() if it in starts]
         return self
 
     def _items(self, table: Any, keys: Any, prefix: str, depth: int) -> None:
@@ -98,6 +106,8 @@ class Walk:
             # A GPU's addresses may be as small as sizes, which are round.
             if int(value) in _ADDRESSES and value % (1 << 30):
                 self.addresses.append(path)
+            elif int(value) in _LOW_ADDRESSES:
+                self._low[value] = path
             return value
         if known := self._seen.get(id(value)):
             return known[1]
@@ -152,6 +162,11 @@ class Walk:
             torch.utils.swap_tensors(outer, moved)
             return outer  # type: ignore[no-any-return]
         return moved  # type: ignore[no-any-return]
+
+
+def _is_python(tensor: torch.Tensor) -> bool:
+    """Stand-ins and wrappers have no memory of their own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_opaque(value: object) -> bool:
