@@ -12,6 +12,10 @@ __version__: str
 # Bytes, or a text like "2GiB".
 _Size = SupportsFloat | str
 
+# The command
+
+def run_command(arguments: Sequence[str], python: str, python_arguments: Sequence[str]) -> int: ...
+
 # The store
 
 def bytes_of(size: _Size, device: str = "cpu") -> int: ...

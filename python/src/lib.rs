@@ -6,6 +6,7 @@
 mod cache;
 mod channel;
 mod checkpoint;
+mod command;
 mod derived;
 mod device;
 mod dlpack;
@@ -54,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(faults::delay_copies, module)?)?;
     group::register(module)?;
     channel::register(module)?;
+    module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
     Ok(())
 }
 

@@ -1,16 +1,13 @@
 //! Shows what a cache's directory holds, verifies it and clears it.
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use device_backend::{ByteSize, Device};
+use serde_json::{Value, json};
 use tiered_storage::{Cache, Contents};
 
-use crate::Result;
+use crate::{Result, output::Output};
 
 /// Shows what a cache's directory holds, verifies it or clears it.
 ///
@@ -39,21 +36,40 @@ enum Action {
     Clear,
 }
 
-pub(crate) fn run(Options { dir, action, namespace }: Options) -> Result<ExitCode> {
+pub(crate) fn run(Options { dir, action, namespace }: Options) -> Result<Output> {
     if namespace.is_some() && action != Action::Clear {
         return Err("--namespace is only for `clear` (see --help)".into());
     }
     let cache = Cache::builder(&Device::host(), dir).open()?;
-    let (report, status) = match action {
-        Action::Show => (describe(&cache.contents()?), ExitCode::SUCCESS),
-        Action::Verify => verify(&cache)?,
-        Action::Clear => (clear(&cache, namespace.as_deref())?, ExitCode::SUCCESS),
-    };
-    match writeln!(io::stdout(), "{report}") {
-        // A reader such as `head` may leave early.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(status),
+    match action {
+        Action::Show => show(&cache),
+        Action::Verify => verify(&cache),
+        Action::Clear => clear(&cache, namespace.as_deref()),
     }
+}
+
+fn show(cache: &Cache) -> Result<Output> {
+    let mut contents = cache.contents()?;
+    contents.namespaces.retain(|it| it.pages > 0);
+    contents.namespaces.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(Output { text: describe(&contents), fields: fields(&contents), failed: false })
+}
+
+fn fields(contents: &Contents) -> Value {
+    let namespaces = contents.namespaces.iter().map(|it| {
+        json!({
+            "name": it.name,
+            "pages": it.pages,
+            "plain_bytes": it.bytes,
+            "stored_bytes": it.stored_bytes,
+        })
+    });
+    json!({
+        "disk_budget_bytes": contents.disk_budget,
+        "disk_used_bytes": contents.disk_used,
+        "directories": Value::from_iter(contents.directories.iter().map(|it| it.to_string_lossy())),
+        "namespaces": Value::from_iter(namespaces),
+    })
 }
 
 fn describe(contents: &Contents) -> String {
@@ -61,33 +77,33 @@ fn describe(contents: &Contents) -> String {
     let mut lines = vec![format!("Disk       {used} of {budget}")];
     lines.extend(contents.directories.iter().map(|it| format!("Directory  {}", it.display())));
     lines.push(String::new());
-    let mut namespaces: Vec<_> = contents.namespaces.iter().filter(|it| it.pages > 0).collect();
-    namespaces.sort_by_key(|it| &it.name);
-    lines.push(match namespaces.is_empty() {
+    lines.push(match contents.namespaces.is_empty() {
         true => "The cache holds no pages.".into(),
         false => format!("{:>10}  {:>10}  {:>10}  Namespace", "Pages", "Size", "Stored"),
     });
-    lines.extend(namespaces.into_iter().map(|it| {
+    lines.extend(contents.namespaces.iter().map(|it| {
         let [size, stored] = [it.bytes, it.stored_bytes].map(|bytes| ByteSize(bytes).to_string());
         // Quotes show the empty name, and escapes keep a name from steering the terminal.
         format!("{:>10}  {size:>10}  {stored:>10}  {:?}", it.pages, it.name)
     }));
-    lines.join("\n")
+    lines.join("\n") + "\n"
 }
 
-fn verify(cache: &Cache) -> Result<(String, ExitCode)> {
+fn verify(cache: &Cache) -> Result<Output> {
     let verified = cache.verify()?;
     cache.flush().wait()?;
     let checked = pages(verified.pages);
-    Ok(match verified.damaged {
-        0 => (format!("Verified {checked}, and found no damage."), ExitCode::SUCCESS),
-        damaged => {
-            (format!("Verified {checked}, and dropped {damaged} damaged."), ExitCode::FAILURE)
-        }
+    Ok(Output {
+        text: match verified.damaged {
+            0 => format!("Verified {checked}, and found no damage.\n"),
+            damaged => format!("Verified {checked}, and dropped {damaged} damaged.\n"),
+        },
+        fields: json!({ "verified_pages": verified.pages, "damaged_pages": verified.damaged }),
+        failed: verified.damaged > 0,
     })
 }
 
-fn clear(cache: &Cache, namespace: Option<&str>) -> Result<String> {
+fn clear(cache: &Cache, namespace: Option<&str>) -> Result<Output> {
     let all = cache.contents()?.namespaces;
     let chosen = all.iter().filter(|it| namespace.is_none_or(|name| name == it.name));
     let count = chosen.map(|it| it.pages).sum();
@@ -99,7 +115,8 @@ fn clear(cache: &Cache, namespace: Option<&str>) -> Result<String> {
         None => cache.clear_all().wait()?,
     }
     cache.flush().wait()?;
-    Ok(format!("Dropped {}.", pages(count)))
+    let text = format!("Dropped {}.\n", pages(count));
+    Ok(Output { text, fields: json!({ "dropped_pages": count }), failed: false })
 }
 
 fn pages(count: u64) -> String {

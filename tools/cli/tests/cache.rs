@@ -8,6 +8,7 @@ use std::{
 };
 
 use device_backend::Device;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tiered_storage::Cache;
 
@@ -86,6 +87,27 @@ fn clear_drops_one_namespace_or_all() {
     assert_eq!(namespaces(&dir), [r#"3 "llama""#]);
     assert_eq!(run(dir.path(), &["clear"]).1, "Dropped 3 pages.\n");
     assert!(run(dir.path(), &[]).1.ends_with("The cache holds no pages.\n"));
+}
+
+#[test]
+fn json_gives_each_actions_figures_with_the_same_exit_status() {
+    let dir = filled();
+    let json = |arguments: &[&str]| {
+        let (status, report, _) = run(dir.path(), &[arguments, &["--json"]].concat());
+        (status, serde_json::from_str::<Value>(&report).unwrap())
+    };
+    let (_, shown) = json(&[]);
+    assert_eq!(shown["disk_budget_bytes"], 8 << 20);
+    assert_eq!(shown["directories"].as_array().unwrap().len(), 1);
+    let llama = &shown["namespaces"][0];
+    assert_eq!(
+        json!([llama["name"], llama["pages"], llama["plain_bytes"]]),
+        json!(["llama", 3, 3 * 8192])
+    );
+    assert!(damage(dir.path(), &page(1)));
+    assert_eq!(json(&["verify"]), (1, json!({ "verified_pages": 4, "damaged_pages": 1 })));
+    assert_eq!(json(&["clear"]), (0, json!({ "dropped_pages": 3 })));
+    assert_eq!(json(&["show"]).1["namespaces"], json!([]));
 }
 
 #[test]

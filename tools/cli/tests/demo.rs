@@ -13,6 +13,7 @@ use std::{
 use device_backend::ByteSize;
 use memlane_cli::{child::spawn_tied, synthetic};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const MODEL: &str = "model.safetensors";
@@ -125,6 +126,28 @@ fn unmodified_tensors_are_never_written_and_their_checksums_match() {
     assert_eq!(report.matches("GB/s").count(), 2, "{report}");
     assert!(!report.contains("-> file"), "{report}");
     assert_checksums_match(&dir);
+}
+
+#[test]
+fn json_has_the_figures_of_all_ranks_and_nothing_else() {
+    let dir = folder_with_tensors(&[300_000, 300_001, 300_002, 300_003]);
+    for ranks in [1, 2] {
+        let arguments = [MODEL, "--device-budget", "512k", "--host-budget", "0", "--passes", "2"];
+        let mut command = demo(&dir, &arguments);
+        let output = command.args(["--json", "--ranks", &ranks.to_string()]).output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(report["model"], json!({ "path": MODEL, "bytes": 1_200_006, "tensors": 4 }));
+        assert_eq!(report["ranks"], ranks);
+        assert_eq!(report["budget_bytes"], json!({ "device": 512 << 10, "host": 0 }));
+        assert!((300_003..=512 << 10).contains(&report["peak_bytes"]["device"].as_u64().unwrap()));
+        let moved = &report["moved"][0];
+        assert_eq!(json!([moved["from"], moved["to"]]), json!(["file", "device"]));
+        assert!(moved["plain_bytes"].as_u64().unwrap() > 1_200_006, "{report}");
+        let [_, pass] = &report["passes"].as_array().unwrap()[..] else { panic!("{report}") };
+        let bytes = pass["seconds"].as_f64().unwrap() * pass["bytes_per_second"].as_f64().unwrap();
+        assert_eq!(bytes.round(), 1_200_006.0);
+    }
+    assert_fails(&mut demo(&dir, &["absent", "--json"]), &["absent"]);
 }
 
 #[test]

@@ -1,10 +1,9 @@
 //! The memory in use by the kernel's and the driver's count, which the store can't flatter.
 
 use device_backend::Device;
-use memlane_cli::ram;
 use serde::{Deserialize, Serialize};
 
-use super::Result;
+use crate::{Result, ram};
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Footprint {

@@ -1,7 +1,6 @@
 //! Starts the processes of `--ranks`, and ends them all as soon as one fails.
 
 use std::{
-    env,
     fs::File,
     io,
     path::Path,
@@ -11,9 +10,8 @@ use std::{
     time::Duration,
 };
 
-use memlane_cli::child::spawn_tied;
-
 use super::{Result, budgets::Budgets, figures::Figures, options::Options, rank::Outcome};
+use crate::{Relaunch, child::spawn_tied};
 
 /// How long a rank that its peers have lost gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -37,17 +35,20 @@ pub(crate) fn run(
     nameless: Option<&File>,
     budgets: Budgets,
     options: &Options,
+    relaunch: Relaunch<'_>,
 ) -> Result<(Figures, Vec<u32>)> {
     let group = format!("memlane-demo-{}-{:x}", process::id(), fastrand::u64(..));
     let (mut ranks, (tell, outputs)) = (Ranks(Vec::new()), mpsc::channel());
     for rank in 0..options.ranks {
-        let mut command = command(&group, rank, budgets, options)?;
+        let cant_start = |error| format!("can't start rank {rank}: {error}");
+        let mut command = relaunch().map_err(cant_start)?;
+        add_arguments(&mut command, &group, rank, budgets, options)?;
         match nameless {
             Some(file) => command.arg("/proc/self/fd/0").stdin(file.try_clone()?),
             None => command.arg(path),
         };
-        let mut child = spawn_tied(command.stdout(Stdio::piped()), libc::SIGKILL)
-            .map_err(|error| format!("can't start rank {rank}: {error}"))?;
+        let mut child =
+            spawn_tied(command.stdout(Stdio::piped()), libc::SIGKILL).map_err(cant_start)?;
         let (output, tell) = (child.stdout.take(), tell.clone());
         ranks.0.push(child);
         let read = move || tell.send((rank, output.and_then(|it| io::read_to_string(it).ok())));
@@ -81,8 +82,13 @@ pub(crate) fn run(
 }
 
 /// All but the checkpoint, which goes last.
-fn command(group: &str, rank: usize, budgets: Budgets, options: &Options) -> Result<Command> {
-    let mut command = Command::new(env::current_exe()?);
+fn add_arguments(
+    command: &mut Command,
+    group: &str,
+    rank: usize,
+    budgets: Budgets,
+    options: &Options,
+) -> Result {
     command.arg("demo").args([
         format!("--group={group}"),
         format!("--rank={rank}"),
@@ -98,5 +104,5 @@ fn command(group: &str, rank: usize, budgets: Budgets, options: &Options) -> Res
         command.args(["--rewrite", "--spill-dir"]).arg(dir);
     }
     command.arg("--");
-    Ok(command)
+    Ok(())
 }

@@ -15,26 +15,25 @@ mod verify;
 
 use std::{
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
 };
 
 use device_backend::{ByteSize, Device};
-use memlane_cli::scratch::{self, Generated};
 use tiered_storage::{Checkpoint, Store};
 
-pub(crate) use self::options::Options;
 use self::{budgets::Budgets, figures::Figures, footprint::Footprint, report::Report};
-use crate::Result;
+pub(crate) use self::{options::Options, rank::serve};
+use crate::{
+    Relaunch, Result,
+    output::Output,
+    scratch::{self, Generated},
+};
 
 const GENERATED_SIZE: ByteSize = ByteSize(512 << 20);
 
-pub(crate) fn run(options: &Options) -> Result {
+pub(crate) fn run(options: &Options, relaunch: Relaunch<'_>) -> Result<Output> {
     if options.variant.is_some() && options.checkpoint.is_none() {
         return Err("--variant needs a model's folder (see --help)".into());
-    }
-    if let (Some(group), Some(rank)) = (&options.group, options.rank) {
-        return rank::serve(group, rank, options);
     }
     let device = Device::auto()?;
     let spill_dir = options.spill_dir.as_deref();
@@ -42,31 +41,27 @@ pub(crate) fn run(options: &Options) -> Result {
         crc_file::check(path)?;
     }
     let mut generated = None;
-    let (path, name) = match &options.checkpoint {
-        Some(path) => (path.clone(), path.display().to_string()),
-        None => {
-            let model = generated.insert(generate(&directory(spill_dir)?)?);
-            (model.path(), "a generated Llama".to_owned())
-        }
+    let path = match &options.checkpoint {
+        Some(path) => path.clone(),
+        None => generated.insert(generate(&directory(spill_dir)?)?).path(),
     };
 
     let model = preview(&path, options)?;
     let budgets = Budgets::choose(&model, options, &device)?;
     let (figures, checksums) = match options.ranks {
         1 => run_alone(&device, &path, budgets, options)?,
-        _ => launcher::run(&path, generated.as_ref().map(Generated::file), budgets, options)?,
+        _ => {
+            let nameless = generated.as_ref().map(Generated::file);
+            launcher::run(&path, nameless, budgets, options, relaunch)?
+        }
     };
     if let Some(path) = &options.crc {
         crc_file::write(path, &model, &checksums)?;
     }
 
-    let report = Report { device, name, model: &model, ranks: options.ranks, figures };
-    match write!(io::stdout(), "{report}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("can't print the report: {error}").into())
-        }
-        _ => Ok(()),
-    }
+    let source = options.checkpoint.as_deref();
+    let report = Report { device, source, model: &model, ranks: options.ranks, figures };
+    Ok(Output { text: report.to_string(), fields: report.fields(), failed: false })
 }
 
 /// Returns the figures, and the checksums in the model's order.

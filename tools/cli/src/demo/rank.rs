@@ -1,7 +1,7 @@
 //! One process of `--ranks`: it streams its share, hands it to the next rank, and checks what the
 //! rank before hands to it.
 
-use std::{io, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use device_backend::{Device, Stream};
 use local_coll::{Error, FallbackKind, Group, TensorSpec};
@@ -12,6 +12,7 @@ use super::{
     Result, budgets::Budgets, figures::Figures, footprint::Footprint, options::Options, passes,
     progress, shares, verify::Checker,
 };
+use crate::output;
 
 /// What a rank tells the launcher, as JSON on its standard output.
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ pub(crate) fn serve(group: &str, rank: usize, options: &Options) -> Result {
         }
         _ => Outcome::Failed(error.to_string()),
     });
-    Ok(serde_json::to_writer(io::stdout(), &outcome)?)
+    output::print(&serde_json::to_string(&outcome)?)
 }
 
 fn run(group: &str, rank: usize, options: &Options) -> Result<Outcome> {

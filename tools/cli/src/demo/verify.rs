@@ -76,10 +76,10 @@ fn compare(tensor: &Tensor, start: usize, found: &[u8], expected: &[u8]) -> Resu
 #[cfg(test)]
 mod tests {
     use device_backend::Device;
-    use memlane_cli::synthetic;
     use tiered_storage::Store;
 
     use super::*;
+    use crate::synthetic;
 
     #[test]
     fn one_wrong_byte_fails_with_its_place() {

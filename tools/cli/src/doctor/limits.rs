@@ -23,9 +23,10 @@ fn judge(findings: &mut Findings, locked: Option<u64>, huge_page_modes: &str, sh
         Some(size) => ByteSize(size).to_string(),
         None => "unknown".into(),
     };
-    findings.section("Limits");
+    findings.section("limits", "Limits");
 
-    findings.fact("RLIMIT_MEMLOCK", show(locked));
+    findings.line("RLIMIT_MEMLOCK", show(locked));
+    findings.field("locked_memory_bytes", locked.filter(|&limit| limit != libc::RLIM_INFINITY));
     if locked.is_some_and(|limit| limit < USUAL_LOCKED) {
         findings.problem(
             format!("only {} can be locked in memory, which io_uring may need", show(locked)),
@@ -35,7 +36,8 @@ fn judge(findings: &mut Findings, locked: Option<u64>, huge_page_modes: &str, sh
 
     // The file lists every mode, with the current one in brackets.
     let mode = huge_page_modes.split(['[', ']']).nth(1);
-    findings.fact("transparent huge pages", mode.unwrap_or("not offered by this kernel"));
+    findings.line("transparent huge pages", mode.unwrap_or("not offered by this kernel"));
+    findings.field("transparent_huge_pages", mode);
     if mode == Some("never") {
         findings.problem(
             "huge pages are off, so pinning memory and direct I/O take longer",
@@ -43,8 +45,9 @@ fn judge(findings: &mut Findings, locked: Option<u64>, huge_page_modes: &str, sh
         );
     }
 
-    findings.fact("/dev/shm", show(shm));
+    findings.line("/dev/shm", show(shm));
     // A tmpfs with no limit reports a size of zero.
+    findings.field("shm_bytes", shm.filter(|&size| size > 0));
     if shm.is_some_and(|size| (1..=SMALL_SHM).contains(&size)) {
         findings.problem(
             format!("/dev/shm holds only {}; the store doesn't use it, but NCCL does", show(shm)),
@@ -77,8 +80,9 @@ mod tests {
     fn report(locked: u64, modes: &str, shm: u64) -> String {
         let mut findings = Findings::default();
         judge(&mut findings, Some(locked), modes, Some(shm));
-        assert!(!findings.is_fatal());
-        findings.to_string()
+        let output = findings.into_output();
+        assert!(!output.failed);
+        output.text
     }
 
     #[test]

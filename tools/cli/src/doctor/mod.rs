@@ -6,15 +6,13 @@ mod findings;
 mod groups;
 mod limits;
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::path::PathBuf;
 
 use clap::Args;
 
-use findings::Findings;
+use self::findings::Findings;
+pub(crate) use self::groups::serve;
+use crate::{Relaunch, output::Output, scratch};
 
 /// Says what this machine offers, and what to change.
 ///
@@ -27,25 +25,14 @@ pub(crate) struct Options {
 
     /// Be the second rank of that group
     #[arg(long, hide = true)]
-    join: Option<String>,
+    pub(crate) join: Option<String>,
 }
 
-pub(crate) fn run(Options { dir, join }: Options) -> ExitCode {
-    if let Some(name) = join {
-        return groups::join(&name, 1).map_or(ExitCode::FAILURE, |_| ExitCode::SUCCESS);
-    }
-    let dir = dir.unwrap_or_else(memlane_cli::scratch::default_dir);
+pub(crate) fn run(options: Options, relaunch: Relaunch<'_>) -> Output {
     let mut findings = Findings::default();
     backends::examine(&mut findings);
-    disk::examine(&mut findings, &dir);
-    groups::examine(&mut findings);
+    disk::examine(&mut findings, &options.dir.unwrap_or_else(scratch::default_dir));
+    groups::examine(&mut findings, relaunch);
     limits::examine(&mut findings);
-    // A reader such as `head` may leave early.
-    if let Err(error) = write!(io::stdout(), "{findings}")
-        && error.kind() != io::ErrorKind::BrokenPipe
-    {
-        eprintln!("error: can't print the report: {error}");
-        return ExitCode::FAILURE;
-    }
-    if findings.is_fatal() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    findings.into_output()
 }
