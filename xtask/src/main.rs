@@ -20,6 +20,7 @@ mod seccomp;
 mod shares;
 mod tally;
 mod tool;
+mod wheel;
 
 use std::{env, process::ExitCode};
 
@@ -49,6 +50,7 @@ fn run(command: Command) -> Result {
         Command::Cache { rest } => launch::subcommand("cache", &rest),
         Command::Lint(options) => lint::run(&options),
         Command::Package(options) => package::run(&options),
+        Command::Wheel(options) => wheel::run(&options),
         Command::Amdgcn => amdgcn::run(),
         Command::Ptx(options) => ptx::run(&options),
     }

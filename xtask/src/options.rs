@@ -6,7 +6,7 @@ use clap::{Args, CommandFactory, Parser};
 
 use crate::{
     Result, backend::Place, bench, bundle::Bundle, gpu_tests, host_tests, launch::Launch, lint,
-    package, ptx, python,
+    package, ptx, python, wheel,
 };
 
 const NOTES: &str = "\
@@ -50,8 +50,8 @@ pub(crate) enum Command {
     /// Say what this machine offers, and what to change
     #[command(disable_help_flag = true)]
     Doctor {
-        /// The directory that a store would spill to
-        #[arg(value_name = "DIR")]
+        /// The directory that a store would spill to, and the options that `doctor --help` lists
+        #[arg(value_name = "ARGUMENT")]
         rest: Vec<OsString>,
     },
     /// Show what a cache's directory holds, verify it or clear it
@@ -63,8 +63,10 @@ pub(crate) enum Command {
     },
     /// Check the format, clippy's lints and the documentation
     Lint(lint::Options),
-    /// Install from outside the checkout, and run each README's example
+    /// Install the crates, the command and the wheel outside the checkout, and run them
     Package(package::Options),
+    /// Build the Python package's manylinux wheel; installs maturin and zig with pip
+    Wheel(wheel::Options),
     /// Compile the kernels to the PTX that is embedded; needs nvcc
     Ptx(ptx::Options),
     /// Check that the kernels compile for AMD's cards; needs clang-22, or another in CLANG

@@ -2,13 +2,14 @@
 
 use std::{
     fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use serde_json::Value;
 
 use super::{
-    CRATES, LICENCES,
+    LICENCES, published,
     report::Report,
     scratch::{Scratch, unpack},
 };
@@ -30,9 +31,9 @@ impl Archives {
     pub(super) fn new(scratch: &Scratch) -> Result<Self> {
         // The steps that follow do the verifying.
         let mut cargo = scratch.cargo(checkout(), &["package", "--no-verify", "--allow-dirty"]);
-        capture(cargo.args(CRATES.map(|name| format!("--package={name}"))))?;
+        capture(cargo.args(published().map(|(name, _)| format!("--package={name}"))))?;
         let this = Self(scratch.folder("unpacked")?);
-        for name in CRATES {
+        for (name, _) in published() {
             let archive = scratch.target().join(format!("package/{name}-{VERSION}.crate"));
             fs::create_dir(this.folder(name))?;
             unpack(&archive, &this.folder(name))?;
@@ -54,15 +55,30 @@ impl Archives {
 }
 
 pub(super) fn check_contents(scratch: &Scratch, archives: &Archives, report: &mut Report) {
-    for name in CRATES {
+    for (name, source) in published() {
         report.check(&format!("{name} has metadata, README, licences and no fixture"), || {
             let folder = archives.folder(name);
             check_manifest(&archives.manifest(scratch, name)?)?;
-            check_copy(&folder.join("README.md"), &checkout().join(name).join("README.md"))?;
+            check_copy(&folder.join("README.md"), &checkout().join(source).join("README.md"))?;
             check_licences(&folder)?;
             check_files(&folder)
         });
     }
+}
+
+/// Cargo packages the crates in the order of their dependencies, and builds each against the
+/// archives before it, in a temporary registry.
+pub(super) fn publish_dry_run(scratch: &Scratch, report: &mut Report) {
+    report.check("the crates and the command pass `cargo publish --dry-run`", || {
+        // Cargo never unpacks or builds a version of a registry's crate twice, and that registry is
+        // in the target directory. Under a new path it is a new one, and other builds stay valid.
+        let target = scratch.folder("publish")?.join("target");
+        symlink(scratch.target(), &target)?;
+        let arguments = ["publish", "--dry-run", "--workspace", "--locked", "--allow-dirty"];
+        let mut cargo = scratch.cargo(checkout(), &arguments);
+        // With a mirror configured, cargo refuses to publish unless the registry is named.
+        capture(cargo.arg("--registry=crates-io").env("CARGO_TARGET_DIR", target))
+    });
 }
 
 fn check_manifest(manifest: &Value) -> Result {

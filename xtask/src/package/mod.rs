@@ -1,7 +1,11 @@
-//! `cargo xtask package`: installs the crates and the wheel as a user would, outside the checkout.
+//! `cargo xtask package`: installs the crates, the command and the wheel as a user would, outside
+//! the checkout.
 
 mod archives;
+mod command;
+mod dependencies;
 mod features;
+mod manylinux;
 mod project;
 mod readme;
 mod report;
@@ -9,16 +13,28 @@ mod rust;
 mod scratch;
 mod wheel;
 
+use std::process::Command;
+
 use clap::{Args, builder::PossibleValuesParser};
 
-use crate::Result;
+use crate::{
+    Result,
+    tool::{capture, checkout},
+};
 use archives::Archives;
 use report::Report;
 use scratch::Scratch;
 
 const CRATES: [&str; 5] =
     ["device-backend", "shm-core", "pool-alloc", "tiered-storage", "local-coll"];
+/// The package of the `memlane` command, and its folder.
+const CLI: (&str, &str) = ("memlane-cli", "tools/cli");
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
+
+/// The name and the folder of each package that goes to a registry.
+fn published() -> impl Iterator<Item = (&'static str, &'static str)> {
+    CRATES.into_iter().map(|name| (name, name)).chain([CLI])
+}
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -26,18 +42,22 @@ enum Step {
     OnCheckout(fn(&Scratch, &mut Report)),
 }
 
-const STEPS: [(&str, Step); 6] = [
+const STEPS: [(&str, Step); 10] = [
+    ("dependencies", Step::OnCheckout(dependencies::check)),
     ("contents", Step::OnArchives(archives::check_contents)),
+    ("publish", Step::OnCheckout(archives::publish_dry_run)),
     ("crates", Step::OnArchives(rust::from_archives)),
     ("git", Step::OnCheckout(rust::from_git)),
     ("candle", Step::OnArchives(rust::beside_candle)),
     ("features", Step::OnArchives(features::check_all)),
+    ("command", Step::OnArchives(command::install_with_cargo)),
     ("wheel", Step::OnCheckout(wheel::check)),
+    ("pip", Step::OnCheckout(wheel::from_git)),
 ];
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// `git` sees only what is committed, and `wheel` installs PyTorch [default: all]
+    /// An install by git URL sees only what is committed, and `wheel` installs PyTorch [default: all]
     #[arg(value_name = "STEP", value_parser = PossibleValuesParser::new(STEPS.map(|(name, _)| name)))]
     steps: Vec<String>,
 }
@@ -67,6 +87,22 @@ pub(crate) fn run(options: &Options) -> Result {
 fn chosen(words: &[String]) -> Vec<(&'static str, Step)> {
     let is_chosen = |name: &str| words.is_empty() || words.iter().any(|word| word == name);
     STEPS.into_iter().filter(|(name, _)| is_chosen(name)).collect()
+}
+
+/// The checkout's URL, if it is a git repository.
+fn git_url(report: &mut Report) -> Option<String> {
+    if !checkout().join(".git").exists() {
+        report.skip("the install by git URL, since this is not a git checkout");
+        return None;
+    }
+    if git(&["status", "--porcelain"]).is_ok_and(|changes| !changes.is_empty()) {
+        report.skip("your uncommitted changes; a git URL gives only the last commit");
+    }
+    Some(format!("file://{}", checkout().display()))
+}
+
+fn git(words: &[&str]) -> Result<String> {
+    capture(Command::new("git").current_dir(checkout()).args(words))
 }
 
 #[cfg(test)]

@@ -46,10 +46,15 @@ impl<'a> Project<'a> {
 
 /// The tables that take `library` from the archives, as if a registry had them.
 pub(super) fn packaged(archives: &Archives, library: &str) -> String {
+    format!("[dependencies]\n{library} = \"={VERSION}\"\n\n{}", patches(archives))
+}
+
+/// The table that puts the five crates' archives in the registry's place.
+pub(super) fn patches(archives: &Archives) -> String {
     let patches = CRATES.map(|name| {
         // JSON quotes a string as TOML does.
         let path = Value::from(archives.folder(name).to_string_lossy());
         format!("{name} = {{ path = {path} }}\n")
     });
-    format!("[dependencies]\n{library} = \"={VERSION}\"\n\n[patch.crates-io]\n{}", patches.concat())
+    format!("[patch.crates-io]\n{}", patches.concat())
 }

@@ -1,19 +1,17 @@
 //! The steps in which a program uses one crate: from its archive, by git, and beside cudarc.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use super::{
     CRATES,
     archives::Archives,
+    git, git_url,
     project::{self, Project},
     readme,
     report::Report,
     scratch::Scratch,
 };
-use crate::{
-    Result,
-    tool::{capture, checkout},
-};
+use crate::{Result, tool::capture};
 
 const URL_IN_README: &str = "<URL of this repository>";
 
@@ -44,14 +42,7 @@ pub(super) fn from_archives(scratch: &Scratch, archives: &Archives, report: &mut
 }
 
 pub(super) fn from_git(scratch: &Scratch, report: &mut Report) {
-    let git = |words: &[&str]| capture(Command::new("git").current_dir(checkout()).args(words));
-    if !checkout().join(".git").exists() {
-        return report.skip("this is not a git checkout");
-    }
-    if git(&["status", "--porcelain"]).is_ok_and(|changes| !changes.is_empty()) {
-        report.skip("your uncommitted changes; this step covers only the last commit");
-    }
-    let url = format!("file://{}", checkout().display());
+    let Some(url) = git_url(report) else { return };
     run_examples(report, |name| {
         let readme = git(&["show", &format!("HEAD:{name}/README.md")])?;
         let tables = readme::code(&readme, "toml")?.replace(URL_IN_README, &url);

@@ -10,11 +10,14 @@ use tempfile::TempDir;
 
 use crate::{Result, cargo, tool};
 
-/// The examples are tiny and no one debugs them, so these would only cost time.
-const QUICK_BUILD: [(&str, &str); 3] = [
+/// The examples are tiny and no one debugs them, so these would only cost time. Installers build
+/// with the release profile.
+const QUICK_BUILD: [(&str, &str); 5] = [
     ("CARGO_INCREMENTAL", "0"),
     ("CARGO_PROFILE_DEV_DEBUG", "0"),
     ("CARGO_PROFILE_DEV_OPT_LEVEL", "0"),
+    ("CARGO_PROFILE_RELEASE_LTO", "off"),
+    ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"),
 ];
 
 pub(super) struct Scratch {
@@ -51,6 +54,14 @@ impl Scratch {
     /// For a program that is cargo or calls it.
     pub(super) fn share_builds(&self, command: &mut Command) {
         command.env("CARGO_TARGET_DIR", &self.target).envs(QUICK_BUILD);
+    }
+
+    /// Cargo tells copies of a workspace apart only by their files' times. Without this, it would
+    /// take a build of a newer copy, such as pip's clone, for a build of the checkout.
+    pub(super) fn forget_our_builds(&self) -> Result {
+        let mut cargo = self.cargo(tool::checkout(), &["clean", "--release"]);
+        let packages = super::published().map(|(name, _)| format!("--package={name}"));
+        tool::capture(cargo.args(packages)).map(drop)
     }
 
     pub(super) fn keep(self) -> PathBuf {
