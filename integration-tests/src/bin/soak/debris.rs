@@ -17,7 +17,7 @@ pub(crate) fn check(
     of_the_killed: &[String],
     patience: Duration,
 ) -> Result {
-    refuse(fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?)?;
+    check_empty(dir)?;
     refuse(still_there(of_the_ended))?;
     let started = Instant::now();
     loop {
@@ -29,6 +29,10 @@ pub(crate) fn check(
         }
         thread::sleep(Duration::from_millis(10));
     }
+}
+
+pub(crate) fn check_empty(dir: &Path) -> Result {
+    refuse(fs::read_dir(dir)?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?)
 }
 
 fn still_there(names: &[String]) -> Vec<PathBuf> {

@@ -1,13 +1,16 @@
 //! Runs all five crates together in several processes, under random kills and injected faults.
 //!
-//! It fails on a wrong byte, an error that nothing explains, a crash, a hang, debris, or growth in
-//! the one worker that is never killed.
+//! It fails on a wrong byte, an error that nothing explains, a crash, a hang, debris, a cache over
+//! its disk budget, a kind of work that is never done, or growth in the one worker that is never killed.
 
+mod cache_dir;
+mod checkpoint;
 mod debris;
 mod footprint;
 mod options;
 mod report;
 mod supervisor;
+mod work;
 mod worker;
 
 use std::{error::Error, process::ExitCode};

@@ -36,7 +36,7 @@ pub(crate) struct Options {
 pub(crate) struct Assignment {
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    /// The run's own directory, which is also where the stores spill.
+    /// The run's own directory, which has the checkpoint and the cache, and where the stores spill.
     pub(crate) dir: PathBuf,
 }
 

@@ -1,7 +1,7 @@
 //! Starts the workers, kills and restarts them, and judges the run.
 
 use std::{
-    env,
+    env, fs,
     io::{BufRead, BufReader},
     os::unix::process::ExitStatusExt,
     path::Path,
@@ -16,23 +16,31 @@ use fastrand::Rng;
 use memlane_cli::{child::spawn_tied, scratch};
 
 use crate::{
-    Options, Result, debris,
+    Options, Result, cache_dir, checkpoint, debris,
     footprint::{self, Footprint, LEAST_SAMPLES},
     report::Report,
+    work::Totals,
 };
 
 const TICK: Duration = Duration::from_millis(5);
 const LEAST_KILLS: u64 = 3;
+/// Every kind of work is done long before so many whole rounds, however slow the machine is.
+const MOST_ROUNDS: u64 = 2000;
 
 pub(crate) fn run(options: &Options, seed: u64) -> Result {
     let dir = tempfile::Builder::new().prefix("soak-").tempdir_in(scratch::default_dir())?;
+    checkpoint::save(dir.path())?;
     let (mut rng, started) = (Rng::with_seed(seed), Instant::now());
     let (size, patience) = (options.ranks.into(), Duration::from_secs(options.patience.into()));
     let workers = (0..size).map(|rank| Worker::start(rank, size, dir.path(), rng.u64(..)));
     let workers = workers.collect::<Result<_>>()?;
-    let mut run = Run { workers, spared: rng.usize(..size), patience, tally: Tally::default() };
+    let (spared, tally) = (rng.usize(..size), Tally::default());
+    let mut run = Run { dir: dir.path(), workers, spared, patience, tally };
 
     while started.elapsed().as_secs() < options.seconds.into() || !run.tally.is_enough() {
+        if let Some(work) = run.tally.work.missing().filter(|_| run.tally.whole > MOST_ROUNDS) {
+            return Err(format!("there were no {work} in {MOST_ROUNDS} whole rounds").into());
+        }
         // Kills with no recovery between them would look like a hang.
         let killed = Instant::now();
         run.watch_until(|workers| workers.iter().all(|worker| worker.last_whole > killed))?;
@@ -48,7 +56,7 @@ pub(crate) fn run(options: &Options, seed: u64) -> Result {
     run.workers.iter_mut().for_each(|worker| worker.child.stdin = None);
     run.watch_until(|workers| workers.iter().all(|worker| worker.has_ended))?;
 
-    let Tally { rounds, whole, faults, verified, kills, samples, orphans } = &run.tally;
+    let Tally { rounds, whole, faults, verified, kills, samples, orphans, work } = &run.tally;
     println!(
         "{size} ranks in {:.0?}: {rounds} rounds, {whole} of them whole; {} verified; {kills} \
          kills, {faults} faults, {} groups left",
@@ -56,13 +64,17 @@ pub(crate) fn run(options: &Options, seed: u64) -> Result {
         ByteSize(*verified),
         samples.len()
     );
+    print!("{work}");
+    println!("pages left in the cache: {}", cache_dir::verify_and_remove(dir.path())?);
+    fs::remove_file(checkpoint::path(dir.path()))?;
     let names: Vec<_> = run.workers.iter().flat_map(|worker| worker.names.clone()).collect();
     debris::check(dir.path(), &names, orphans, patience)?;
     println!("{}\nPassed with --seed {seed}", footprint::judge(samples)?);
     Ok(())
 }
 
-struct Run {
+struct Run<'a> {
+    dir: &'a Path,
     workers: Vec<Worker>,
     /// The rank that is never killed.
     spared: usize,
@@ -81,18 +93,23 @@ struct Tally {
     samples: Vec<Footprint>,
     /// The names of killed workers' segments.
     orphans: Vec<String>,
+    work: Totals,
 }
 
 impl Tally {
     fn is_enough(&self) -> bool {
-        self.kills >= LEAST_KILLS && self.faults > 0 && self.samples.len() >= LEAST_SAMPLES
+        self.kills >= LEAST_KILLS
+            && self.faults > 0
+            && self.samples.len() >= LEAST_SAMPLES
+            && self.work.missing().is_none()
     }
 }
 
-impl Run {
+impl Run<'_> {
     fn watch_until(&mut self, is_over: impl Fn(&[Worker]) -> bool) -> Result {
         while !is_over(&self.workers) {
             thread::sleep(TICK);
+            cache_dir::check_size(self.dir)?;
             for rank in 0..self.workers.len() {
                 self.watch(rank)?;
             }
@@ -127,7 +144,9 @@ impl Run {
         let (worker, tally) = (&mut self.workers[rank], &mut self.tally);
         match serde_json::from_str(line) {
             Ok(Report::Made(name)) => worker.names.push(name),
-            Ok(Report::Round { is_whole, faults, verified }) => {
+            Ok(Report::Skips(work, reason)) => tally.work.skip(work, reason),
+            Ok(Report::Round { is_whole, faults, verified, done }) => {
+                tally.work.add(done);
                 tally.rounds += 1;
                 tally.faults += faults;
                 tally.verified += verified;

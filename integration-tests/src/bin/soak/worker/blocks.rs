@@ -24,15 +24,19 @@ impl Blocks {
         Ok(self.pool.alloc_on(len, stream)?)
     }
 
+    pub(super) fn upload(&self, bytes: &[u8], stream: &Stream) -> Result<Block<DeviceMemory>> {
+        let mut block = self.alloc(bytes.len(), stream)?;
+        stream.write(&mut block, bytes)?;
+        Ok(block)
+    }
+
     pub(super) fn step(&mut self, stream: &Stream, rng: &mut Rng) -> Result {
         if rng.u32(..32) == 0 {
             self.pool.trim();
         }
         if rng.usize(..MOST_LIVE) >= self.live.len() {
             let contents = Contents::random(1 << 20, rng);
-            let mut block = self.alloc(contents.len, stream)?;
-            contents.write(&mut block, stream)?;
-            self.live.push((block, contents));
+            self.live.push((self.upload(&contents.bytes(), stream)?, contents));
             return Ok(());
         }
         let (block, contents) = self.live.swap_remove(rng.usize(..self.live.len()));

@@ -5,11 +5,11 @@ use fastrand::Rng;
 use tiered_storage::{Buffer, Coding, Error, ReadLease, Sleep, Store, Tier};
 
 use super::{
-    FOREVER,
+    FOREVER, budget,
     contents::Contents,
     faults::{Injector, cause},
 };
-use crate::{Result, options::Assignment};
+use crate::{Result, options::Assignment, work::Work};
 
 const BUFFERS: usize = 48;
 const STABLE: usize = 4;
@@ -18,7 +18,7 @@ const LONGEST: usize = 5 << 19;
 const TIERS: [Tier; 3] = [Tier::Device, Tier::Host, Tier::File];
 
 pub(super) struct Buffers {
-    store: Store,
+    pub(super) store: Store,
     entries: Vec<Entry>,
 }
 
@@ -38,7 +38,7 @@ impl Buffers {
         rng: &mut Rng,
     ) -> Result<Self> {
         let store = Store::builder(device)
-            .device_budget(6 << 20)
+            .device_budget(budget::LEAST)
             .stable_budget(8 << 20)
             .coding(if rng.bool() { Coding::Auto } else { Coding::Always })
             .host_budget(3 << 20)
@@ -59,7 +59,7 @@ impl Buffers {
         let Some(contents) = entry.contents else {
             return entry.rewrite(store, stream, is_faulty, rng);
         };
-        let outcome = match rng.u32(..16) {
+        let outcome = match rng.u32(..17) {
             0..4 => return entry.rewrite(store, stream, is_faulty, rng),
             4 => return Entry::new(store, index, rng).map(|new| *entry = new),
             5 => return self.stream_some(index, stream),
@@ -72,7 +72,8 @@ impl Buffers {
             9 if index < STABLE => store.sleep([&buffer], Sleep::File).wait().map_err(Into::into),
             9 | 10 => scatter(store, &buffer, contents, stream),
             11 | 12 => read_host(&buffer, contents),
-            _ => read(&buffer, contents, stream),
+            13 => return budget::change(store, is_faulty, rng),
+            _ => read_counting_coded(store, &buffer, contents, stream),
         };
         entry.excuse(outcome)
     }
@@ -152,6 +153,24 @@ impl Entry {
 
 fn read(buffer: &Buffer, contents: Contents, stream: &Stream) -> Result {
     contents.verify_on("a lease", &buffer.read(stream)?, stream)
+}
+
+/// A read counts as coded if fewer bytes crossed to the device than they stood for.
+fn read_counting_coded(
+    store: &Store,
+    buffer: &Buffer,
+    contents: Contents,
+    stream: &Stream,
+) -> Result {
+    let saved = || {
+        let stats = store.stats();
+        let from = |tier| stats.moved(tier, Tier::Device) - stats.moved_stored(tier, Tier::Device);
+        from(Tier::Host) + from(Tier::File)
+    };
+    let before = saved();
+    read(buffer, contents, stream)?;
+    Work::CodedReads.add((saved() > before).into());
+    Ok(())
 }
 
 fn read_host(buffer: &Buffer, contents: Contents) -> Result {

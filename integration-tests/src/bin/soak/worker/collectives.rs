@@ -9,7 +9,7 @@ use super::{
     blocks::Blocks,
     contents::{download, random_len, verify},
 };
-use crate::Result;
+use crate::{Result, work::Work};
 
 #[derive(Debug, Clone, Copy)]
 enum Kind {
@@ -63,13 +63,17 @@ pub(super) fn on_host(group: &mut Group, agreed: &mut Rng) -> Result {
     } else {
         &mut private
     };
+    let threaded = group.stats().threaded_calls();
     match case.kind {
         Kind::AllReduce => group.all_reduce(data, Op::Sum),
         Kind::AllGather => group.all_gather(data),
         Kind::AllToAll => group.all_to_all(data),
         Kind::Broadcast { root } => group.broadcast(data, root),
     }?;
-    case.verify(group.rank(), cast_slice(data))
+    case.verify(group.rank(), cast_slice(data))?;
+    Work::HostCollectives.count();
+    Work::ThreadedCollectives.add(group.stats().threaded_calls() - threaded);
+    Ok(())
 }
 
 pub(super) fn on_device(
@@ -79,14 +83,14 @@ pub(super) fn on_device(
     agreed: &mut Rng,
 ) -> Result {
     let case = Case::random(group.size(), agreed);
-    let input = case.input(group.rank());
-    let mut data = blocks.alloc(size_of_val(&*input), stream)?;
-    stream.write(&mut data, cast_slice(&input))?;
+    let mut data = blocks.upload(cast_slice(&case.input(group.rank())), stream)?;
     match case.kind {
         Kind::AllReduce => group.on(stream).all_reduce(&mut data, DType::U32, Op::Sum),
         Kind::AllGather => group.on(stream).all_gather(&mut data, DType::U32),
         Kind::AllToAll => group.on(stream).all_to_all(&mut data, DType::U32),
         Kind::Broadcast { root } => group.on(stream).broadcast(&mut data, DType::U32, root),
     }?;
-    case.verify(group.rank(), &download(&data, stream)?)
+    case.verify(group.rank(), &download(&data, stream)?)?;
+    Work::DeviceCollectives.count();
+    Ok(())
 }

@@ -105,6 +105,15 @@ impl Injector {
     }
 }
 
+/// For a step that reads only what it has written itself. Under faults, a write can still fail after
+/// its lease is dropped, which leaves the buffer empty.
+pub(super) fn excuse_empty(outcome: Result, is_faulty: bool) -> Result {
+    match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+        Some(tiered_storage::Error::Empty { .. }) if is_faulty => Ok(()),
+        _ => outcome,
+    }
+}
+
 /// Drops the buffers that come back with an error.
 pub(super) fn cause<B, E>(failed: Failed<B, E>) -> E {
     failed.into_parts().0
