@@ -28,12 +28,12 @@ const CACHE: &str = "tiered-storage/tests/cached";
 pub(super) fn install_with_cargo(scratch: &Scratch, archives: &Archives, report: &mut Report) {
     let (name, folder) = CLI;
     let install = |root: &str, source: &[&str]| -> Result {
+        scratch.forget_our_builds()?;
         let root = scratch.folder(&format!("command-{root}"))?;
         capture(scratch.cargo(&root, &["install", "--root=."]).args(source))?;
         try_out(&root.join("bin/memlane"))
     };
     report.check("it installs from a path, and works", || {
-        scratch.forget_our_builds()?;
         install("path", &["--locked", &path_option(checkout().join(folder))])
     });
     if let Some(url) = git_url(report) {

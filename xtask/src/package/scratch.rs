@@ -56,8 +56,8 @@ impl Scratch {
         command.env("CARGO_TARGET_DIR", &self.target).envs(QUICK_BUILD);
     }
 
-    /// Cargo tells copies of a workspace apart only by their files' times. Without this, it would
-    /// take a build of a newer copy, such as pip's clone, for a build of the checkout.
+    /// Cargo gives all copies of a workspace the same build files, and never checks its own git
+    /// clones for changes. Without this, one install could pass on the binary of another.
     pub(super) fn forget_our_builds(&self) -> Result {
         let mut cargo = self.cargo(tool::checkout(), &["clean", "--release"]);
         let packages = super::published().map(|(name, _)| format!("--package={name}"));
