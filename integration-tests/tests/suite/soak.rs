@@ -34,7 +34,7 @@ const ALWAYS: [&str; 20] = [
 ];
 
 #[test]
-#[ignore = "slow: runs for 10 seconds"]
+#[ignore = "slow: runs for at least 10 seconds"]
 fn all_crates_together_survive_kills_and_faults() {
     let program = match env::var_os("MEMLANE_BIN_DIR") {
         Some(bin) => Path::new(&bin).join("soak"),

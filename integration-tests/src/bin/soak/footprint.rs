@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 
 /// Each measure, with the growth that warming up explains. The C library keeps freed memory, and
-/// the stacks and arenas of threads that have ended.
+/// the stacks and arenas of threads that have ended. SQLite keeps two descriptors of a cache
+/// that was closed while another had the directory open.
 const MEASURES: [(&str, u64); 5] = [
     ("resident KiB", 32 << 10),
     ("heap KiB", 256),
-    ("descriptors", 3),
+    ("descriptors", 5),
     ("threads", 4),
     ("mappings", 64),
 ];

@@ -47,7 +47,7 @@ pub(crate) fn run(assignment: &Assignment, seed: u64) -> Result {
     let mut rng = Rng::with_seed(seed);
     let (device, mut injector) = Injector::wrap(&Device::auto()?);
     report_skipped(&device);
-    let model = Model::new(&device, assignment, &injector, &mut rng)?;
+    let model = Model::new(&device, assignment, &injector)?;
     let mut worker = Worker {
         assignment,
         streams: [device.stream()?, device.stream()?],
@@ -107,7 +107,7 @@ impl Worker<'_> {
             1 => self.sharing.replace_pool()?,
             2 => self.pages = Pages::new(device, self.assignment, injector)?,
             3 => {
-                self.model = Model::new(device, self.assignment, injector, &mut self.rng)?;
+                self.model = Model::new(device, self.assignment, injector)?;
                 self.sleeper = Sleeper::new(&self.model.store)?;
             }
             _ => {}

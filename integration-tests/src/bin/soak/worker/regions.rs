@@ -9,6 +9,8 @@ use crate::{Result, work::Work};
 
 const MOST_LIVE: usize = 6;
 const LONGEST: usize = 1 << 20;
+/// What a discard spares waits on the heap, where more would look like growth.
+const LONGEST_SPARED: usize = 8 << 10;
 
 pub(super) struct Sleeper {
     region: Region,
@@ -66,11 +68,11 @@ impl Sleeper {
         if rng.u32(..4) != 0 {
             return Ok(self.region.sleep(if rng.bool() { Sleep::Host } else { Sleep::File })?);
         }
-        let spared = rng.usize(..=self.live.len());
-        let spans: Vec<_> =
-            self.live[..spared].iter().map(|(it, _)| (it.ptr(), it.len())).collect();
-        self.region.discard_except(&spans)?;
-        self.live[spared..].iter_mut().for_each(|(_, expected)| *expected = Expected::Zeros);
+        let is_spared = |it: &Allocation| it.len() <= LONGEST_SPARED;
+        let spared = self.live.iter().map(|it| &it.0).filter(|it| is_spared(it));
+        self.region.discard_except(&spared.map(|it| (it.ptr(), it.len())).collect::<Vec<_>>())?;
+        let discarded = self.live.iter_mut().filter(|it| !is_spared(&it.0));
+        discarded.for_each(|(_, expected)| *expected = Expected::Zeros);
         Ok(())
     }
 }

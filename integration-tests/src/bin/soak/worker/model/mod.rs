@@ -32,22 +32,17 @@ struct Layer {
 }
 
 impl Model {
-    pub(super) fn new(
-        device: &Device,
-        assignment: &Assignment,
-        faults: &Injector,
-        rng: &mut Rng,
-    ) -> Result<Self> {
+    pub(super) fn new(device: &Device, assignment: &Assignment, faults: &Injector) -> Result<Self> {
         let store = Store::builder(device)
             .device_budget(budget::LEAST)
             .stable_budget(128 << 20)
-            // Coding takes threads, so a store that replaces another must not differ in it.
+            // A rank keeps its settings, since their threads and descriptors would look like growth.
             .coding([Coding::Auto, Coding::Always, Coding::Never][assignment.rank % 3])
+            .direct_io(assignment.rank.is_multiple_of(2))
             // A graph needs room here for every layer.
             .host_budget(12 << 20)
             .ring_size(3 << 20)
             .spill_dir(&assignment.dir)
-            .direct_io(rng.bool())
             .lease_timeout(FOREVER)
             .io_faults(&faults.io)
             .build()?;

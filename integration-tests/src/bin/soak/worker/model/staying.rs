@@ -69,14 +69,12 @@ fn use_and_end(
     let mut memory = unsafe { DeviceMemory::from_raw(stream.device(), kept.ptr(), len, ()) };
     verify("a kept buffer", &download(&memory, stream)?, expected)?;
     Work::KeptBuffers.count();
-    // An `end` that fails pins its buffer for good, which would look like a leak.
-    if is_faulty {
-        return Ok(None);
-    }
     let written = (rng.u32(..4) == 0).then(|| Contents { len, seed: rng.u64(..) });
     written.map_or(Ok(()), |it| it.write(&mut memory, stream))?;
     drop(memory);
-    if kept.end()? != written.is_some() {
+    // A fingerprint that fails counts as a write.
+    let was_written = kept.end()?;
+    if was_written != written.is_some() && !(was_written && is_faulty) {
         return Err(format!("`Kept::end` was wrong about a write of {written:?}").into());
     }
     Ok(written)
