@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc, Mutex,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -111,11 +111,9 @@ impl Team {
 }
 
 fn at_work_in_this_process() -> Arc<AtomicUsize> {
-    static COUNT: Mutex<Option<(Birth, Arc<AtomicUsize>)>> = Mutex::new(None);
-    // A forked child may find it locked for good.
-    let Ok(mut count) = COUNT.try_lock() else { return Arc::default() };
-    count.take_if(|it| it.0.is_inherited());
-    count.get_or_insert_with(|| (Birth::now(), Arc::default())).1.clone()
+    // A forked child takes the next counter, since its parent's may count threads that the child lacks.
+    static COUNTS: [OnceLock<Arc<AtomicUsize>>; 16] = [const { OnceLock::new() }; _];
+    COUNTS[(Birth::now().generation() % 16) as usize].get_or_init(Arc::default).clone()
 }
 
 impl fmt::Debug for Team {
@@ -126,9 +124,19 @@ impl fmt::Debug for Team {
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::HashSet, sync::Barrier, thread, time::Duration};
+    use std::{collections::HashSet, sync::{Barrier, Mutex}, thread, time::Duration};
 
     use super::*;
+
+    #[test]
+    fn groups_that_join_at_the_same_time_get_the_same_counter() {
+        let (first, start) = (at_work_in_this_process(), Barrier::new(4));
+        let ask = || {
+            start.wait();
+            assert!((0..100_000).all(|_| Arc::ptr_eq(&first, &at_work_in_this_process())));
+        };
+        thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(ask)));
+    }
 
     #[test]
     fn the_groups_of_a_process_have_one_share_between_them() {
