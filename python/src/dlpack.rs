@@ -8,7 +8,7 @@ use std::{
 
 use device_backend::{Address, DType, DevicePtr, Stream};
 use pyo3::{
-    exceptions::PyTypeError,
+    exceptions::{PyBufferError, PyTypeError},
     ffi,
     prelude::*,
     types::{PyCapsule, PyDict},
@@ -231,6 +231,19 @@ impl Export<'_> {
     }
 }
 
+/// Refuses the arguments of `__dlpack__` that ask for a copy of the memory at `location`.
+pub(crate) fn refuse_copies(
+    location: Location,
+    dl_device: Option<Location>,
+    copy: Option<bool>,
+) -> Result<()> {
+    if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != location) {
+        let message = "memlane exports memory without copying it; make the tensor, then copy that";
+        return Err(PyBufferError::new_err(message).into());
+    }
+    Ok(())
+}
+
 fn check_is_tensor(tensor: &Bound<'_, PyAny>) -> Result<()> {
     if tensor.hasattr("__dlpack__")? {
         return Ok(());
@@ -273,6 +286,10 @@ impl Import {
         place: &Place,
         stream: &Stream,
     ) -> Result<Self> {
+        // DLPack has no flag for this, so PyTorch would negate the values that we write.
+        if tensor.hasattr("is_neg")? && tensor.call_method0("is_neg")?.is_truthy()? {
+            return Err(invalid("the tensor to fill is a negated view; fill a new tensor"));
+        }
         match on_its_gpu(tensor, || Self::if_in_a_row(tensor, place, stream))? {
             Some(import) if import.is_read_only => Err(invalid("the tensor to fill is read-only")),
             import => import.ok_or_else(|| invalid("the tensor to fill isn't contiguous")),
@@ -351,6 +368,9 @@ impl Import {
         let element = Element::coded(found.code, found.bits, found.lanes)?;
         let layout = Layout::new(element, shape.collect());
         let is_empty = layout.bytes()? == 0;
+        if found.data.is_null() && !is_empty {
+            return Err(invalid("the tensor has no memory behind it"));
+        }
         let mut strides = numbers(found.strides).iter().zip(layout.strides()).zip(&layout.shape);
         let is_in_a_row =
             is_empty || strides.all(|((&it, ours), &extent)| it == ours || extent == 1);

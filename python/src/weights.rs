@@ -128,7 +128,7 @@ impl Weights {
     /// Copies a buffer into a new, contiguous tensor on the store's device. It needs no budget.
     fn copy_out(&self, buffer: &Buffer, out: Bound<'_, PyAny>) -> Result<()> {
         let (py, buffer, shared) = (out.py(), &buffer.inner.get()?.0, self.0.get()?);
-        let target = Import::of(&out, &shared.place, &shared.stream)?;
+        let target = Import::to_fill(&out, &shared.place, &shared.stream)?;
         let (device, len) = (&shared.place.device, target.layout.bytes()?);
         let ptr = match (target.address, &target.stream) {
             (Address::Host(ptr), _) if device.is_host() => {

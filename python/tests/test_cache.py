@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -91,6 +92,17 @@ def test_spans_are_copied_and_their_owner_is_let_go(tmp_path, device, on_device)
     assert alive() is None
 
 
+def test_a_put_that_is_only_polled_releases_its_owner(tmp_path):
+    page = random_bytes(512)
+    with opened(tmp_path) as cache:
+        call, alive = cache.put_spans(["a"], spans_of([[page]]), owner=page), weakref.ref(page)
+        del page
+        while not call.done():
+            time.sleep(0.001)
+        assert alive() is None
+        assert call.wait() == [True]
+
+
 def test_calls_wait_for_the_work_on_their_stream(tmp_path, gpu):
     pages = torch.zeros(4, 1, 1 << 20, dtype=torch.uint8, device=gpu)
     torch.cuda.synchronize()
@@ -131,6 +143,8 @@ def test_mistakes_are_refused(tmp_path):
         memlane.Cache(tmp_path / "absent", device="cpu")
     page, frozen = torch.zeros(8, 8), np.zeros((8, 8), np.float32)
     frozen.flags.writeable = False
+    freed = torch.zeros(8, 8)
+    freed.untyped_storage().resize_(0)
     with opened(tmp_path) as cache:
         cache.put("a", page)
         for message, call in {
@@ -140,6 +154,8 @@ def test_mistakes_are_refused(tmp_path):
             "no tensor": lambda: cache.put("a", [1, 2]),
             "contiguous": lambda: cache.load_pages(["a"], [page.T]),
             "read-only": lambda: cache.load_pages(["a"], [frozen]),
+            "negated view": lambda: cache.load_pages(["a"], [torch._neg_view(page)]),
+            "no memory behind it": lambda: cache.put("a", freed),
             "can't be memory": lambda: cache.put_spans(["a"], [[(0, 8)]], owner=None),
             "only for spans": lambda: cache.put_spans([], [], owner=None, stream=0),
         }.items():

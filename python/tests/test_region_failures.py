@@ -35,6 +35,9 @@ def test_a_refused_sleep_leaves_the_region_awake(device):
     with pytest.raises(memlane.InvalidError, match="host, disk or discard"):
         region.sleep("tape")
     assert not region.asleep and same(*both)
+    with pytest.raises(TypeError):
+        region.sleep(None)
+    assert same(*both)
 
 
 def test_a_failed_sleep_loses_nothing_and_keeps_no_stale_copy(device, tmp_path):

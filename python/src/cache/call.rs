@@ -79,8 +79,14 @@ impl Puts {
 #[pymethods]
 impl CacheCall {
     /// Whether the call has ended, in success or failure.
-    fn done(&self) -> Result<bool> {
-        Ok(self.0.get()?.has_ended())
+    fn done(&self, py: Python<'_>) -> Result<bool> {
+        let call = self.0.get()?;
+        let has_ended = call.has_ended();
+        if has_ended {
+            // This releases the owner, which a caller that never waits would otherwise leave with us.
+            py.detach(|| _ = call.finish());
+        }
+        Ok(has_ended)
     }
 
     /// Says for each page whether it was copied. It wasn't if it is missing or damaged.

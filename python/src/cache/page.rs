@@ -2,11 +2,11 @@
 
 use std::{ptr, sync::Arc};
 
-use pyo3::{exceptions::PyBufferError, prelude::*, types::PyCapsule};
+use pyo3::{prelude::*, types::PyCapsule};
 use tiered_storage::Page;
 
 use crate::{
-    dlpack::{CPU, Export, Layout, Location},
+    dlpack::{self, CPU, Export, Layout, Location},
     dtype::Element,
     error::Result,
 };
@@ -61,9 +61,7 @@ impl CachePage {
     ) -> Result<Py<PyCapsule>> {
         // No work is queued on the memory, so no stream has to wait.
         let _ = stream;
-        if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != CPU) {
-            return Err(PyBufferError::new_err("a page makes no copies; copy its tensor").into());
-        }
+        dlpack::refuse_copies(CPU, dl_device, copy)?;
         let export = Export {
             ptr: ptr::with_exposed_provenance_mut(self.address),
             location: CPU,

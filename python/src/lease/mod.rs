@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use device_backend::Stream;
 use pyo3::{
-    exceptions::PyBufferError,
     prelude::*,
     types::{PyCapsule, PyTuple},
 };
@@ -141,9 +140,7 @@ impl Lease {
         dl_device: Option<Location>,
         copy: Option<bool>,
     ) -> Result<Py<PyCapsule>> {
-        if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != self.location) {
-            return Err(PyBufferError::new_err("a lease makes no copies; copy its tensor").into());
-        }
+        dlpack::refuse_copies(self.location, dl_device, copy)?;
         self.layout.check_for_export()?;
         let held = self.held()?;
         let memory = &held.memory;

@@ -15,10 +15,8 @@ use std::{
     },
 };
 
-use device_backend::drop_later;
+use device_backend::{drop_later, process::Birth};
 use tiered_storage::Allocation;
-
-use device_backend::process::Birth;
 
 use crate::{
     error::{Result, invalid},

@@ -34,9 +34,9 @@ class Capture:
         self._device = lender.device
         sources = list(lender.sources)
         self._staying: dict[int, torch.Tensor] = {}
+        self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, int, str]] = {}
         for source in unseen:
             self.keep(source)
-        self._loaded: dict[int, tuple[weakref.ref[Source], Buffer | None, int, str]] = {}
         self._watched: dict[int, tuple[torch.Tensor, torch.Tensor, str]] = {}
         self._uploaded: weakref.WeakSet[Source] = weakref.WeakSet()
         self._turns: list[Recording | RowCache] = []

@@ -55,7 +55,7 @@ class Tracker:
             has_begun = True
             try:
                 self._memory.sleep(to, self._unsaved)
-            except Error:
+            except (Error, TypeError):
                 has_begun = is_awake and self._memory.asleep
                 raise
             finally:
