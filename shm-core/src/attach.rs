@@ -70,6 +70,23 @@ impl Segment {
             .map(Self::new)
             .ok_or_else(|| refuse("another program has locked it"))
     }
+
+    /// Makes a new holder of this segment, with a mapping of its own. A forked child calls this on an
+    /// inherited handle to be counted among the [holders](Self::holders).
+    ///
+    /// It needs no name, and doesn't count as an [expected peer](crate::SegmentBuilder::expect_peers).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] if all holders are dead and another process is reclaiming the name.
+    pub fn attach_again(&self) -> Result<Self> {
+        let file = self.0.file.try_clone().map_err(failed("duplicate a segment's descriptor"))?;
+        let held = Inner::hold(file, self.0.header, self.0.name.clone())?;
+        held.map(Self::new).ok_or_else(|| Error::NotFound {
+            name: self.name().unwrap_or_default().into(),
+            waited: Duration::ZERO,
+        })
+    }
 }
 
 fn try_attach(name: &Name) -> Result<Option<Inner>> {

@@ -64,12 +64,14 @@ impl Resolver {
         }
         // A forked child doesn't hold what its parent attached to, so the owner would take its
         // writes for a dead process's. It attaches for itself.
-        let known = self.known().and_then(|known| {
-            let (segment, was_added) = known.get(&handle.segment)?;
-            (*was_added || !segment.is_inherited()).then(|| segment.clone())
-        });
-        let view =
-            SharedView { segment: Some(known.map_or_else(|| self.attach(&handle), Ok)?), handle };
+        let segment = match self.known().and_then(|known| known.get(&handle.segment).cloned()) {
+            Some((segment, _)) if !segment.is_inherited() => segment,
+            Some((added, true)) => {
+                attach_again(&added, &handle).inspect(|it| self.add(it.clone()))?
+            }
+            _ => self.attach(&handle)?,
+        };
+        let view = SharedView { segment: Some(segment), handle };
         view.confirm().map(|()| view)
     }
 
@@ -90,6 +92,13 @@ impl Resolver {
         }
         Ok(segment)
     }
+}
+
+fn attach_again(inherited: &Segment, handle: &BlockHandle) -> Result<Segment> {
+    inherited.attach_again().map_err(|error| match error {
+        shm_core::Error::NotFound { .. } => stale(handle),
+        other => other.into(),
+    })
 }
 
 fn stale(handle: &BlockHandle) -> Error {
@@ -125,15 +134,21 @@ impl SharedView {
     ///
     /// If the block is dropped meanwhile, the result is [`Error::Stale`], and its memory gets no new
     /// owner until the copy has ended.
+    ///
+    /// A forked child should resolve the handle again: each write through an inherited view has to
+    /// attach to the segment first.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         let _writing = self.begin_write()?;
         self.access(offset, from.len(), |segment, at| segment.write(at, from))
     }
 
-    /// `None` for an empty block.
-    fn begin_write(&self) -> Result<Option<Writing<'_>>> {
-        let begin = |it| Table(it).begin_write(&self.handle).ok_or_else(|| stale(&self.handle));
-        self.segment.as_ref().map(begin).transpose()
+    /// Returns `None` for an empty block. The pool takes a writer for dead unless it holds the segment,
+    /// so a forked child also gets a holder, which outlives the write.
+    fn begin_write(&self) -> Result<Option<(Writing<'_>, Option<Segment>)>> {
+        let (Some(segment), handle) = (&self.segment, &self.handle) else { return Ok(None) };
+        let holder = segment.is_inherited().then(|| attach_again(segment, handle)).transpose()?;
+        let writing = Table(segment).begin_write(handle).ok_or_else(|| stale(handle))?;
+        Ok(Some((writing, holder)))
     }
 
     /// The segment that the block lies in, and its offset there: for atomics, raw access, and
@@ -167,7 +182,7 @@ mod tests {
     use device_backend::{Device, testing::in_own_process};
 
     use super::*;
-    use crate::Pool;
+    use crate::{Block, Pool, SharedMemory};
 
     #[test]
     fn a_block_that_is_dropped_under_a_write_has_no_new_owner_until_that_ends() -> Result<()> {
@@ -210,20 +225,20 @@ mod tests {
         Ok(())
     }
 
-    #[test]
-    fn a_forked_writer_keeps_the_block_after_its_parent_has_let_go() -> Result<()> {
-        if !in_own_process(|_| {}) {
-            return Ok(());
-        }
-        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
-        let (block, resolver) = (pool.alloc(4096)?, Resolver::new());
-        let (handle, mut status) = (block.export()?, -1);
-        resolver.resolve(handle)?;
+    /// Stops a forked child in the middle of a write to the view that `view_of` gives it, and drops
+    /// the block, which fills the pool, and `kept`.
+    fn assert_a_forked_writer_keeps_the_block<K>(
+        pool: &Pool<SharedMemory>,
+        block: Block<SharedMemory>,
+        kept: K,
+        view_of: impl FnOnce(&K) -> Result<SharedView>,
+    ) -> Result<()> {
+        let (len, mut status) = (block.len(), -1);
         // SAFETY: no other thread holds a lock that the child takes, and `status` is writable.
         let child = unsafe {
             let child = libc::fork();
             if child == 0 {
-                if let Ok(view) = resolver.resolve(handle)
+                if let Ok(view) = view_of(&kept)
                     && let Ok(_writing) = view.begin_write()
                 {
                     libc::raise(libc::SIGSTOP);
@@ -233,7 +248,7 @@ mod tests {
             libc::waitpid(child, &raw mut status, libc::WUNTRACED)
         };
         assert!(child > 0 && libc::WIFSTOPPED(status));
-        drop((resolver, block));
+        drop((kept, block));
         let meanwhile = pool.alloc(1).map(drop);
         // SAFETY: the child is ours, and `status` is writable.
         unsafe {
@@ -241,7 +256,44 @@ mod tests {
             libc::waitpid(child, &raw mut status, 0);
         }
         assert!(matches!(meanwhile, Err(Error::OutOfMemory { .. })));
-        assert_eq!(pool.alloc(4096)?.len(), 4096);
+        assert_eq!(pool.alloc(len)?.len(), len);
         Ok(())
+    }
+
+    #[test]
+    fn a_forked_writer_keeps_the_block_after_its_parent_has_let_go() -> Result<()> {
+        if !in_own_process(|_| {}) {
+            return Ok(());
+        }
+        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+        let (block, resolver) = (pool.alloc(4096)?, Resolver::new());
+        let handle = block.export()?;
+        resolver.resolve(handle)?;
+        assert_a_forked_writer_keeps_the_block(&pool, block, resolver, |it| it.resolve(handle))
+    }
+
+    #[test]
+    fn a_forked_writer_keeps_the_block_through_an_inherited_view() -> Result<()> {
+        if !in_own_process(|_| {}) {
+            return Ok(());
+        }
+        let pool = Pool::shared(&Device::host()).capacity(4096).build()?;
+        let block = pool.alloc(4096)?;
+        let view = Resolver::new().resolve(block.export()?)?;
+        assert_a_forked_writer_keeps_the_block(&pool, block, view, |it| Ok(it.clone()))
+    }
+
+    #[test]
+    fn a_forked_writer_keeps_the_block_in_an_anonymous_segment() -> Result<()> {
+        if !in_own_process(|_| {}) {
+            return Ok(());
+        }
+        // The pool's table takes the first 512 bytes.
+        let (segment, resolver) = (Segment::builder(4608).anonymous().create()?, Resolver::new());
+        let pool = Pool::shared(&Device::host()).over(&segment).build()?;
+        resolver.add(segment);
+        let block = pool.alloc(4096)?;
+        let handle = block.export()?;
+        assert_a_forked_writer_keeps_the_block(&pool, block, resolver, |it| it.resolve(handle))
     }
 }
