@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use crate::{Error, Result, Stream, memory::reclaim};
+use crate::{Error, Result, Stream, memory::reclaim, process::contain};
 
 thread_local! {
     static RUNNING: Cell<bool> = const { Cell::new(false) };
@@ -49,8 +49,27 @@ impl Poison {
         if self.ended.load(SeqCst) == self.queued() {
             return self.check(count);
         }
+        // A graph would run the function at every launch, and it can run only once.
+        stream.check_not_capturing("wait for an event from outside the capture")?;
         let this = self.clone();
         stream.queue_host_fn(move || this.check(count).is_ok())
+    }
+}
+
+/// A user's function in a graph. The stream's thread drops it if a launch outlives the graph, so a
+/// panic in its destructor must be caught too.
+struct Repeated<F: Fn()>(Option<F>);
+
+impl<F: Fn()> Repeated<F> {
+    /// Returns `None` if the function panics.
+    fn run(&self) -> Option<()> {
+        self.0.as_ref().and_then(contain)
+    }
+}
+
+impl<F: Fn()> Drop for Repeated<F> {
+    fn drop(&mut self) {
+        contain(|| drop(self.0.take()));
     }
 }
 
@@ -63,7 +82,7 @@ impl Stream {
     /// [`Error::Panicked`]. A stream that is capturing refuses it.
     pub fn call(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
         self.check_not_capturing("queue a function that runs only once")?;
-        self.queue_host_fn(|| crate::process::contain(function).is_some())
+        self.queue_host_fn(|| contain(function).is_some())
     }
 
     /// [`call`](Self::call) for a function that can be captured, and then runs at each launch of the
@@ -76,9 +95,10 @@ impl Stream {
         if !self.is_capturing() {
             return self.call(function);
         }
+        let function = Repeated(Some(function));
         let repeated = move || {
             RUNNING.set(true);
-            if reclaim::freeing_later(|| crate::process::contain(&function)).is_none() {
+            if reclaim::freeing_later(|| function.run()).is_none() {
                 HAS_PANICKED.set(true);
             }
             RUNNING.set(false);

@@ -1,8 +1,11 @@
 //! What is particular to the host's graphs: functions as kernels, and the orders that show mistakes.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex, mpsc},
+    time::Duration,
+};
 
-use device_backend::{Device, Error, Result};
+use device_backend::{Device, Error, Result, testing::Gate};
 
 #[test]
 fn work_with_no_edge_between_runs_in_both_orders() -> Result<()> {
@@ -40,6 +43,31 @@ fn a_panic_in_a_graph_fails_later_waits() -> Result<()> {
     }
     assert_eq!(stream.synchronize(), Err(Error::Panicked));
     Ok(())
+}
+
+#[test]
+fn a_panic_in_the_destructor_of_a_graphs_function_does_not_stop_the_stream() -> Result<()> {
+    struct PanicsWhenDropped;
+
+    impl Drop for PanicsWhenDropped {
+        fn drop(&mut self) {
+            panic!("a destructor fails");
+        }
+    }
+
+    let (stream, owned) = (Device::host().stream()?, PanicsWhenDropped);
+    let gate = Gate::hold(&stream)?;
+    // SAFETY: the stream gets only a function, which owns what it uses.
+    unsafe {
+        let capturing = stream.begin_capture()?;
+        stream.call_repeatedly(move || _ = std::hint::black_box(&owned))?;
+        // The graph is dropped here, so the queued launch is the function's last owner.
+        capturing.end()?.launch(&stream)?;
+    }
+    gate.open();
+    let (sender, receiver) = mpsc::channel();
+    stream.after(move |outcome| _ = sender.send(outcome));
+    receiver.recv_timeout(Duration::from_secs(30)).expect("the stream's thread is alive")
 }
 
 #[test]

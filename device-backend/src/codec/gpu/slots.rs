@@ -41,6 +41,7 @@ impl Slots {
 
     /// `len` bytes of pinned memory, at most a page, which all hold `byte`.
     pub(crate) fn pinned(self: &Arc<Self>, len: usize, byte: u8) -> Result<PinnedSlot> {
+        assert!(len <= PINNED_PAGE, "a slot of {len} bytes doesn't fit in a page");
         let size = len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize;
         let idle =
             (size..SIZES).find_map(|larger| Some((lock(&self.pinned)[larger].pop()?, larger)));
