@@ -10,11 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why an operation on a device failed.
 ///
 /// The variants that another crate's backend may have to return can be built from outside.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
     /// The backend isn't compiled in, its driver is missing, or the machine has no card for it.
-    #[error("the {backend} backend is unavailable: {reason}")]
     Unavailable {
         /// The backend that was asked for.
         backend: String,
@@ -23,7 +22,6 @@ pub enum Error {
     },
 
     /// The machine has devices, but none with this ordinal.
-    #[error("there is no {backend} device {ordinal}: this machine has {count}, numbered from 0")]
     NoSuchDevice {
         /// The backend that was asked for.
         backend: &'static str,
@@ -34,7 +32,6 @@ pub enum Error {
     },
 
     /// The device lacks an optional ability, or refuses it in this case.
-    #[error("{ability} is unsupported: {reason}")]
     Unsupported {
         /// Such as `virtual memory` or `direct I/O`.
         ability: &'static str,
@@ -43,7 +40,6 @@ pub enum Error {
     },
 
     /// The driver or the operating system has too little memory.
-    #[error("out of {kind} memory: asked for {}{}", ByteSize(*asked), with_free(kind, *free))]
     OutOfMemory {
         /// `device`, `host`, or `virtual` for addresses.
         kind: &'static str,
@@ -54,7 +50,6 @@ pub enum Error {
     },
 
     /// The two sides of a copy differ in length.
-    #[error("can't copy {from} bytes into {to} bytes: the lengths must be equal")]
     #[non_exhaustive]
     LengthMismatch {
         /// The source's length.
@@ -64,11 +59,9 @@ pub enum Error {
     },
 
     /// An argument can't be used, such as memory of another device.
-    #[error("{0}")]
     Invalid(String),
 
     /// A call into the driver or the operating system failed.
-    #[error("{call} failed: {message} (code {code})")]
     Driver {
         /// The function that failed.
         call: &'static str,
@@ -79,7 +72,6 @@ pub enum Error {
     },
 
     /// A peer didn't do its part in time.
-    #[error("{what} timed out after {waited:?}: check that every rank is running and reachable")]
     #[non_exhaustive]
     Timeout {
         /// What was waited for.
@@ -89,32 +81,74 @@ pub enum Error {
     },
 
     /// The communicator was aborted, or dropped with work in flight.
-    #[error("the communicator was aborted; make a new one")]
     Aborted,
 
     /// A coded block contradicts itself, or the length that it should have.
-    #[error("a coded block is damaged; check the memory or the disk that held it")]
     Damaged,
 
     /// Bytes were written to between their survey and their encoding.
-    #[error(
-        "the bytes changed while they were being encoded; let the work that writes them end first"
-    )]
     Changed,
 
     /// The thread that ran the work panicked.
-    #[error("the work was interrupted by a panic")]
     Panicked,
 }
 
-fn with_free(kind: &str, free: Option<u64>) -> String {
-    let note = if kind == "host" { " (a container's or cgroup's limit counts too)" } else { "" };
-    free.map(|free| format!(", with {} free{note}", ByteSize(free))).unwrap_or_default()
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unavailable { backend, reason } => {
+                write!(f, "the {backend} backend is unavailable: {reason}")
+            }
+            Self::NoSuchDevice { backend, ordinal, count } => write!(
+                f,
+                "there is no {backend} device {ordinal}: this machine has {count}, numbered from 0"
+            ),
+            Self::Unsupported { ability, reason } => write!(f, "{ability} is unsupported: {reason}"),
+            Self::OutOfMemory { kind, asked, free } => {
+                write!(f, "out of {kind} memory: asked for {}", ByteSize(*asked))?;
+                let Some(free) = free else { return Ok(()) };
+                write!(f, ", with {} free", ByteSize(*free))?;
+                if *kind == "host" {
+                    f.write_str(" (a container's or cgroup's limit counts too)")?;
+                }
+                Ok(())
+            }
+            Self::LengthMismatch { from, to } => {
+                write!(f, "can't copy {from} bytes into {to} bytes: the lengths must be equal")
+            }
+            Self::Invalid(message) => f.write_str(message),
+            Self::Driver { call, code, message } => {
+                write!(f, "{call} failed: {message} (code {code})")
+            }
+            Self::Timeout { what, waited } => write!(
+                f,
+                "{what} timed out after {waited:?}: check that every rank is running and reachable"
+            ),
+            Self::Aborted => f.write_str("the communicator was aborted; make a new one"),
+            Self::Damaged => {
+                f.write_str("a coded block is damaged; check the memory or the disk that held it")
+            }
+            Self::Changed => f.write_str(
+                "the bytes changed while they were being encoded; let the work that writes them end first",
+            ),
+            Self::Panicked => f.write_str("the work was interrupted by a panic"),
+        }
+    }
 }
+
+impl std::error::Error for Error {}
 
 impl Error {
     pub(crate) fn system(call: &'static str, error: &std::io::Error) -> Self {
         Self::Driver { call, code: error.raw_os_error().unwrap_or(0), message: error.to_string() }
+    }
+
+    /// Turns any error into the reason why `ability` is unsupported, so that callers fall back.
+    pub(crate) fn into_unsupported(self, ability: &'static str) -> Self {
+        match self {
+            Self::Unsupported { reason, .. } => Self::Unsupported { ability, reason },
+            other => Self::Unsupported { ability, reason: other.to_string() },
+        }
     }
 
     pub(crate) fn out_of_addresses(len: usize) -> Self {

@@ -38,6 +38,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `host-reduce` (default) | [`Stream::reduce_raw`] on the host backend |
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |

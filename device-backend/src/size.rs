@@ -25,8 +25,7 @@ use std::{
 pub struct ByteSize(pub u64);
 
 /// Text that is not a [`ByteSize`].
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{text:?} is not a size: {reason}; write it like 512MiB, 1.5 GB, 8g or 4096")]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ParseSizeError {
     text: String,
     reason: &'static str,
@@ -37,6 +36,15 @@ impl ParseSizeError {
         Self { text: text.chars().take(64).collect(), reason }
     }
 }
+
+impl fmt::Display for ParseSizeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { text, reason } = self;
+        write!(f, "{text:?} is not a size: {reason}; write it like 512MiB, 1.5 GB, 8g or 4096")
+    }
+}
+
+impl std::error::Error for ParseSizeError {}
 
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

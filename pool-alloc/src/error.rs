@@ -1,5 +1,6 @@
 //! What can go wrong in a pool.
 
+use std::fmt;
 use std::sync::Arc;
 
 use device_backend::ByteSize;
@@ -10,16 +11,11 @@ use crate::{BlockInfo, RangeError};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation on a pool failed.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Error {
     /// No hole can hold the block. Every dropped block counts as free, whatever its streams are
     /// still doing, so waiting for them won't help.
-    #[error(
-        "the pool has no room for {}: {} of {} is free, and the largest hole is {}; {}",
-        ByteSize(*asked), ByteSize(*free), ByteSize(*capacity), ByteSize(*largest_hole),
-        remedy(*limit, in_the_way)
-    )]
     #[non_exhaustive]
     OutOfMemory {
         /// The bytes that were asked for.
@@ -37,7 +33,6 @@ pub enum Error {
     },
 
     /// An address isn't that of a block which `into_raw` gave up.
-    #[error("can't take back {addr:#x}: {fault}")]
     #[non_exhaustive]
     BadAddress {
         /// The address.
@@ -47,7 +42,6 @@ pub enum Error {
     },
 
     /// The pool's hook refused a new region.
-    #[error("the pool's hook refused a region of {}: {source}", ByteSize(*len))]
     #[non_exhaustive]
     Hook {
         /// The region's length.
@@ -57,7 +51,6 @@ pub enum Error {
     },
 
     /// A trace's text can't be read.
-    #[error("line {line} of the trace: {reason}")]
     #[non_exhaustive]
     Trace {
         /// Counted from 1.
@@ -68,9 +61,6 @@ pub enum Error {
 
     /// A handle's block has been dropped, or its pool has gone.
     #[cfg(feature = "shm")]
-    #[error(
-        "the handle to {len} bytes at offset {offset} is stale: its block or its pool has gone"
-    )]
     #[non_exhaustive]
     Stale {
         /// Where the block was in its segment.
@@ -81,39 +71,90 @@ pub enum Error {
 
     /// A segment can't be made or attached to.
     #[cfg(feature = "shm")]
-    #[error(transparent)]
-    Segment(#[from] shm_core::Error),
+    Segment(shm_core::Error),
 
     /// A setting or an argument can't be used.
-    #[error("{0}")]
     Invalid(String),
 
     /// The device failed, or has too little memory for the pool.
-    #[error(transparent)]
-    Device(#[from] device_backend::Error),
+    Device(device_backend::Error),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory { asked, free, largest_hole, capacity, limit, in_the_way } => {
+                let [asked, free, hole, capacity] =
+                    [*asked, *free, *largest_hole, *capacity].map(ByteSize);
+                write!(
+                    f,
+                    "the pool has no room for {asked}: {free} of {capacity} is free, and the \
+                     largest hole is {hole}; {}",
+                    remedy(*limit, in_the_way)
+                )
+            }
+            Self::BadAddress { addr, fault } => write!(f, "can't take back {addr:#x}: {fault}"),
+            Self::Hook { len, source } => {
+                write!(f, "the pool's hook refused a region of {}: {source}", ByteSize(*len))
+            }
+            Self::Trace { line, reason } => write!(f, "line {line} of the trace: {reason}"),
+            #[cfg(feature = "shm")]
+            Self::Stale { offset, len } => write!(
+                f,
+                "the handle to {len} bytes at offset {offset} is stale: its block or its pool has gone"
+            ),
+            #[cfg(feature = "shm")]
+            Self::Segment(error) => error.fmt(f),
+            Self::Invalid(message) => f.write_str(message),
+            Self::Device(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Hook { source, .. } => Some(&**source),
+            #[cfg(feature = "shm")]
+            Self::Segment(error) => error.source(),
+            Self::Device(error) => error.source(),
+            _ => None,
+        }
+    }
 }
 
 /// Why an address can't be freed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AddressFault {
     /// It isn't in the pool.
-    #[error("it isn't in this pool")]
     Unknown,
     /// It is inside a block.
-    #[error("it is inside the block that starts at {start:#x}")]
     #[non_exhaustive]
     Interior {
         /// That block's address.
         start: u64,
     },
     /// It has been freed already, or was never allocated.
-    #[error("it is free already")]
     Free,
     /// It is that of a `Block` that is alive.
-    #[error("a `Block` owns it")]
     Owned,
 }
+
+impl fmt::Display for AddressFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown => f.write_str("it isn't in this pool"),
+            Self::Interior { start } => {
+                write!(f, "it is inside the block that starts at {start:#x}")
+            }
+            Self::Free => f.write_str("it is free already"),
+            Self::Owned => f.write_str("a `Block` owns it"),
+        }
+    }
+}
+
+impl std::error::Error for AddressFault {}
 
 fn remedy(limit: u64, in_the_way: &[BlockInfo]) -> String {
     let blocks: Vec<_> = in_the_way.iter().map(BlockInfo::to_string).collect();
@@ -138,6 +179,19 @@ impl From<RangeError> for Error {
             },
             RangeError::BadAlignment { .. } => Self::Invalid(error.to_string()),
         }
+    }
+}
+
+#[cfg(feature = "shm")]
+impl From<shm_core::Error> for Error {
+    fn from(error: shm_core::Error) -> Self {
+        Self::Segment(error)
+    }
+}
+
+impl From<device_backend::Error> for Error {
+    fn from(error: device_backend::Error) -> Self {
+        Self::Device(error)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What can go wrong with a segment.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{fmt, io, sync::Arc, time::Duration};
 
 use device_backend::ByteSize;
 
@@ -8,14 +8,10 @@ use device_backend::ByteSize;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation on a segment failed.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Error {
     /// There is too little memory for the segment's pages.
-    #[error(
-        "no room for a segment of {}: {place} has {} free of {}; {remedy}",
-        ByteSize(*asked), ByteSize(*free), ByteSize(*total)
-    )]
     #[non_exhaustive]
     NoSpace {
         /// The bytes that were asked for.
@@ -31,7 +27,6 @@ pub enum Error {
     },
 
     /// A segment of that name has a holder that is alive.
-    #[error("the segment {name:?} exists and is in use; attach to it, or choose another name")]
     #[non_exhaustive]
     Exists {
         /// The name.
@@ -39,9 +34,6 @@ pub enum Error {
     },
 
     /// No segment of that name, with a live holder and room for a peer, appeared in time.
-    #[error(
-        "no segment {name:?} appeared within {waited:?}; its creator may have ended, or have all its peers"
-    )]
     #[non_exhaustive]
     NotFound {
         /// The name.
@@ -51,7 +43,6 @@ pub enum Error {
     },
 
     /// The name belongs to another user.
-    #[error("the segment {name:?} belongs to user {owner}, and this is user {user}")]
     #[non_exhaustive]
     NotOurs {
         /// The name.
@@ -63,7 +54,6 @@ pub enum Error {
     },
 
     /// The file isn't a whole segment of this version. It is left as it is.
-    #[error("{what} isn't a usable segment: {reason}")]
     #[non_exhaustive]
     Foreign {
         /// The file's path, or the descriptor.
@@ -73,7 +63,6 @@ pub enum Error {
     },
 
     /// An access doesn't lie inside the segment.
-    #[error("{len} bytes at offset {offset} don't fit in {size} bytes")]
     #[non_exhaustive]
     OutOfBounds {
         /// Where the access starts.
@@ -85,11 +74,9 @@ pub enum Error {
     },
 
     /// A name, a size or another argument can't be used.
-    #[error("{0}")]
     Invalid(String),
 
     /// The operating system refused or failed a call.
-    #[error("can't {action}: {source}")]
     #[non_exhaustive]
     Io {
         /// What was tried.
@@ -99,8 +86,56 @@ pub enum Error {
     },
 
     /// The device refused or failed.
-    #[error(transparent)]
-    Device(#[from] device_backend::Error),
+    Device(device_backend::Error),
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoSpace { asked, place, free, total, remedy } => {
+                let [asked, free, total] = [*asked, *free, *total].map(ByteSize);
+                write!(
+                    f,
+                    "no room for a segment of {asked}: {place} has {free} free of {total}; {remedy}"
+                )
+            }
+            Self::Exists { name } => write!(
+                f,
+                "the segment {name:?} exists and is in use; attach to it, or choose another name"
+            ),
+            Self::NotFound { name, waited } => write!(
+                f,
+                "no segment {name:?} appeared within {waited:?}; its creator may have ended, or \
+                 have all its peers"
+            ),
+            Self::NotOurs { name, owner, user } => {
+                write!(f, "the segment {name:?} belongs to user {owner}, and this is user {user}")
+            }
+            Self::Foreign { what, reason } => write!(f, "{what} isn't a usable segment: {reason}"),
+            Self::OutOfBounds { offset, len, size } => {
+                write!(f, "{len} bytes at offset {offset} don't fit in {size} bytes")
+            }
+            Self::Invalid(message) => f.write_str(message),
+            Self::Io { action, source } => write!(f, "can't {action}: {source}"),
+            Self::Device(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Io { source, .. } => Some(&**source),
+            Self::Device(error) => error.source(),
+            _ => None,
+        }
+    }
+}
+
+impl From<device_backend::Error> for Error {
+    fn from(error: device_backend::Error) -> Self {
+        Self::Device(error)
+    }
 }
 
 impl<T> From<device_backend::Failed<T>> for Error {
@@ -110,7 +145,7 @@ impl<T> From<device_backend::Failed<T>> for Error {
 }
 
 /// For `map_err`.
-pub(crate) fn failed(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Error {
+pub(crate) fn failed(action: impl fmt::Display) -> impl FnOnce(io::Error) -> Error {
     move |source| Error::Io { action: action.to_string(), source: Arc::new(source) }
 }
 

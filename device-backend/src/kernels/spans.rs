@@ -1,6 +1,6 @@
 //! Many copies in one call.
 
-use crate::{Address, Device, Error, Result, Stream, backend::Kernels, contract::ability::KERNELS};
+use crate::{Address, Device, Result, Stream, backend::Kernels, contract::ability::KERNELS};
 
 /// Spans of this length and more go to the copy engine, which leaves the device's cores alone but
 /// costs microseconds for each copy.
@@ -40,8 +40,7 @@ impl Device {
 
     pub(crate) fn kernels_for(&self, ability: &'static str) -> Result<&dyn Kernels> {
         self.backend().kernels().ok_or_else(|| match self.backend().why_no_kernels() {
-            Some(Error::Unsupported { reason, .. }) => Error::Unsupported { ability, reason },
-            Some(other) => Error::Unsupported { ability, reason: other.to_string() },
+            Some(error) => error.into_unsupported(ability),
             None => self.lacks(ability),
         })
     }

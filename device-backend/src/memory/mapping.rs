@@ -33,7 +33,7 @@ impl Mapping {
         let mapping = Self::with(len, libc::PROT_READ | libc::PROT_WRITE)?;
         if len >= HUGE_PAGE {
             // Only advice: without huge pages everything works, more slowly.
-            let _ = mapping.advise(0, len, libc::MADV_HUGEPAGE);
+            let _ = mapping.advise(libc::MADV_HUGEPAGE);
         }
         Ok(mapping)
     }
@@ -94,8 +94,7 @@ impl Mapping {
     /// Sharing the mapping with a forked child would move our pages away from under the device at
     /// our next write.
     pub(crate) fn hide_from_children(&mut self) -> Result<()> {
-        self.advise(0, self.len, libc::MADV_DONTFORK)
-            .map_err(|error| Error::system("madvise", &error))?;
+        self.advise(libc::MADV_DONTFORK).map_err(|error| Error::system("madvise", &error))?;
         self.only_in = Some(std::process::id());
         Ok(())
     }
@@ -106,9 +105,9 @@ impl Mapping {
         unsafe { commit(self.base.as_ptr(), self.len) }
     }
 
-    fn advise(&self, start: usize, len: usize, advice: i32) -> io::Result<()> {
-        // SAFETY: the range lies in the mapping, and none of our advice changes its contents.
-        match unsafe { libc::madvise(self.base.add(start).as_ptr().cast(), len, advice) } {
+    fn advise(&self, advice: i32) -> io::Result<()> {
+        // SAFETY: the range is the mapping, and none of our advice changes its contents.
+        match unsafe { libc::madvise(self.base.as_ptr().cast(), self.len, advice) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }

@@ -5,10 +5,11 @@ use std::{
     collections::BTreeSet,
     io,
     os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
-    sync::{Mutex, MutexGuard, Once, PoisonError},
+    sync::{Mutex, MutexGuard, Once},
 };
 
 use super::Birth;
+use crate::sync::lock;
 
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
@@ -18,7 +19,7 @@ thread_local! {
 }
 
 fn open_set() -> MutexGuard<'static, BTreeSet<RawFd>> {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&OPEN)
 }
 
 extern "C" fn before_fork() {

@@ -103,14 +103,10 @@ impl Extent {
 }
 
 /// Why a [`Ranges`] refused a request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RangeError {
     /// No hole can hold the request.
-    #[error(
-        "no room for {}: {} of {} is free, and the largest hole is {}",
-        ByteSize(*asked), ByteSize(*free), ByteSize(*capacity), ByteSize(*largest_hole)
-    )]
     #[non_exhaustive]
     NoRoom {
         /// The length that was asked for.
@@ -124,13 +120,32 @@ pub enum RangeError {
     },
 
     /// An alignment isn't a power of two.
-    #[error("an alignment must be a power of two, and {alignment} isn't")]
     #[non_exhaustive]
     BadAlignment {
         /// The alignment that was asked for.
         alignment: u64,
     },
 }
+
+impl fmt::Display for RangeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::NoRoom { asked, free, largest_hole, capacity } => {
+                let [asked, free, hole, capacity] =
+                    [asked, free, largest_hole, capacity].map(ByteSize);
+                write!(
+                    f,
+                    "no room for {asked}: {free} of {capacity} is free, and the largest hole is {hole}"
+                )
+            }
+            Self::BadAlignment { alignment } => {
+                write!(f, "an alignment must be a power of two, and {alignment} isn't")
+            }
+        }
+    }
+}
+
+impl std::error::Error for RangeError {}
 
 impl Ranges {
     /// Manages `range` with the [default alignment](DEFAULT_ALIGNMENT).

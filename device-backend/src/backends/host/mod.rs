@@ -6,6 +6,7 @@ mod direct_io;
 mod graph;
 mod ipc;
 mod queue;
+#[cfg(feature = "host-reduce")]
 mod reduce;
 mod virtual_memory;
 
@@ -268,6 +269,13 @@ unsafe impl Kernels for Host {
         unsafe { submit(stream, work) }
     }
 
+    #[cfg(not(feature = "host-reduce"))]
+    unsafe fn reduce(&self, _: RawStream, _: Reduction<'_>) -> Result<()> {
+        let reason = "device-backend was built without its `host-reduce` feature".into();
+        Err(Error::Unsupported { ability: crate::contract::ability::REDUCE, reason })
+    }
+
+    #[cfg(feature = "host-reduce")]
     unsafe fn reduce(&self, stream: RawStream, reduction: Reduction<'_>) -> Result<()> {
         let Reduction { dst, sources, count, dtype, op } = reduction;
         let sources = sources.to_vec();

@@ -177,8 +177,7 @@ impl Gpu {
 ///
 /// As for [`CodecKernels::launch`](crate::backend::CodecKernels::launch).
 unsafe fn launch(stream: &Stream, call: CodecCall<'_>, teams: usize) -> Result<()> {
-    let device = stream.device();
-    let kernels = device.backend().kernels().ok_or_else(|| device.lacks(CODING))?;
+    let kernels = stream.device().kernels_for(CODING)?;
     // SAFETY: the caller's promise.
     unsafe { kernels.codec()?.launch(stream.raw(), call, narrow(teams)) }
 }
