@@ -1,4 +1,4 @@
-//! Budgets as people give them, and how much memory can be spared for one.
+//! Memory budgets, as sizes or percentages, and how much memory to leave free beside one.
 
 use std::str::FromStr;
 
@@ -30,11 +30,11 @@ enum Amount {
 }
 
 impl Budget {
-    /// The bytes that it stands for on `device`.
+    /// Returns the budget in bytes on `device`.
     ///
     /// # Errors
     ///
-    /// If it is a share, and the device doesn't tell how much memory it has.
+    /// Fails if the budget is a share and the device can't report its memory.
     pub fn on(self, device: &Device) -> Result<u64> {
         Ok(match self.0 {
             Amount::Bytes(bytes) => bytes,
@@ -68,19 +68,19 @@ impl FromStr for Budget {
 }
 
 impl MemoryInfo {
-    /// What should stay free for the rest of a program: an eighth of the memory, and at least
+    /// How many bytes to leave free for the rest of a program: an eighth of the memory, and at least
     /// 512 MiB unless that is over a quarter.
     pub fn headroom(&self) -> u64 {
         (self.total / 8).max((self.total / 4).min(512 << 20))
     }
 
-    /// What should stay free if the program announces its large allocations, for the driver's own
-    /// and its libraries': a thirty-second of the memory, from 512 MiB to 2 GiB.
+    /// How many bytes to leave free for the driver and its libraries alone, in a program that announces
+    /// its own large allocations: a thirty-second of the memory, from 512 MiB to 2 GiB.
     pub fn least_headroom(&self) -> u64 {
         (self.total / 32).clamp(512 << 20, 2 << 30).min(self.headroom())
     }
 
-    /// What is free beyond the [headroom](Self::headroom).
+    /// How many bytes are free beyond the [headroom](Self::headroom).
     pub fn spare(&self) -> u64 {
         self.free.saturating_sub(self.headroom())
     }

@@ -6,10 +6,10 @@
 //! registration and unregistration. An application that launches collectives takes it around its
 //! own calls with [`lock`], or, if it has such a lock already, hands that over with [`install`].
 //!
-//! A [`Communicator`](crate::Communicator) takes the lock to be created, launched on and destroyed,
-//! but never to be aborted. While one has work in flight, our frees and unregistrations are put
-//! off. An application's own are not: one that waits for that work while it holds the lock keeps
-//! every further launch out.
+//! Creating a [`Communicator`](crate::Communicator), launching on it and destroying it take the lock.
+//! Aborting it doesn't. While a communicator has work in flight, memlane defers its own frees and
+//! unregistrations. It can't defer the application's: if one of those holds the lock while it waits for
+//! that work, no further launch can start.
 //!
 //! ```
 //! let guard = device_backend::driver_lock::lock();
@@ -98,7 +98,7 @@ pub(crate) fn holder() -> MutexGuard<'static, Holder> {
 }
 
 impl Holder {
-    /// For a forked child.
+    /// Releases the lock in a forked child, unless the thread that forked was holding it.
     pub(crate) fn forget_other_threads(&mut self) {
         // SAFETY: always safe.
         if self.thread != unsafe { libc::pthread_self() } {

@@ -9,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation on a device failed.
 ///
-/// The variants that another crate's backend may have to return can be built from outside.
+/// A backend in another crate can construct the variants that it may have to return.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
@@ -33,7 +33,7 @@ pub enum Error {
 
     /// The device lacks an optional ability, or refuses it in this case.
     Unsupported {
-        /// Such as `virtual memory` or `direct I/O`.
+        /// The name of the ability, such as `virtual memory` or `direct I/O`.
         ability: &'static str,
         /// What is missing, or what was refused.
         reason: String,
@@ -83,10 +83,10 @@ pub enum Error {
     /// The communicator was aborted, or dropped with work in flight.
     Aborted,
 
-    /// A coded block contradicts itself, or the length that it should have.
+    /// A block of the lossless code is corrupt: its bytes don't match its header or its length.
     Damaged,
 
-    /// Bytes were written to between their survey and their encoding.
+    /// The bytes were modified between the encoder's two passes, the survey and the encoding.
     Changed,
 
     /// The thread that ran the work panicked.
@@ -171,14 +171,14 @@ impl Error {
     }
 }
 
-/// An error that hands back what the failed call had taken. `?` turns it into the plain error.
+/// An error that returns the buffers which the failed call owned. `?` turns it into the plain error.
 pub struct Failed<T, E = Error> {
     error: E,
     taken: Option<Box<T>>,
 }
 
 impl<T, E> Failed<T, E> {
-    /// For libraries that hand buffers back. No queued work may touch `taken` any more.
+    /// Pairs an error with the buffers to return. No queued work may touch `taken` any more.
     pub fn new(error: E, taken: T) -> Self {
         Self { error, taken: Some(Box::new(taken)) }
     }
@@ -188,7 +188,8 @@ impl<T, E> Failed<T, E> {
         &self.error
     }
 
-    /// What the call had taken, which no queued work touches any more. Only a panic loses it.
+    /// Returns the buffers that the call owned, which no queued work touches any more. It returns
+    /// `None` if a panic lost them.
     pub fn into_inner(self) -> Option<T> {
         self.taken.map(|taken| *taken)
     }

@@ -17,13 +17,15 @@ pub enum FallbackKind {
     NamedSpillFile,
     /// The spill directory is in RAM, so spilling frees no memory.
     SpillInRam,
-    /// The device can't read or write a file itself, so the data passes through the ring.
+    /// The device can't read or write a file itself, so the data passes through the store's ring of
+    /// pinned staging memory.
     Ring,
-    /// Only a part of the ring could be pinned, so fewer reads and writes are at the disk at once.
+    /// Only a part of the staging ring could be pinned, so fewer reads and writes are in flight at
+    /// once.
     SmallRing,
     /// The device has no kernel for small copies, so each is queued on its own.
     CopyLoop,
-    /// The device has no kernels for the lossless code that work, so copies stay plain.
+    /// The device has no working kernels for the lossless code, so buffers are stored uncompressed.
     Uncoded,
     /// The caller's eviction policy panicked, so the default one ranks in its place.
     DefaultPolicy,
@@ -32,13 +34,15 @@ pub enum FallbackKind {
     RowsOnCpu,
     /// inotify was refused, so a rename or a `chmod` of an open checkpoint counts as a write to it.
     Unwatched,
-    /// The peers' private memory isn't read, so large moves of ordinary slices are staged.
+    /// A rank doesn't read its peers' private memory directly, so large collectives on ordinary slices
+    /// are copied through shared staging memory.
     Staging,
-    /// There was no memory for more threads' staging, so large calls use fewer.
+    /// There was no staging memory for more threads, so large collectives use fewer threads.
     FewerThreads,
-    /// Channels have no IPC that works, so large messages between devices go through host memory.
+    /// Device IPC doesn't work for channels, so large messages between devices go through host memory.
     MessagesThroughHost,
-    /// Some rank has no IPC that works, so collectives on device memory go through shared host memory.
+    /// Device IPC doesn't work on some rank, so collectives on device memory go through shared host
+    /// memory.
     CollectivesThroughHost,
     /// Reductions of device memory run on the CPU.
     CpuReductions,
@@ -58,7 +62,7 @@ impl Fallback {
         self.kind
     }
 
-    /// Why it wasn't, the first time.
+    /// Why the fast path was not available, the first time that this kind of fallback was taken.
     pub fn reason(&self) -> &str {
         &self.reason
     }
@@ -89,7 +93,8 @@ impl fmt::Display for Fallback {
     }
 }
 
-/// The fallbacks that a store or a rank has taken, one of each kind: a model's many shards all fail alike.
+/// The fallbacks that a store or a rank has taken. Only the first of each kind is kept, since one cause
+/// tends to repeat, as for every shard of a model.
 ///
 /// Reading takes no lock, so a forked child can list them.
 #[derive(Debug, Default)]
@@ -105,7 +110,7 @@ struct Noted {
 }
 
 impl Fallbacks {
-    /// A record that doesn't log, for a probe whose caller reports the findings.
+    /// Makes a record that logs nothing, for a probe whose caller reports the results itself.
     pub fn quiet() -> Self {
         Self { is_quiet: true, ..Self::default() }
     }
@@ -122,13 +127,13 @@ impl Fallbacks {
         self.add(kind, &reason);
     }
 
-    /// Those taken so far, oldest first.
+    /// Returns the fallbacks taken so far, oldest first.
     pub fn list(&self) -> Vec<Fallback> {
         let noted = iter::successors(self.first.get(), |noted| noted.next.get());
         noted.map(|noted| noted.fallback.clone()).collect()
     }
 
-    /// Gives the fallback if it is the first of its kind.
+    /// Adds a fallback, and returns it if it is the first of its kind.
     fn add(&self, kind: FallbackKind, reason: &str) -> Option<&Fallback> {
         let (mut link, mut is_new) = (&self.first, false);
         loop {

@@ -26,13 +26,13 @@
 //!   many small copies ([`Stream::copy_spans_raw`]) and for reductions ([`Stream::reduce_raw`]),
 //!   memory that other processes can reach ([`Exported`]), direct file I/O ([`DirectFile`]), graphs
 //!   ([`Graph`]) and the vendor's collective library ([`Communicator`]).
-//! - **Changes can be seen.** [`Stream::fingerprint`] tells whether device memory still has the
-//!   same bytes, and [`fingerprint`] does so for the host's.
+//! - **Fingerprints detect changes.** [`Stream::fingerprint`] hashes device memory, and [`fingerprint`]
+//!   gives the same hash for the same bytes on the host.
 //! - **Drivers load at run time.** A binary built with `cuda` or `rocm` starts on any Linux machine.
 //! - **The host is a real backend.** Its streams run on threads of their own, so code that is
 //!   wrongly ordered goes wrong without a GPU too.
-//! - **The crates above share two things here.** [`process`] deals with forks, panics and limits, and
-//!   a [`Fallback`] names a slower path that any of them had to take.
+//! - **memlane's other crates build on this one.** They use [`process`] for forks, panics and limits,
+//!   and record a [`Fallback`] whenever they have to take a slower path.
 //!
 //! # Features
 //!

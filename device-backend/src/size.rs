@@ -83,7 +83,7 @@ fn parse(text: &str) -> Result<u64, &'static str> {
         "m" | "mi" | "mib" => 1 << 20,
         "g" | "gi" | "gib" => 1 << 30,
         "t" | "ti" | "tib" => 1 << 40,
-        // Sizes print in these too.
+        // `Display` uses these units, so they must parse too.
         "pib" => 1 << 50,
         "eib" => 1 << 60,
         "kb" => 1_000,

@@ -1,4 +1,4 @@
-//! Locks and threads, with this crate's answers to poisoning and to a refused spawn.
+//! Helpers for locking, starting threads and polling.
 
 use std::{
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
@@ -21,7 +21,8 @@ pub(crate) fn wait_while<'a, T>(
     condvar.wait_while(guard, condition).unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Starts a thread that others wait on, and that therefore never frees driver memory itself.
+/// Starts a thread that other threads may wait for. Driver memory that it drops is freed on the
+/// reclaiming thread, since a free can block.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new()
         .name(name.into())
@@ -30,8 +31,8 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
         .map_err(|error| Error::system("pthread_create", &error))
 }
 
-/// Polls `is_done` between naps, which grow with the wait: it ends at most a few percent late, and a
-/// long one costs a thousand wake-ups a second.
+/// Polls `is_done`, and sleeps longer between polls as the wait grows. The wait ends at most a few
+/// percent late, and a long one costs a thousand wake-ups a second.
 pub(crate) fn doze_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !is_done()? {

@@ -28,16 +28,17 @@ pub enum Error {
         capacity: u64,
         /// The most that it may grow to.
         limit: u64,
-        /// The blocks in the stretch that is cheapest to clear: the largest eight, largest first.
+        /// The blocks to drop to make room with the fewest bytes freed. Only the largest eight are
+        /// listed, largest first.
         in_the_way: Vec<BlockInfo>,
     },
 
-    /// An address isn't that of a block which `into_raw` gave up.
+    /// The address wasn't returned by `into_raw`, or has been taken back already.
     #[non_exhaustive]
     BadAddress {
         /// The address.
         addr: u64,
-        /// What it is instead.
+        /// What is wrong with the address.
         fault: AddressFault,
     },
 

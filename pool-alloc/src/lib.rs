@@ -27,9 +27,10 @@
 //!
 //! # Streams
 //!
-//! Dropping a block records no event and calls no driver. Its memory merges with the holes beside
-//! it at once, whatever streams those were freed on, so no free is ever pending when the pool
-//! reports that it is full. What the next owner pays depends on who it is:
+//! Dropping a block records no event and calls no driver. Its memory merges at once with the free
+//! ranges (*holes*) beside it, whatever streams those were freed on. So no free is ever pending when
+//! the pool reports that it is full. Whether the next allocation of that memory waits depends on its
+//! kind:
 //!
 //! | Next owner | Gets the memory |
 //! |---|---|
@@ -37,10 +38,10 @@
 //! | Device memory, on another stream | At once, and that stream waits for an event |
 //! | Pinned or shared memory, or [`Pool::alloc`] with no stream | After the calling thread has waited for an event |
 //!
-//! The pool avoids both waits where it can, by taking the best fit among the places that need
-//! none. A stream looks at the two ends of the 16 smallest holes that fit; the host looks
-//! everywhere. [`Stats`] counts the waits that remain. Streams that must never wait for each other
-//! should have a pool each.
+//! The pool avoids both waits where it can, by taking the best fit among the places that need no wait.
+//! An allocation on a stream tries the two ends of the 16 smallest holes that fit, and one for the host
+//! tries every hole. [`Stats`] counts the waits that remain. Streams that must never wait for each
+//! other should have a pool each.
 //!
 //! # More
 //!

@@ -20,8 +20,8 @@ use crate::{
 impl Segment {
     /// Attaches to this user's segment of that name, waiting up to `timeout` for it to appear.
     ///
-    /// One whose holders are all dead doesn't count: the wait is for its successor. A failed attach
-    /// leaves the count of expected peers as it was.
+    /// A segment whose holders are all dead is ignored, and the call waits for a new segment of that
+    /// name. A failed attach leaves the count of expected peers as it was.
     ///
     /// # Errors
     ///
@@ -56,7 +56,7 @@ impl Segment {
     pub fn from_fd(fd: OwnedFd) -> Result<Self> {
         let (what, file) = (format!("descriptor {}", fd.as_raw_fd()), File::from(fd));
         let refuse = |reason: &str| Error::Foreign { what: what.clone(), reason: reason.into() };
-        // The seal first: only from then on does the file's length stand.
+        // Check the seal first, since only a sealed file can't shrink after its length has been read.
         // SAFETY: the call takes no pointer.
         let seals = check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) }).unwrap_or(0);
         if seals & libc::F_SEAL_SHRINK == 0 {
@@ -91,7 +91,7 @@ impl Segment {
 
 fn try_attach(name: &Name) -> Result<Option<Inner>> {
     let Some((file, header)) = name.open()? else { return Ok(None) };
-    // Before taking a slot, or two attachers would take each other for signs of life.
+    // Check for holders before becoming one, or two attachers would take each other for live holders.
     if holder::life(&file).map_err(failed("look for a segment's holders"))? != Life::Held {
         return Ok(None);
     }
@@ -99,7 +99,7 @@ fn try_attach(name: &Name) -> Result<Option<Inner>> {
     if !name.is_of(&inner.file).map_err(failed("inspect a segment"))? {
         return Ok(None);
     }
-    // Last, so that no failure above has a count to give back.
+    // Count this peer last, so that no failure above has to undo the count.
     let expected = inner.mapping.field::<EXPECTED>();
     match expected
         .fetch_update(AcqRel, Acquire, |count| count.checked_sub(u32::from(count != UNLIMITED)))

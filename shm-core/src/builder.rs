@@ -48,7 +48,7 @@ impl SegmentBuilder {
         self
     }
 
-    /// Admits this many peers by name. The last of them removes it.
+    /// Lets only this many peers attach by name. The last of them removes the name.
     pub fn expect_peers(mut self, count: u32) -> Self {
         self.peers = Some(count);
         self
@@ -91,7 +91,8 @@ impl SegmentBuilder {
                 )));
             }
         };
-        // Before the pages are taken: a live name fails at once, and a dead one gives its own back.
+        // Check the name before reserving pages: a live segment fails the call at once, and reclaiming
+        // a dead one frees its pages.
         name.iter().try_for_each(Name::vacate)?;
 
         let file = if name.is_some() { nameless_file() } else { memfd() }?;

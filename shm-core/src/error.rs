@@ -106,7 +106,7 @@ impl fmt::Display for Error {
             Self::NotFound { name, waited } => write!(
                 f,
                 "no segment {name:?} appeared within {waited:?}; its creator may have ended, or \
-                 have all its peers"
+                 all the peers that it expects may have attached"
             ),
             Self::NotOurs { name, owner, user } => {
                 write!(f, "the segment {name:?} belongs to user {owner}, and this is user {user}")

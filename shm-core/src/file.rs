@@ -49,7 +49,8 @@ pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
     let no_memory = |MemoryInfo { free, total, .. }| {
         short("the host's memory", free, total, "ask for less, or raise a container's limit")
     };
-    // Asking anyway would fill the memory for everyone else, or have the kernel kill a process.
+    // Check for room first. Trying without it would fill the memory for everyone else, or make the
+    // kernel kill a process.
     if let Some(shortage) = mount(file, header, false) {
         return Err(shortage);
     }
@@ -59,7 +60,8 @@ pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
             return Err(short("the limit on a file's size", limit, limit, "raise `ulimit -f`"));
         }
         if let Err(error) = allocate(file, step) {
-            // Another process has taken the room since. The figures are without our own part.
+            // Another process has taken the room since. Free our part, so that the error's figures
+            // leave it out.
             let _ = file.set_len(0);
             let is_full = error.kind() == ErrorKind::StorageFull;
             let shortage = is_full.then(|| mount(file, header, true)).flatten();

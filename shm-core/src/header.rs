@@ -27,7 +27,7 @@ pub(crate) const DATA: usize = 4096;
 /// The value at [`EXPECTED`] when any number of peers may come.
 pub(crate) const UNLIMITED: u32 = u32::MAX;
 
-/// More than any machine has, and little enough for sums not to overflow.
+/// The longest segment: more than any machine has, and short enough that sums don't overflow.
 pub(crate) const LONGEST: usize = 1 << 56;
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -62,7 +62,7 @@ impl Header {
         file.write_all_at(&expected.to_ne_bytes(), EXPECTED as u64)
     }
 
-    /// `what` is how an error speaks of the file.
+    /// Reads and checks the header. `what` names the file in errors.
     pub(crate) fn read(file: &File, what: &str) -> Result<Self> {
         let refuse = |reason: String| Err(Error::Foreign { what: what.into(), reason });
         let about = file.metadata().map_err(failed(format_args!("inspect {what}")))?;

@@ -1,4 +1,4 @@
-//! Who holds a segment, told by locks on its file, which the kernel ends with their process.
+//! Counts a segment's holders by locks on its file, which the kernel releases when their process ends.
 //!
 //! The locked bytes are only numbers, and have nothing to do with the data there.
 //!
@@ -19,7 +19,7 @@ use device_backend::process::Unshared;
 
 use crate::{error::check, file::link_of};
 
-/// From the first byte to the last. A length of zero means "to the end", in both directions.
+/// A range of bytes to lock. A length of zero means "to the end", in requests and in answers.
 #[derive(Clone, Copy, PartialEq)]
 struct Bytes {
     start: i64,
@@ -56,7 +56,7 @@ impl Locks {
 
     /// Becomes a holder, unless the segment is being reclaimed.
     pub(crate) fn hold(&self, next_slot: &AtomicU32) -> io::Result<bool> {
-        // The hint is a peer's to spoil, so the search goes on from it without reading it again.
+        // A peer could overwrite the hint at any time, so it is read only once.
         let mut slot = next_slot.fetch_add(1, Relaxed);
         loop {
             let bytes = Bytes { start: SLOTS.start + i64::from(slot), len: 1 };

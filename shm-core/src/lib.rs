@@ -1,11 +1,12 @@
-//! Shared memory between processes that appears whole, knows who holds it, and leaves nothing behind.
+//! Shared memory between processes. A segment is complete before any peer can see it, the kernel counts
+//! the processes that hold it, and its memory is freed even if they crash.
 //!
 //! ```
 //! use std::time::Duration;
 //!
 //! use shm_core::{Device, Segment};
 //!
-//! // The name goes when one peer has attached. The memory lives until its last holder is gone.
+//! // The name is removed once one peer attaches. The memory lives until its last holder is gone.
 //! let segment = Segment::builder(1 << 20).expect_peers(1).create()?;
 //! segment.write(0, b"hello")?;
 //!
@@ -21,11 +22,11 @@
 //!
 //! # Design
 //!
-//! - **Whole or not at all.** A segment gets its pages and its header before it gets a name, so a
+//! - **Peers never see a half-made segment.** A segment gets its pages and its header before it gets a name, so a
 //!   full `/dev/shm` is an error at creation and never a `SIGBUS`.
 //! - **The kernel counts the holders.** Each holds a lock that ends with its process, however that
 //!   ends. A name with no holder is reclaimed by the next create, or by [`sweep`].
-//! - **No slice into memory that a peer may write.** Safe access is by checked copies and atomics.
+//! - **Safe code gets no slice,** since a peer may write at any time. It uses checked copies and atomics.
 //!
 //! # Features
 //!

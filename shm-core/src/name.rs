@@ -49,7 +49,7 @@ impl Name {
         format!("{DIR}/{PREFIX}{}", self.0)
     }
 
-    /// The segment that has the name now, if any, once it is known to be ours and whole.
+    /// Opens the segment that has the name now, if any, and checks its owner and its header.
     pub(crate) fn open(&self) -> Result<Option<(File, Header)>> {
         let path = self.path();
         let opened = fs::symlink_metadata(&path).and_then(|about| {
@@ -126,7 +126,7 @@ impl Name {
             if locks.try_lock_all()? {
                 return Ok(self.unlink(&file)?.then_some(Life::Dead));
             }
-            // What was in the way may have gone since, and is then worth another try.
+            // The conflicting lock may have been released since. The caller should then try again.
             holder::life(&file)
                 .map(|life| Some(if life == Life::Held { life } else { Life::BeingReclaimed }))
         };
@@ -175,7 +175,8 @@ pub fn sweep() -> Result<Vec<String>> {
     Ok(removed)
 }
 
-/// Calls `attempt` until it gives something or `timeout` has passed. The naps grow with the wait.
+/// Calls `attempt` until it returns a value or `timeout` has passed. It sleeps longer as the wait
+/// grows.
 pub(crate) fn retry<T>(
     timeout: Duration,
     mut attempt: impl FnMut() -> Result<Option<T>>,

@@ -18,11 +18,13 @@ use crate::{
 
 /// Memory that several processes share. It lives until its last holder is gone.
 ///
-/// Each [`create`](SegmentBuilder::create), [`attach`](Self::attach) and [`from_fd`](Self::from_fd)
-/// makes one holder. Clones are cheap, and share it. When the creator's ends, it removes the name.
+/// Each call to [`create`](SegmentBuilder::create), [`attach`](Self::attach),
+/// [`attach_again`](Self::attach_again) or [`from_fd`](Self::from_fd) makes one holder. Clones are
+/// cheap, and count as the same holder. Dropping the last clone of the creator's handle removes the
+/// name.
 ///
-/// A forked child can use the memory through the handles that it inherits, but is no holder:
-/// whatever it drops, and however it ends, nothing changes for the others.
+/// A forked child can use the memory through the handles that it inherits, but doesn't count as a
+/// holder. Nothing changes for the holders when it drops a handle or exits.
 #[derive(Clone)]
 pub struct Segment(pub(crate) Arc<Inner>);
 
@@ -84,7 +86,7 @@ impl Drop for Inner {
 }
 
 impl Segment {
-    /// Starts the settings of a segment of `len` bytes.
+    /// Returns a builder for a segment of `len` bytes.
     pub fn builder(len: usize) -> SegmentBuilder {
         SegmentBuilder::new(len)
     }
@@ -103,7 +105,7 @@ impl Segment {
         self.len() == 0
     }
 
-    /// A random number that is the same for all its holders, and tells it from every other segment.
+    /// A random number that identifies the segment. It is the same for all its holders.
     pub fn id(&self) -> u128 {
         self.0.header.id
     }
@@ -118,7 +120,7 @@ impl Segment {
         holder::count(&self.0.file).map_err(failed("count a segment's holders"))
     }
 
-    /// Whether the holder that created it is one of them.
+    /// Whether the holder that created the segment is still alive.
     pub fn is_creator_alive(&self) -> Result<bool> {
         holder::has_creator(&self.0.file).map_err(failed("look for a segment's creator"))
     }
@@ -135,8 +137,8 @@ impl Segment {
         self.0.remove_name()
     }
 
-    /// Whether huge pages were asked for and the kernel gave them, which needs Linux 6.1. If it
-    /// didn't, a warning is logged and small pages serve.
+    /// Whether huge pages were asked for and the kernel gave them, which needs Linux 6.1. If it didn't,
+    /// a warning is logged and the segment uses small pages.
     pub fn has_huge_pages(&self) -> bool {
         self.0.has_huge_pages
     }

@@ -65,7 +65,7 @@ impl Device {
         }
     }
 
-    /// `ordinal` is given the backend's name.
+    /// Chooses the backend, and calls `ordinal` with its name to choose the device.
     fn choose(ordinal: impl Fn(&str) -> Result<usize>) -> Result<Self> {
         let forced = env::var_os("MEMLANE_BACKEND").unwrap_or_default();
         match forced.to_string_lossy().trim().to_ascii_lowercase().as_str() {
@@ -132,7 +132,7 @@ impl Device {
     }
 }
 
-/// Every handle to a GPU must be equal, so that their memory mixes.
+/// Opens each GPU only once. Memory and streams can be used together only if their `Device`s are equal.
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 fn open_once<B: crate::backend::Backend>(
     backend: &'static str,

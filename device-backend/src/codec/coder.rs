@@ -1,4 +1,4 @@
-//! The code on a device's streams.
+//! Runs the lossless code on a device's streams.
 
 use std::{
     fmt,
@@ -23,9 +23,9 @@ pub struct Coder {
     pub(super) gpu: Option<Gpu>,
 }
 
-/// Work of a [`Coder`] that is on a stream, with the little memory that it reports through.
+/// Work that a [`Coder`] has queued. It owns the memory through which the work reports its result.
 ///
-/// Keep it until the stream has passed that work, even if that ends in an error.
+/// Keep it until the stream has finished that work, even if the work fails.
 #[must_use]
 pub struct Queued<T> {
     queued: Result<()>,
@@ -46,7 +46,8 @@ impl<T> Queued<T> {
         Self::new(Err(error.clone()), || Err(error))
     }
 
-    /// What came of the work, or why not all of it could be queued. The stream must have passed it.
+    /// Returns the work's result, or the error that kept some of it from being queued. Call it only
+    /// after the stream has finished the work.
     pub fn outcome(self) -> Result<T> {
         self.queued.and_then(|()| (self.outcome)())
     }
@@ -64,8 +65,8 @@ impl<T> fmt::Debug for Queued<T> {
 }
 
 impl Device {
-    /// The device's coder. A GPU's first call takes a little memory for the life of the process,
-    /// and waits while the kernels are tried on a known pattern.
+    /// Returns the device's coder. The first call on a GPU tests the kernels on a known pattern, which
+    /// blocks, and takes a little memory for the life of the process.
     ///
     /// # Errors
     ///
@@ -101,8 +102,9 @@ impl Coder {
         })
     }
 
-    /// Queues the writing of a range of the stored bytes to `out`. The range starts at a multiple
-    /// of 16, and ends at one or at the end. The outcome is as for [`Recipe::encode`].
+    /// Queues the encoding of `part`, a range of the stored bytes, into `out`. The range must start at
+    /// a multiple of 16, and end at such a multiple or at the end. The outcome is as for
+    /// [`Recipe::encode`].
     ///
     /// # Safety
     ///
@@ -137,8 +139,8 @@ impl Coder {
         })
     }
 
-    /// As [`encode`](Self::encode), into pinned memory that is named by the host's address. A
-    /// kernel may see it at another.
+    /// Like [`encode`](Self::encode), but `out` is the host's address of pinned memory, which may
+    /// differ from the device's address of it.
     ///
     /// # Safety
     ///
@@ -158,8 +160,8 @@ impl Coder {
         }
     }
 
-    /// Queues what [`Layout::expand`] does. Whatever the stored bytes are, nothing outside the
-    /// memory is touched.
+    /// Queues decoding in place, as [`Layout::expand`] does. Even corrupt stored bytes can't make it
+    /// touch anything outside the memory.
     ///
     /// # Safety
     ///
@@ -187,7 +189,8 @@ impl Coder {
         })
     }
 
-    /// The host is as strict as a GPU, where a kernel's misaligned access would lose the device.
+    /// Checks the device and the alignment. On a GPU a misaligned access would crash the context, and
+    /// the host backend applies the same rule.
     pub(super) fn check(&self, stream: &Stream, addresses: &[DevicePtr]) -> Result<()> {
         stream.check_device(&self.device, "the coder")?;
         match addresses.iter().find(|it| !it.addr().is_multiple_of(16)) {

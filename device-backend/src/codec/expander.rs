@@ -1,4 +1,4 @@
-//! Decoding from one place into another, in work that a graph can capture and repeat.
+//! Decoding from one buffer into another, in work that a graph can capture and replay.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Address, DevicePtr, Error, Result, Stream, StreamId};
 
-/// Queues expansions that can be captured, and owns the little memory that they use at each launch.
+/// Queues decoding that a graph can capture, and owns the memory that this work uses at each launch.
 pub struct Expander {
     coder: Coder,
     means: Means,
@@ -26,7 +26,7 @@ pub struct Expander {
 enum Means {
     /// With whether a block was damaged.
     Host(Arc<AtomicBool>),
-    /// Each stream has its own turns, since a graph's branches run side by side.
+    /// Each stream has its own [`TurnsSlot`], since a graph's branches run concurrently.
     Gpu { gpu: Gpu, damaged: PinnedSlot, turns: HashMap<StreamId, TurnsSlot> },
 }
 
@@ -42,14 +42,14 @@ impl Coder {
 }
 
 impl Expander {
-    /// Queues the decoding of the stored bytes at `stored` into `plain`. Whatever they are, nothing
-    /// outside the two ranges is touched. On an error a part of the work may have been queued.
+    /// Queues the decoding of the bytes at `stored` into `plain`. Even corrupt bytes can't make it
+    /// touch anything outside the two ranges. On an error a part of the work may have been queued.
     ///
     /// # Safety
     ///
-    /// The ranges, of the layout's two lengths, must be as for [`Stream::copy_raw`] whenever the work
-    /// runs, and the expander must be kept until it last has. Its work must all go into one graph,
-    /// or none of it into any.
+    /// `plain` and `stored` have the layout's plain and stored lengths, and must be valid as for
+    /// [`Stream::copy_raw`] whenever the work runs. Keep the expander until the work has run for the
+    /// last time. Either capture all of its work in one graph, or capture none of it.
     pub unsafe fn expand(
         &mut self,
         stream: &Stream,
@@ -87,8 +87,8 @@ impl Expander {
         }
     }
 
-    /// Fails with [`Error::Damaged`] from the first time on that its work has met a damaged block.
-    /// It doesn't wait for work that is still running.
+    /// Returns [`Error::Damaged`] if any of the expander's work has ever met a damaged block. It
+    /// doesn't wait for work that is still running.
     pub fn check(&self) -> Result<()> {
         let is_damaged = match &self.means {
             Means::Host(damaged) => damaged.load(SeqCst),

@@ -45,7 +45,7 @@ pub(super) struct Shape {
     pub(super) extra: usize,
 }
 
-/// Those of the kinds from 1 on.
+/// The shape of each kind, from kind 1 on.
 pub(super) const SHAPES: [Shape; 5] = [
     Shape { width: 2, extra: 0 },
     Shape { width: 4, extra: 0 },
@@ -76,11 +76,11 @@ pub(super) fn level_len(count: usize) -> usize {
 }
 
 impl Header {
-    /// That of a block which doesn't shrink.
+    /// The header of a block that doesn't shrink, and is stored as it is.
     pub const PLAIN: Self = Self { kind: u8::MAX, ..Self::ZEROS };
     pub(super) const ZEROS: Self =
         Self { kind: 0, symbols: [[0; 3]; LEVELS], escapes: [0; LEVELS] };
-    /// The length of its bytes, with which a coded block starts.
+    /// The length of a stored header, with which every coded block starts.
     pub const LEN: usize = 16;
 
     /// The length of the block as it is stored: a multiple of 16, and at most [`BLOCK`].
@@ -101,14 +101,14 @@ impl Header {
         shape.shortest() + level_len(second) + level_len(third) + last.next_multiple_of(16)
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    /// Parses the bytes that [`to_bytes`](Self::to_bytes) returns.
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
         let symbols = [1, 4, 7].map(|at| [bytes[at], bytes[at + 1], bytes[at + 2]]);
         let escapes = [10, 12, 14].map(|at| u16::from_le_bytes([bytes[at], bytes[at + 1]]));
         Self { kind: bytes[0], symbols, escapes }
     }
 
-    /// It as it is stored.
+    /// Returns the header as it is stored.
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let mut bytes = [self.kind; Self::LEN];
         bytes[1..10].copy_from_slice(self.symbols.as_flattened());

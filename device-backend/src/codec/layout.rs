@@ -5,13 +5,14 @@ use std::{ops::Range, sync::Arc};
 use super::{BLOCK, Header, decode_block, encode_block, survey_block};
 use crate::{Error, Result};
 
-/// Where each block lies among a copy's stored bytes. Decoders trust it, and not those bytes.
+/// The offset of each block in the stored bytes. Decoders take offsets from here, and never from the
+/// stored bytes, which may be corrupt.
 ///
-/// The whole blocks come first, end to end, and then the plain bytes that follow the last of them.
+/// The whole blocks come first, end to end. The remaining bytes follow them, uncoded.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Layout {
     plain_len: usize,
-    /// Of each block, and then of the plain rest.
+    /// The offset of each block, and then that of the uncoded remainder.
     starts: Box<[usize]>,
 }
 
@@ -21,12 +22,13 @@ impl Layout {
         self.plain_len
     }
 
-    /// The length of the code, which is never more.
+    /// The length of the stored bytes, which is never more than the plain length.
     pub fn stored_len(&self) -> usize {
         self.start(self.blocks()) + self.plain_len % BLOCK
     }
 
-    /// The difference of the two, a multiple of 16. Stored bytes start there to be expanded.
+    /// The plain length less the stored length, which is a multiple of 16. To decode in place, put the
+    /// stored bytes at this offset.
     pub fn saved(&self) -> usize {
         self.plain_len - self.stored_len()
     }
@@ -36,7 +38,8 @@ impl Layout {
         self.starts.len() - 1
     }
 
-    /// Where a block starts among the stored bytes. The one after the last is the plain rest.
+    /// The offset of a block in the stored bytes. For the index [`blocks`](Self::blocks), it is the
+    /// offset of the uncoded remainder.
     pub fn start(&self, block: usize) -> usize {
         self.starts[block]
     }
@@ -48,8 +51,9 @@ impl Layout {
         first..if stored.is_empty() { first } else { end }
     }
 
-    /// The stored bytes that hold a range of the plain ones, and their layout as a copy of their
-    /// own. `None` unless the range starts at a block, and ends at one or at the end.
+    /// Returns the range of stored bytes that holds a range of plain bytes, and a layout for that range
+    /// alone. Returns `None` unless `plain` starts at a block's boundary, and ends at one or at the
+    /// end.
     pub fn slice(&self, plain: Range<usize>) -> Option<(Range<usize>, Self)> {
         let is_cut = |at: usize| at.is_multiple_of(BLOCK) && at <= self.plain_len;
         let ends_well = is_cut(plain.end) || plain.end == self.plain_len;
@@ -62,8 +66,9 @@ impl Layout {
         Some((starts[0]..starts[0] + part.stored_len(), part))
     }
 
-    /// The blocks from `first` on that can be expanded side by side once those before have been: their
-    /// plain bytes lie before all stored bytes that are left. It is empty near the end.
+    /// Returns the blocks from `first` on that can be decoded in place in parallel, once all earlier
+    /// blocks have been. Their plain bytes end before the remaining stored bytes start. Near the end
+    /// the range is empty.
     pub fn wave(&self, first: usize) -> Range<usize> {
         first..((self.saved() + self.start(first)) / BLOCK).min(self.blocks())
     }
@@ -72,8 +77,8 @@ impl Layout {
     ///
     /// # Errors
     ///
-    /// [`Error::Damaged`] if a block contradicts itself or the layout. Other damage gives other
-    /// bytes: only a checksum can tell.
+    /// [`Error::Damaged`] if a block doesn't match its header or the layout. Other corruption decodes
+    /// to wrong bytes, which only a checksum can detect.
     pub fn expand(&self, memory: &mut [u8]) -> Result<()> {
         check_len(memory.len(), self.plain_len)?;
         let mut spare = [0; BLOCK];
@@ -101,7 +106,7 @@ impl Layout {
     }
 }
 
-/// What a survey has found: all that an encoder needs besides the plain bytes.
+/// The result of a survey: everything that an encoder needs besides the plain bytes.
 #[derive(Debug)]
 pub struct Recipe {
     headers: Vec<Header>,
@@ -119,7 +124,8 @@ impl Recipe {
         Self::new(plain.len(), plain.as_chunks().0.iter().map(survey).collect())
     }
 
-    /// Puts together what [`survey_block`] gave for each whole block of `plain_len` bytes.
+    /// Makes a recipe from the header that [`survey_block`] returned for each whole block of
+    /// `plain_len` bytes.
     ///
     /// # Panics
     ///
@@ -134,12 +140,12 @@ impl Recipe {
         Self { headers, layout: Arc::new(layout) }
     }
 
-    /// One for each whole block.
+    /// The header of each whole block.
     pub fn headers(&self) -> &[Header] {
         &self.headers
     }
 
-    /// That of the copy which it makes.
+    /// The layout of the stored bytes that this recipe produces.
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
@@ -148,7 +154,7 @@ impl Recipe {
     ///
     /// # Errors
     ///
-    /// [`Error::Changed`] if the recipe doesn't suit the bytes.
+    /// [`Error::Changed`] if the recipe doesn't match the bytes, as when they changed after the survey.
     pub fn encode(&self, plain: &[u8], part: Range<usize>, out: &mut [u8]) -> Result<()> {
         let layout = &self.layout;
         check_len(plain.len(), layout.plain_len)?;

@@ -1,8 +1,9 @@
 //! A lossless code for floating-point data, on the CPU and in kernels.
 //!
-//! The exponents of real weights carry under 3 bits, so bf16 shrinks about 1.47 times. Bytes are
-//! coded in blocks of [`BLOCK`], each of which decodes alone. What follows the last whole block
-//! stays plain. [`Header`] describes a block's format.
+//! The exponents of real weights have under 3 bits of entropy, so bf16 shrinks about 1.47 times. Bytes
+//! are coded in blocks of [`BLOCK`] bytes, each of which can be decoded alone. The bytes after the last
+//! whole block aren't coded. [`Header`] describes a block's format. Uncoded bytes are called *plain*,
+//! and coded ones *stored*.
 //!
 //! Encoding takes two passes. A *survey* chooses each block's header, which gives its exact length.
 //! With that [`Recipe`], any part of the stored bytes can be written by itself, and the CPU and a

@@ -1,5 +1,5 @@
-//! What the host backend has in place of kernels: the CPU's code on several cores, since one core
-//! codes at a third of the speed at which it copies.
+//! The host backend's coder. It uses several cores, since one core codes at a third of the speed at
+//! which it copies.
 
 use std::{
     num::NonZero,
@@ -11,7 +11,8 @@ use std::{
 use super::{BLOCK, Header, Layout, Recipe, decode_block};
 use crate::{Error, Result, sync::lock};
 
-/// The blocks of a part, which take several times as long as a thread takes to start.
+/// How many blocks a thread takes at once. Coding them takes several times as long as starting a
+/// thread.
 const PART: usize = 32;
 
 static CORES: LazyLock<usize> =
@@ -64,7 +65,8 @@ pub(super) fn expand_apart(layout: &Layout, stored: &[u8], plain: &mut [u8]) -> 
     })
 }
 
-/// This thread works too, so a thread that can't be started is not missed.
+/// Runs `work` on each part, on several threads. The calling thread works too, so all parts are done
+/// even if no thread can be started.
 fn side_by_side<T>(
     parts: impl ExactSizeIterator<Item = T> + Send,
     work: impl Fn(T) -> Result<()> + Sync,

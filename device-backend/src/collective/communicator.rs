@@ -20,7 +20,8 @@ use crate::{
 /// ranks of its host to destroy theirs, which they can put off for as long as they like.
 const LOCKED_FOR: Duration = Duration::from_secs(3);
 
-/// What the ranks of one [`Communicator`] meet by. One rank makes it and sends it to the others.
+/// Identifies a [`Communicator`] to the ranks that join it. One rank makes the id and sends it to the
+/// others.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct CommunicatorId(Box<[u8]>);
 
@@ -30,7 +31,8 @@ impl CommunicatorId {
         &self.0
     }
 
-    /// The id of these bytes: those that a peer sent, or for a backend, those of its library.
+    /// Makes an id from the bytes that a peer sent. A backend calls it with the bytes that its library
+    /// made.
     ///
     /// # Errors
     ///
@@ -44,7 +46,7 @@ impl CommunicatorId {
     }
 }
 
-/// Without the bytes, with which anyone could join.
+/// The bytes aren't printed, since anyone who has them can join.
 impl fmt::Debug for CommunicatorId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CommunicatorId").finish_non_exhaustive()
@@ -61,7 +63,7 @@ impl fmt::Debug for CommunicatorId {
 pub struct Communicator {
     shared: Arc<Shared>,
     size: usize,
-    /// Resolves when the join has ended, well or not.
+    /// Resolves when the join has succeeded or failed.
     joined: Pending<()>,
     /// The ends of launches that may be unfinished. Locked for the whole of a launch.
     launched: Mutex<Vec<Event>>,
@@ -88,7 +90,7 @@ impl Device {
     }
 
     /// Starts to join a communicator of `size` ranks, under the driver lock. The first launch waits
-    /// until all have come. If they haven't within `timeout`, it fails with [`Error::Timeout`].
+    /// until all ranks have joined, and fails with [`Error::Timeout`] if they haven't within `timeout`.
     ///
     /// # Errors
     ///
@@ -131,16 +133,17 @@ impl Communicator {
     /// Queues operations that make progress together, so that two ranks can send to each other.
     /// Separate launches run one after the other. Empty operations are left out.
     ///
-    /// The call blocks until the work is on the stream. A first use of a peer connects to it, which
-    /// lasts until that peer launches too, or until `timeout`. The driver lock is taken to start,
-    /// and isn't held while waiting. The handle resolves when the work has ended, and only its
-    /// success says that the bytes are right: aborted work leaves the stream without an error.
+    /// The call blocks until the work is on the stream. The first operation with a peer connects to it,
+    /// which blocks until that peer launches too, or until `timeout`. The driver lock is taken to start
+    /// the launch, and isn't held while waiting. The returned handle resolves when the work has ended.
+    /// Check its result before you use the bytes, since the stream itself reports no error for aborted
+    /// work.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] and [`Error::Unsupported`] refuse the arguments, or a second thread's
-    /// launch during this one, and change nothing. Any other error has aborted the communicator,
-    /// and some of the work may be on the stream.
+    /// [`Error::Invalid`] or [`Error::Unsupported`] for wrong arguments, or if another thread is
+    /// launching on this communicator. Nothing has changed then. Any other error has aborted the
+    /// communicator, and some of the work may be on the stream.
     ///
     /// # Safety
     ///
@@ -205,18 +208,19 @@ impl Communicator {
     ///
     /// # Errors
     ///
-    /// The first failure of this communicator, from then on.
+    /// Once the communicator has failed, every call returns its first error.
     pub fn check(&self) -> Result<()> {
         self.shared.verdict()
     }
 
-    /// Ends the work in flight and the communicator, without the peers and without the driver lock.
-    /// It doesn't block, and any thread may call it, also while another launches. Unfinished and later work fails with
-    /// [`Error::Aborted`], unless something else failed first.
+    /// Aborts the communicator and its work in flight. It needs neither the peers nor the driver lock,
+    /// and doesn't block. Any thread may call it, even while another launches. Unfinished and later
+    /// work fails with [`Error::Aborted`], unless something else failed first.
     ///
-    /// The library then frees its memory, which waits for other kernels on the device, such as
-    /// another communicator's pending receive. A launch that fails midway waits for that too, and
-    /// other launches may be held up. So abort together those that may be waiting for a peer.
+    /// The library then frees its memory, which waits for the other kernels on the device, such as
+    /// another communicator's pending receive. A launch that fails midway waits for those too, and
+    /// other launches may be delayed. So if several communicators may be waiting for a peer, abort all
+    /// of them together.
     pub fn abort(&self) {
         self.shared.fail(Error::Aborted);
     }
@@ -242,7 +246,8 @@ impl Shared {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Whether work that has ended can be trusted. It can after a clean drop, too.
+    /// Succeeds if the results of finished work are valid. They stay valid after the communicator is
+    /// dropped with no work in flight.
     fn verdict(self: &Arc<Self>) -> Result<()> {
         self.failed()?;
         let library = self.device.collectives()?;
@@ -298,7 +303,8 @@ impl Shared {
 impl Drop for Communicator {
     fn drop(&mut self) {
         let (shared, launched) = (self.shared.clone(), std::mem::take(&mut *lock(&self.launched)));
-        // Nobody is left to abort it, so it could hold every free off for ever.
+        // An unfinished join is aborted below. Nobody else could abort it, and it would defer every
+        // free for ever.
         let is_joined = self.joined.is_done();
         reclaim::release(move || {
             if !is_joined || !launched.iter().all(Event::is_done) {

@@ -1,4 +1,4 @@
-//! Puts frees off while work that waits for a peer is in flight.
+//! Defers frees while work that waits for a peer is in flight.
 //!
 //! A communicator's kernel runs until its peer acts, and the peer may be waiting for our next
 //! launch. A free that waited for that kernel would hold the lock which the launch needs, so frees
@@ -27,7 +27,8 @@ static NONE_IN_FLIGHT: Condvar = Condvar::new();
 pub(crate) struct Flight(());
 
 impl Flight {
-    /// Under the driver lock, so that none begins between a free's check and its call.
+    /// Needs the driver lock, so that no flight begins between a free's check for flights and the free
+    /// itself.
     pub(crate) fn begin(_: &Guard) -> Self {
         lock(&FLIGHTS).count += 1;
         Self(())
@@ -48,7 +49,7 @@ impl Drop for Flight {
     }
 }
 
-/// As [`release`], for a call that waits for every kernel: it gets the driver lock, at a time when
+/// Like [`release`], for a call that waits for every kernel. The call runs under the driver lock, once
 /// nothing is in flight.
 pub(crate) fn free(call: impl FnOnce(Guard) + Send + 'static) {
     release(|| free_or_put_off(Box::new(call)));
@@ -83,7 +84,7 @@ fn lock_unless_in_flight() -> Option<Guard> {
     (count == 0).then_some(guard)
 }
 
-/// Keeps every thread from beginning or ending a flight.
+/// Blocks every thread that tries to begin or end a flight, for the duration of a fork.
 pub(crate) struct PausedFlights(MutexGuard<'static, Flights>);
 
 pub(crate) fn pause() -> PausedFlights {
@@ -91,7 +92,7 @@ pub(crate) fn pause() -> PausedFlights {
 }
 
 impl PausedFlights {
-    /// For a forked child, in which those flights and frees are its parent's.
+    /// Discards the flights and the deferred frees in a forked child, since they belong to its parent.
     pub(crate) fn forget(mut self) {
         self.0.count = 0;
         mem::forget(mem::take(&mut self.0.put_off));

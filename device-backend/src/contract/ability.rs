@@ -10,7 +10,7 @@ use crate::{
     SpanCopy, codec::CodecCall, rows::RowCall,
 };
 
-/// Addresses that are reserved apart from the memory behind them.
+/// Reserving addresses, and mapping memory behind them later.
 ///
 /// Every address and length is a multiple of [`page_size`](Self::page_size). No method may keep
 /// other threads from launching while it waits for kernels, since none is called under the driver lock.
@@ -23,7 +23,7 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// The unit of mapping: a power of two, of at least 256.
     fn page_size(&self) -> usize;
 
-    /// Whether one copy or fill may run from a mapped piece on into the next.
+    /// Whether one copy or fill may span neighbouring mapped pieces.
     fn joins_pieces(&self) -> bool {
         false
     }
@@ -80,9 +80,9 @@ pub unsafe trait Kernels: Send + Sync {
         Err(Error::Unsupported { ability: REDUCE, reason: "the backend has none".into() })
     }
 
-    /// Queues the work of a [`fingerprint`](crate::fingerprint), on a range of any alignment. It
-    /// writes between one and `room` words to `sums`, and the call says how many. On an error
-    /// nothing was queued.
+    /// Queues the kernel for a [`fingerprint`](crate::fingerprint) of a range of any alignment. The
+    /// kernel writes between one and `room` partial sums to `sums`, and the call returns how many. On
+    /// an error nothing was queued.
     ///
     /// Cut the range into little-endian words of 64 bits, and fill the last up with zeros. Word
     /// `i`, from 0, has the term `mix(word + (i + 1) * 0x9e3779b97f4a7c15)`, where `mix` is the
@@ -121,14 +121,15 @@ pub unsafe trait Kernels: Send + Sync {
     }
 }
 
-/// The kernels of `kernels/gpu/rows.cu`, loaded. Their argument is no part of the API.
+/// The loaded kernels of `kernels/gpu/rows.cu`. Their argument isn't part of the public API.
 ///
 /// # Safety
 ///
 /// As for [`CodecKernels`]. A launch makes no call that a capturing stream refuses.
 #[doc(hidden)]
 pub unsafe trait RowKernels: Send + Sync {
-    /// Queues the kernel with that place among the [names](RowCall::NAMES), with a copy of `call`.
+    /// Queues the kernel whose index in [`RowCall::NAMES`] is `kernel`, on `teams` blocks of threads,
+    /// with a copy of `call`.
     ///
     /// # Safety
     ///
@@ -141,13 +142,14 @@ pub unsafe trait RowKernels: Send + Sync {
         teams: u32,
     ) -> Result<()>;
 
-    /// The device to which launches are only passed on, if any. Its trial and its memory serve.
+    /// The device that runs the launches, if this only forwards them. That device's test result and
+    /// memory are then used.
     fn wrapped(&self) -> Option<&Device> {
         None
     }
 }
 
-/// The kernels of `kernels/gpu/codec.cu`, loaded. Their arguments are no part of the API.
+/// The loaded kernels of `kernels/gpu/codec.cu`. Their arguments aren't part of the public API.
 ///
 /// # Safety
 ///
@@ -161,7 +163,8 @@ pub unsafe trait CodecKernels: Send + Sync {
     /// The stream must be alive, and the kernel sound with that argument on so many teams.
     unsafe fn launch(&self, stream: RawStream, call: CodecCall<'_>, teams: u32) -> Result<()>;
 
-    /// The device to which launches are only passed on, if any. Its trial and its memory serve.
+    /// The device that runs the launches, if this only forwards them. That device's test result and
+    /// memory are then used.
     fn wrapped(&self) -> Option<&Device> {
         None
     }
@@ -274,8 +277,8 @@ pub struct RawCommunicator(pub usize);
 
 /// The vendor's collective library. Calls on one communicator never overlap.
 ///
-/// Only `destroy` may wait for a peer without a bound, and the driver lock is held for its first
-/// seconds. `create` and `launch` are called under that lock.
+/// Only `destroy` may wait for a peer without a deadline, and the driver lock is held only for its
+/// first few seconds. `create` and `launch` are called under that lock.
 ///
 /// # Safety
 ///
@@ -306,21 +309,22 @@ pub unsafe trait Collectives: Send + Sync {
         operations: &[Operation],
     ) -> Result<()>;
 
-    /// Whether the last `create` or `launch` has settled, or else any asynchronous error.
+    /// Returns whether the last `create` or `launch` has settled, which means that the library has
+    /// finished the call in the background. Returns an asynchronous error if there is one.
     ///
     /// # Safety
     ///
     /// The handle must be alive.
     unsafe fn poll(&self, raw: RawCommunicator) -> Result<bool>;
 
-    /// Ends a communicator in any state, and its work.
+    /// Aborts a communicator and its work, in any state.
     ///
     /// # Safety
     ///
     /// The handle must be alive, and not be used again.
     unsafe fn abort(&self, raw: RawCommunicator) -> Result<()>;
 
-    /// Ends a communicator in good order.
+    /// Destroys a communicator that has no unfinished work.
     ///
     /// # Safety
     ///
@@ -348,8 +352,8 @@ pub type RepeatedFn = Box<dyn Fn() + Send + Sync>;
 /// Callers of the methods pass only live handles of this backend.
 #[expect(clippy::missing_safety_doc, reason = "the rule for handles is stated once, above")]
 pub unsafe trait Graphs: Send + Sync {
-    /// A number that the streams of one capture share with those of no other, whoever began it.
-    /// A capture that has been spoiled, and not yet ended, may have another. Asking does no harm.
+    /// Returns the id of the capture that the stream is part of, whichever library began it. The id may
+    /// change once the capture has been invalidated. The call must not invalidate a capture.
     unsafe fn capture_of(&self, stream: RawStream) -> Result<Option<u64>>;
 
     /// Begins a capture, which restricts no other stream, and which any thread may end.

@@ -77,7 +77,7 @@ pub struct MemoryInfo {
 }
 
 impl MemoryInfo {
-    /// For backends to report with.
+    /// Makes the value that a backend reports.
     pub const fn new(free: u64, total: u64) -> Self {
         Self { free, total }
     }
@@ -94,7 +94,7 @@ pub type HostFn = Box<dyn FnOnce() + Send>;
 ///
 /// # Safety
 ///
-/// Safe code frees and reuses memory on the strength of these promises:
+/// Safe code frees and reuses memory, relying on these promises:
 ///
 /// - Work on one stream runs in the order in which it was queued.
 /// - A call that queues work and fails has queued nothing.
@@ -140,13 +140,14 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Undoes a [`register`](Self::register) of memory that no queued work touches.
     unsafe fn unregister(&self, host: NonNull<u8>) -> Result<()>;
 
-    /// The address at which the device sees a byte of pinned memory, whoever pinned it. Only a
-    /// backend whose [`register`](Self::register) gives other addresses than the host's needs it.
+    /// The address at which the device sees a byte of pinned memory, whichever library pinned it.
+    /// Override this only if [`register`](Self::register) returns addresses that differ from the
+    /// host's.
     fn address_of_pinned(&self, host: *mut u8) -> Result<DevicePtr> {
         Ok(DevicePtr::of_host(host))
     }
 
-    /// Makes a stream that is ordered against no other.
+    /// Creates a stream whose work runs independently of every other stream's.
     fn create_stream(&self) -> Result<RawStream>;
 
     /// As [`create_stream`](Self::create_stream), with the greatest priority that the device has.
@@ -190,7 +191,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Queues a host function. Later work on the stream waits for it to return.
     unsafe fn call(&self, stream: RawStream, function: HostFn) -> Result<()>;
 
-    /// Marks of all the device's work, if it has them.
+    /// Events for all the device's work, if the backend has them.
     fn all_work(&self) -> Option<&dyn AllWork> {
         None
     }
@@ -205,7 +206,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
-    /// What kept the device from having [`kernels`](Self::kernels), if it should have had them.
+    /// The error that left the device without [`kernels`](Self::kernels), if loading them failed.
     fn why_no_kernels(&self) -> Option<Error> {
         None
     }
@@ -215,7 +216,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
-    /// Why the device has no [`graphs`](Self::graphs), if there is more to say than that.
+    /// Why the device has no [`graphs`](Self::graphs), if the backend can give a reason.
     fn why_no_graphs(&self) -> Option<String> {
         None
     }

@@ -1,4 +1,4 @@
-//! Marking all of a device's work, whoever queued it.
+//! An event for all of a device's work, whichever library queued it.
 
 use crate::{Device, Error, Event, Result, backend::AllWork, backends::host::Host};
 
@@ -14,10 +14,10 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// While a stream of the device captures a graph, it fails with an error that
-    /// [`is_graph_capture`](Error::is_graph_capture), and works again once the capture has ended.
-    /// CUDA invalidates that capture, unless it is on a blocking stream, and offers no way to ask
-    /// about streams that we can't name. So put the call off while you know of a capture.
+    /// While any stream of the device captures a graph, the call fails with an error for which
+    /// [`is_graph_capture`](Error::is_graph_capture) is true. On CUDA it also invalidates that capture,
+    /// unless the capture is on a blocking stream. CUDA can't be asked whether some other library's
+    /// stream is capturing, so don't call this during a capture that you know of.
     ///
     /// [`Error::Unsupported`] for a backend of your own that lacks [`AllWork`].
     pub fn record_all(&self) -> Result<Event> {
@@ -27,8 +27,9 @@ impl Device {
         Ok(Event::of_all_work(self, event))
     }
 
-    /// [`record_all`](Self::record_all) on this device, and on every other GPU of its backend that
-    /// the process has started to use. It starts no other. Each of them can reach pinned memory.
+    /// Calls [`record_all`](Self::record_all) on this device, and on every other GPU of its backend
+    /// that the process already uses, since any of those can access pinned memory. No other GPU is
+    /// initialised.
     ///
     /// # Errors
     ///

@@ -86,7 +86,8 @@ impl Device {
         }
     }
 
-    /// A forked child may have inherited the host's list locked. It can't use a GPU at all.
+    /// Locks the list of spare events. The host backend only tries to, since a forked child may have
+    /// inherited the list locked. A child can't use a GPU at all.
     fn spare_events(&self) -> Option<MutexGuard<'_, Vec<RawEvent>>> {
         let spare = &self.0.spare_events;
         if self.is_host() { spare.try_lock().ok() } else { Some(lock(spare)) }

@@ -2,7 +2,7 @@
 
 use crate::{DType, DevicePtr, Error, Op, Result, Stream, contract::ability::REDUCE};
 
-/// As many as fit a kernel's parameters with room to spare.
+/// The most sources of one reduction, which fit in a kernel's parameters with room to spare.
 pub(crate) const MAX_SOURCES: usize = 256;
 
 /// The arguments of [`Stream::reduce_raw`].
@@ -60,8 +60,8 @@ impl Stream {
     /// Queues a reduction, element by element, whose bits are those that [`Op`] describes. On an
     /// error nothing was queued.
     ///
-    /// A device's first may compile and load its kernel, which takes the driver lock and may wait for every
-    /// kernel that is running.
+    /// The first reduction on a device may compile and load the kernel, which takes the driver lock and
+    /// may wait for every kernel that is running.
     ///
     /// # Errors
     ///

@@ -33,7 +33,7 @@ impl Device {
         self.backend().kernels().is_some()
     }
 
-    /// As [`has_kernels`](Self::has_kernels), with the cause if it has none.
+    /// Like [`has_kernels`](Self::has_kernels), but returns the reason if the device has none.
     pub fn check_kernels(&self) -> Result<()> {
         self.kernels_for(KERNELS).map(drop)
     }

@@ -7,7 +7,8 @@ use crate::{
     driver_lock, memory::reclaim,
 };
 
-/// Device memory from the driver, or lent by the caller.
+/// Device memory that the driver allocated, or that the caller lent through
+/// [`from_raw`](Self::from_raw).
 ///
 /// Dropping it may wait for every kernel on the device. On a hot path, use a pool. If you queue
 /// work of your own on [`ptr`](Self::ptr), keep the memory until that has ended, for example by
@@ -44,8 +45,8 @@ impl Device {
 }
 
 impl DeviceMemory {
-    /// Borrows memory that other code allocated, such as a framework's tensor. It is never freed
-    /// here: `owner` is dropped when we are done with it.
+    /// Wraps memory that other code allocated, such as a framework's tensor. memlane never frees that
+    /// memory, and drops `owner` once it no longer uses it.
     ///
     /// # Safety
     ///
@@ -66,7 +67,7 @@ impl DeviceMemory {
     ///
     /// # Errors
     ///
-    /// Refuses pieces of zero bytes, and more pieces than the host can list.
+    /// [`Error::Invalid`] if `piece` is zero, or if the list of pieces wouldn't fit in host memory.
     pub fn split(self, piece: usize) -> Result<Vec<Self>> {
         let (len, mut pieces) = (self.len, Vec::new());
         if piece == 0 || pieces.try_reserve_exact(len.div_ceil(piece)).is_err() {

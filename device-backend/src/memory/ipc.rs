@@ -10,13 +10,14 @@ use crate::{
     driver_lock,
 };
 
-/// Its last byte is the layout's version.
+/// Starts a handle's bytes. Its last byte is the layout's version.
 const MAGIC: [u8; 8] = *b"mlanipc\x01";
 const NAME_LEN: usize = 16;
 /// The magic number, the block's length, the backend's name, and the length of its own handle.
 const HEADER_LEN: usize = 40;
 
-/// Names an [`Exported`] block to any process of this user on this host.
+/// Identifies an [`Exported`] block. Any process of this user on this host can import the block with
+/// it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct IpcHandle {
     backend: [u8; NAME_LEN],
@@ -26,9 +27,10 @@ pub struct IpcHandle {
 
 /// Device memory that is allocated to be shared. Its contents start out arbitrary.
 ///
-/// It is no [`DeviceBuffer`](crate::DeviceBuffer), as importers may write to it at any time. Keep
-/// it until your queued work on it has ended. Dropping it may wait for every kernel on the device,
-/// but never for an importer: the memory is freed once the last of those has dropped it or ended.
+/// It doesn't implement [`DeviceBuffer`](crate::DeviceBuffer), since importers may write to it at any
+/// time. Keep it until your queued work on it has ended. Dropping it may wait for every kernel on the
+/// device, but never for an importer: the memory is freed once the last importer has dropped it or
+/// exited.
 pub struct Exported {
     device: Device,
     ptr: DevicePtr,
@@ -66,7 +68,7 @@ impl Device {
         Ok(Exported { device: self.clone(), ptr, handle })
     }
 
-    /// Reaches a block that this process or another has exported, and still holds.
+    /// Maps a block that this process or another has exported and still holds.
     ///
     /// # Errors
     ///
@@ -159,7 +161,7 @@ impl Exported {
         self.handle.len
     }
 
-    /// What an importer needs.
+    /// The handle to pass to [`Device::import`].
     pub fn handle(&self) -> IpcHandle {
         self.handle.clone()
     }

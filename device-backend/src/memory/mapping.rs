@@ -18,7 +18,8 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
-    /// The process that has it, if forked children don't. In one, its addresses may be another's.
+    /// The id of the owning process, if forked children don't inherit the mapping. A child must not
+    /// unmap it, since something else may lie at those addresses there.
     only_in: Option<u32>,
 }
 
@@ -38,7 +39,7 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Takes `len` bytes of addresses, and no memory.
+    /// Reserves `len` bytes of addresses, with no memory behind them.
     pub(crate) fn inaccessible(len: usize) -> Result<Self> {
         Self::with(len, libc::PROT_NONE)
     }
@@ -91,8 +92,8 @@ impl Mapping {
         NonNull::slice_from_raw_parts(self.base, self.len)
     }
 
-    /// Sharing the mapping with a forked child would move our pages away from under the device at
-    /// our next write.
+    /// Keeps forked children from inheriting the mapping. Otherwise our next write would copy a page,
+    /// and the device would go on using the old one.
     pub(crate) fn hide_from_children(&mut self) -> Result<()> {
         self.advise(libc::MADV_DONTFORK).map_err(|error| Error::system("madvise", &error))?;
         self.only_in = Some(std::process::id());

@@ -8,11 +8,12 @@ use super::{
 };
 use crate::{Device, Error, PinnedMemory, Result, process::Birth};
 
-/// Pins memory as [`Device::pinned`] does, in two halves that overlap from piece to piece.
+/// Pins several pieces of memory faster than [`Device::pinned`] does, by faulting in the pages of later
+/// pieces while an earlier piece is registered.
 ///
-/// [`start`](Self::start) has other cores fetch a piece's pages, in the order of the calls.
-/// [`Pinning::finish`] registers them with the driver, which takes one piece at a time. So start
-/// every piece, and then finish and use each in turn. An idle pinner has no threads.
+/// [`start`](Self::start) makes other threads fault in a piece's pages, in the order of the calls.
+/// [`Pinning::finish`] registers the piece with the driver, which handles one piece at a time. So start
+/// every piece first, and then finish and use each in turn. An idle pinner has no threads.
 ///
 /// ```
 /// # use device_backend::{Device, Pinner, Result};
@@ -30,11 +31,11 @@ pub struct Pinner {
     birth: Birth,
 }
 
-/// Memory that a [`Pinner`] has started on. Dropping it gives the memory back.
+/// Memory that a [`Pinner`] has started to pin. Dropping it frees the memory.
 #[derive(Debug)]
 #[must_use = "the memory is pinned by `finish`"]
 pub struct Pinning {
-    /// It goes before the mapping, which helpers touch until then.
+    /// Declared first, so that the helper threads stop before the mapping is dropped.
     pages: Option<Populating>,
     mapping: Option<Mapping>,
     len: usize,
@@ -43,16 +44,16 @@ pub struct Pinning {
 }
 
 impl Pinner {
-    /// For memory that `device` reads and writes.
+    /// Makes a pinner for memory that `device` will read and write.
     pub fn new(device: &Device) -> Self {
         Self { device: device.clone(), helpers: Helpers::on(device.node()), birth: Birth::now() }
     }
 
-    /// Starts on `len` bytes, and returns at once.
+    /// Starts to pin `len` bytes, and returns at once.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`] if the host refuses even the addresses.
+    /// [`Error::OutOfMemory`] if the host can't map that many bytes.
     pub fn start(&self, len: usize) -> Result<Pinning> {
         check_process(self.birth)?;
         let mut mapping = Mapping::new(len.max(1))?;
@@ -67,7 +68,7 @@ impl Pinner {
 }
 
 impl Pinning {
-    /// Fetches the pages that are still missing, and registers the memory.
+    /// Faults in the pages that are still missing, and registers the memory with the driver.
     ///
     /// # Errors
     ///

@@ -1,8 +1,9 @@
-//! Giving new memory its pages, on many cores.
+//! Faults in the pages of new memory, on many cores.
 //!
-//! The kernel zeroes each page, which one core does at a sixth of a link's speed. So *helpers* work
-//! through a queue of ranges, step by step and oldest first, and end when it is empty. A range's
-//! owner takes whatever steps they have left, so nothing depends on a helper.
+//! The kernel zeroes each page, and one core does that at a sixth of the speed of a GPU's link. So
+//! helper threads work through a queue of ranges, oldest first and in steps, and exit when it is empty.
+//! The thread that owns a range does whatever steps are left, so the range completes even with no
+//! helper.
 
 use std::{
     collections::VecDeque,
@@ -22,18 +23,18 @@ use crate::{
     sync::lock,
 };
 
-/// Short enough that many threads share one slab.
+/// The bytes of one step, few enough that many threads can work on one slab.
 const STEP: usize = 2 * HUGE_PAGE;
-/// For less than this, a thread costs more than it saves.
+/// The queued bytes that justify one helper. For fewer, a thread costs more than it saves.
 const LEAST_SHARE: usize = 2 * STEP;
-/// With the owners, these are about as fast as a socket's memory.
+/// This many helpers and a range's owner use up about all the memory bandwidth of a socket.
 const MOST_HELPERS: usize = 15;
 
 /// A queue of ranges, and the threads that work through it.
 #[derive(Debug, Default)]
 pub(crate) struct Helpers {
     queue: Mutex<Queue>,
-    /// Asking for the number of cores reads files.
+    /// The most helpers to start. It is cached, since counting the cores reads files.
     most: OnceLock<usize>,
     node: Option<Node>,
 }
@@ -83,10 +84,10 @@ impl Helpers {
         Populating(job)
     }
 
-    /// Says how many more threads the queue is worth, and counts them as started.
+    /// Queues a job. Returns how many more threads to start, and counts them as started.
     fn add(&self, job: &Arc<Job>) -> usize {
         let mut queue = lock(&self.queue);
-        // With no helper at work, these would pile up.
+        // Drop the jobs that their owners have finished, which would pile up if no helper is running.
         while queue.jobs.front().is_some_and(|it| Arc::strong_count(it) == 1) {
             queue.pop();
         }
@@ -115,7 +116,8 @@ impl Helpers {
         }
     }
 
-    /// The oldest job but `done`. With none, the thread counts as ended.
+    /// Returns the oldest job other than `done`. If there is none, the calling helper is counted as
+    /// exited.
     fn next(&self, done: Option<&Arc<Job>>) -> Option<Arc<Job>> {
         let mut queue = lock(&self.queue);
         if queue.jobs.front().zip(done).is_some_and(|(first, done)| Arc::ptr_eq(first, done)) {
@@ -137,7 +139,7 @@ fn spare_cores() -> usize {
 }
 
 impl Job {
-    /// Takes a step, if there is one for a helper.
+    /// Does one step, and returns whether a helper should try another.
     fn help(&self) -> bool {
         let is_open = self.is_open.read().unwrap_or_else(PoisonError::into_inner);
         let step = is_open.then(|| self.commitment.next_step_if_roomy()).flatten();
@@ -145,7 +147,7 @@ impl Job {
         step.is_some_and(|step| unsafe { self.take(step) })
     }
 
-    /// Says whether all steps so far have succeeded.
+    /// Faults in the pages of one step, and returns whether all steps so far have succeeded.
     ///
     /// # Safety
     ///
@@ -187,7 +189,7 @@ impl Drop for Populating {
     }
 }
 
-/// Gives a range its pages now, while a lack of them can still be an error.
+/// Faults in a range's pages now, while running out of memory can still be reported as an error.
 ///
 /// # Safety
 ///
@@ -204,9 +206,10 @@ unsafe fn populate(start: *mut u8, len: usize) -> io::Result<()> {
     // SAFETY: each byte is in the caller's range, and is zero already.
     let touch =
         |stride| (0..len).step_by(stride).for_each(|at| unsafe { start.add(at).write_volatile(0) });
-    // The advice holds the process's `mmap_lock` while it zeroes, so any thread that maps memory
-    // would wait for it, and all helpers for that thread. From Linux 6.4 on, a fault locks only its
-    // own mapping. Huge pages come by faults, then, and the advice fills in any small ones.
+    // `MADV_POPULATE_WRITE` holds the process's `mmap_lock` while it zeroes pages. Any thread that maps
+    // memory would wait for it, and all helpers would then wait for that thread. From Linux 6.4 on, a
+    // page fault locks only its own mapping. So fault the huge pages in by writing, and leave only
+    // small pages to the advice.
     touch(HUGE_PAGE);
     // SAFETY: this advice changes no contents.
     while unsafe { libc::madvise(start.cast(), len, libc::MADV_POPULATE_WRITE) } != 0 {

@@ -1,9 +1,9 @@
-//! Where memory goes back to the driver.
+//! Frees memory on behalf of threads that must not block.
 //!
-//! A free takes the driver lock and waits for every running kernel. On a thread that completes
-//! other work that would stall the work, or deadlock against whoever holds the lock and awaits it.
-//! In a host function the driver may not be called at all. From those places a free is handed to
-//! one thread that does nothing else.
+//! A free takes the driver lock and waits for every running kernel. On a thread that completes other
+//! work, it would stall that work, or deadlock with a thread that holds the lock and waits for the
+//! work. A host function may not call the driver at all. Such threads pass their frees to one thread
+//! that does nothing else.
 
 use std::{
     cell::Cell,
@@ -27,7 +27,8 @@ pub(crate) fn release(free: impl FnOnce() + Send + 'static) {
 
 /// Runs `body`, and frees the device and pinned memory that it drops as [`drop_later`] would.
 ///
-/// For a thread that others wait for, and that runs or drops what its callers give it.
+/// Use it on a thread that other threads wait for, if that thread runs or drops values from its
+/// callers.
 pub fn freeing_later<R>(body: impl FnOnce() -> R) -> R {
     struct Restore(bool);
 
@@ -41,10 +42,10 @@ pub fn freeing_later<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// Drops `value` soon, on the thread that may block in the driver.
+/// Drops `value` soon, on a background thread that may block in the driver.
 ///
-/// For whatever owns device or pinned memory, on a thread that others wait for. Values are dropped
-/// in the order in which they came, and a panic in a destructor goes no further.
+/// Use it for a value that owns device or pinned memory, on a thread that other threads wait for.
+/// Values are dropped in the order of the calls, and a panic in a destructor is caught.
 pub fn drop_later(value: impl Send + 'static) {
     hand_over(Box::new(move || drop(value)));
 }
@@ -79,7 +80,7 @@ pub(crate) fn hand_over(free: Free) {
     }
 }
 
-/// Keeps every thread from handing a free over.
+/// Blocks every thread that tries to pass on a free, for the duration of a fork.
 pub(crate) struct PausedFrees(MutexGuard<'static, Option<Reclaimer>>);
 
 pub(crate) fn pause() -> PausedFrees {
@@ -87,7 +88,7 @@ pub(crate) fn pause() -> PausedFrees {
 }
 
 impl PausedFrees {
-    /// For a forked child, in which those frees are its parent's.
+    /// Discards the queued frees in a forked child, since they belong to its parent.
     pub(crate) fn forget(mut self) {
         mem::forget(self.0.take());
     }

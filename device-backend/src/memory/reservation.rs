@@ -1,4 +1,4 @@
-//! Device addresses that stay while the memory behind them comes and goes.
+//! Device addresses that stay reserved while memory is mapped and unmapped behind them.
 
 use std::{collections::BTreeMap, fmt, mem, ops::Range, sync::Mutex};
 
@@ -64,7 +64,7 @@ impl Device {
         self.backend().virtual_memory().map(VirtualMemory::page_size)
     }
 
-    /// Whether one copy may run from a piece of a [`Reservation`] on into the next.
+    /// Whether one copy may span neighbouring mapped pieces of a [`Reservation`].
     pub fn joins_pieces(&self) -> bool {
         self.backend().virtual_memory().is_some_and(VirtualMemory::joins_pieces)
     }
@@ -76,7 +76,7 @@ impl Device {
     /// [`Error::Unsupported`] without virtual memory, and [`Error::OutOfMemory`] if there aren't
     /// that many addresses.
     pub fn reserve(&self, len: usize) -> Result<Reservation> {
-        /// More than any machine has, and little enough for a driver to round up.
+        /// More than any machine has, and small enough that a driver can round it up without overflow.
         const MOST: usize = 1 << 56;
         let ability = self.virtual_memory()?;
         if len > MOST {
@@ -119,7 +119,7 @@ impl Reservation {
         lock(&self.pieces).mapped
     }
 
-    /// Puts one piece of memory behind a range of whole pages. Its contents are arbitrary.
+    /// Maps one piece of memory behind a range of whole pages. Its contents are arbitrary.
     ///
     /// A piece is unmapped only as a whole, and a few large ones map faster than many small ones.
     ///
@@ -154,16 +154,17 @@ impl Reservation {
         mapped
     }
 
-    /// Gives the memory of every piece in a range back to the driver. Gaps are passed over.
+    /// Unmaps every piece in a range, and frees its memory. Parts of the range that aren't mapped are
+    /// skipped.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the range cuts a piece, and nothing has changed then. If the driver
-    /// refuses a piece, that one stays mapped and the others go.
+    /// [`Error::Invalid`] if the range covers only a part of a piece, and nothing has changed then. If
+    /// the driver fails to unmap a piece, that piece stays mapped and the others are still unmapped.
     ///
     /// # Safety
     ///
-    /// No queued work may touch the range: this need not wait for any.
+    /// No queued work may touch the range, since this call may not wait for it.
     pub unsafe fn unmap(&self, range: Range<usize>) -> Result<()> {
         self.check(&range)?;
         if range.is_empty() {

@@ -1,23 +1,24 @@
-//! Tells a forked child from the process that made something.
+//! Detects that a value was made before a fork, in the parent of the current process.
 
 use std::sync::{
     Once,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-/// How many forks lie between the first process and this one. Unlike a process id, it tells parent
-/// from child across PID namespaces too.
+/// How many forks lie between the first process and this one. Process ids aren't used, since a parent
+/// and its child can have the same id in different PID namespaces.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// The process that something was made in.
+/// Remembers which process a value was made in.
 ///
 /// A forked child has none of its parent's threads, may find their locks held, and may not call a GPU's
-/// driver. Keep a `Birth` beside such state, and neither use nor drop the state once it is inherited.
+/// driver. Store a `Birth` with any state that depends on those. If it
+/// [`is_inherited`](Self::is_inherited), neither use nor drop that state.
 #[derive(Debug, Clone, Copy)]
 pub struct Birth(u64);
 
 impl Birth {
-    /// This process.
+    /// Remembers the current process.
     pub fn now() -> Self {
         extern "C" fn in_child() {
             GENERATION.fetch_add(1, Relaxed);
@@ -30,12 +31,13 @@ impl Birth {
         Self(GENERATION.load(Relaxed))
     }
 
-    /// A number that is greater in a forked child than in its parent, to keep in a key or an atomic.
+    /// A number that is greater in a forked child than in its parent. Unlike a `Birth`, it can be
+    /// stored in an atomic or used as a key.
     pub fn generation(self) -> u64 {
         self.0
     }
 
-    /// Whether this is a forked child of that process.
+    /// Whether the current process was forked from the one that called [`now`](Self::now).
     #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != GENERATION.load(Relaxed)

@@ -1,7 +1,7 @@
 //! Lets a forked child use the host backend, whatever its parent's other threads were doing.
 //!
-//! It has none of those threads. So it must not inherit a lock that one holds, or leave its frees to
-//! one.
+//! The child has none of those threads. So it must not inherit a lock that one of them holds, or pass
+//! its frees to one of them.
 
 use std::{
     cell::RefCell,
@@ -18,11 +18,11 @@ type Held = (
 );
 
 thread_local! {
-    /// Held across a fork, so that the child finds them whole.
+    /// The locks are held across a fork, so that the child finds their data consistent.
     static FORKING: RefCell<Option<Held>> = const { RefCell::new(None) };
 }
 
-/// Call it before any of those locks is first taken.
+/// Installs the fork handlers. Call it before any of the locks in [`Held`] is first taken.
 pub(crate) fn watch() {
     static WATCHING: Once = Once::new();
     WATCHING.call_once(|| {

@@ -1,4 +1,4 @@
-//! The `~` that a shell would have expanded.
+//! Expands `~` in paths, as a shell would.
 
 use std::{
     env,

@@ -1,22 +1,22 @@
-//! What a library must know of the process that it runs in: its forks, its users' panics and its limits.
+//! Helpers for a library that must cope with forks, panics in its users' code, and resource limits.
 //!
-//! memlane's crates are built on these, and so can a library of your own be.
+//! memlane's crates use these helpers, and other libraries can too.
 //!
 //! | To | Use |
 //! |---|---|
-//! | Keep a forked child away from its parent's threads, locks and driver | [`Birth`] |
+//! | Detect that this process is a forked child | [`Birth`] |
 //! | Keep a forked child from holding a lock on a file, or a socket's name | [`Unshared`] |
 //! | Run a user's callback on a thread that must survive it | [`contain`] |
 //! | Get an error, where the kernel would kill the process | [`Commitment`], [`file_size_limit`] |
 //! | Start no more threads than a container allows | [`cpu_quotas`] |
-//! | Leave alone the pages that a device is using | [`is_registered`] |
-//! | Take a path as a shell would | [`expand_home`] |
+//! | Check whether a device has pinned some host addresses | [`is_registered`] |
+//! | Expand a leading `~` in a path | [`expand_home`] |
 //!
 //! ```
 //! use device_backend::process::{Birth, contain};
 //!
 //! let birth = Birth::now();
-//! assert!(!birth.is_inherited()); // it is in a child that was forked since
+//! assert!(!birth.is_inherited()); // true only in a child that was forked after `now`
 //!
 //! assert_eq!(contain(|| 7), Some(7));
 //! assert_eq!(contain(|| -> u8 { panic!("in a user's callback") }), None);

@@ -1,14 +1,14 @@
-//! Keeps the panics of users' code out of ours.
+//! Catches panics in users' code.
 
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-/// Runs `body`, and gives `None` if it panics. It never unwinds.
+/// Runs `body`, and returns `None` if it panics. It never unwinds.
 ///
-/// What a panic carries is the user's too, and may panic again as it is dropped. That would end a
-/// thread that owns the buffers of queued work.
+/// The panic's payload is the user's value too, and its destructor may panic again. That panic is also
+/// caught, since it could end a thread that owns the buffers of queued work.
 #[inline]
 pub fn contain<T>(body: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(body))

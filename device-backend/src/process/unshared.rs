@@ -14,7 +14,7 @@ use crate::sync::lock;
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
-    /// Held across a fork, so that the child finds the set whole and unlocked.
+    /// The lock is held across a fork, so that the child finds the set consistent and can unlock it.
     static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
 }
 
@@ -49,8 +49,9 @@ fn watch() {
 
 /// A descriptor that is closed in a forked child.
 ///
-/// A lock, or a socket's name, belongs to an open file, which a child shares. Left alone, a child
-/// would keep its dead parent counted as alive.
+/// A file lock or a socket's name lasts as long as the open file, which a forked child shares. If the
+/// child kept the descriptor, other processes would take its parent for alive after the parent had
+/// died.
 #[derive(Debug)]
 pub struct Unshared {
     fd: RawFd,
@@ -58,8 +59,8 @@ pub struct Unshared {
 }
 
 impl Unshared {
-    /// Takes the descriptor that `open` makes. Forks wait meanwhile, so `open` must not block, fork, or
-    /// make or drop another `Unshared`.
+    /// Calls `open`, and takes over the descriptor that it returns. Forks are blocked during the call,
+    /// so `open` must not block, fork, or make or drop another `Unshared`.
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
         let birth = Birth::now();
         watch();

@@ -1,4 +1,4 @@
-//! The kernels' argument and the books' layout, which have twins in `kernels/gpu/rows/books.cuh`.
+//! The kernels' argument and the layout of the books. Both must match `kernels/gpu/rows/books.cuh`.
 
 use std::ffi::CStr;
 
@@ -38,7 +38,7 @@ impl Offsets {
     }
 }
 
-/// The order of use comes before the slots' bytes.
+/// The bytes of the list of slots in order of use, which lies before the slots' own bytes.
 pub(super) fn order_len(slots: usize) -> usize {
     (4 * slots).next_multiple_of(256)
 }

@@ -22,8 +22,8 @@ pub struct Fetching {
 }
 
 impl Device {
-    /// A GPU's first call takes a little memory for the life of the process, and waits while the
-    /// kernels are tried on a known pattern.
+    /// Loads the kernels that gather rows. The first call on a GPU tests them on a known pattern, which
+    /// blocks, and takes a little memory for the life of the process.
     ///
     /// # Errors
     ///
@@ -85,12 +85,12 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    /// Where its gathers count.
+    /// The counters that its gathers update.
     pub fn tally(&self) -> &Tally {
         &self.tally
     }
 
-    /// A new place for its gathers to note their mishaps.
+    /// Makes a new record in which its gathers can report errors.
     pub fn mishaps(&self) -> Result<Mishaps> {
         self.fetching.pool.as_ref().map_or_else(|| Ok(Mishaps::default()), Mishaps::pinned)
     }

@@ -1,4 +1,5 @@
-//! The books on the CPU. They decide as `kernels/gpu/rows/look_up.cuh` does, and touch no bytes.
+//! The cache's policy on the CPU. It makes the same choices as `kernels/gpu/rows/look_up.cuh`, and
+//! copies no rows.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -57,8 +58,9 @@ impl Lru {
         self.order.clear();
     }
 
-    /// Enters a gather in the books. Its rows count as used in the order of their last indices, and
-    /// in that order its misses take the slots that it doesn't use, for as long as there are any.
+    /// Plans a gather and updates the books. Rows count as used in the order in which they last appear
+    /// in `indices`. In that order, missing rows take the slots that this gather doesn't use, until
+    /// none is left.
     pub fn plan(
         &mut self,
         shape: Shape,

@@ -1,8 +1,9 @@
-//! The device's side of a row cache, which `tiered-storage` builds on. It is no part of the API.
+//! The device's side of a row cache, which `tiered-storage` builds on. It isn't part of the public API.
 //!
 //! A *table* of equally long rows lies in pinned memory, plain or coded. A *gather* copies the rows
-//! that some indices name to device memory, and keeps the latest in *slots*. The *books* say which
-//! row is where. On a GPU they lie in device memory, and three kernels do all the work.
+//! that some indices name to device memory, and keeps the most recently used in *slots*. The *books*
+//! are the cache's metadata, which record the slot of each row. On a GPU they lie in device memory, and
+//! three kernels do all the work.
 
 mod arguments;
 mod fetcher;
@@ -64,7 +65,7 @@ impl Shape {
         arguments::order_len(slots) + slots * self.row_len
     }
 
-    /// Refuses a call whose ranges can't exist, or whose indices would fault a kernel.
+    /// Rejects a gather that is too large, has a null address, or has misaligned indices.
     pub fn check(self, gather: &Gather) -> Result<()> {
         let &Gather { indices, count, index_type, out, .. } = gather;
         let problem = if count > MOST || count.checked_mul(self.row_len).is_none() {
@@ -143,7 +144,7 @@ impl Gather {
 pub struct Table {
     /// The host's address and the length of each piece. End to end, they are the stored bytes.
     pub extents: Vec<(u64, usize)>,
-    /// `None` if those are the plain ones.
+    /// The layout of the coded bytes, or `None` if the table is plain.
     pub layout: Option<Arc<Layout>>,
 }
 
@@ -154,8 +155,8 @@ pub struct Slots {
     pub memory: DevicePtr,
     /// How many there are.
     pub count: usize,
-    /// It must change whenever the other two do, or the memory is used otherwise. The next gather
-    /// then finds the slots empty.
+    /// This must change whenever `memory` or `count` does, or the memory is used for something else.
+    /// The next gather then treats the slots as empty.
     pub generation: u64,
 }
 

@@ -65,7 +65,7 @@ pub struct RowStats {
     pub last_bytes: u64,
 }
 
-/// Where gathers count. Clones share the figures.
+/// The counters that gathers update. Clones share them.
 #[derive(Debug, Clone, Default)]
 pub struct Tally(Arc<Words<7>>);
 
@@ -110,7 +110,7 @@ pub enum Mishap {
     Damage,
 }
 
-/// Where gathers note the latest [`Mishap`] of each kind. Clones share them.
+/// Holds the latest [`Mishap`] of each kind that gathers have reported. Clones share it.
 #[derive(Debug, Clone, Default)]
 pub struct Mishaps(Arc<Words<2>>);
 
@@ -123,16 +123,16 @@ impl Mishaps {
         self.0.device_ptr()
     }
 
-    /// Notes one from the CPU.
+    /// Reports a mishap from the CPU.
     pub fn note(&self, mishap: Mishap) {
         match mishap {
-            // Zero names a row, so it can stand for none.
+            // Index 0 is always in range, so zero can mean that there is no bad index.
             Mishap::BadIndex(index) => self.0.get()[0].store(index.cast_unsigned(), SeqCst),
             Mishap::Damage => self.0.get()[1].store(1, SeqCst),
         }
     }
 
-    /// Takes one out, damage first.
+    /// Removes and returns a reported mishap. Damage is returned before a bad index.
     pub fn take(&self) -> Option<Mishap> {
         let take = |word: &AtomicU64| (word.load(SeqCst) != 0).then(|| word.swap(0, SeqCst));
         let [index, damage] = self.0.get();

@@ -1,4 +1,4 @@
-//! Each device's kernels get a known pattern before they are trusted.
+//! Tests each device's row kernels on a known pattern before they are used.
 
 use std::sync::{Arc, Mutex};
 
@@ -29,7 +29,7 @@ const SLOTS: usize = 2;
 const CALLS: [(&[i64], [u64; 2]); 3] =
     [(&[0, 3, 5, 0, 1, -1], [0, 4]), (&[3, 2, 4, 9, 4], [1, 2]), (&[2, 3], [2, 0])];
 
-/// The pinned memory for the reports of `kernels`, which are the device's.
+/// Tests the device's `kernels`, once, and returns the pinned memory through which they report.
 pub(super) fn pool_if_trusted(device: &Device, kernels: &dyn RowKernels) -> Result<Arc<Pool>> {
     let wrapped = kernels.wrapped().map(Device::row_fetching).transpose()?;
     if let Some(pool) = wrapped.and_then(|it| it.pool) {
@@ -38,7 +38,8 @@ pub(super) fn pool_if_trusted(device: &Device, kernels: &dyn RowKernels) -> Resu
     if let Some(tried) = lock(&TRIED).iter().find(|it| it.books.device() == device) {
         return tried.verdict.clone();
     }
-    // Under no lock, since pinning takes the driver's. Threads that race only repeat the trial.
+    // `TRIED` isn't locked here, since pinning takes the driver lock. Threads that race only repeat the
+    // test.
     let (pool, plain) = (Pool::new(device), pattern());
     let shape = Shape::new(ROWS_TRIED, plain.len() / ROWS_TRIED)?;
     let books = device.alloc(shape.books_len())?;

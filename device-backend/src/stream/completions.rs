@@ -1,7 +1,7 @@
 //! The thread that tells the host when a stream's work has ended.
 //!
-//! A driver's own callbacks won't do: they hold the stream up, may not call the driver, and are
-//! skipped after a failure, which would leave a waiter asleep.
+//! The driver's own callbacks aren't used, because they block the stream and may not call the driver.
+//! They are also skipped after a failure, which would leave a waiter asleep.
 
 use std::sync::mpsc;
 
@@ -9,8 +9,8 @@ use crate::{Event, Result, sync};
 
 type Callback = Box<dyn FnOnce(Result<()>) + Send>;
 
-/// A queue of callbacks, each behind an event. The thread ends when this is dropped, which the
-/// queued events put off by keeping their stream alive.
+/// A queue of callbacks, each of which runs after an event. The thread ends when this is dropped. That
+/// can't happen while events are queued, since they keep their stream alive.
 pub(crate) struct Completions(mpsc::Sender<(Event, Callback)>);
 
 impl Completions {

@@ -18,13 +18,13 @@ pub struct Event(Arc<EventInner>);
 
 struct EventInner {
     source: Source,
-    /// `None` if the driver refused an event. Waiting for the whole stream then stands in for it.
+    /// `None` if the driver failed to make or record the event. `wait` then waits for the whole stream.
     raw: Option<RawEvent>,
     outcome: OnceLock<Result<()>>,
 }
 
 enum Source {
-    /// With the number of host functions that the event stands for.
+    /// The stream, and how many host functions had been queued on it when the event was recorded.
     Stream(Stream, u64),
     AllWork(Device, StreamId),
 }
@@ -39,7 +39,8 @@ impl EventInner {
 }
 
 impl Event {
-    /// Never blocks. If the event [is missing](Self::is_missing), only `wait` makes it pass.
+    /// Never blocks. If the driver [gave no event](Self::is_missing), the result is done only after a
+    /// call to `wait`.
     pub(crate) fn record(stream: &Stream) -> Self {
         let device = stream.device();
         let raw = device.take_event().ok().filter(|&raw| {
@@ -99,8 +100,9 @@ impl Event {
         self.0.outcome.get().unwrap_or_else(|| self.sleep()).clone()
     }
 
-    /// As [`Stream::after`], for the work that the event stands for. It makes no call to the driver,
-    /// so the stream may be capturing by now. An event of a whole device is waited for here.
+    /// Runs `callback` once the event's work has ended, as [`Stream::after`] does. This call doesn't
+    /// use the driver, so it is allowed while the stream captures a graph. For an event from
+    /// [`Device::record_all`], it waits and runs `callback` on the calling thread.
     pub fn after(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
         match &self.0.source {
             Source::Stream(stream, _) => {
@@ -110,7 +112,8 @@ impl Event {
         }
     }
 
-    /// A GPU's driver refuses calls from a host function, and a refusal says nothing of the work.
+    /// Whether the driver may be asked about the event. A GPU's driver fails any call from a host
+    /// function, whether or not the work has ended.
     fn may_ask(&self) -> bool {
         self.0.device().is_host() || !crate::in_host_function()
     }

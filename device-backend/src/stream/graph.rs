@@ -11,8 +11,8 @@ use crate::{
 
 /// Work that was captured once, and is launched as a whole at the cost of one call.
 ///
-/// It knows its memory only by address, and keeps none alive. Dropping it doesn't wait: its queued
-/// launches still run.
+/// A graph holds only the addresses of the memory that it uses, and doesn't keep that memory alive.
+/// Dropping a graph doesn't block, and its queued launches still run.
 ///
 /// ```
 /// let device = device_backend::Device::host();
@@ -38,17 +38,17 @@ pub struct Graph {
 #[must_use = "the capture ends when this is dropped"]
 pub struct Capturing<'a>(&'a Stream);
 
-/// A point in a capture, from [`Stream::record_captured`]. It only makes edges in the graph, so the
-/// host can't wait for it. It may be dropped at any time.
+/// A point in a capture, from [`Stream::record_captured`]. It only adds dependencies to the graph, so
+/// the host can't wait for it. It may be dropped at any time.
 pub struct CapturedEvent {
     device: Device,
-    /// Never one of the device's spare events, which the host queries.
+    /// A new event. The device's spare events aren't used, since the host can't query a captured one.
     raw: RawEvent,
     stream: StreamId,
 }
 
 impl Device {
-    /// Says why the device can't capture graphs, if it can't.
+    /// Succeeds if the device can capture graphs, and otherwise returns the reason that it can't.
     pub fn check_graphs(&self) -> Result<()> {
         self.graphs().map(drop)
     }
@@ -69,15 +69,17 @@ impl Stream {
         self.capture_id().is_some()
     }
 
-    /// While the stream captures, a number that it shares with the other streams of that capture.
+    /// The id of the capture that the stream is part of, if any. All streams of one capture have the
+    /// same id.
     pub fn capture_id(&self) -> Option<u64> {
         // SAFETY: the stream is alive.
         unsafe { self.device().backend().graphs()?.capture_of(self.raw()) }.ok()?
     }
 
-    /// Sends the stream's later work into a graph, in place of running it. Raw copies and fills,
-    /// kernels and [`call_repeatedly`](Self::call_repeatedly) can be captured. Another stream joins
-    /// with [`wait_captured`](Self::wait_captured), and this one must wait for it before the end.
+    /// Starts to capture the stream's work in a graph instead of running it. Raw copies and fills,
+    /// kernels and [`call_repeatedly`](Self::call_repeatedly) can be captured. Another stream joins the
+    /// capture with [`wait_captured`](Self::wait_captured), and this stream must wait for that one
+    /// before the capture ends.
     ///
     /// # Errors
     ///
@@ -86,10 +88,10 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// Until the capture has ended, nothing may mark or wait for the work of any of its streams,
-    /// since that would say nothing of what was queued before. That rules out
-    /// [`record`](Self::record), [`after`](Self::after), [`synchronize`](Self::synchronize), the
-    /// safe transfers, and the drop of a pool's block on such a stream.
+    /// Until the capture has ended, nothing may record an event on any of its streams or wait for one
+    /// of them, since that wouldn't cover the work that was queued before the capture. This rules out
+    /// [`record`](Self::record), [`after`](Self::after), [`synchronize`](Self::synchronize), the safe
+    /// transfers, and dropping a pool's block on such a stream.
     pub unsafe fn begin_capture(&self) -> Result<Capturing<'_>> {
         let graphs = self.device().graphs()?;
         self.check_not_capturing("begin a capture")?;
@@ -119,7 +121,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// As for [`begin_capture`](Self::begin_capture), from now on for this stream too.
+    /// The rule of [`begin_capture`](Self::begin_capture) applies to this stream too, from now on.
     pub unsafe fn wait_captured(&self, event: &CapturedEvent) -> Result<()> {
         self.check_device(&event.device, "an event")?;
         // SAFETY: both handles are alive, and of this backend.
@@ -141,8 +143,8 @@ impl Capturing<'_> {
     ///
     /// # Errors
     ///
-    /// [`Error::Driver`] if a call has spoiled the capture, or if the stream hasn't waited for all
-    /// the work of the others. The capture has ended all the same.
+    /// [`Error::Driver`] if a forbidden call has invalidated the capture, or if this stream hasn't
+    /// waited for all the work of the capture's other streams. The capture ends even then.
     pub fn end(self) -> Result<Graph> {
         ManuallyDrop::new(self).end_once()
     }
@@ -157,17 +159,18 @@ impl Capturing<'_> {
 
 impl Drop for Capturing<'_> {
     fn drop(&mut self) {
-        // Nobody wants the graph, so its faults don't matter.
+        // The graph is discarded, so an error doesn't matter.
         let _ = self.end_once();
     }
 }
 
 impl Graph {
-    /// Queues the captured work on a stream, behind the graph's earlier launches too.
+    /// Queues the captured work on a stream. It runs after the graph's earlier launches, on any stream.
     ///
     /// # Safety
     ///
-    /// What the captured calls asked of their memory must hold again, until this launch has ended.
+    /// The memory of each captured call must meet that call's safety requirements until this launch has
+    /// ended.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         stream.check_device(&self.device, "a graph")?;
         stream.check_not_capturing("launch a graph")?;

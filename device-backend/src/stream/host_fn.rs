@@ -38,12 +38,13 @@ impl Poison {
         self.queued.load(SeqCst)
     }
 
-    /// Fails if one of the first `count` has.
+    /// Fails if one of the first `count` host functions has failed.
     pub(crate) fn check(&self, count: u64) -> Result<()> {
         if self.first_failed.load(SeqCst) < count { Err(Error::Panicked) } else { Ok(()) }
     }
 
-    /// Makes `stream`, which has just been told to wait for the first `count`, share their fate.
+    /// Makes later waits for `stream` fail if one of the first `count` host functions does. `stream`
+    /// has just been told to wait for them.
     pub(crate) fn pass_on(self: &Arc<Self>, count: u64, stream: &Stream) -> Result<()> {
         // In this order, equal counts mean that there was a moment with none outstanding.
         if self.ended.load(SeqCst) == self.queued() {
@@ -85,8 +86,8 @@ impl Stream {
         self.queue_host_fn(|| contain(function).is_some())
     }
 
-    /// [`call`](Self::call) for a function that can be captured, and then runs at each launch of the
-    /// graph. On the host backend this is how a graph gets a kernel.
+    /// Like [`call`](Self::call), but the function can be captured, and then runs at each launch of the
+    /// graph. On the host backend this is how a kernel is added to a graph.
     ///
     /// # Errors
     ///
@@ -109,7 +110,7 @@ impl Stream {
 
     /// Makes a panic in the graph that has just been launched fail the waits behind it.
     pub(crate) fn report_repeated_calls(&self) {
-        // The host refuses a function only once its waits fail anyway.
+        // The host backend fails this call only when its waits fail too, so no error is lost.
         let _ = self.queue_host_fn(|| !HAS_PANICKED.take());
     }
 

@@ -44,29 +44,30 @@ struct StreamInner {
     device: Device,
     raw: RawStream,
     id: StreamId,
-    /// `None` for a stream of ours.
+    /// What keeps an adopted stream alive. `None` for a stream that this crate created and must
+    /// destroy.
     owner: Option<Box<dyn Send + Sync>>,
     completions: Completions,
     poison: Arc<Poison>,
 }
 
 impl Device {
-    /// Makes a stream that is ordered against no other.
+    /// Creates a stream whose work runs independently of every other stream's.
     pub fn stream(&self) -> Result<Stream> {
         let completions = Completions::start()?;
         Ok(Stream::new(self, self.backend().create_stream()?, None, completions))
     }
 
-    /// As [`stream`](Self::stream), but its kernels are scheduled ahead of ordinary streams': their
-    /// blocks get the device's cores first, as running blocks end. Copies gain nothing. On a backend
-    /// without priorities it is an ordinary stream.
+    /// Creates a stream of the highest priority. As the GPU's cores become free, the thread blocks of
+    /// its kernels run before those of ordinary streams. Copies are no faster. On a backend without
+    /// priorities it is an ordinary stream.
     pub fn priority_stream(&self) -> Result<Stream> {
         let completions = Completions::start()?;
         Ok(Stream::new(self, self.backend().create_priority_stream()?, None, completions))
     }
 
-    /// Uses a stream that other code made. It is never destroyed here: `owner` is dropped when we
-    /// are done with it.
+    /// Wraps a stream that other code created. memlane never destroys that stream, and drops `owner`
+    /// once it no longer uses it.
     ///
     /// # Errors
     ///
@@ -127,8 +128,8 @@ impl Stream {
         event
     }
 
-    /// Makes later work on this stream wait for `event`, without blocking the host.
-    /// Only an event of all the work of another device is waited for here and now.
+    /// Makes later work on this stream wait for `event`, without blocking the host. The exception is an
+    /// event from another device's [`Device::record_all`], for which the calling thread waits.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         event.hold_back(self)
     }

@@ -1,4 +1,4 @@
-//! The one handle for long work.
+//! The handle that every long operation returns.
 
 use std::{
     fmt,
@@ -21,7 +21,7 @@ use crate::{
 #[must_use = "the work goes on, but its result and any error are lost"]
 pub struct Pending<T, E = Error>(Arc<ResultCell<T, E>>);
 
-/// The side of a [`Pending`] that whatever runs the work keeps.
+/// Resolves a [`Pending`]. The code that runs the work keeps it.
 ///
 /// Dropping it unused resolves the handle with [`Error::Panicked`], so nobody waits for ever.
 pub struct Completer<T, E: From<Error> = Error>(Option<Arc<ResultCell<T, E>>>);
@@ -37,12 +37,14 @@ struct ResultState<T, E> {
     done: bool,
     result: Option<Result<T, E>>,
     waker: Option<Waker>,
-    /// Spares the system call that a notification is when nobody sleeps.
+    /// Whether a thread has blocked on `finished`. If none has, the system call to notify it is
+    /// skipped.
     has_slept: bool,
 }
 
 impl<T, E: From<Error>> Pending<T, E> {
-    /// A handle, and the means to resolve it. For libraries that run long work of their own.
+    /// Returns a handle and the [`Completer`] that resolves it, for libraries that run long work of
+    /// their own.
     pub fn channel() -> (Self, Completer<T, E>) {
         let state = ResultState { done: false, result: None, waker: None, has_slept: false };
         let slot = Arc::new(ResultCell {

@@ -1,4 +1,4 @@
-//! What a pool shares with its blocks: the memory, and the books on it under one lock.
+//! The state that a pool shares with its blocks: the memory, and its bookkeeping under one lock.
 //!
 //! The lock is never held across a call to the driver, and a free makes no such call at all, so a
 //! block can be dropped anywhere, a stream's host function included.
@@ -49,8 +49,9 @@ impl Arena {
         }
     }
 
-    /// Allocates a block whose first stream is `home`, if that takes no more than the books. Later
-    /// work on `ordered` may use it, or if that is `None`, anyone at once.
+    /// The fast path: allocates a block whose first stream is `home`, if that needs no fence and no
+    /// growth. Later work on `ordered` may use the block. If `ordered` is `None`, anyone may use it at
+    /// once.
     #[inline(always)]
     pub(super) fn alloc_quickly(
         self: &Arc<Self>,
@@ -70,7 +71,8 @@ impl Arena {
         Some(Claim::new(self.clone(), extent, len, home))
     }
 
-    /// The same, whatever it takes.
+    /// The slow path of [`alloc_quickly`](Self::alloc_quickly), which may wait for fences and grow the
+    /// pool.
     pub(super) fn alloc(
         self: &Arc<Self>,
         len: usize,
@@ -93,7 +95,8 @@ impl Arena {
         Some(books.hand_out(extent, len))
     }
 
-    /// Grows. At the limit, or if the driver refuses, it gives idle parts back and tries again.
+    /// Grows the pool. At the limit, or if the driver has no memory, it trims idle parts and tries
+    /// again.
     fn alloc_from_more(&self, len: u64, stream: Option<&Stream>) -> Result<Extent> {
         let growth = self.growth.as_ref().filter(|_| len <= self.lock().stats.limit);
         let mut refusals = 0;
@@ -109,7 +112,7 @@ impl Arena {
             }
             refusals += usize::from(is_refused);
             let books = self.lock();
-            // Another thread's trim makes a second try worth as much as our own does.
+            // Try again if any thread has changed the pool's memory since, by growing or by trimming.
             if is_refused && (books.changes == before || refusals == MOST_REFUSALS) {
                 grown?;
                 return Err(books.out_of_memory(len));
@@ -128,8 +131,8 @@ impl Arena {
         if books.frees.sweep_is_due() {
             books.frees.fence_all();
         } else if own.is_none() {
-            // Even if other memory serves this time: a fence put off until the pool has nothing
-            // else would block the host for all the work queued by then.
+            // Make the fence now, even if other memory is used this time. If it were made only once the
+            // pool had nothing else, the host would wait for all the work queued by then.
             books.frees.fence(&best_fit.range(), None);
         }
         books.layout.ranges.free(best_fit);
@@ -161,7 +164,7 @@ impl Arena {
     }
 
     fn hold_back(&self, stream: &Stream, fence: &Fence) {
-        // An event of failed work refuses to be waited for, but has passed.
+        // Waiting for an event of failed work is an error too, but that work has ended.
         if let Err(error) = stream.wait_event(fence.event())
             && !fence.poll()
         {
@@ -199,7 +202,8 @@ impl Arena {
         )))
     }
 
-    /// Every handle's drop asks this. A forked child would wait for streams that no thread runs.
+    /// In a forked child, leaks the arena and returns true. Every handle calls this when it is dropped,
+    /// since dropping the arena would wait for streams whose threads the child doesn't have.
     #[inline]
     pub(super) fn leak_if_inherited(self: &Arc<Self>) -> bool {
         self.birth.is_inherited().then(|| std::mem::forget(self.clone())).is_some()
@@ -233,7 +237,8 @@ impl Arena {
         self.books.lock()
     }
 
-    /// `None` in a forked child, where the lock's holder may be missing, and its change half made.
+    /// Returns `None` in a forked child, where a thread of the parent's may have held the lock at the
+    /// fork.
     #[inline]
     pub(super) fn lock_if_ours(&self) -> Option<Guard<'_, Books>> {
         (!self.birth.is_inherited()).then(|| self.lock())
@@ -247,7 +252,7 @@ impl Arena {
     }
 }
 
-/// No user code runs under the pool's locks, so poison says nothing.
+/// Ignores poison, since no user code runs under the pool's locks.
 #[inline]
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -259,8 +264,9 @@ impl Drop for Arena {
         let (fences, parts) = (books.frees.fence_all(), std::mem::take(&mut books.parts));
         let remains =
             Remains { fences, parts, hook: self.hook.take(), _growth: self.growth.take() };
-        // The last block may be dropped in a host function, where waiting for its stream would
-        // never end. Lent memory drops its owner only on a thread that may block in the driver.
+        // The last block may be dropped in a host function, where waiting for its stream would never
+        // end. So wrap the remains in an empty `DeviceMemory`, which drops its owner on a thread that
+        // may block.
         // SAFETY: the range is empty.
         drop(unsafe { DeviceMemory::from_raw(&self.device, DevicePtr::new(0), 0, remains) });
     }

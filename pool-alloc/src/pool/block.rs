@@ -52,7 +52,7 @@ impl Claim {
         Self { arena, extent: Some(extent), addr, len, home, others: Mutex::default() }
     }
 
-    /// Where the books keep their note on it, unless it is empty.
+    /// The block's index in `Books::notes`, unless it is empty.
     pub(super) fn note(&self) -> Option<usize> {
         self.extent.as_ref().filter(|extent| !extent.is_empty()).map(Extent::index)
     }
@@ -116,7 +116,7 @@ impl<M: Memory> Block<M> {
         }
     }
 
-    /// Gives the block up to foreign code, and returns its address, or zero if it is empty.
+    /// Turns the block into its address, for code that can't hold a `Block`. An empty block gives zero.
     ///
     /// It stays allocated, and keeps the pool's memory, until [`Pool::free_raw`] or
     /// [`Pool::take_raw`] is called with that address.

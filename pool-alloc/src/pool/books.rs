@@ -1,4 +1,4 @@
-//! All that a pool knows, under its one lock. Nothing here calls the driver or the user's code.
+//! A pool's bookkeeping, which its one lock guards. Nothing here calls the driver or the user's code.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,11 +30,11 @@ pub(super) struct Books {
     /// Dropped blocks that a peer was writing to. They count as blocks until that has ended.
     pub(super) written: Vec<Extent>,
     pub(super) recording: Option<Recording>,
-    /// All but the largest hole.
+    /// The statistics, except for the largest hole, which is computed on demand.
     pub(super) stats: Stats,
 }
 
-/// Memory that comes and goes as one.
+/// Memory that is added to the pool, and removed from it, as a whole.
 pub(super) struct Part {
     pub(super) region: Region,
     /// `None` for a piece of the pool's reserved addresses.
@@ -62,7 +62,8 @@ impl Books {
         })
     }
 
-    /// Whether a fresh extent needs more than handing out.
+    /// Whether a new extent must take the slow path, because another stream may touch it or a sweep is
+    /// due.
     #[inline(always)]
     pub(super) fn is_contended(&self, extent: &Extent, stream: Option<&Stream>) -> bool {
         let is_busy = self.frees.busy_until(&extent.range(), stream.map(Stream::id)).is_some();
@@ -150,7 +151,7 @@ impl Books {
 
     /// The best fit among the places that no queued work, other than `own`'s, may touch.
     ///
-    /// The rule for splitting may then widen it over places that aren't so.
+    /// `split_share` may then widen the extent over places that queued work does touch.
     pub(super) fn quiet_fit(&mut self, len: u64, own: Option<StreamId>) -> Option<Extent> {
         let extent = self.quiet_place(len, own)?;
         Some(

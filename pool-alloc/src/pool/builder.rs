@@ -46,7 +46,8 @@ impl<M: Memory> PoolBuilder<M> {
         }
     }
 
-    /// The bytes that the pool takes at once and keeps, rounded up to the alignment.
+    /// How many bytes the pool allocates when it is built, rounded up to the alignment. They are never
+    /// trimmed.
     pub fn capacity(mut self, bytes: u64) -> Self {
         self.capacity = Some(bytes);
         self
@@ -81,13 +82,13 @@ impl<M: Memory> PoolBuilder<M> {
         self
     }
 
-    /// Tells `hook` of each region as it comes and goes. No block then spans two regions.
+    /// Calls `hook` whenever a region is added or removed. No block then spans two regions.
     pub fn hook(mut self, hook: impl RegionHook) -> Self {
         self.hook = Some(Box::new(hook));
         self
     }
 
-    /// Takes the pool's first memory. A fixed pool never asks the driver for any again.
+    /// Allocates the pool's initial memory. A fixed pool never asks the driver for more.
     ///
     /// # Errors
     ///
@@ -123,7 +124,7 @@ impl<M: Memory> PoolBuilder<M> {
         let page =
             device.page_size().filter(|_| limit.is_some() && hook.is_none() && !M::HOST_VISIBLE);
         let unit = alignment.max(page.unwrap_or(1) as u64);
-        // The greatest numbers mean "no limit", and nothing else.
+        // A size so large that rounding it up overflows means "no limit".
         let round =
             |bytes: u64| bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX / unit * unit);
         let asked = capacity.unwrap_or(0);
@@ -162,8 +163,8 @@ impl<M: Memory> PoolBuilder<M> {
 }
 
 impl PoolBuilder<DeviceMemory> {
-    /// Lays the pool over your memory, in place of a capacity. Its ends are rounded inwards to the
-    /// alignment. A framework's memory comes in through [`DeviceMemory::from_raw`].
+    /// Makes the pool divide your memory instead of allocating its own. The ends are rounded inwards to
+    /// the alignment. Wrap a framework's memory with [`DeviceMemory::from_raw`].
     pub fn over(mut self, memory: DeviceMemory) -> Self {
         let (ptr, len) = (memory.ptr(), memory.len());
         self.supplied = Some(match *memory.device() == self.device {
@@ -178,8 +179,8 @@ impl PoolBuilder<DeviceMemory> {
 }
 
 impl PoolBuilder<PinnedMemory> {
-    /// Pins your memory, such as a `Vec<u8>` or a mapping, and lays the pool over it, in place of a
-    /// capacity. Its ends are rounded inwards to the alignment.
+    /// Pins your memory, such as a `Vec<u8>` or a mapping, and makes the pool divide it instead of
+    /// allocating its own. The ends are rounded inwards to the alignment.
     pub fn over(mut self, memory: impl AsMut<[u8]> + Send + 'static) -> Self {
         let adopt = |pinned: Registered<_>| {
             let (start, len) =

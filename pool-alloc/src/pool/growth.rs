@@ -85,9 +85,11 @@ impl Addresses {
 }
 
 impl Arena {
-    /// Makes a hole of `len` bytes, unless the limit forbids it, which gives `false`.
+    /// Grows the pool until it has a hole of `len` bytes. Returns `false` if the limit doesn't allow
+    /// that.
     ///
-    /// It adds a whole step if it can. What the pool starts with is added exactly, and stays.
+    /// It adds a whole step if it can. The initial memory isn't rounded up to a step, and is never
+    /// trimmed.
     pub(super) fn grow(&self, growth: &Growth, len: u64, is_initial: bool) -> Result<bool> {
         let _guard = driver_lock::lock();
         let books = self.lock();

@@ -1,8 +1,8 @@
 //! The lock on a pool's books.
 //!
-//! They are held for tens of nanoseconds. A `Mutex` spends an atomic operation on unlocking, to learn
-//! whether anyone sleeps, and under contention a system call, which takes far longer than the wait
-//! that it ends. Here unlocking is a plain store, and a waiter looks again by itself.
+//! The lock is held for tens of nanoseconds. A `Mutex` needs an atomic operation to unlock, to learn
+//! whether a thread sleeps, and under contention a system call, which takes far longer than the wait
+//! that it ends. Here unlocking is a plain store, and waiters poll.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -12,12 +12,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 use std::{hint, thread};
 
-/// A waiter pauses twice as long each time, for this many times, and from then on naps: the holder
-/// is busy with a walk over every block, or has lost its core.
+/// A waiter spins this many times, twice as long each time, and then sleeps between tries: by then the
+/// holder is walking over every block, or has been preempted.
 const SPINS: u32 = 8;
 const NAP: Duration = Duration::from_micros(20);
-/// After this many naps it asks newcomers to stand back. A thread that takes the lock again as soon
-/// as it has let go would otherwise keep it out for good.
+/// After this many sleeps, a waiter makes other threads sleep before they lock. Otherwise a thread that
+/// locks again as soon as it has unlocked could starve it.
 const PATIENT_NAPS: u32 = 4;
 
 pub(super) struct Lock<T> {

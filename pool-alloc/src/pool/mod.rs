@@ -37,9 +37,9 @@ pub use stats::Stats;
 
 /// Device, pinned or shared memory, taken from the driver in bulk and handed out as [`Block`]s.
 ///
-/// Clones are cheap and name the same pool, from any thread. The memory goes back to the driver
-/// when the last clone and the last block are gone. That drop waits for the streams of the dropped
-/// blocks, and on a GPU may wait for every kernel.
+/// Clones are cheap, refer to the same pool, and work from any thread. The memory is freed when the
+/// last clone and the last block are dropped. That drop waits for the streams of the dropped blocks,
+/// and on a GPU may wait for every kernel.
 ///
 /// A forked child sees its parent's pool as empty. It can't allocate, and its drops change nothing.
 pub struct Pool<M = DeviceMemory> {
@@ -48,14 +48,14 @@ pub struct Pool<M = DeviceMemory> {
 }
 
 impl Pool<DeviceMemory> {
-    /// Starts a pool of the device's own memory.
+    /// Returns a builder for a pool of the device's own memory.
     pub fn device(device: &Device) -> PoolBuilder<DeviceMemory> {
         PoolBuilder::new(device)
     }
 }
 
 impl Pool<PinnedMemory> {
-    /// Starts a pool of host memory that is pinned for `device`.
+    /// Returns a builder for a pool of host memory that is pinned for `device`.
     pub fn pinned(device: &Device) -> PoolBuilder<PinnedMemory> {
         PoolBuilder::new(device)
     }
@@ -115,14 +115,14 @@ impl<M: Memory> Pool<M> {
 
     /// Waits until no queued work touches the blocks dropped so far.
     ///
-    /// Allocation never needs this. It is for letting go of streams: the pool keeps a handle to
-    /// each stream that a block was freed on, until it has seen that stream pass the free.
+    /// Allocation never needs this. Call it to make the pool release its streams: it keeps a handle to
+    /// each stream that a block was freed on, until it has seen that stream's work end.
     pub fn drain(&self) {
         self.arena.drain();
     }
 
-    /// Gives the driver back what the pool has grown by, where no block lies in it, and says how
-    /// many bytes. It waits for the streams that may still touch that memory.
+    /// Frees the memory that the pool has grown by and that holds no block, and returns how many bytes
+    /// that was. It waits for the streams that may still touch that memory.
     pub fn trim(&self) -> u64 {
         self.arena.trim()
     }
@@ -143,17 +143,18 @@ impl<M: Memory> Pool<M> {
 
     /// Frees a block that [`Block::into_raw`] gave up, in the order of its streams.
     ///
-    /// Any other address but zero is an error that changes nothing.
+    /// Zero is ignored. Any other address that `into_raw` didn't return is an error, and changes
+    /// nothing.
     pub fn free_raw(&self, addr: u64) -> Result<()> {
         self.take_raw(addr).map(drop)
     }
 
-    /// The stretches of memory that the blocks lie in now, from the lowest up.
+    /// The pool's regions of memory, from the lowest address up.
     pub fn regions(&self) -> Vec<Region> {
         self.arena.lock_if_ours().map(|books| books.regions()).unwrap_or_default()
     }
 
-    /// The pool's figures now.
+    /// The pool's current statistics.
     pub fn stats(&self) -> Stats {
         self.arena.stats()
     }

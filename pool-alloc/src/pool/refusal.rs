@@ -61,8 +61,9 @@ impl Books {
         }
     }
 
-    /// The largest blocks in the stretch of `len` bytes that is cheapest to clear. If no region is
-    /// that long, it is the limit that is in the way, and so the largest blocks of all.
+    /// Returns the largest blocks in the range of `len` bytes that has the fewest allocated bytes. If
+    /// no region is that long, the pool's limit is the obstacle, and it returns the largest blocks of
+    /// all.
     fn in_the_way(&self, len: u64) -> Vec<BlockInfo> {
         let all: Vec<_> = self.layout.walk().collect();
         let cost = |at: usize| match &all[at] {

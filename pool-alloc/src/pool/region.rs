@@ -1,4 +1,4 @@
-//! The stretches of memory that a pool lies over, and the hook that hears of them.
+//! A pool's regions of memory, and the hook that is called when one is added or removed.
 
 use std::any::Any;
 use std::fmt;
@@ -49,15 +49,16 @@ impl fmt::Debug for Region {
     }
 }
 
-/// Hears once of each region as it comes and as it goes, as for registering it with an RDMA card.
+/// Is called once when a region is added to a pool and once when it is removed, for example to register
+/// the region with an RDMA card.
 ///
 /// Both methods may run under the [driver lock](device_backend::driver_lock), on any thread, and
 /// must not use the pool.
 pub trait RegionHook: Send + Sync + 'static {
-    /// What is kept with each region, and found from any block by [`Region::key`].
+    /// The value that the pool keeps with each region, which [`Region::key`] returns.
     type Key: Send + Sync + 'static;
 
-    /// Runs before any block lies in the region. After an error the memory goes back unused.
+    /// Runs before any block lies in the region. If it fails, the region's memory is freed unused.
     fn added(&self, region: &Region)
     -> Result<Self::Key, Box<dyn std::error::Error + Send + Sync>>;
 

@@ -55,8 +55,8 @@ pub struct Ranges {
 pub struct Extent {
     offset: u64,
     len: u64,
-    /// The owner above the span. As two fields they are written apart and read together, which
-    /// stalls the CPU on every move of an extent.
+    /// The owner in the high half, and the span in the low. Two fields would be written separately and
+    /// read together, which stalls the CPU on every move of an extent.
     tag: NonZeroU64,
 }
 

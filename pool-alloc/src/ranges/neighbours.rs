@@ -6,8 +6,8 @@ use super::spans::{Id, NONE};
 use super::{Extent, Ranges};
 
 impl Extent {
-    /// A small number that no other live extent of its [`Ranges`] has, for a table of owners. It is
-    /// zero for an empty allocation.
+    /// A small number that no other live extent of its [`Ranges`] has, for use as an index into a table
+    /// of your own. It is zero for an empty allocation.
     #[inline]
     pub fn index(&self) -> usize {
         self.span() as usize

@@ -14,8 +14,8 @@ const COLUMNS: [&str; 3] = ["start", "end", "bytes"];
 const SEPARATORS: [u8; 3] = *b",;\t";
 const MOST_TITLE_ROWS: usize = 20;
 
-/// A row that is added after the text. A quote that is never closed swallows it, along with the rows
-/// between, which the reader would lose without a word.
+/// A row that is added after the text, to detect a quote that is never closed. Such a quote swallows
+/// all later rows, this one included, and the reader reports no error.
 const END: &str = "end of the trace";
 
 impl fmt::Display for Trace {

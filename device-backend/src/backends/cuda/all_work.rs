@@ -15,7 +15,8 @@ unsafe impl AllWork for Context {
         let mut status = 0;
         // SAFETY: the event is alive and of this context, and the pointer is to a local.
         self.enter(|d| unsafe {
-            // This fails while a blocking stream captures, and unlike the rest does it no harm.
+            // This fails while a blocking stream captures. Unlike the calls below, it leaves that
+            // capture valid.
             checked!(d, cuStreamIsCapturing(ptr::null_mut(), &raw mut status))?;
             match d.cuCtxRecordEvent {
                 Some(record) => d.check("cuCtxRecordEvent", record(self.handle, cu_event(event))),

@@ -107,7 +107,7 @@ impl Context {
         Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
-    /// Gives the driver's "out of memory" its numbers.
+    /// Turns the driver's "out of memory" into an error that has the requested and the free bytes.
     pub(super) fn explain(&self, error: Error, asked: usize) -> Error {
         match error {
             Error::Driver { code: OUT_OF_MEMORY, .. } => {
@@ -136,7 +136,8 @@ impl Context {
             if exchanged {
                 (driver.cuThreadExchangeStreamCaptureMode)(&raw mut mode);
             }
-            // No context is a choice too: the runtime takes it for GPU 0, and ours for our GPU.
+            // Restore even a null context. The CUDA runtime would use GPU 0 on such a thread, but our
+            // GPU if we left our context current.
             if before != self.handle && !(before.is_null() && is_our_thread()) {
                 (driver.cuCtxSetCurrent)(before);
             }

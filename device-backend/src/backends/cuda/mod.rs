@@ -47,8 +47,8 @@ pub(crate) struct Cuda {
     kernels: Result<Loaded>,
     ipc: ByHandle<Context>,
     nccl: Nccl<Arc<Context>>,
-    /// Streams that were given up while they were part of a capture, which destroying them might
-    /// spoil. They go with the first stream that is destroyed after it.
+    /// Streams that were dropped while they were part of a capture, which destroying them might
+    /// invalidate. They are destroyed along with the first stream that is dropped after the capture.
     retired: Mutex<Vec<RawStream>>,
 }
 
@@ -154,8 +154,8 @@ unsafe impl Backend for Cuda {
         if stream == PER_THREAD_STREAM {
             return Err(Error::per_thread_stream());
         }
-        // Asking a capturing stream for its context may spoil the capture. If that is another's,
-        // the first event that is recorded on the stream fails.
+        // Asking a capturing stream for its context may invalidate the capture, so skip the check. If
+        // the stream is of another context, the first event that is recorded on it fails.
         if let Ok(Some(_)) = unsafe { self.context.capture_of(stream) } {
             return Ok(());
         }
@@ -286,7 +286,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn collectives(&self) -> Option<&dyn Collectives> {
-        // Later, loading would wait for a receive whose peer may take for ever.
+        // Load the kernels now. Loading waits for running kernels, and later one of those could be a
+        // receive whose peer never sends.
         self.kernels.iter().for_each(Loaded::load_all);
         Some(&self.nccl)
     }

@@ -1,4 +1,5 @@
-//! A capture on the host. It is as strict as CUDA's: a call that has no place in it spoils it.
+//! Stream capture on the host backend. As on CUDA, a call that can't be captured invalidates the
+//! capture.
 
 use std::sync::{
     Arc, Mutex, MutexGuard,
@@ -28,7 +29,7 @@ struct CaptureState {
     is_spoiled: bool,
 }
 
-/// What an event stands for that was recorded in a capture.
+/// The nodes that an event waits for, if it was recorded in a capture.
 #[derive(Clone)]
 pub(super) struct Captured {
     capture: Arc<Capture>,
@@ -86,13 +87,13 @@ impl Capture {
         Ok(Captured { capture: self.clone(), nodes: state.streams[place].1.clone() })
     }
 
-    /// Spoils the capture, and gives the error for the call that did so.
+    /// Invalidates the capture, and returns the error for the call that did so.
     pub(super) fn refuse(&self, what: &str) -> Error {
         lock(&self.state).is_spoiled = true;
         failure(UNSUPPORTED, format!("{what} isn't permitted in it"))
     }
 
-    /// Gives the nodes, each of which follows only earlier ones.
+    /// Ends the capture and returns its nodes, each of which depends only on earlier ones.
     pub(super) fn end(queue: &Arc<Queue>) -> Result<Vec<Node>> {
         let capture = Self::of(queue).filter(|it| lock(&it.state).place_of(queue) == Some(0));
         let capture = capture.ok_or_else(|| failure(UNMATCHED, "none began on this stream"))?;

@@ -1,7 +1,8 @@
 //! The host's copy engine.
 //!
-//! An ordinary store first reads the line that it writes. A large copy that goes round the cache
-//! spares that read and is about twice as fast, but the C library does so only for hundreds of MiB.
+//! An ordinary store first reads the cache line that it writes. Non-temporal stores bypass the cache
+//! and skip that read, which makes a large copy about twice as fast. The C library uses them only for
+//! hundreds of MiB.
 
 use std::ptr;
 
@@ -9,7 +10,7 @@ use crate::Address;
 
 /// From here up, a copy to the device is more likely to flush the cache than to be found in it.
 const TO_DEVICE: usize = 256 << 10;
-/// A copy to the host is usually read at once, so it may be larger before that is so.
+/// The same limit for a copy to the host. It is higher, since those bytes are usually read at once.
 const TO_HOST: usize = 8 << 20;
 
 /// # Safety

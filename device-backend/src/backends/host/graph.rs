@@ -1,7 +1,7 @@
 //! A graph on the host, which one stream's thread runs.
 //!
-//! Launches take turns between two orders. In one the side streams run as early as their edges
-//! allow, and in the other as late. So an edge that is missing gives wrong bytes without a GPU too.
+//! Launches alternate between two orders: the side streams run as early as their dependencies allow, or
+//! as late. So a missing dependency gives wrong bytes without a GPU too.
 
 use std::{
     collections::BinaryHeap,

@@ -40,7 +40,7 @@ enum Point {
     Captured(Captured),
 }
 
-/// What the host can wait for of an event.
+/// Returns the work that an event stands for, or an error if the event was captured.
 ///
 /// # Safety
 ///

@@ -24,7 +24,7 @@ pub(super) struct Queue {
     ended: AtomicU64,
     work_arrived: Condvar,
     work_ended: Condvar,
-    /// Where new work goes in place of this queue.
+    /// The capture that takes new work instead of this queue, if any.
     pub(super) capture: Mutex<Option<Arc<Capture>>>,
 }
 
@@ -33,7 +33,7 @@ struct QueueState {
     work: VecDeque<HostFn>,
     queued: u64,
     closed: bool,
-    /// A notification is a system call, so these two say when one is needed.
+    /// A notification is a system call, so this field and the next record whether one is needed.
     worker_sleeps: bool,
     earliest_awaited: Option<u64>,
 }

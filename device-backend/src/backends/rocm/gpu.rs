@@ -106,7 +106,7 @@ impl Gpu {
         Ok(MemoryInfo::new(free as u64, total as u64))
     }
 
-    /// Gives the runtime's "out of memory" its numbers.
+    /// Turns the runtime's "out of memory" into an error that has the requested and the free bytes.
     pub(super) fn explain(&self, error: Error, asked: usize) -> Error {
         match error {
             Error::Driver { code: OUT_OF_MEMORY, .. } => {

@@ -19,7 +19,8 @@ use crate::{
     sync::lock,
 };
 
-/// The compiler is the machine's, which we have never seen, so its kernels are tried before use.
+/// Compiles the kernels with the machine's own hipRTC. Its version may be untested, so the kernels are
+/// tested on a known pattern before use.
 pub(super) fn load_kernels(gpu: &Arc<Gpu>) -> Result<Loaded> {
     let compiler = Compiler::get(gpu.runtime)?;
     let launcher = HipLauncher { gpu: gpu.clone(), compiler, codes: Mutex::default() };

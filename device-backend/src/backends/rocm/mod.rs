@@ -41,8 +41,8 @@ const TOOLKIT: (&str, &str) = ("ROCM_PATH", "/opt/rocm");
 const LEGACY_STREAM: RawStream = RawStream(1);
 const PER_THREAD_STREAM: RawStream = RawStream(2);
 
-/// Without the second, an event may pass while a kernel's writes to host memory are still in the
-/// GPU's cache.
+/// Without `hipEventReleaseToSystem`, an event may pass while a kernel's writes to host memory are
+/// still in the GPU's cache.
 const EVENT_FLAGS: c_uint = hipEventDisableTiming | hipEventReleaseToSystem;
 /// The runtime knows each address's side. A stated direction could only contradict it, for the device
 /// address of registered memory.
@@ -290,7 +290,8 @@ unsafe impl Backend for Rocm {
     }
 
     fn collectives(&self) -> Option<&dyn Collectives> {
-        // Later, a trial could wait behind a receive whose peer may take for ever.
+        // Load and test the kernels now. Later the test could wait behind a receive whose peer never
+        // sends.
         self.kernels.iter().for_each(Loaded::load_all);
         Some(&self.rccl)
     }

@@ -30,7 +30,8 @@ use crate::{
     sync::lock,
 };
 
-/// Before it the calls exist and do nothing, and their structures have another layout.
+/// The first version with virtual memory. In earlier ones the calls do nothing, and their structures
+/// have another layout.
 pub(super) const SINCE: Version = (5, 4);
 pub(super) const SUPPORTED: hipDeviceAttribute_t =
     hipDeviceAttribute_t::hipDeviceAttributeVirtualMemoryManagementSupported;
@@ -50,7 +51,8 @@ const ACROSS: usize = 4096;
 /// Other threads and processes change the free memory too. So it takes this many trials in which it
 /// hardly changed to say that memory is kept.
 const TRIALS: usize = 5;
-/// With those in which it fell, which say nothing. Ranks that start together cause long runs of them.
+/// The most trials in all, counting those in which the free memory fell, which prove nothing. Ranks
+/// that start together cause long runs of those.
 const MOST_TRIALS: usize = 100;
 
 pub(super) struct HipMapper {

@@ -24,7 +24,8 @@ pub fn is_vectorised() -> bool {
     Isa::chosen() != Isa::Portable
 }
 
-/// Chooses a block's header. That of the block `before` it is a hint, which saves time.
+/// Chooses a block's header. `before` is the previous block's header, which is tried first to save
+/// time.
 ///
 /// A block stays plain unless its code is at least a thirty-second shorter.
 pub fn survey_block(plain: &[u8; BLOCK], before: &Header) -> Header {
@@ -35,16 +36,16 @@ pub fn survey_block(plain: &[u8; BLOCK], before: &Header) -> Header {
 ///
 /// # Errors
 ///
-/// [`Error::Changed`](crate::Error::Changed) if the header doesn't suit the bytes.
+/// [`Error::Changed`](crate::Error::Changed) if the header doesn't match the bytes.
 pub fn encode_block(plain: &[u8; BLOCK], header: &Header, out: &mut [u8]) -> Result<()> {
     encode::encode(Isa::chosen(), plain, header, out)
 }
 
-/// Decodes a block from exactly its stored bytes, which may be anything.
+/// Decodes a block from exactly its stored bytes. They need not be trusted.
 ///
 /// # Errors
 ///
-/// [`Error::Damaged`](crate::Error::Damaged) if they contradict themselves or their length.
+/// [`Error::Damaged`](crate::Error::Damaged) if the bytes don't match their header or their length.
 pub fn decode_block(stored: &[u8], plain: &mut [u8; BLOCK]) -> Result<()> {
     decode::decode(Isa::chosen(), stored, plain)
 }

@@ -1,4 +1,4 @@
-//! What a little of a block tells about all of it.
+//! Estimates a block's kind and symbols from a sample.
 
 use super::survey::{Counts, SYMBOLS};
 use crate::codec::header::{BLOCK, Shape};

@@ -1,4 +1,4 @@
-//! The kernels' arguments, which have twins in `kernels/gpu/codec/`.
+//! The kernels' arguments, which must match the structs in `kernels/gpu/codec/`.
 
 use std::{
     ffi::{CStr, c_void},
@@ -16,7 +16,7 @@ use crate::{
 pub(super) const MOST_BLOCKS: usize = 1728;
 const STARTS_TO_A_BASE: usize = 32;
 
-/// The bytes of device memory through which an expansion's teams take turns, or more.
+/// The device memory that the decoder's teams use to order their writes, in bytes, rounded up.
 pub(super) const TURNS: usize = 256;
 
 /// A kernel, with its argument.
@@ -44,7 +44,7 @@ impl CodecCall<'_> {
     }
 }
 
-/// Has the header of each of some blocks written.
+/// The argument of the survey kernel, which writes the header of each block.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Survey {
@@ -57,7 +57,8 @@ pub struct Survey {
 /// encoding's length cuts short.
 pub(super) const PIECE: usize = 32;
 
-/// That of a block whose stored bytes lie at `start`, in an encoding of those at `from`.
+/// Describes a block whose stored bytes start at `start`, for an encoding whose output starts at
+/// `from`.
 pub(super) fn piece(header: Header, start: usize, from: usize) -> [u8; PIECE] {
     let (ahead, behind): (i32, i32) =
         (narrow(start.saturating_sub(from)), narrow(from.saturating_sub(start)));
@@ -67,12 +68,12 @@ pub(super) fn piece(header: Header, start: usize, from: usize) -> [u8; PIECE] {
     piece
 }
 
-/// Has `len` stored bytes written, in which each piece has a part. A team takes at most as many
-/// pieces as it has threads.
+/// The argument of the encode kernel, which writes `len` stored bytes, some from each piece. A team
+/// takes at most as many pieces as it has threads.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Encoding {
-    /// Of the first piece.
+    /// The plain bytes of the first piece.
     pub(super) plain: DevicePtr,
     pub(super) pieces: DevicePtr,
     pub(super) out: DevicePtr,
@@ -81,9 +82,11 @@ pub struct Encoding {
     pub(super) len: u32,
 }
 
-/// Has blocks decoded, in place or into other memory, once all earlier ones have been.
+/// The argument of the decode kernel, which decodes blocks in place or into other memory. All earlier
+/// blocks must have been decoded.
 ///
-/// It holds their places itself, since a read of pinned memory would queue behind the uploads.
+/// The blocks' offsets are in the argument itself, since a read of pinned memory would queue behind the
+/// uploads.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Expansion {

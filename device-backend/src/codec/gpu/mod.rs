@@ -1,4 +1,4 @@
-//! The code in a GPU's kernels: how a call becomes launches. A *team* is a block of threads.
+//! Turns the coder's calls into kernel launches. A *team* is a block of threads.
 
 pub(super) mod arguments;
 pub(crate) mod slots;
@@ -14,10 +14,10 @@ use arguments::{CodecCall, Encoding, Expansion, MOST_BLOCKS, PIECE, Survey, TURN
 use slots::Slots;
 pub(super) use slots::{PinnedSlot, TurnsSlot};
 
-/// The kind of no header, which shows where a survey has written none.
+/// A kind that no header has, which marks the headers that a survey hasn't written.
 const UNWRITTEN: u8 = 0xfe;
 
-/// The most that one launch has.
+/// The limits of one launch.
 #[derive(Debug, Clone, Copy)]
 struct Limits {
     blocks: usize,
@@ -29,7 +29,8 @@ struct Limits {
 const LIMITS: Limits = Limits {
     blocks: MOST_BLOCKS,
     survey_teams: MOST_BLOCKS,
-    // These live as long as the link takes, so they leave most of a card to other work.
+    // The encoder runs for as long as its writes take to cross the link, so it leaves most of the GPU
+    // to other work.
     encode_teams: 64,
     // About as many as run at once on a large card.
     expand_teams: 512,
@@ -159,8 +160,8 @@ impl Gpu {
         })
     }
 
-    /// Takes a slot for a stream whose work may be captured, and so may never run. That work clears
-    /// the slot first, which must be kept until the stream has passed.
+    /// Takes a slot for a stream whose work may be captured, and so may never run. The slot is cleared
+    /// by queued work, so it must be kept until the stream has finished.
     pub(super) unsafe fn own_turns(&self, stream: &Stream) -> Result<TurnsSlot> {
         let slot = self.slots.idle_turns()?;
         // SAFETY: the range is this slot's alone, and the caller keeps that.
@@ -195,7 +196,8 @@ fn unless_raised(
     })
 }
 
-/// Refuses what no survey gives, for the CPU's encoder and every layout rest on a header.
+/// Parses a header from the survey kernel, and rejects an impossible one, since the encoders and the
+/// layout rely on it.
 fn surveyed(bytes: &[u8; Header::LEN]) -> Result<Header> {
     let header = Header::from_bytes(bytes);
     let is_sound =

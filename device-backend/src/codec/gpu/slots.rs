@@ -1,5 +1,5 @@
-//! The little memory that launches need. It grows by pages, and is never freed, since a free would
-//! wait for every kernel on the device.
+//! Small pieces of pinned and device memory for launches. The pool grows by pages and never frees them,
+//! since a free would wait for every kernel on the device.
 
 use std::{
     collections::HashMap,
@@ -18,7 +18,7 @@ const DEVICE_PAGE: usize = 1024 * TURNS;
 /// A page, and an offset in it.
 type Place<T> = (Arc<T>, usize);
 
-/// One device's idle slots. It grows under no lock, since that takes the driver's.
+/// One device's idle slots. No lock is held while it grows, since allocating takes the driver lock.
 #[derive(Debug)]
 pub(crate) struct Slots {
     device: Device,
@@ -96,7 +96,7 @@ impl Slots {
     }
 }
 
-/// Goes back to the idle ones when it is dropped.
+/// A piece of pinned memory. Dropping it returns it to the idle slots.
 #[derive(Debug)]
 pub(crate) struct PinnedSlot {
     home: Arc<Slots>,
@@ -121,7 +121,7 @@ impl PinnedSlot {
         self.page.host_ptr().wrapping_add(self.offset)
     }
 
-    /// Whoever hands the address to a kernel leaves these alone until that has ended.
+    /// The slot's bytes. Don't call this while a kernel may be using them.
     pub(crate) fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the range lies in the page, and no other slot overlaps it.
         unsafe { std::slice::from_raw_parts_mut(self.page.host_ptr().add(self.offset), self.len) }

@@ -1,4 +1,4 @@
-//! Each device's kernels get a known pattern before they are trusted.
+//! Tests each device's coding kernels on a known pattern before they are used.
 
 use std::sync::Mutex;
 
@@ -22,7 +22,7 @@ const KINDS: [u8; 7] = [1, 2, Header::PLAIN.kind, 3, 4, Header::ZEROS.kind, 5];
 const LEN: usize = KINDS.len() * BLOCK + 77;
 
 impl Gpu {
-    /// `kernels` are the device's.
+    /// Tests the device's `kernels`, once, and returns them if they pass.
     pub(in crate::codec) fn if_trusted(
         device: &Device,
         kernels: &dyn CodecKernels,
@@ -33,7 +33,8 @@ impl Gpu {
         if let Some((_, gpu, verdict)) = lock(&TRIED).iter().find(|(tried, ..)| tried == device) {
             return verdict.clone().map(|()| gpu.clone());
         }
-        // Under no lock, since pinning takes the driver's. Threads that race only repeat the trial.
+        // `TRIED` isn't locked here, since pinning takes the driver lock. Threads that race only repeat
+        // the test.
         let gpu = Self { slots: Slots::new(device), limits: LIMITS };
         let verdict = gpu.first_mistake(&device.stream()?)?.map_or(Ok(()), |kernel| {
             let reason = format!("{kernel} got a known pattern wrong on {}", device.description());

@@ -9,7 +9,8 @@ use std::{
 use super::Cpus;
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
-/// The words of a mask with room for every CPU that Linux can have. libc's type has an eighth.
+/// The words of a mask with room for every CPU that Linux can have. libc's `cpu_set_t` has room for
+/// only 1,024.
 const CPU_WORDS: usize = 8192 / WORD_BITS;
 
 /// The CPUs that this thread may run on.
@@ -30,8 +31,8 @@ pub(super) fn set_affinity(cpus: &Cpus) -> io::Result<()> {
     })
 }
 
-/// Whether nobody has said where this thread's memory should lie. A kernel that won't tell, as in
-/// some containers, may hide a policy.
+/// Whether this thread has no memory policy. If the kernel refuses to answer, as in some containers,
+/// there may be one.
 pub(super) fn has_default_policy() -> bool {
     let (mut mode, none): (c_int, _) = (0, ptr::null_mut::<c_ulong>());
     // SAFETY: `mode` is writable, and nothing else is asked for.

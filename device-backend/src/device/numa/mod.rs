@@ -1,4 +1,4 @@
-//! The NUMA node that a GPU hangs on, and keeping memory and threads there.
+//! Finds the NUMA node that a GPU is attached to, and keeps memory and threads on it.
 //!
 //! A copy from the other socket's memory crosses the link between the sockets, which is shared and
 //! may be slower than PCIe. All of this is only a preference: where the kernel refuses a call,
@@ -13,8 +13,8 @@ use std::{collections::BTreeSet, path::Path, ptr::NonNull};
 
 use crate::Device;
 
-/// Filling a link from files takes sixteen cores that copy, and two that feed them and the device.
-/// With fewer, distant ones are worth more than the distance costs.
+/// Saturating a GPU's link from files takes sixteen cores that copy, and two that feed those and the
+/// device. If the node offers fewer, it is better to use other nodes' cores too.
 const LEAST_CPUS: usize = 18;
 
 type Cpus = BTreeSet<usize>;
@@ -24,7 +24,7 @@ type Cpus = BTreeSet<usize>;
 pub(crate) struct Node {
     pub(crate) id: usize,
     pub(crate) cpus: Cpus,
-    /// How many of them a thread must be allowed, to be kept to those.
+    /// A thread is restricted to `cpus` only if its affinity mask allows at least this many of them.
     pub(crate) least_cpus: usize,
 }
 
@@ -53,8 +53,8 @@ impl Node {
         }
     }
 
-    /// Has the pages that a range doesn't have yet come from this node, while it has any. A policy
-    /// of the thread's, which `numactl` sets, is left to rule.
+    /// Asks the kernel to take a range's future pages from this node, while the node has free memory.
+    /// If the thread has a memory policy, as `numactl` sets, that policy applies instead.
     pub(crate) fn prefer_for(&self, range: NonNull<[u8]>) {
         if kernel::has_default_policy()
             && let Err(error) = kernel::prefer(range, self.id)
@@ -70,8 +70,8 @@ impl Device {
         self.backend().pci_address()
     }
 
-    /// The NUMA node that the device hangs on, which [pinned](Self::pinned) memory prefers. It is
-    /// `None` if the machine has only one, or doesn't say.
+    /// The NUMA node that the device is attached to, from which [pinned](Self::pinned) memory is taken
+    /// if possible. It is `None` if the machine has only one node, or doesn't report it.
     pub fn numa_node(&self) -> Option<usize> {
         self.node().map(|node| node.id)
     }

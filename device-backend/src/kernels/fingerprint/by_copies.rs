@@ -13,14 +13,15 @@ use crate::{Address, Device, DevicePtr, PinnedMemory, Result, Stream, StreamId, 
 
 const CHUNK: usize = 4 << 20;
 
-/// Serves one stream at a time, whose order keeps the chunks apart.
+/// A pinned buffer for one chunk. One stream uses it at a time, so stream order keeps the chunks apart.
 struct Staging {
     device: Device,
     /// Locked while chunks are queued, so that no other thread comes between a copy and its sum.
     memory: Mutex<PinnedMemory>,
 }
 
-/// Each with the stream that had it last. One that only this list holds is idle.
+/// Every staging buffer, with the stream that used it last. A buffer is idle if only this list holds
+/// it.
 static STAGINGS: Mutex<Vec<(StreamId, Arc<Staging>)>> = Mutex::new(Vec::new());
 
 fn staging_for(stream: &Stream) -> Result<Arc<Staging>> {
@@ -59,7 +60,8 @@ pub(super) unsafe fn queue(stream: &Stream, src: DevicePtr, len: usize) -> Resul
         })
     });
     drop(memory);
-    // A failure too is told only at the end, since earlier chunks still use the staging.
+    // Even an error is reported only after the stream's work, since earlier chunks still use the
+    // buffer.
     Ok(Box::new(move || {
         drop(staging);
         queued.map(|()| total.load(SeqCst))

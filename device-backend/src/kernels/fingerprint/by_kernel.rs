@@ -11,7 +11,7 @@ use crate::{
     contract::ability::FINGERPRINT, sync::lock,
 };
 
-/// The sums in a slot: a block for each fills any card.
+/// The partial sums in a slot. Each comes from one block of threads, and this many blocks fill any GPU.
 const SUMS: usize = 1024;
 const SLOT: usize = SUMS * size_of::<u64>();
 /// Slots are pinned this many bytes at a time.
@@ -27,12 +27,14 @@ type Verdict = Result<Arc<Slots>>;
 static TRIED: Mutex<Vec<(Device, Verdict)>> = Mutex::new(Vec::new());
 
 impl Slots {
-    /// A refusal if the device has no such kernel, or one that gets a known pattern wrong.
+    /// Tests the device's kernel on a known pattern, once. The inner result is an error if there is no
+    /// kernel, or if it gives a wrong result.
     pub(super) fn if_trusted(device: &Device, kernels: &dyn Kernels) -> Result<Verdict> {
         if let Some((_, slots)) = lock(&TRIED).iter().find(|(tried, _)| tried == device) {
             return Ok(slots.clone());
         }
-        // Under no lock, since pinning takes the driver's. Threads that race only repeat the trial.
+        // `TRIED` isn't locked here, since pinning takes the driver lock. Threads that race only repeat
+        // the test.
         let slots = match Self::after_trial(device, kernels) {
             Err(error @ Error::Unsupported { .. }) => {
                 tracing::warn!(%error, "fingerprints will be taken through copies to the host");
@@ -104,7 +106,7 @@ impl Slots {
     }
 }
 
-/// Goes back to the idle ones when it is dropped.
+/// Pinned memory for one fingerprint's sums. Dropping it returns it to the idle slots.
 struct Slot {
     home: Arc<Slots>,
     page: Arc<PinnedMemory>,

@@ -22,12 +22,13 @@ use crate::{
 };
 pub use sum::fingerprint;
 
-/// Gives the sum of a range's terms. It is called, or dropped, only once the queued work has ended.
+/// Returns the sum of a range's terms. It is called, or dropped, only once the queued work has ended.
 type Outcome = Box<dyn FnOnce() -> Result<u64> + Send>;
 
 impl Device {
-    /// Whether [`Stream::fingerprint`] works where the bytes lie, or else why they pass through the
-    /// host. It may try the kernel, as a first fingerprint does.
+    /// Succeeds if [`Stream::fingerprint`] runs on the device, and otherwise returns the reason that it
+    /// copies the bytes to the host. Like a first fingerprint, this may test the kernel on a known
+    /// pattern.
     pub fn check_fingerprint_kernel(&self) -> Result<()> {
         if self.is_host() {
             return Ok(());
@@ -37,8 +38,8 @@ impl Device {
 }
 
 impl Stream {
-    /// The [`fingerprint`] of device memory, as it is when the work queued so far has ended. Later
-    /// work on the stream doesn't affect it. The buffer comes back, in success or failure.
+    /// Computes the [`fingerprint`] of device memory, in stream order: after the work queued so far,
+    /// and before any later work. The buffer is returned on success and on failure.
     ///
     /// A kernel computes it where the device has one. Elsewhere the bytes pass through the host,
     /// which is no faster than a download. A GPU's first call pins a little memory, and waits

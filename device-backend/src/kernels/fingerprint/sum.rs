@@ -5,12 +5,13 @@
 
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A number that tells whether bytes have changed. It equals what
-/// [`Stream::fingerprint`](crate::Stream::fingerprint) gives for the same bytes on any device.
+/// A 64-bit hash for detecting that bytes have changed.
+/// [`Stream::fingerprint`](crate::Stream::fingerprint) returns the same number for the same bytes, on
+/// any device.
 ///
-/// A change within one word of 8 bytes always shows. Any other, such as rows that have traded
-/// places, is missed about once in 2<sup>64</sup> times. It is no defence against bytes that were
-/// chosen to collide, and a later release may compute it otherwise, so don't store it.
+/// A change within one word of 8 bytes is always detected. Any other change, such as swapped rows, is
+/// missed about once in 2<sup>64</sup> times. The hash isn't cryptographic. A later release may compute
+/// it differently, so don't store it.
 ///
 /// ```
 /// use device_backend::fingerprint;
@@ -41,7 +42,7 @@ pub(super) fn sum(part: &[u8], offset: usize) -> u64 {
     sum
 }
 
-/// Adds the length, which tells zeros at the end from those that fill the last word up.
+/// Mixes in the length, so that trailing zeros differ from the padding of the last word.
 pub(super) fn finish(sum: u64, len: usize) -> u64 {
     sum.wrapping_add(mix(len as u64))
 }

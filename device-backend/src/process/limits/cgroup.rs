@@ -12,7 +12,7 @@ use std::{
 use super::field;
 use crate::MemoryInfo;
 
-/// Where one of a process's controllers is mounted: that of memory, unless another is named.
+/// The folder of this process's control group, for one controller such as `memory` or `cpu`.
 #[derive(Debug)]
 pub(crate) struct Cgroup {
     /// The process's own group.
@@ -23,7 +23,7 @@ pub(crate) struct Cgroup {
 }
 
 impl Cgroup {
-    /// `root` stands for `/`.
+    /// Finds the group of the memory controller. `root` is `/`, except in tests.
     pub(crate) fn find(root: &Path) -> Option<Self> {
         Self::with_controller(root, "memory")
     }
@@ -105,7 +105,7 @@ impl Cgroup {
     }
 }
 
-/// The table of mounts writes a space, for one, as `\040`.
+/// Decodes the octal escapes in the table of mounts, such as `\040` for a space.
 fn unescape(text: &str) -> PathBuf {
     let mut parts = text.split('\\');
     let mut bytes = Vec::from(parts.next().unwrap_or_default());

@@ -1,7 +1,7 @@
-//! Takes host memory in steps, and looks before each whether the rest still fits.
+//! Commits host memory in steps, and checks before each step that the rest still fits.
 //!
-//! The kernel doesn't refuse a page that it lacks: it kills a process. One look at the start isn't
-//! enough, since another thread or process may have seen the same room.
+//! When the kernel runs out of pages, it kills a process instead of returning an error. One check at
+//! the start isn't enough, since another thread or process may be taking the same free memory.
 
 use std::{
     ops::Range,
@@ -18,22 +18,22 @@ use crate::{MemoryInfo, memory::mapping::HUGE_PAGE};
 /// Left for page tables, stacks and the program's handling of the error.
 const SPARE: u64 = 16 << 20;
 
-/// A step takes at most one part in this many of the room, so that as many takers can each be in
-/// mid-step without overdrawing it.
+/// A step takes at most the free memory divided by this number, so that this many threads or processes
+/// can each be in the middle of a step without running out.
 const TAKERS: u64 = 64;
 
-/// A signal undoes the call that it interrupts, so a step is brief.
+/// A signal makes `fallocate` undo its work and start again, so steps are kept short.
 const LONGEST_STEP: usize = 64 << 20;
 
-/// What small requests and steps may take with no look of their own, and until which millisecond.
+/// How many bytes may be taken without checking the free memory again, and until which millisecond.
 static ALLOWANCE: AtomicUsize = AtomicUsize::new(0);
 static ALLOWED_UNTIL: AtomicU64 = AtomicU64::new(0);
 const ALLOWANCE_MILLIS: u64 = 20;
 
-/// Host memory that is about to be given its pages, by any number of threads.
+/// Divides new host memory into steps that are safe to touch. Any number of threads can take steps.
 ///
-/// The kernel kills a process that touches more memory than the host or its control group has. Touch
-/// only the ranges that [`next_step`](Self::next_step) gives, and the lack is an error instead.
+/// The kernel kills a process that touches more memory than the host or its control group has. If you
+/// touch only the ranges that [`next_step`](Self::next_step) returns, you get an error instead.
 #[derive(Debug)]
 pub struct Commitment {
     len: usize,
@@ -44,7 +44,7 @@ pub struct Commitment {
 }
 
 impl Commitment {
-    /// For `len` bytes that have no pages yet.
+    /// Starts a commitment of `len` bytes that have no pages yet.
     pub fn new(len: usize) -> Self {
         Self::in_steps_of(len, LONGEST_STEP)
     }
@@ -54,18 +54,19 @@ impl Commitment {
         Self { len, longest_step, begun: AtomicUsize::new(0), cgroup: OnceLock::new() }
     }
 
-    /// The next bytes to give pages to, which start at a multiple of 2 MiB, or `None` at the end.
+    /// Returns the next range of bytes to touch, which starts at a multiple of 2 MiB, or `None` at the
+    /// end.
     ///
     /// # Errors
     ///
-    /// The host's figures if the rest doesn't fit. The earlier steps count as free in them, since
-    /// the caller gives those back.
+    /// If the rest doesn't fit, returns the host's free and total memory. The earlier steps count as
+    /// free there, since the caller is expected to free them.
     pub fn next_step(&self) -> Result<Option<Range<usize>>, MemoryInfo> {
         Ok(self.take(self.step_len()?))
     }
 
-    /// [`next_step`](Self::next_step) for a thread that only helps. It gets none where memory is so
-    /// short that steps shrink, since many threads in mid-step could overdraw that.
+    /// Like [`next_step`](Self::next_step), for a helper thread. Returns `None` when memory is so short
+    /// that the steps shrink, since many threads in the middle of a step could then run out.
     pub(crate) fn next_step_if_roomy(&self) -> Option<Range<usize>> {
         self.take(self.step_len().ok().filter(|&len| len == self.longest_step)?)
     }
@@ -87,11 +88,12 @@ impl Commitment {
         (start < self.len).then(|| start..end(start))
     }
 
-    /// How long a step may be now.
+    /// Reads the free memory, and returns how long a step may be now.
     fn look(&self) -> Result<usize, MemoryInfo> {
         let cgroup = self.cgroup.get_or_init(|| Cgroup::find(Path::new("/")));
         let Ok(memory) = memory_within(cgroup.as_ref()) else { return Ok(LONGEST_STEP) };
-        // Read after the look, so that no step counts both as taken and as still to come.
+        // `begun` is read after the free memory, so that no step counts both as taken and as still to
+        // come.
         let (room, begun) = (memory.free.saturating_sub(SPARE), self.begun.load(Relaxed));
         if room < (self.len - begun) as u64 {
             ALLOWANCE.store(0, Relaxed);
@@ -104,7 +106,8 @@ impl Commitment {
     }
 }
 
-/// A look reads several files, which takes longer than a few pages do.
+/// Takes `len` from the allowance, if it has that much. Checking the free memory reads several files,
+/// which takes longer than faulting in a few pages.
 fn draw_on_allowance(len: usize) -> bool {
     millis() < ALLOWED_UNTIL.load(Relaxed)
         && ALLOWANCE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(len)).is_ok()

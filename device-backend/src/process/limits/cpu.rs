@@ -8,14 +8,15 @@ use super::Cgroup;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CpuQuota {
-    /// The same for all processes under that group, in any container of the host.
+    /// An id of the control group, which is the same for all its processes, in any container of the
+    /// host.
     pub group: u64,
-    /// In thousandths of a core.
+    /// The quota, in thousandths of a core.
     pub thousandths: u64,
 }
 
-/// The quotas of this process's control group and of the ancestors that it can see. A file that can't be read
-/// sets none.
+/// Returns the CPU quotas of this process's control group and of the ancestors that it can see. A group
+/// whose files can't be read counts as having no quota.
 pub fn cpu_quotas() -> Vec<CpuQuota> {
     quotas_under(Path::new("/"))
 }

@@ -1,4 +1,4 @@
-//! How much the host has to give, and the errors for asking more.
+//! The host's limits on memory, CPU time and file size, and the errors for exceeding them.
 
 mod cgroup;
 mod commitment;

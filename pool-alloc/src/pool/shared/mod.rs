@@ -29,7 +29,8 @@ impl Kind for SharedMemory {
     const GRAIN: u64 = table::GRAIN as u64;
 
     fn allocate(device: &Device, len: usize) -> Result<Allocation> {
-        // Nobody will ask again for the random name of a pool whose process was killed.
+        // Remove the segments of killed processes. Their names are random, so no later `create` would
+        // reclaim them.
         let _ = shm_core::sweep();
         Shared::over(&Segment::builder(Table::segment_len(len)).create()?, device)
     }
@@ -87,8 +88,8 @@ impl Drop for Shared {
 }
 
 impl Pool<SharedMemory> {
-    /// Starts a pool of shared memory that is pinned for `device`. Blocks are aligned to at least
-    /// 512 bytes.
+    /// Returns a builder for a pool of shared memory that is pinned for `device`. Blocks are aligned to
+    /// at least 512 bytes.
     ///
     /// Each region is a named segment, a 64th larger than its capacity, which any process of this
     /// user can find from a [`BlockHandle`].
@@ -100,8 +101,8 @@ impl Pool<SharedMemory> {
 }
 
 impl PoolBuilder<SharedMemory> {
-    /// Lays the pool over a segment of yours, such as an anonymous one, in place of a capacity. Its
-    /// first 64th is overwritten. Peers pass the same segment to [`Resolver::add`].
+    /// Makes the pool divide a segment of yours, such as an anonymous one, instead of creating its own.
+    /// The pool overwrites the segment's first 64th. Peers pass the same segment to [`Resolver::add`].
     pub fn over(mut self, segment: &Segment) -> Self {
         self.supplied = Some(Shared::over(segment, &self.device));
         self
@@ -109,7 +110,7 @@ impl PoolBuilder<SharedMemory> {
 }
 
 impl Block<SharedMemory> {
-    /// A plain value by which another process finds these bytes, until the block is dropped.
+    /// Returns a handle with which another process can reach these bytes, until the block is dropped.
     pub fn export(&self) -> Result<BlockHandle> {
         let Some((note, shared)) = self.claim.note().zip(self.shared.as_ref()) else {
             return Ok(BlockHandle::EMPTY);

@@ -14,9 +14,9 @@ use crate::{Error, Result};
 
 /// Turns other processes' [`BlockHandle`]s into views of their blocks.
 ///
-/// It keeps the segments that it has attached to, so keep one and use it for every handle. One whose
-/// pool has let go of it, or has died, is dropped when the next is attached. One that was
-/// [added](Self::add) stays for as long as the resolver does.
+/// A resolver caches the segments that it attaches to, so use one resolver for every handle. Whenever
+/// it attaches to a new segment, it drops those that their pools have released or whose pools have
+/// died. A segment that was [added](Self::add) stays for as long as the resolver does.
 #[derive(Debug)]
 pub struct Resolver {
     segments: Mutex<Segments>,
@@ -33,13 +33,13 @@ impl Default for Resolver {
 }
 
 impl Resolver {
-    /// One that knows no segment yet.
+    /// Makes a resolver that has attached to no segment yet.
     pub fn new() -> Self {
         Self { segments: Mutex::default(), birth: Birth::now() }
     }
 
-    /// `None` in a forked child if the lock stays held, since its holder is then the parent's
-    /// thread. The child attaches anew for each handle.
+    /// Locks the segments. In a forked child it returns `None` if the lock stays held, since a thread
+    /// of the parent's held it at the fork. The child then attaches anew for each handle.
     pub(in crate::pool) fn known(&self) -> Option<MutexGuard<'_, Segments>> {
         /// Long enough to outwait a thread of the child's own.
         const TRIES: usize = 1000;
@@ -49,8 +49,8 @@ impl Resolver {
         (0..TRIES).find_map(|_| self.segments.try_lock().map_err(|_| thread::yield_now()).ok())
     }
 
-    /// Makes known a segment that a pool was laid [over](crate::PoolBuilder::over), which can't be
-    /// found by its handles alone.
+    /// Adds a segment that was passed to a pool's [`over`](crate::PoolBuilder::over). A handle alone
+    /// isn't enough to find such a segment.
     pub fn add(&self, segment: Segment) {
         if let Some(mut known) = self.known() {
             known.insert(segment.id(), (segment, true));
@@ -105,7 +105,8 @@ fn stale(handle: &BlockHandle) -> Error {
     Error::Stale { offset: handle.offset, len: handle.len }
 }
 
-/// Another process's block. The view keeps the memory mapped, but doesn't keep the block its owner's.
+/// A view of another process's block. It keeps the memory mapped, but the owner can still drop the
+/// block, and the view is then stale.
 #[derive(Debug, Clone)]
 pub struct SharedView {
     /// `None` for an empty block.

@@ -1,4 +1,4 @@
-//! The start of a shared pool's segment, which says which handles are good.
+//! The table at the start of a shared pool's segment, which records the handles that are valid.
 //!
 //! | Offset | Holds, as atomic 64-bit words |
 //! |---|---|
@@ -26,7 +26,7 @@ const WRITES: u64 = 0xffff;
 /// This process's writes under way, to any segment.
 static OWN_WRITES: AtomicUsize = AtomicUsize::new(0);
 
-/// Keeps a block's memory from its next owner.
+/// A write under way, which keeps the pool from reusing the block's memory.
 pub(super) struct Writing<'a>(&'a AtomicU64);
 
 impl Drop for Writing<'_> {
@@ -56,7 +56,8 @@ impl BlockHandle {
         [&HANDLE_MAGIC[..], &self.segment.to_le_bytes(), words.as_flattened()].concat()
     }
 
-    /// Undoes [`to_bytes`](Self::to_bytes). Damage that it can't see gives a handle that is stale.
+    /// Parses the bytes that [`to_bytes`](Self::to_bytes) returns. Corruption that this can't detect
+    /// gives a stale handle.
     ///
     /// # Errors
     ///
@@ -126,10 +127,12 @@ impl<'a> Table<'a> {
         Ok(handle)
     }
 
-    /// Says whether a write is still under way. None begins after this.
+    /// Makes the block's handle stale, so that no write can begin. Returns whether one is still under
+    /// way.
     pub(super) fn revoke(&self, offset: usize) -> bool {
         let word = self.stamp_at(offset).map_or(0, |stamp| stamp.fetch_and(WRITES, SeqCst));
-        // Whoever sees a byte of the next owner's then sees this too.
+        // A reader that sees any byte from the memory's next owner also sees that the handle is
+        // revoked.
         fence(SeqCst);
         word & WRITES != 0
     }
