@@ -12,7 +12,8 @@ use crate::{
 };
 
 impl Buffer {
-    /// This very buffer as a row-major tensor, so that it can be sliced or joined along a dimension.
+    /// Views the buffer as a row-major tensor, with no copy, so that it can be sliced or joined
+    /// along a dimension.
     ///
     /// # Errors
     ///

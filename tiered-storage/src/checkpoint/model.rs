@@ -83,8 +83,8 @@ impl Checkpoint {
         &self.typed_metadata
     }
 
-    /// How the names of the model's own tensors start, such as `state_dict.`, in a PyTorch file that
-    /// keeps them under one of the usual keys. It is empty for every other checkpoint.
+    /// The prefix of the model's own tensors, such as `state_dict.`, in a PyTorch file that keeps
+    /// them under one of the usual keys. It is empty for every other checkpoint.
     pub fn state_dict_prefix(&self) -> &str {
         &self.state_dict_prefix
     }
@@ -152,12 +152,13 @@ impl Tensor {
         &self.header.shape
     }
 
-    /// Whether its elements lie in row-major order, with no gaps. Only a PyTorch file has others.
+    /// Whether its elements lie in row-major order, with no gaps. Only a PyTorch file can have
+    /// tensors that don't.
     pub fn is_contiguous(&self) -> bool {
         self.header.strides.is_none()
     }
 
-    /// How many elements lie between two neighbours along each dimension.
+    /// The step from one index to the next along each dimension, in elements.
     pub fn strides(&self) -> Vec<usize> {
         self.header.strides.clone().unwrap_or_else(|| row_major_strides(self.shape()))
     }

@@ -71,7 +71,7 @@ impl Input<'_> {
 
 #[derive(PartialEq)]
 enum Format {
-    /// It has no magic number, so it is also whatever is none of the others.
+    /// Safetensors has no magic number, so a file in no other format is read as one.
     Safetensors,
     Gguf,
     TorchZip,

@@ -13,13 +13,12 @@ use std::{
 };
 
 use device_backend::DType;
-use safetensors::tensor::TensorInfo;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use self::draft::Draft;
 use super::formats::{
     MAX_HEADER,
-    safetensors::{checksums, dtypes},
+    safetensors::{TensorInfo, checksums, dtypes},
 };
 use crate::{Buffer, Error, Pending, Result, Store, file, home::expand_home};
 
@@ -173,13 +172,14 @@ impl Save {
                     entry.len()
                 )));
             }
-            let dtype = dtypes::theirs(*dtype)
+            let dtype = dtypes::name_of(*dtype)
+                .map(String::from)
                 .ok_or_else(|| refuse(format!("safetensors has no {dtype}")))?;
             let start = end;
             end = end
                 .checked_add(entry.len())
                 .filter(|&end| end < 1 << 62)
-                .ok_or_else(|| refuse("no file is that long".into()))?;
+                .ok_or_else(|| refuse("the file would be too long".into()))?;
             infos.push((
                 name,
                 TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) },

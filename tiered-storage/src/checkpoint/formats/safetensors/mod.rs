@@ -1,8 +1,7 @@
 //! The header of one safetensors file.
 //!
-//! The `safetensors` crate parses each entry. Its whole-file reader isn't used, because that wants
-//! the data in memory, keeps the last of two equal names in silence, and has one error for every
-//! bad offset.
+//! The `safetensors` crate isn't used, because its reader wants the data in memory, silently keeps the
+//! last of two equal names, and has one error for every bad offset. The tests compare against it.
 
 pub(in crate::checkpoint) mod checksums;
 pub(in crate::checkpoint) mod dtypes;
@@ -11,10 +10,12 @@ mod tests;
 
 use std::{collections::BTreeMap, fmt, mem};
 
-use safetensors::tensor::TensorInfo;
-use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+use serde::{
+    Deserialize, Serialize,
+    de::{self, Deserializer, MapAccess, Visitor},
+};
 
-use super::{Contents, Input, MAX_HEADER, Problem, check_unique};
+use super::{Contents, Input, MAX_HEADER, Problem, check_unique, excerpt};
 use crate::{
     MetadataValue, Result,
     checkpoint::{file, header::TensorHeader},
@@ -22,6 +23,15 @@ use crate::{
 
 /// The little-endian length that precedes the header.
 const PREFIX: u64 = 8;
+
+/// A tensor's entry in the header. A save writes the fields in this order.
+#[derive(Serialize, Deserialize)]
+pub(in crate::checkpoint) struct TensorInfo {
+    pub(in crate::checkpoint) dtype: String,
+    pub(in crate::checkpoint) shape: Vec<usize>,
+    /// Its start and its end, counted from the end of the header.
+    pub(in crate::checkpoint) data_offsets: (usize, usize),
+}
 
 pub(super) fn read(input: Input<'_>, start: &[u8]) -> Result<Contents> {
     let Input { path, len: file_len, .. } = input;
@@ -73,8 +83,9 @@ fn lay_out(
     let mut tensors: Vec<TensorHeader> = Vec::with_capacity(entries.len());
     let mut covered = 0;
     for (name, TensorInfo { dtype, shape, data_offsets }) in entries {
-        let Some(dtype) = dtypes::ours(dtype) else {
-            let reason = format!("tensor {name:?} has the unknown type {dtype}");
+        let Some(dtype) = dtypes::named(&dtype) else {
+            let dtype = excerpt(dtype.as_bytes());
+            let reason = format!("tensor {name:?} has the unknown type {dtype:?}");
             return Err(Problem::BadHeader { reason });
         };
         let elements = shape.iter().copied().try_fold(1, usize::checked_mul);

@@ -47,7 +47,7 @@ fn agrees_with_safetensors(path: &Path, bytes: &[u8]) -> bool {
         let view = theirs.tensor(&tensor.name).unwrap();
         assert_eq!(
             (Some(tensor.dtype), &*tensor.shape),
-            (dtypes::ours(view.dtype()), view.shape())
+            (dtypes::named(&view.dtype().to_string()), view.shape())
         );
         let data = &bytes[tensor.offset.try_into().unwrap()..][..tensor.len];
         assert_eq!(data.as_ptr_range(), view.data().as_ptr_range());
