@@ -42,7 +42,7 @@ impl Backing {
         }
     }
 
-    /// Puts memory behind the first `len` bytes. After a failure it may have taken a part of that.
+    /// Maps memory for the first `len` bytes. After a failure, a part of that may be mapped.
     pub(crate) fn cover(&mut self, device: &Device, len: u64) -> Result<()> {
         let len = in_memory(len);
         if matches!(self, Self::Nothing) && len > 0 {
@@ -55,7 +55,8 @@ impl Backing {
             (Self::Pieces(addresses, pieces), Some(page)) => map(addresses, pieces, page, len),
             (Self::Whole(memory), _) if memory.len() < len => {
                 let reason = format!(
-                    "a budget of {} that is leased or pinned can't grow without it",
+                    "the device budget of {} is one allocation, which can't grow while a buffer \
+                     in it is leased or pinned",
                     ByteSize(memory.len() as u64)
                 );
                 Err(DeviceError::Unsupported { ability: "virtual memory", reason }.into())
@@ -80,7 +81,7 @@ impl Backing {
                 // SAFETY: the caller's promise.
                 let unmapped = unsafe { addresses.unmap(start..end) };
                 unmapped
-                    .inspect_err(|error| tracing::warn!(%error, "device memory stays with a store"))
+                    .inspect_err(|error| tracing::warn!(%error, "couldn't free device memory"))
                     .is_err()
             }),
             _ => {}

@@ -39,9 +39,9 @@ struct State {
     first: VecDeque<Task>,
     later: VecDeque<Task>,
     threads: usize,
-    /// The threads that sleep and have not been called.
+    /// The sleeping threads that no wake-up is meant for yet.
     idle: usize,
-    /// The calls that no sleeper has answered yet.
+    /// The wake-ups that no sleeping thread has taken yet.
     calls: usize,
     closed: bool,
 }
@@ -72,7 +72,7 @@ impl Cores {
         self.find_thread(state, Self::start_thread);
     }
 
-    /// [`spawn`](Self::spawn), ahead of every task that came through that and has not started.
+    /// Like [`spawn`](Self::spawn), but the task goes ahead of all waiting tasks from `spawn`.
     pub(crate) fn spawn_first(&self, task: impl FnOnce() + Send + 'static) {
         let mut state = lock(&self.0.state);
         state.first.push_back(Box::new(task));

@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
-use device_backend::ByteSize;
+use device_backend::{ByteSize, process::contain};
 
 use crate::{CheckpointProblem, Failed, Tier};
 
@@ -37,7 +37,7 @@ pub enum Error {
         setting: &'static str,
     },
 
-    /// Leases and pins left no room in a tier, until the time to wait for them ran out.
+    /// Leases and pins left no room in a tier, and `lease_timeout` ran out.
     #[error(
         "no room for {} in the {tier} budget of {} after {waited:?}: leases and pins hold {} \
          ({holders}); drop some, or raise `{setting}`",
@@ -61,7 +61,7 @@ pub enum Error {
         setting: &'static str,
     },
 
-    /// A lease on the buffer stood in the way, until the time to wait for it ran out.
+    /// The request conflicts with a lease on the buffer, and `lease_timeout` ran out.
     #[error("{buffer} was still leased after {waited:?}; drop the lease, or raise `lease_timeout`")]
     #[non_exhaustive]
     Leased {
@@ -99,11 +99,11 @@ pub enum Error {
         buffer: String,
     },
 
-    /// An index of a gather named no row, so that its row of the output is zeros.
+    /// An index of a gather was out of range. Its row of the output is filled with zeros.
     #[error("index {index} is out of range for a table of {rows} rows")]
     #[non_exhaustive]
     NoSuchRow {
-        /// The call's first such index.
+        /// The call's first index that was out of range.
         index: i64,
         /// How many rows the table has.
         rows: usize,
@@ -121,7 +121,7 @@ pub enum Error {
         action: String,
         /// The file, or the directory of a spill file.
         path: PathBuf,
-        /// The system's answer.
+        /// The operating system's error.
         source: Arc<io::Error>,
     },
 
@@ -191,12 +191,12 @@ pub enum Error {
 
     /// A cache lacked some pages of a load, or found them damaged. The others have been loaded.
     #[error(
-        "the cache lacks {} of the pages, first that of key {}; compute them again",
+        "the cache lacks {} of the pages, the first at index {} of the keys; compute them again",
         places.len(), places.first().unwrap_or(&0)
     )]
     #[non_exhaustive]
     PagesMissing {
-        /// Their places in the list of keys, in ascending order.
+        /// Their indices in the list of keys, in ascending order.
         places: Vec<usize>,
     },
 
@@ -220,7 +220,7 @@ pub enum Error {
     CacheFormat {
         /// The directory.
         path: PathBuf,
-        /// The number of its format.
+        /// The version of its format.
         version: u32,
     },
 }
@@ -240,6 +240,11 @@ impl Error {
                       with the safetensors library, without the metadata key `memlane.checksums`";
         Self::Corrupt { path: path.into(), offset, expected, found, advice }
     }
+}
+
+/// Runs `call`, and turns a panic into an error, so that whoever waits for the outcome gets one.
+pub(crate) fn contained<T, E: Into<Error>>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
+    contain(call).ok_or(device_backend::Error::Panicked)?.map_err(Into::into)
 }
 
 impl<T> From<device_backend::Failed<T>> for Error {

@@ -41,10 +41,10 @@
 //!
 //! # Design
 //!
-//! - **A move commits only when it has fully succeeded.** Until then its source stands, so a failure
-//!   loses nothing and can be tried again. Spilled data is checksummed.
-//! - **A lease is the only way to an address,** and memory is reused only once the streams that
-//!   leased it have passed their drops.
+//! - **A move commits only when it has fully succeeded.** Until then its source stays valid, so a
+//!   failure loses nothing and can be tried again. Spilled data is checksummed.
+//! - **A lease is the only way to an address,** and memory is reused only after the work that was
+//!   queued under its leases has ended.
 //! - **The store owns the work,** not the [`Pending`] handle. Dropping one only detaches it.
 //! - **No caller's thread allocates from the driver.** The device budget is reserved at build time.
 //!   It changes, host memory is pinned, and stable buffers are mapped, on the store's threads.
@@ -53,7 +53,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cache` | `Cache`: pages under keys, such as a KV cache's, that last and that processes share |
+//! | `cache` | `Cache`: pages under keys, such as a KV cache's, which outlast a process and are shared |
 //! | `cuda` | NVIDIA GPUs |
 //! | `rocm` | AMD GPUs. Building needs HIP's headers |
 //! | `cudarc-0_19` | `cuda`, and conversions from the types of cudarc 0.19 |
@@ -133,7 +133,8 @@ pub type Pending<T> = device_backend::Pending<T, Error>;
 /// An error that hands back what the failed call had taken. `?` turns it into an [`Error`].
 pub type Failed<T> = device_backend::Failed<T, Error>;
 
-/// Ignores poison: what these locks guard is whole between any two statements that can panic.
+/// Locks a mutex and ignores poisoning. What our locks guard is consistent wherever a panic can
+/// occur.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

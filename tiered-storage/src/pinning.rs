@@ -6,11 +6,12 @@
 
 use std::sync::Arc;
 
-use device_backend::{Device, PinnedMemory, process::contain};
+use device_backend::{Device, PinnedMemory};
 
 use crate::{
     Result,
     copy::address_of,
+    error::contained,
     runtime::Runtime,
     space::{
         in_memory,
@@ -30,14 +31,15 @@ impl Runtime {
         self.pin_thread.as_ref().unwrap_or(&self.worker)
     }
 
-    /// The slabs take no pages until those that were let go before them have gone.
+    /// Pins new slabs. They are queued behind earlier unpinning, so the old memory is freed first.
     pub(crate) fn pin(self: &Arc<Self>, slabs: Vec<(SlabId, u64)>) {
         let this = self.clone();
         self.pin_thread().run(move || {
             for (slab, len) in slabs {
                 let (started, runtime) =
                     (contained(|| this.pinner.start(in_memory(len))), this.clone());
-                // Each slow half is a task of its own, so that slabs which come meanwhile start too.
+                // Registering is a separate task, so that slabs which arrive meanwhile start to
+                // fetch their pages.
                 this.pin_thread().run(move || {
                     let pinned = started.and_then(|it| contained(|| it.finish())).map(into_memory);
                     runtime.update(|scheduler| scheduler.slab_pinned(slab, pinned));
@@ -45,11 +47,6 @@ impl Runtime {
             }
         });
     }
-}
-
-/// An application's driver lock or backend may panic, and the slab's requests must still end.
-fn contained<T>(call: impl FnOnce() -> device_backend::Result<T>) -> Result<T> {
-    Ok(contain(call).unwrap_or(Err(device_backend::Error::Panicked))?)
 }
 
 fn into_memory(pinned: PinnedMemory) -> Memory {

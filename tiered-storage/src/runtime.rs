@@ -12,7 +12,7 @@ use device_backend::{
 };
 
 use crate::{
-    Buffer, BufferId, Error, Pending, Result,
+    Buffer, BufferId, Error, Pending, Result, Tier,
     backing::Backing,
     file::Disk,
     graph::Stage,
@@ -34,7 +34,7 @@ pub(crate) struct Runtime {
     pub(crate) scheduler: Mutex<Scheduler>,
     /// Only the thread that pins locks it.
     pub(crate) backing: Mutex<Backing>,
-    /// The backing's length.
+    /// The bytes of device memory that the backing has.
     pub(crate) reserved: AtomicU64,
     pub(crate) worker: Worker,
     /// Pinning takes long, so it has a thread of its own if the host tier can grow.
@@ -69,29 +69,33 @@ impl Runtime {
         self.coders.as_ref().expect("only a store with a coder has surveys and coded copies")
     }
 
-    /// Doesn't run the scheduler. A change that may give it work goes through
+    /// Locks the scheduler without running it. A change that may give it work goes through
     /// [`update`](Self::update).
     pub(crate) fn lock(&self) -> MutexGuard<'_, Scheduler> {
         crate::lock(&self.scheduler)
     }
 
-    /// [`lock`](Self::lock) for a call that can't fail. It is `None` in a forked child, where the
-    /// lock's holder may be missing, and its change half made.
+    /// [`lock`](Self::lock) for a call that can't fail. It returns `None` in a forked child, where
+    /// the lock may be held by a thread that doesn't exist.
     pub(crate) fn lock_if_ours(&self) -> Option<MutexGuard<'_, Scheduler>> {
         (!self.birth.is_inherited()).then(|| self.lock())
     }
 
     /// Changes the scheduler, lets it run, and carries out its effects once it is unlocked.
     pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Scheduler) -> T) -> T {
-        let mut scheduler = self.lock();
-        let result = change(&mut scheduler);
-        let effects = scheduler.run();
-        drop(scheduler);
-        self.see_to(effects);
+        let (result, effects) = self.decide(change);
+        self.dispatch(effects);
         result
     }
 
-    fn see_to(self: &Arc<Self>, effects: Vec<Effect>) {
+    /// The part of [`update`](Self::update) that runs under the lock.
+    fn decide<T>(&self, change: impl FnOnce(&mut Scheduler) -> T) -> (T, Vec<Effect>) {
+        let mut scheduler = self.lock();
+        (change(&mut scheduler), scheduler.run())
+    }
+
+    /// Carries out the effects, on the worker if this thread may not call the driver.
+    fn dispatch(self: &Arc<Self>, effects: Vec<Effect>) {
         if !effects.is_empty() && in_host_function() {
             let this = self.clone();
             self.worker.run(move || this.carry_out(effects));
@@ -107,8 +111,9 @@ impl Runtime {
         }
     }
 
-    /// Every handle's drop asks this. A forked child would wait for threads that it doesn't have, and
-    /// give back space in files that its parent still uses.
+    /// In a forked child, leaks the store and returns true. Every handle's drop calls this, since a
+    /// child would wait for threads that it doesn't have, and free space in files that its parent
+    /// still uses.
     pub(crate) fn leak_if_inherited(self: &Arc<Self>) -> bool {
         self.birth.is_inherited().then(|| mem::forget(self.clone())).is_some()
     }
@@ -122,7 +127,7 @@ impl Runtime {
     }
 
     fn carry_out(self: &Arc<Self>, mut effects: Vec<Effect>) {
-        // Jobs first: the links shouldn't idle behind a waker.
+        // Transfers start first, so that they don't wait for a user's waker.
         effects.sort_by_key(|effect| match effect {
             Effect::Launch(_) | Effect::Alarm(_) | Effect::Unpin(_) | Effect::Pin(..) => 0,
             Effect::Survey(_) => 0,
@@ -177,7 +182,8 @@ impl Runtime {
         }
     }
 
-    /// [`request`](Self::request), with moves that something else of the caller's takes part in.
+    /// Like [`request`](Self::request), but `via` may also be the caller's spans, and isn't
+    /// checked.
     pub(crate) fn submit<'a, T: Send + 'static>(
         self: &Arc<Self>,
         goal: Goal,
@@ -191,10 +197,7 @@ impl Runtime {
         };
         let (pending, reply) = reply_with(finish);
         let command = Command { goal, buffers, via, reply };
-        let mut scheduler = self.lock();
-        scheduler.submit(command);
-        let mut effects = scheduler.run();
-        drop(scheduler);
+        let ((), mut effects) = self.decide(|scheduler| scheduler.submit(command));
         let is_long = |it: &mut Effect| matches!(it, Effect::Launch(it) if it.is_long_prefetch());
         let ahead: Vec<_> = effects.extract_if(.., is_long).collect();
         if !ahead.is_empty() {
@@ -202,11 +205,21 @@ impl Runtime {
             let this = self.clone();
             self.worker.run(move || this.carry_out(ahead));
         }
-        self.see_to(effects);
+        self.dispatch(effects);
         pending
     }
 
-    /// The ids stay good for as long as the buffers are borrowed.
+    /// Drops the copies in `tier` of buffers that are on the device, and were written there with no
+    /// write lease. Unlike such a lease, this doesn't wait for readers on the device or call the driver.
+    pub(crate) fn drop_copies<'a>(
+        self: &Arc<Self>,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+        tier: Tier,
+    ) -> Pending<()> {
+        self.request(Goal::Evict { tier, to: Tier::Device }, buffers, None, |_, _| Ok(()))
+    }
+
+    /// The buffers' ids, which are valid while the buffers live. Fails for a buffer of another store.
     pub(crate) fn ids<'a>(
         self: &Arc<Self>,
         buffers: impl IntoIterator<Item = &'a Buffer>,
@@ -223,7 +236,8 @@ impl Runtime {
         Ok(ids)
     }
 
-    /// For a stream that is to run work now. A graph would keep an address beyond its lease.
+    /// Checks a stream that is to run work now. A capturing one is refused, since its graph would
+    /// keep an address after the lease has ended.
     pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
         self.check_process()?;
         self.check_device(stream.device(), "the stream")?;

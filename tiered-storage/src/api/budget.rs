@@ -5,7 +5,9 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use device_backend::process::contain;
 
 use crate::{
-    DeviceError, Pending, Store, lock,
+    Pending, Store,
+    error::contained,
+    lock,
     runtime::{Runtime, reply_to, reply_with},
     scheduler::{Needed, Reply},
     space::footprint,
@@ -14,14 +16,16 @@ use crate::{
 /// # A budget that changes
 impl Store {
     /// Raises or lowers the [device budget](crate::StoreBuilder::device_budget), also from or to
-    /// none. Requests that are made once this has resolved see the new budget.
+    /// zero. Requests that are made once this has resolved see the new budget.
     ///
     /// Raising it takes the memory from the driver, and moves no buffer. Lowering it evicts the
     /// buffers that lie beyond it, and gives their memory back in pieces of at most 64 MiB. That
-    /// never waits for a lease or a pin: the pieces under those go back once they are dropped.
+    /// never waits for a lease or a pin: the memory of such a buffer goes back once the lease or
+    /// the pin is dropped.
     ///
-    /// A device that can't [join pieces](crate::Device::joins_pieces) has the budget in one, so there
-    /// every buffer is evicted, and the budget can't rise while any is leased.
+    /// On a device that can't [join pieces](crate::Device::joins_pieces), the budget is a single
+    /// allocation. A change there evicts every buffer, and the budget can't rise while any buffer
+    /// is leased.
     ///
     /// ```
     /// # use tiered_storage::{Device, Store};
@@ -34,9 +38,9 @@ impl Store {
     ///
     /// # Errors
     ///
-    /// [`Error::Device`](crate::Error::Device) if the device hasn't that much, and the budget is
-    /// then as it was. If a modified buffer has no other place, the error is that of its move. The
-    /// budget is lowered all the same, and that buffer keeps its memory.
+    /// [`Error::Device`](crate::Error::Device) if the device doesn't have that much memory, and the
+    /// budget is then unchanged. If a modified buffer can't be evicted, the call returns the error
+    /// of that move. The budget is lowered all the same, and that buffer keeps its memory.
     pub fn set_device_budget(&self, bytes: u64) -> Pending<()> {
         if let Err(error) = self.runtime().check_process() {
             return Pending::ready(Err(error));
@@ -54,15 +58,16 @@ impl Store {
     }
 }
 
-/// All of these run on the thread that pins, so a piece can't go just as it is needed again.
+/// These all run on the pinning thread, so a piece can't be unmapped while the budget grows over
+/// it.
 impl Runtime {
     fn resize(self: &Arc<Self>, bytes: u64, reply: Box<dyn Reply>) {
         let mut backing = lock(&self.backing);
-        let covered = contain(|| backing.cover(&self.device, bytes));
+        let covered = contained(|| backing.cover(&self.device, bytes));
         let base = backing.base();
         self.reserved.store(backing.len(), Relaxed);
         drop(backing);
-        match covered.unwrap_or_else(|| Err(DeviceError::Panicked.into())) {
+        match covered {
             Ok(()) => self.update(|scheduler| scheduler.set_device_budget(bytes, base, reply)),
             Err(error) => {
                 self.shrink();
@@ -71,7 +76,8 @@ impl Runtime {
         }
     }
 
-    /// Empties and frees the one allocation of `len`, and makes another.
+    /// Evicts every buffer, frees the single allocation of `len` bytes, and allocates `bytes`
+    /// instead.
     fn replace_whole(self: &Arc<Self>, len: u64, bytes: u64, reply: Box<dyn Reply>) {
         let or_as_it_was = reply_to(move |this, outcome| match outcome {
             Ok(_) => reply.send(this, outcome),
@@ -80,7 +86,7 @@ impl Runtime {
         self.resize(0, reply_to(move |this, _| this.resize(bytes, or_as_it_was)));
     }
 
-    /// Gives back the memory that lies beyond the budget, and under no buffer.
+    /// Frees the device memory beyond the budget that no buffer occupies.
     pub(crate) fn shrink(self: &Arc<Self>) {
         let Needed { budget, stranded, replies } = self.lock().needed_on_device();
         let mut backing = lock(&self.backing);

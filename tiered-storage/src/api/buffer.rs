@@ -13,10 +13,12 @@ use crate::{Error, Pending, State, Tier, checkpoint::Strided, runtime::Runtime, 
 #[derive(Clone)]
 pub struct Buffer {
     handle: Arc<Handle>,
-    // Copies of what the handle says, so that naming a set of thousands reads no handle.
+    // Copied from the handle, so that a request for thousands of buffers needn't read each one's
+    // handle.
     id: BufferId,
     store: usize,
-    /// Set on the buffer that a strided tensor gives out, since a save is given only that.
+    /// The layout, if this is the buffer of a strided tensor. A save gets only the buffer, and
+    /// needs it.
     pub(crate) strided: Option<Arc<Strided>>,
 }
 
@@ -26,7 +28,8 @@ struct Handle {
     len: usize,
 }
 
-/// Tells a store's live buffers apart. A dropped buffer's id is given to a later one.
+/// Identifies a buffer among the live buffers of its store. A dropped buffer's id is given to a
+/// later one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BufferId(pub(crate) u32);
 
@@ -73,12 +76,14 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// Where the bytes are now, and the move in flight. A forked child has them in no tier.
+    /// Where the bytes are now, and the move in flight. In a forked child, the state is that of a
+    /// buffer with no data.
     pub fn state(&self) -> State {
         self.runtime().lock_if_ours().map(|it| it.state(self.id())).unwrap_or_default()
     }
 
-    /// Makes `tier` the fastest tier that has the bytes, and releases the memory that they leave.
+    /// Makes `tier` the fastest tier that has the bytes, and releases the memory that they move out
+    /// of.
     ///
     /// A buffer that is there already, or that holds no data, is left as it is. A checkpoint's file
     /// stays a valid copy. If the move fails, the buffer stays where it was.
@@ -92,8 +97,8 @@ impl Buffer {
         self.runtime().request(Goal::MoveTo(tier), [self], Some(stream), |_, _| Ok(()))
     }
 
-    /// Forgets the bytes and releases their memory in every tier, once no lease is in the way. The
-    /// buffer then holds no data.
+    /// Drops the contents and releases their memory in every tier, once the buffer isn't leased.
+    /// The buffer then holds no data.
     pub fn discard(&self) -> Pending<()> {
         self.runtime().request(Goal::Discard, [self], None, |_, _| Ok(()))
     }
@@ -115,8 +120,8 @@ impl Buffer {
 
     /// Keeps the buffer from being evicted from `tier`, whenever it is there, while the guard lives.
     ///
-    /// It loads nothing, and stops no write elsewhere, no move that you ask for, and no eviction
-    /// that is already copying.
+    /// A pin doesn't load the buffer. It doesn't prevent a write in another tier or a move that you
+    /// ask for, and doesn't cancel an eviction that is already copying.
     pub fn pin(&self, tier: Tier) -> PinGuard {
         self.runtime().update_if_ours(|scheduler| scheduler.pin(self.id(), tier));
         PinGuard { buffer: self.clone(), tier }

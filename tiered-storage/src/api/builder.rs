@@ -85,7 +85,8 @@ impl StoreBuilder {
 
     /// How much of the host budget is pinned at build time, and kept. The default is none.
     ///
-    /// Pinning is slower than a copy, so this spares the first moves their wait.
+    /// Pinning is slower than a copy, so this keeps the first moves to the host from waiting for
+    /// it.
     pub fn host_reserved(mut self, bytes: u64) -> Self {
         self.host_reserved = bytes;
         self
@@ -113,8 +114,9 @@ impl StoreBuilder {
         self
     }
 
-    /// How many bytes of a plan's order are loaded ahead of their use, up to half of the budgets
-    /// of the tier that it is leased in. The default is 128 MiB, or a quarter of them if that is less.
+    /// How many bytes a plan loads ahead of their use. It is capped at half the budget of the tier
+    /// in which the buffers are leased, which on the device includes the stable budget. The default
+    /// is 128 MiB, or a quarter of that budget if that is less.
     ///
     /// More hides longer stalls, and leaves less room for buffers to stay from pass to pass.
     pub fn look_ahead(mut self, bytes: u64) -> Self {
@@ -122,10 +124,10 @@ impl StoreBuilder {
         self
     }
 
-    /// Ranks the victims of the device or the host with a policy of your own.
+    /// Sets your own eviction policy for the device or the host.
     ///
-    /// `make` is called with each of the tier's budgets: the device's stable buffers have a policy
-    /// of their own.
+    /// `make` is called once for each budget of the tier, with its size. On the device, the stable
+    /// budget gets a policy of its own.
     pub fn policy<P: Policy>(
         mut self,
         tier: Tier,
@@ -181,12 +183,13 @@ impl StoreBuilder {
         self
     }
 
-    /// Reserves the device budget, and tries the spill directories out.
+    /// Reserves the device budget, and tests each spill directory with real I/O.
     ///
     /// # Errors
     ///
-    /// [`Error::Device`] if that or the reserved host memory can't be had, [`Error::Io`] if a spill
-    /// directory can't be used, and [`Error::Invalid`] for a setting that can't.
+    /// [`Error::Device`] if the device budget or the reserved host memory can't be allocated,
+    /// [`Error::Io`] if a spill directory can't be used, and [`Error::Invalid`] for an invalid
+    /// setting.
     pub fn build(self) -> Result<Store> {
         if self.policies[Tier::File as usize].is_some() {
             return Err(Error::Invalid(

@@ -15,9 +15,9 @@ use crate::{
     },
 };
 
-/// Coded bytes on disk pass through memory of their own, this much at a time.
+/// A coded copy is read in parts of this size, since each part from disk needs a temporary buffer.
 const WINDOW: usize = 64 << 20;
-/// The caller's thread copies up to this much sooner than it could wake a core.
+/// The calling thread copies up to this many bytes itself, which is quicker than waking another.
 const SMALL: usize = 1 << 20;
 
 /// # Ordinary memory
@@ -30,19 +30,17 @@ impl Buffer {
     /// # Errors
     ///
     /// [`Error::Invalid`] if the buffer ends before `out` is full, [`Error::Empty`] if it holds no
-    /// data, [`Error::Leased`] if a write lease outlasts the timeout, and those of a load. `out` then
-    /// holds unspecified bytes.
+    /// data, [`Error::Leased`] if a write lease outlasts the timeout, or the error of a failed
+    /// read. `out` then holds unspecified bytes.
     pub fn read_into(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let (runtime, len) = (self.runtime(), out.len());
+        let len = out.len();
         if offset.checked_add(len).is_none_or(|end| end > self.len()) {
             let (id, total) = (self.id(), self.len());
             return Err(Error::Invalid(format!(
                 "can't read {len} bytes from byte {offset} of {id}, which has {total}"
             )));
         }
-        let (pending, completer) = Pending::channel();
-        runtime.borrow(runtime.ids([self])?, None, |borrowed| completer.complete(borrowed));
-        let borrowed = pending.wait()?;
+        let borrowed = self.wait_to_borrow()?;
         borrowed.read_into(&borrowed.copies[0], offset, out)
     }
 
@@ -52,7 +50,8 @@ impl Buffer {
     /// # Errors
     ///
     /// [`Error::Invalid`] if the lengths differ, [`Error::Leased`] if a lease outlasts the timeout,
-    /// and those of a move to that tier. The buffer then holds its old bytes or no data.
+    /// or the error of a failed move to the host or the spill. The buffer then holds its old bytes
+    /// or no data.
     pub fn write_from(&self, bytes: &[u8]) -> Result<()> {
         let (runtime, id, len) = (self.runtime(), self.id(), self.len());
         if bytes.len() != len {

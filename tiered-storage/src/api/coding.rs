@@ -11,13 +11,13 @@ use crate::Error;
 /// A lease always sees plain bytes, and a saved checkpoint is always plain.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Coding {
-    /// Where it pays: for buffers of 512 KiB and more that shrink by a tenth. Those that are
-    /// gathered, scattered or leased on the host again and again stay plain.
+    /// Codes buffers of 512 KiB and more that shrink by at least a tenth. Buffers that are
+    /// repeatedly gathered, scattered or leased on the host stay plain.
     #[default]
     Auto,
-    /// For every buffer that shrinks at all.
+    /// Codes every buffer that shrinks at all.
     Always,
-    /// For none.
+    /// Codes no buffer.
     Never,
 }
 
@@ -31,7 +31,7 @@ impl FromStr for Coding {
             "always" => Ok(Self::Always),
             "never" => Ok(Self::Never),
             _ => Err(Error::Invalid(format!(
-                "`coding` is \"auto\", \"always\" or \"never\", and not {text:?}"
+                "`coding` must be \"auto\", \"always\" or \"never\", not {text:?}"
             ))),
         }
     }

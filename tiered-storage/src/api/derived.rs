@@ -36,13 +36,15 @@ impl Buffer {
 
 /// # Derived buffers
 ///
-/// [`Tensor::slice`](crate::Tensor::slice), [`Buffer::slice`] and the calls below make a buffer of bytes
-/// that lie in a checkpoint or a lent file, and read none of them. Those files are the new buffer's
-/// bottom tier. A load reads its own bytes, short gaps between them, and in a file from
-/// [`save`](Self::save) all that is under a checksum with them.
+/// [`Tensor::slice`](crate::Tensor::slice), [`Buffer::slice`] and the calls below make a buffer of
+/// bytes that lie in a checkpoint or a lent file, and read none of them. Those files are the new
+/// buffer's bottom tier. A load reads the buffer's own bytes and any short gaps between them. In a
+/// file from [`save`](Self::save), it also reads the rest of each checksummed range that it
+/// touches.
 ///
-/// It is a buffer like any other, and can be derived from in turn. It shares nothing with the buffers
-/// that it was made from: a write to one, or its drop, leaves the others as they were.
+/// A derived buffer is a buffer like any other, and can be derived from in turn. It shares nothing
+/// with the buffers that it was made from: a write to one, or its drop, leaves the others as they
+/// were.
 impl Store {
     /// A derived buffer of the bytes of `parts`, which are buffers or tensors, end to end.
     ///
@@ -88,7 +90,8 @@ pub(crate) fn joined_name(first: Option<&str>, count: usize) -> String {
     }
 }
 
-/// Takes each copy for `count` rows, and joins their first rows, then their second, and so on.
+/// Treats each copy as `count` equal rows, and joins their first rows, then their second, and so
+/// on.
 pub(crate) fn side_by_side(copies: Vec<FileCopy>, count: usize) -> Result<FileCopy> {
     let total = copies.iter().map(|it| it.len() as u128).sum::<u128>();
     let Ok(total) = isize::try_from(total).map(isize::cast_unsigned) else {

@@ -53,8 +53,9 @@ impl Store {
         self.lend_on_host(memory, true)
     }
 
-    /// A buffer that reads device memory, as the work queued on `stream` leaves it. A write lease
-    /// on the device fails with [`Error::ReadOnly`] for as long as that is the buffer's copy.
+    /// A buffer that reads device memory, once the work that is queued on `stream` has ended. A
+    /// write lease on the device fails with [`Error::ReadOnly`] for as long as that is the buffer's
+    /// copy.
     pub fn lend_device(
         &self,
         memory: impl DeviceBuffer + Send + 'static,

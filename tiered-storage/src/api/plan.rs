@@ -14,8 +14,9 @@ use crate::{
 /// into the tier that the buffers are leased in, and evicts what is needed latest. Several plans may
 /// be alive at once.
 ///
-/// The order may have writes in it. While the device is short of room, a buffer that was loaded or made
-/// for a write leaves as soon as that has ended, beside the loads of those that come next.
+/// The order may have writes in it. While the device is short of room, a buffer that was loaded or
+/// created for a write is written back as soon as the write has ended, in parallel with the loads
+/// of the next buffers.
 ///
 /// Leasing in another order costs only speed, and little of that: a plan loads less far ahead each
 /// time that it is wrong, and further each time that it is right.
@@ -78,9 +79,11 @@ impl Store {
     /// [`learn_from`](Self::learn_from), for one of several parts of a program that run in turn,
     /// such as the models of a pipeline. The plan keeps no buffer alive.
     ///
-    /// [`Plan::begin_pass`] gives it the turn, and so do a few leases of its buffers in a row. Until
-    /// then it loads nothing ahead, and its buffers give way before those of any other plan. So the
-    /// part that runs gets all of the budgets. It learns only from the passes that it begins.
+    /// Only one such plan of a store is active: it *has the turn*. A plan gets the turn from
+    /// [`Plan::begin_pass`], or from a few consecutive leases of its buffers. Without the turn it
+    /// loads nothing ahead, and its buffers are evicted before those of any other plan. So the part
+    /// that runs gets all of the budgets. The plan learns only from passes that start with
+    /// `begin_pass`.
     pub fn learn_in_turn<'a>(&self, guess: impl IntoIterator<Item = &'a Buffer>) -> Result<Plan> {
         self.plan(guess, PlanKind::InTurn, None)
     }
@@ -101,14 +104,15 @@ impl Store {
 }
 
 impl Plan {
-    /// Says that a pass has ended, so that the next one's start is loaded. A plan that learns takes
-    /// that pass's order, and from now on leaves it to you to say where passes end.
+    /// Marks the end of a pass, so that the first buffers of the next are loaded. A plan that
+    /// learns adopts the order of the pass that ended, and from now on no longer detects the ends
+    /// of passes by itself.
     pub fn end_pass(&self) {
         self.next_pass(true);
     }
 
-    /// Says that a pass begins. A plan that learns forgets the leases since the last one ended, such
-    /// as those of a pass that was interrupted.
+    /// Marks the start of a pass. A plan that learns forgets the leases since the last one ended,
+    /// such as those of a pass that was interrupted.
     pub fn begin_pass(&self) {
         self.next_pass(false);
     }

@@ -22,11 +22,13 @@ struct Run {
 }
 
 impl Buffer {
-    /// Fills `out` with equally long rows, end to end, that begin at the bytes `starts`. They may come
-    /// in any order and overlap. As [`read_into`](Self::read_into), it blocks and needs no budget.
+    /// Reads one row from each byte offset in `starts`, and lays the rows end to end in `out`. Each
+    /// row has `out.len() / starts.len()` bytes. Rows may come in any order, and may overlap. As
+    /// [`read_into`](Self::read_into), it blocks and needs no budget.
     ///
-    /// Many rows are in flight at once. Of a coded copy it reads the blocks of 32 KiB that hold them,
-    /// and of a file with checksums, as the spill is, each MiB that does.
+    /// Many rows are in flight at once. From a coded copy, the call reads each block of 32 KiB that
+    /// holds a part of a row. From a file with checksums, such as a spill file, it reads each such
+    /// MiB.
     ///
     /// ```
     /// # use tiered_storage::{Device, Store};
@@ -46,9 +48,7 @@ impl Buffer {
     pub fn read_rows_into(&self, starts: &[usize], out: &mut [u8]) -> Result<()> {
         let len = self.row_len(starts, out.len())?;
         let runtime = self.runtime();
-        let (pending, completer) = Pending::channel();
-        runtime.borrow(runtime.ids([self])?, None, |borrowed| completer.complete(borrowed));
-        let borrowed = pending.wait()?;
+        let borrowed = self.wait_to_borrow()?;
         let copy = &borrowed.copies[0];
         if let (Space::File(file), None) = (&copy.space, &copy.code)
             && let Some(rows) = file.rows_if_derived(starts, len)

@@ -62,7 +62,7 @@ impl Store {
     }
 
     /// Copies the buffers into the spans, from whichever tier is fastest. The buffers keep their
-    /// copies, and one that is read from disk again soon is given one on the host too.
+    /// copies. A buffer that is read from disk twice in a short time also gets a copy on the host.
     ///
     /// When the transfer has ended, work on any stream sees the bytes. If it fails, the spans hold
     /// unspecified bytes.
@@ -131,7 +131,7 @@ fn pair_up<D: DeviceBuffer>(
     pieces: &[Vec<D>],
     stream: &Stream,
 ) -> Result<Vec<Named>> {
-    runtime.check_device(stream.device(), "the stream")?;
+    runtime.check_stream(stream)?;
     if buffers.len() != pieces.len() {
         let (buffers, lists) = (buffers.len(), pieces.len());
         return Err(Error::Invalid(format!(

@@ -29,7 +29,7 @@ pub enum Sleep {
 }
 
 impl BufferBuilder<'_> {
-    /// What errors call the buffer.
+    /// Sets the name that error messages use for the buffer.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -109,11 +109,11 @@ impl Store {
         Ok(())
     }
 
-    /// Takes a set of buffers off the device, once no lease is in the way.
+    /// Moves a set of buffers off the device, once no lease prevents that.
     ///
-    /// When it resolves, the driver has the memory of the stable ones back, but for pages that they
-    /// share with a buffer that is awake. Nothing is written for a buffer that has a valid copy
-    /// where it is to go, so sleeping twice is harmless.
+    /// When it resolves, the device memory of the stable buffers has gone back to the driver,
+    /// except for pages that they share with a buffer that is awake. Nothing is written for a
+    /// buffer that has a valid copy where it is to go, so sleeping twice is harmless.
     pub fn sleep<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a Buffer>,
@@ -128,8 +128,9 @@ impl Store {
 
     /// Brings a set of buffers to the device, all or none, and keeps their other copies.
     ///
-    /// If the driver or the budget has too little memory, or a load fails, those that it had loaded
-    /// go back to sleep, and it can be tried again. It doesn't wait for leases on other buffers.
+    /// If the driver or the budget has too little memory, or a load fails, the buffers that were
+    /// loaded so far go back to sleep, and the call can be tried again. It doesn't wait for leases
+    /// on other buffers.
     pub fn wake<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Pending<()> {
         self.runtime().request(Goal::Load(Tier::Device), buffers, None, |_, _| Ok(()))
     }

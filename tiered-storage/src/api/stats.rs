@@ -77,7 +77,8 @@ impl Stats {
         self.moved[from as usize][to as usize]
     }
 
-    /// The bytes that really crossed that route, which are fewer where copies are coded.
+    /// The bytes that were really transferred from one tier to another. They are fewer than
+    /// [`moved`](Self::moved) where copies are coded.
     pub fn moved_stored(&self, from: Tier, to: Tier) -> u64 {
         self.moved_stored[from as usize][to as usize]
     }
@@ -88,7 +89,7 @@ impl Stats {
         self.hits
     }
 
-    /// How many were not, or were still on their way.
+    /// How many buffers were not yet in that place, including those that were being loaded.
     pub fn misses(&self) -> u64 {
         self.misses
     }
@@ -98,7 +99,8 @@ impl Stats {
         self.stalls
     }
 
-    /// How long they waited, in all. A stream's wait for a queued upload doesn't count.
+    /// The total time for which those requests waited. A stream's wait for a queued upload doesn't
+    /// count.
     pub fn stall_time(&self) -> Duration {
         self.stall_time
     }
@@ -123,7 +125,7 @@ impl Stats {
         self.ring_size
     }
 
-    /// The slower ways that the store has had to take.
+    /// The slower paths that the store has fallen back to, each with its reason.
     pub fn fallbacks(&self) -> &[Fallback] {
         &self.fallbacks
     }

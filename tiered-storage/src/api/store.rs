@@ -80,8 +80,8 @@ impl Store {
 
     /// Leases several buffers on the device for reading, all or none, ordered on `stream`.
     ///
-    /// A set that fits the budget is placed even if its own buffers must move for that. Threads
-    /// that each take their buffers in one call can't deadlock.
+    /// A set that fits the budget always gets room, even if some of its buffers must be moved to
+    /// make it. Threads that each take their buffers in one call can't deadlock.
     ///
     /// # Errors
     ///
@@ -120,8 +120,9 @@ impl Store {
 
     /// Loads buffers to the device in the background, keeping their other copies.
     ///
-    /// It is a hint. A buffer is skipped if it is busy, or if its room would cost one that is hot or
-    /// was itself prefetched. The handle resolves when the loads that were started have ended.
+    /// It is a hint. A buffer is skipped if it is busy, or if making room for it would evict a
+    /// buffer that is hot or was itself prefetched. The handle resolves when the loads that were
+    /// started have ended.
     pub fn prefetch<'a>(&self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Pending<()> {
         let buffers = match self.0.ids(buffers) {
             Ok(buffers) => buffers,
@@ -132,8 +133,9 @@ impl Store {
         pending
     }
 
-    /// Gives back the pinned memory that no buffer uses. It resolves once the host has it, which
-    /// waits for the kernels that are running. An idle ring goes back too, in the background.
+    /// Frees the pinned memory that no buffer uses. It resolves once that is freed, which waits for
+    /// the kernels that are running. The [ring](crate::StoreBuilder::ring_size) is freed too, in
+    /// the background, once it is idle.
     pub fn trim(&self) -> Pending<()> {
         if let Err(error) = self.0.check_process() {
             return Pending::ready(Err(error));
@@ -165,8 +167,7 @@ impl Store {
         self.0.submit(Goal::Load(Tier::Device), buffers, Some(Via::Nothing), |_, _| Ok(()))
     }
 
-    /// What the store holds and has done. In a forked child, which has none of it, every figure is
-    /// zero.
+    /// The store's usage and counters. In a forked child, every figure is zero.
     pub fn stats(&self) -> Stats {
         let Some(mut stats) = self.0.lock_if_ours().map(|it| it.stats()) else {
             return Stats::new();

@@ -48,8 +48,9 @@ impl CacheBuilder {
 
     /// The most bytes that the cache's files take, for all processes together: at least 1 MiB.
     ///
-    /// A new directory needs one, and the default is the directory's last. It can be raised at any time,
-    /// and lowered while no one else has the cache open, which drops the pages at the files' ends.
+    /// A new directory needs a budget. For an existing one, the default is the budget that it has.
+    /// The budget can be raised at any time. It can be lowered only while no one else has the cache
+    /// open, which drops the pages at the ends of the files.
     pub fn disk_budget(mut self, bytes: u64) -> Self {
         self.wish.disk_budget = Some(bytes);
         self
@@ -57,8 +58,8 @@ impl CacheBuilder {
 
     /// The most host memory that this process's pages take. The default is 1 GiB, pinned as it is needed.
     ///
-    /// Pages that are larger than it pass through 32 MiB and aren't kept there, so 0 gives a cache that is
-    /// only on disk.
+    /// Pages that are larger than this budget pass through 32 MiB of temporary memory and aren't
+    /// kept on the host. So a budget of 0 gives a cache that is only on disk.
     pub fn host_budget(mut self, bytes: u64) -> Self {
         self.host_budget = bytes;
         self
@@ -103,7 +104,7 @@ impl CacheBuilder {
         if let Some(budget) = wish.disk_budget.filter(|&it| it < LEAST_BUDGET) {
             let (least, budget) = (ByteSize(LEAST_BUDGET), ByteSize(budget));
             return Err(Error::Invalid(format!(
-                "`disk_budget` is at least {least}, and not {budget}"
+                "`disk_budget` must be at least {least}, not {budget}"
             )));
         }
         if timeout.is_zero() {

@@ -93,7 +93,7 @@ pub(super) unsafe fn decode(
         .then(|| Arc::new(Recipe::new(plain.stored_len, headers)))
         .filter(|it| it.layout().stored_len() == len);
     let Some(recipe) = recipe else {
-        return done(Err(crate::Error::Invalid("a page contradicts its headers".into())));
+        return done(Err(crate::Error::Invalid("a coded page doesn't match its headers".into())));
     };
     let source = stored.copy.part(0..len).coded_by(Some(&recipe));
     let joint = Joint::new(true, move |outcome| {

@@ -1,4 +1,4 @@
-//! Waits that end.
+//! Deadlines for the cache's waits.
 
 use std::{
     sync::mpsc::Receiver,

@@ -22,7 +22,7 @@ impl Namespace {
     pub(super) fn new(name: &str) -> Result<Self> {
         if name.len() > LONGEST_NAME {
             let len = name.len();
-            let reason = format!("a namespace has at most {LONGEST_NAME} bytes, and not {len}");
+            let reason = format!("a namespace can have at most {LONGEST_NAME} bytes, not {len}");
             return Err(Error::Invalid(reason));
         }
         Ok(Self { name: name.into(), id: number_of(&Sha256::digest(name).into()).cast_signed() })

@@ -201,8 +201,9 @@ impl<T: FnMut(usize, usize, &[u8]) -> Result<BufferCopy>> Load<'_, T> {
         }
     }
 
-    /// Of the failed reads, the places whose keys have other pages by now. A page that has gone was
-    /// overwritten in good order. One that is still there is damaged.
+    /// Returns the places of the failed reads whose keys have a newer page by now, to be read
+    /// again. If the page has gone, its blocks were merely reused. If it is still in the index, it
+    /// is damaged.
     fn replaced(&mut self) -> Result<Vec<usize>> {
         let mut places = Vec::new();
         for (place, stamp, is_damage) in mem::take(&mut self.failed) {

@@ -1,4 +1,4 @@
-//! Pages under keys that last, and that processes share.
+//! A persistent cache of pages under keys, which several processes can share.
 //!
 //! A [`put`] copies pages to the [`host`], from where the [`writer`] takes them to the files of the
 //! [`directory`]. Its [`index`] says where each lies. A [`load`] copies them from the host, where it first
@@ -112,7 +112,7 @@ impl Cache {
         CacheBuilder::new(device, directory.into())
     }
 
-    /// The device of its spans.
+    /// The device whose memory the cache copies to and from.
     pub fn device(&self) -> &Device {
         self.owner.shared.store.device()
     }
@@ -127,14 +127,15 @@ impl Cache {
     pub fn labelled(&self, label: &[u8]) -> Result<Self> {
         if label.len() > LONGEST_LABEL {
             let len = label.len();
-            let reason = format!("a label has at most {LONGEST_LABEL} bytes, and not {len}");
+            let reason = format!("a label can have at most {LONGEST_LABEL} bytes, not {len}");
             return Err(Error::Invalid(reason));
         }
         Ok(Self { label: label.into(), ..self.clone() })
     }
 
-    /// How many of the first keys have pages. Any may be evicted before it is loaded, unless it is
-    /// [held](Self::hold). A cache that can't be asked in time has none.
+    /// How many keys at the start of the list have pages. Any of those may be evicted before it is
+    /// loaded, unless it is [held](Self::hold). If the lookup fails or times out, the remaining
+    /// keys count as missing.
     pub fn longest_prefix<K: AsRef<[u8]>>(&self, keys: &[K]) -> usize {
         self.owner.shared.prefix_of(&self.namespace.hashes(keys))
     }
@@ -152,8 +153,9 @@ impl Cache {
         Hold { locks, hashes, owner: self.owner.clone() }
     }
 
-    /// Counts the keys' pages as just used, the first as the latest. After adding to a prefix, or
-    /// using it from your own memory, give all of its keys, so that its head outlasts its tail.
+    /// Marks the keys' pages as just used, with the first key as the most recent. After you add to
+    /// a prefix or use it from your own memory, pass all of its keys, so that its first pages are
+    /// evicted last.
     pub fn touch<K: AsRef<[u8]>>(&self, keys: &[K]) {
         if let Ok(shared) = self.shared() {
             let uses = (0..).map(shared.clock.uses(keys.len(), false));
@@ -174,8 +176,8 @@ impl Cache {
         Ok(&self.owner.shared)
     }
 
-    /// Runs `work` on another thread. That has let go of the cache by the time of `finish`, so whoever
-    /// hears of the end and drops the last handle has closed it.
+    /// Runs `work` and then `finish` on another thread. That thread drops its handle between the
+    /// two, so a caller who gets the result and drops the last handle has closed the cache.
     fn call<T>(
         &self,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -207,7 +209,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// How many of the first keys it holds.
+    /// How many keys at the start of the list have their pages held.
     pub fn len(&self) -> usize {
         self.hashes.len()
     }

@@ -14,7 +14,7 @@ pub struct CacheStats {
     pub misses: u64,
     /// Pages that were found damaged, or couldn't be read.
     pub damaged: u64,
-    /// Pages that made way on disk.
+    /// Pages that were evicted from disk to make room.
     pub evicted: u64,
     /// Pages that were put and never got to disk: the write failed, or every page there was held or
     /// more useful.
@@ -39,7 +39,7 @@ pub struct Contents {
     pub disk_used: u64,
     /// Its own directory, and then those that it stripes over.
     pub directories: Vec<PathBuf>,
-    /// Those that have pages, by name.
+    /// The namespaces that have pages, sorted by name.
     pub namespaces: Vec<NamespaceContents>,
 }
 

@@ -41,7 +41,8 @@ pub(super) struct Shared {
     pub(super) progress: AtomicU64,
     /// Uses that the index is yet to hear of.
     pub(super) touched: Mutex<HashMap<Hash, Use>>,
-    /// Keys whose rows count for nothing, each with the stamp of a later page that was lost.
+    /// Keys whose rows in the index must be ignored, each with the stamp of a later page that was
+    /// lost.
     pub(super) outdated: Mutex<HashMap<Hash, u64>>,
     pub(super) stats: Mutex<CacheStats>,
 }
@@ -72,7 +73,8 @@ impl Shared {
 
     /// Where each key's page is, all as of one moment.
     pub(super) fn find(&self, hashes: &[Hash]) -> Result<Vec<Found>> {
-        // In the order in which the writer can't get between them: it changes the index first.
+        // The host is asked before the index. The writer changes the index first, so a page that it
+        // is moving is found in one of them.
         let on_host = self.host.find(hashes);
         let outdated: Vec<_> = {
             let outdated = lock(&self.outdated);
@@ -127,7 +129,8 @@ impl Shared {
 
     /// Locks the longest prefix of the keys, and leaves only that.
     pub(super) fn hold(&self, hashes: &mut Vec<Hash>) -> Option<Arc<Locks>> {
-        // Locks are dear, so only what is there gets one. Then it must still be there.
+        // Locks are expensive, so only the pages that exist get one. They are looked up again once
+        // they are locked.
         hashes.truncate(self.prefix_of(hashes));
         let locks =
             hashes.first().and_then(|_| self.directory.with(|it| Ok(it.locks.clone())).ok());

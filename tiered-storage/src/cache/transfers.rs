@@ -16,11 +16,12 @@ use crate::{
 /// head to its tail: a full cache keeps the earlier ones longer. A transfer hands the pieces back when
 /// nothing touches them any more.
 impl Cache {
-    /// Puts a page under each key, in the place of any that it had, once the work that is queued on
-    /// `stream` has ended.
+    /// Puts a page under each key, replacing any page that the key had, once the work that is
+    /// queued on `stream` has ended.
     ///
-    /// It ends as soon as the spans have been read. From then on this process finds the pages, and others
-    /// do once they have been written in the background. If it fails, some of the first may have been put.
+    /// The transfer ends as soon as the spans have been read. From then on this process finds the
+    /// pages, and others do once they have been written in the background. If it fails, the pages
+    /// of some of the first keys may have been put.
     pub fn put<K: AsRef<[u8]>, D: DeviceBuffer + Send + 'static>(
         &self,
         keys: &[K],

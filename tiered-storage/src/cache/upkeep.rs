@@ -23,8 +23,8 @@ const READ_AT_ONCE: u64 = 64 << 20;
 
 /// # Upkeep
 impl Cache {
-    /// Ends once every page whose put has ended, and every removal, would outlast a power cut. It fails
-    /// if a page couldn't be written since the last flush.
+    /// Resolves once every finished put and every removal would survive a power cut. It fails if a
+    /// page couldn't be written since the last flush.
     pub fn flush(&self) -> Pending<()> {
         self.order(Order::Flush)
     }
@@ -123,7 +123,7 @@ impl Shared {
         reply
     }
 
-    /// Waits for as long as the writer gets on.
+    /// Waits for the reply, and times out only if the writer makes no progress.
     pub(super) fn wait_for(&self, reply: &Receiver<Result<()>>) -> Result<()> {
         loop {
             let (before, deadline) = (self.progress.load(Relaxed), self.deadline());

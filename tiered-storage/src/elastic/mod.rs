@@ -1,4 +1,5 @@
-//! A device budget that takes what the device can spare, and gives way to the rest of the program.
+//! A device budget that takes what the device can spare, and shrinks when the rest of the program
+//! needs memory.
 
 mod patience;
 
@@ -23,23 +24,25 @@ use crate::{
     space::{ALIGNMENT, footprint},
 };
 
-/// Asking the driver, or reading the host's figures, at every short pass would slow it.
+/// The least time between two queries of the free memory, which would slow short passes down.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(200);
-/// How long a change is waited for. It waits for streams, which may be waiting for our caller.
+/// How long a call waits for a change of the budget. The change waits for streams, and those may be
+/// waiting for our caller.
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// This process's budgets. The lock is never held while another is taken.
 fn all() -> MutexGuard<'static, Vec<Weak<Shared>>> {
-    /// By generation, since a forked child may find its parent's lock held.
+    /// One list for each generation of forks, since a forked child may find its parent's lock held.
     static ALL: [Mutex<Vec<Weak<Shared>>>; 16] = [const { Mutex::new(Vec::new()) }; _];
     lock(&ALL[(Birth::now().generation() % 16) as usize])
 }
 
 /// Keeps a store's device budget at what the device can spare, within a range.
 ///
-/// It leaves a *headroom* free. When less than half of that is left, or would be after an
-/// allocation that [`make_room`] is told of, the budget falls until the headroom is free again. It
-/// rises once the memory has lain unused for some passes.
+/// The budget leaves some device memory free: the *headroom*. When less than half of the headroom
+/// is free, or would be after an allocation that is announced to [`make_room`], the budget falls
+/// until all of the headroom is free again. The budget rises once memory has been unused for some
+/// passes.
 ///
 /// ```
 /// # use tiered_storage::{Device, ElasticBudget, Store, make_room};
@@ -103,11 +106,12 @@ impl ElasticBudget {
         Self(shared)
     }
 
-    /// Has `let_go` called before each change that leases would be in the way of, so that it can end
-    /// those of [buffers that stay](crate::Kept). Only the first such function counts.
+    /// Registers `let_go`, which is called before each change of the budget that leases would
+    /// obstruct. It should end the leases of [buffers that stay](crate::Kept). Only the first
+    /// function that is registered is used.
     ///
-    /// It runs on whichever thread causes the change, perhaps inside an allocator. It must not wait
-    /// for that allocator or change this budget.
+    /// The function runs on whichever thread causes the change, perhaps inside an allocator. It
+    /// must not wait for that allocator or change this budget.
     pub fn before_change(&self, let_go: impl Fn() + Send + Sync + 'static) {
         drop(self.0.let_go.set(Box::new(let_go)));
     }
@@ -117,21 +121,23 @@ impl ElasticBudget {
         self.0.bytes.load(Relaxed)
     }
 
-    /// Sets the least and the most that the budget may be, and takes what can be spared now.
+    /// Sets the budget's minimum and maximum, and takes as much as the device can spare now.
     ///
-    /// The least is taken even from the headroom. The device's other elastic budgets give way until
-    /// this one has an equal share. Once it has given way itself, it may rise up to an eighth above
-    /// the most, for the holes between buffers that have come and gone.
+    /// The minimum is taken even if that uses up the headroom. The device's other elastic budgets
+    /// shrink until this one has an equal share. Once this budget has had to shrink, it may later
+    /// exceed the maximum by up to an eighth, to make up for fragmentation.
     ///
     /// # Errors
     ///
-    /// As for [`Store::set_device_budget`], if even the least can't be had.
+    /// As for [`Store::set_device_budget`], if even the minimum can't be allocated.
     pub fn set_range(&self, range: RangeInclusive<u64>) -> Result<()> {
         let (this, device) = (&self.0, self.0.store.device());
         this.store.runtime().check_process()?;
         let (least, most) = (footprint(*range.start()), footprint(*range.end()));
         if least > most {
-            return Err(Error::Invalid(format!("a budget can't be from {least} to {most} bytes")));
+            return Err(Error::Invalid(format!(
+                "the budget's minimum of {least} bytes is more than its maximum of {most}"
+            )));
         }
         let mut others = OnDevice::of(device);
         let held: u64 = others.0.iter().map(|it| it.bytes.load(Relaxed)).sum();
@@ -148,15 +154,16 @@ impl ElasticBudget {
         Ok(())
     }
 
-    /// Says that a pass of the program begins, which is when the budget follows the free memory.
-    /// Most calls only count.
+    /// Call this at the start of each pass of the program, so that the budget follows the free
+    /// memory. Most calls only count the pass.
     ///
     /// `empty_cache` is called when memory that the budget gave up may lie unused in the program's
-    /// own allocator. That is tried ever more rarely while it doesn't help.
+    /// own allocator. While that doesn't help, it is called less and less often.
     ///
     /// # Errors
     ///
-    /// If the device doesn't tell how much is free. A change that fails is left for a later pass.
+    /// Fails if the device can't report its free memory. A change of the budget that fails is no
+    /// error, and is tried again in a later pass.
     pub fn begin_pass(&self, empty_cache: impl FnOnce()) -> Result<()> {
         let (this, now, step) = (&self.0, Instant::now(), self.0.headroom / 4);
         this.store.runtime().check_process()?;
@@ -208,7 +215,8 @@ impl Shared {
         self.bytes.load(Relaxed).saturating_sub(lock(&self.state).least)
     }
 
-    /// Says whether the change has ended within the deadline. The caller holds `change`.
+    /// Sets the store's budget, and returns whether the change ended within the deadline. The
+    /// caller holds `change`.
     fn set(&self, bytes: u64) -> Result<bool> {
         let (before, bytes) = (self.bytes.load(Relaxed), bytes - bytes % ALIGNMENT);
         if bytes == before {
@@ -237,7 +245,8 @@ impl Shared {
         outcome.map(|()| true)
     }
 
-    /// Says whether memory has gone back, so that giving more could help.
+    /// Lowers the budget by up to `bytes`. Returns whether it fell, so that lowering it further
+    /// could help.
     fn give(&self, bytes: u64) -> bool {
         let _change = lock(&self.change);
         let (before, given) = (self.bytes.load(Relaxed), footprint(bytes).min(self.slack()));
@@ -256,11 +265,12 @@ impl Shared {
 }
 
 /// Lowers the [elastic budgets](ElasticBudget) on `device` so that `bytes` can be allocated there,
-/// and their headroom stays. The one whose last pass began longest ago gives first. If even all of
-/// them couldn't free that much, none falls.
+/// with their headroom still free. The budget whose last pass began longest ago is lowered first.
+/// If all of them together couldn't free that much, none is lowered.
 ///
-/// It is for an allocator to call before it asks the driver, from any thread. It waits for the
-/// evictions, and so for work that is queued on the buffers, but never for a lease to be dropped.
+/// An allocator calls this, from any thread, before it allocates from the driver. The call waits
+/// for the evictions, and so for work that is queued on the buffers, but never for a lease to be
+/// dropped.
 pub fn make_room(device: &Device, bytes: u64) {
     // The allocation that follows reports a device that has failed.
     let _ = OnDevice::of(device).make_room(device, bytes, false);
@@ -299,7 +309,8 @@ impl OnDevice {
 }
 
 impl Drop for OnDevice {
-    /// A store's end isn't waited for under the lock of somebody's allocator.
+    /// The last handle to a store is dropped on another thread, since the caller may hold an
+    /// allocator's lock.
     fn drop(&mut self) {
         self.0.drain(..).filter_map(Arc::into_inner).for_each(drop_later);
     }

@@ -1,4 +1,4 @@
-//! When a budget that had to give way may grow again. It counts passes, and has no clock.
+//! Decides when a budget that had to shrink may grow again. It counts passes, and reads no clock.
 
 /// How many passes it waits at first, and at most.
 const LEAST: u32 = 2;
@@ -30,7 +30,8 @@ impl Patience {
         Self { wait: LEAST, since_squeeze: MOST, since_growth: None, next_cached: 0 }
     }
 
-    /// Memory that is wanted back at once is needed in every pass, so the next try comes later.
+    /// The budget had to shrink. If it had only just grown, every pass needs that memory, so it
+    /// waits longer before it grows again.
     pub(super) fn gave_way(&mut self) {
         self.wait = match self.since_growth.take() {
             Some(passes) if passes <= LEAST => (self.wait * 4).min(MOST),

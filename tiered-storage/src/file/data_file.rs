@@ -75,7 +75,8 @@ impl DataFile {
         self
     }
 
-    /// The quicker way to a range, which must not be empty. A read may still find it wrong.
+    /// Guesses whether the page cache or the disk serves a range, which must not be empty. A read
+    /// may still find that the guess was wrong.
     pub(super) fn way(&self, direction: Direction, range: Range<u64>) -> Way {
         let is_cached = match direction {
             Direction::Read => self.cache().is_some_and(|it| it.seems_to_hold(&self.file, range)),
@@ -84,7 +85,7 @@ impl DataFile {
         if is_cached { Way::Cache } else { Way::Disk }
     }
 
-    /// `None` if there is nothing to be had from it.
+    /// The file's page cache, or `None` if it can't hold any of the file or can't be read.
     pub(super) fn cache(&self) -> Option<&PageCache> {
         let may_be_cached = self.is_shared || self.ram_writer.is_some() || !self.is_direct();
         let look = || PageCache::of(&self.file, &self.path, self.is_direct());

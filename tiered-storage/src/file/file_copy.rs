@@ -11,7 +11,7 @@ use super::{
 use crate::{Error, Result};
 
 /// The CRC-32 of each chunk of an item, or none if the device or another program wrote it.
-pub(super) type Checksums = SmallVec<[u32; 4]>;
+pub(crate) type Checksums = SmallVec<[u32; 4]>;
 
 /// One buffer's bytes on disk. The last drop of a spilled one frees its extent, with no I/O.
 #[derive(Debug, Clone)]
@@ -37,7 +37,7 @@ enum Backing {
         len: usize,
         checksums: Checksums,
     },
-    /// It keeps all of the whole on disk.
+    /// A range of another copy, all of which it keeps on disk.
     Slice {
         whole: FileCopy,
         range: Range<usize>,
@@ -200,7 +200,7 @@ impl FileCopy {
         }
     }
 
-    /// Holds what was found for the piece that starts at byte `at` against its checksum, if it has one.
+    /// Compares `found` with the checksum of the piece that starts at byte `at`, if it has one.
     pub(super) fn verify(&self, at: usize, found: u32) -> Result<()> {
         let Some(expected) = self.checksum(at) else { return Ok(()) };
         if found == expected {

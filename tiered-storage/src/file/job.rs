@@ -4,6 +4,7 @@ use std::{collections::HashSet, io, sync::Arc};
 
 use super::{
     CHUNK, Done, Memory, TargetFile,
+    data_file::DataFile,
     direct::Task,
     engine::{Direction, Way},
     file_copy::{Checksums, FileCopy},
@@ -34,23 +35,12 @@ pub(super) struct Job {
     error: Option<Error>,
 }
 
+/// What a job reports when it ends.
 enum Kind {
-    Load {
-        done: Done<()>,
-    },
-    /// Holding the stripes keeps them from being reused under the job's I/O.
-    Spill {
-        written: Vec<(Stripes, Checksums)>,
-        done: Done<Vec<FileCopy>>,
-    },
-    Write {
-        done: Done<()>,
-    },
-    #[cfg(feature = "cache")]
-    Overwrite {
-        checksums: Vec<Vec<u32>>,
-        done: Done<Vec<Vec<u32>>>,
-    },
+    /// Only whether it succeeded.
+    Outcome(Done<()>),
+    /// The checksums of each item that it wrote.
+    Checksums(Vec<Checksums>, Done<Vec<Checksums>>),
 }
 
 impl Job {
@@ -77,7 +67,7 @@ impl Job {
             Some(_) => Default::default(),
         };
         let work = Work::new(items, files, chunks, Sums::Verify(copies));
-        Self::new(Kind::Load { done }, work, error)
+        Self::new(Kind::Outcome(done), work, error)
     }
 
     pub(super) fn spill(
@@ -86,14 +76,28 @@ impl Job {
         done: Done<Vec<FileCopy>>,
     ) -> Self {
         let items: Vec<_> = items.into_iter().map(IndexedMemory::new).collect();
-        let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
         let (rooms, error) = match rooms {
             Ok(rooms) => (rooms, None),
             Err(error) => (Vec::new(), Some(error)),
         };
-        let (files, chunks) = lay_out(&items, |item, at| rooms.get(item)?.locate(at), WRITES);
-        let blanks = lens.iter().map(|len| Checksums::from_elem(0, len.div_ceil(CHUNK)));
-        let kind = Kind::Spill { written: rooms.into_iter().zip(blanks).collect(), done };
+        let layout = lay_out(&items, |item, at| rooms.get(item)?.locate(at), WRITES);
+        // The callback owns the stripes, so they aren't reused while the job writes to them.
+        let done = move |result: Result<Vec<Checksums>>| {
+            let copy = |(stripes, checksums)| FileCopy::spilled(stripes, checksums);
+            done(result.map(|all| rooms.into_iter().zip(all).map(copy).collect()));
+        };
+        Self::checksummed(items, layout, error, Box::new(done))
+    }
+
+    /// A write that takes a checksum of each chunk of each item.
+    fn checksummed(
+        items: Vec<IndexedMemory>,
+        (files, chunks): (Vec<Arc<DataFile>>, Vec<Chunk>),
+        error: Option<Error>,
+        done: Done<Vec<Checksums>>,
+    ) -> Self {
+        let blanks = items.iter().map(|it| Checksums::from_elem(0, it.len().div_ceil(CHUNK)));
+        let kind = Kind::Checksums(blanks.collect(), done);
         Self::new(kind, Work::new(items, files, chunks, Sums::Take), error)
     }
 
@@ -107,21 +111,19 @@ impl Job {
         let lens: Vec<usize> = items.iter().map(IndexedMemory::len).collect();
         let chunks = plan::end_to_end(offset, &lens, file.alignment().block, CHUNK);
         let work = Work::new(items, vec![file], chunks, Sums::Tally(tally));
-        Self::new(Kind::Write { done }, work, None)
+        Self::new(Kind::Outcome(done), work, None)
     }
 
     #[cfg(feature = "cache")]
-    pub(super) fn overwrite(items: Vec<(FileCopy, Memory)>, done: Done<Vec<Vec<u32>>>) -> Self {
+    pub(super) fn overwrite(items: Vec<(FileCopy, Memory)>, done: Done<Vec<Checksums>>) -> Self {
         let (places, items): (Vec<_>, Vec<_>) =
             items.into_iter().map(|(place, memory)| (place, IndexedMemory::new(memory))).unzip();
         let error = places.iter().zip(&items).find_map(|(place, it)| check_item(place, it).err());
-        let (files, chunks) = match error {
+        let layout = match error {
             None => lay_out(&items, |item, at| places[item].locate(at), WRITES),
             Some(_) => Default::default(),
         };
-        let checksums = items.iter().map(|it| vec![0; it.len().div_ceil(CHUNK)]).collect();
-        let work = Work::new(items, files, chunks, Sums::Take);
-        Self::new(Kind::Overwrite { checksums, done }, work, error)
+        Self::checksummed(items, layout, error, done)
     }
 
     pub(super) fn direction(&self) -> Direction {
@@ -163,8 +165,8 @@ impl Job {
 
     /// Every one of its direct tasks has succeeded.
     pub(super) fn finish_directly(mut self) {
-        if let Kind::Spill { written, .. } = &mut self.kind {
-            written.iter_mut().for_each(|(_, checksums)| checksums.clear());
+        if let Kind::Checksums(checksums, _) = &mut self.kind {
+            checksums.iter_mut().for_each(Checksums::clear);
         }
         self.finish();
     }
@@ -236,13 +238,9 @@ impl Job {
     /// Takes back a flight that no I/O, copy or core touches any more.
     pub(super) fn end(&mut self, mut flight: Flight, ring: &mut Ring) {
         self.in_flight -= 1;
-        for (piece, &sum) in flight.pieces().zip(&flight.sums) {
-            let (item, chunk) = (piece.item, piece.in_item / CHUNK);
-            match &mut self.kind {
-                Kind::Spill { written, .. } => written[item].1[chunk] = sum,
-                #[cfg(feature = "cache")]
-                Kind::Overwrite { checksums, .. } => checksums[item][chunk] = sum,
-                Kind::Load { .. } | Kind::Write { .. } => break,
+        if let Kind::Checksums(checksums, _) = &mut self.kind {
+            for (piece, &sum) in flight.pieces().zip(&flight.sums) {
+                checksums[piece.item][piece.in_item / CHUNK] = sum;
             }
         }
         flight.slots.take().into_iter().for_each(|slots| ring.put(slots));
@@ -270,13 +268,8 @@ impl Job {
         }
         drop(self.work);
         match self.kind {
-            Kind::Spill { written, done } => {
-                let copy = |(stripes, checksums)| FileCopy::spilled(stripes, checksums);
-                report(done, result.map(|()| written.into_iter().map(copy).collect()));
-            }
-            Kind::Load { done } | Kind::Write { done } => report(done, result),
-            #[cfg(feature = "cache")]
-            Kind::Overwrite { checksums, done } => report(done, result.map(|()| checksums)),
+            Kind::Outcome(done) => report(done, result),
+            Kind::Checksums(checksums, done) => report(done, result.map(|()| checksums)),
         }
     }
 }

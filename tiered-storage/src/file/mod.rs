@@ -53,8 +53,6 @@ use std::{
 
 use device_backend::Device;
 
-#[cfg(feature = "cache")]
-pub(crate) use self::placed::PlacedFile;
 pub(crate) use self::{
     changes::Baseline,
     direct::DirectSwitch,
@@ -75,6 +73,8 @@ use self::{
     ring::Ring,
     spill::Spill,
 };
+#[cfg(feature = "cache")]
+pub(crate) use self::{file_copy::Checksums, placed::PlacedFile};
 pub use self::{
     probe::{DiskReport, probe},
     spill::default_spill_dir,

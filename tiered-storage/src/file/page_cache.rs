@@ -110,7 +110,7 @@ impl PageCache {
         })
     }
 
-    /// If so, [`read`](Self::read) is worth trying.
+    /// Whether the range may be cached, so that [`read`](Self::read) is worth trying.
     pub(super) fn may_hold(&self, file: &File, range: Range<u64>) -> bool {
         let (file, page) = (self.buffered.as_ref().unwrap_or(file), page_size() as u64);
         let pages = range.end.div_ceil(page) - range.start / page;

@@ -2,7 +2,9 @@
 
 use std::{fs::File, io, path::Path, sync::Arc};
 
-use super::{Disk, Done, FileCopy, Memory, data_file::DataFile, reactor::Message, syscalls};
+use super::{
+    Checksums, Disk, Done, FileCopy, Memory, data_file::DataFile, reactor::Message, syscalls,
+};
 
 #[derive(Debug, Clone)]
 pub(crate) struct PlacedFile(Arc<DataFile>);
@@ -52,7 +54,7 @@ impl Disk {
     pub(crate) unsafe fn overwrite(
         &self,
         items: Vec<(FileCopy, Memory)>,
-        done: Done<Vec<Vec<u32>>>,
+        done: Done<Vec<Checksums>>,
     ) {
         self.mailbox.post(Message::Overwrite(items, done));
     }

@@ -14,7 +14,7 @@ use std::{
     time::Instant,
 };
 
-use device_backend::{Device, PinnedMemory, Stream, process::contain};
+use device_backend::{Device, PinnedMemory, Stream};
 
 use super::{
     CHUNK, Done, Memory, TargetFile,
@@ -29,7 +29,7 @@ use super::{
     spill::{Spill, Stripes},
     urgency::{Urgency, UrgencyQueue},
 };
-use crate::{Error, Result, cores::Cores};
+use crate::{Error, Result, cores::Cores, error::contained};
 
 /// With this many operations at the disk, small requests are left to gather until one has ended.
 const BUSY: usize = 4;
@@ -39,7 +39,7 @@ pub(super) enum Message {
     Spill(request::Spill),
     Write(Vec<Memory>, TargetFile, u64, Done<()>),
     #[cfg(feature = "cache")]
-    Overwrite(Vec<(super::FileCopy, Memory)>, Done<Vec<Vec<u32>>>),
+    Overwrite(Vec<(super::FileCopy, Memory)>, Done<Vec<super::Checksums>>),
     /// A core has taken room for the first spill that lacks it.
     Reserved(Result<Vec<Stripes>>),
     /// The device has made a job's calls itself, and says whether they all succeeded.
@@ -277,9 +277,7 @@ impl Reactor {
             if self.spill.is_slow_to_reserve(&lens) {
                 let (spill, mailbox) = (Arc::clone(&self.spill), Arc::clone(&self.mailbox));
                 return self.cores.spawn_first(move || {
-                    let rooms = contain(|| spill.reserve(&lens));
-                    let rooms = rooms.unwrap_or(Err(device_backend::Error::Panicked.into()));
-                    mailbox.post(Message::Reserved(rooms));
+                    mailbox.post(Message::Reserved(contained(|| spill.reserve(&lens))));
                 });
             }
             self.admit_with_room(self.spill.reserve(&lens));
@@ -295,7 +293,7 @@ impl Reactor {
         self.wants_trim = wants_trim;
     }
 
-    /// The job stands in line once for each urgency, so that raising any of them brings it forward.
+    /// The job is queued once for each urgency, so that raising any of them brings it forward.
     fn admit(&mut self, job: Job, urgencies: &[Urgency]) {
         if job.is_over() {
             return job.finish();

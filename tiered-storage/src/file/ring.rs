@@ -8,7 +8,7 @@ use std::{mem, ops::Range, sync::Arc, thread};
 use device_backend::{Device, FallbackKind, Fallbacks, PinnedMemory, drop_later, process::contain};
 
 use super::{CHUNK, pace::RUN};
-use crate::{Error, Result};
+use crate::{Error, Result, error::contained};
 
 const FIRST_SEGMENT: usize = 2 * RUN * CHUNK;
 /// The rest is cut into no more than this many segments, of at least this size.
@@ -89,10 +89,7 @@ impl Ring {
     fn pin_segment(&mut self, len: usize) {
         self.awaited += 1;
         let (device, deliver) = (self.device.clone(), Arc::clone(&self.deliver));
-        let pin = move || {
-            let segment = contain(|| device.pinned(len));
-            deliver(segment.unwrap_or(Err(device_backend::Error::Panicked)).map_err(Error::from));
-        };
+        let pin = move || deliver(contained(|| device.pinned(len)));
         if let Err(error) = thread::Builder::new().name("memlane-ring".into()).spawn(pin) {
             (self.deliver)(Err(Error::io("start", "the thread that pins the ring", error)));
         }

@@ -39,7 +39,8 @@ pub(super) unsafe fn read(
     })
 }
 
-/// A copy that ends at a page which can't be had, where our own would raise a signal.
+/// Has the kernel copy the bytes. It stops at a page that can't be allocated, where a copy of our
+/// own would raise `SIGBUS`.
 ///
 /// # Safety
 ///

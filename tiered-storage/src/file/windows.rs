@@ -1,5 +1,5 @@
-//! Mappings of a file that only the kernel looks through, on our behalf. We never touch them, so a
-//! file that shrinks gives an error from a system call, and no `SIGBUS`.
+//! Mappings of a file that are only passed to system calls. We never touch them, so a file that
+//! shrinks gives an error from a system call, and no `SIGBUS`.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},

@@ -17,15 +17,15 @@ use crate::{
 
 /// Puts a store's uploads into a graph that a stream is capturing. From [`Store::capture`].
 ///
-/// A call that fails ends the capture: it lets go of all that it held, and every later call gives the
-/// same error. So does a drop. The stream's own capture can still be ended, but its graph must not be
-/// launched.
+/// If a call fails, the capture releases everything that it held, and every later call returns the
+/// same error. Dropping the capture releases everything too. In both cases the stream's own capture
+/// can still be ended, but its graph must not be launched.
 pub struct Capture {
     pub(super) stream: Stream,
     draft: Mutex<Result<Draft>>,
 }
 
-/// A recording in the making.
+/// The state of a capture that has neither finished nor failed.
 pub(super) struct Draft {
     pub(super) stage: Arc<Stage>,
     pub(super) resources: Resources,
@@ -34,7 +34,7 @@ pub(super) struct Draft {
     /// Until the first load, when it goes to `uploads`.
     start: Option<CapturedEvent>,
     uploads: Option<Uploads>,
-    /// What has been asked for, and hasn't been waited for to the end.
+    /// The requests for the ring and for host copies that are still pending.
     coming_ring: Option<Pending<WriteLease>>,
     coming_holds: HashMap<BufferId, Pending<HostHold>>,
     /// The addresses of the slots that a [`CapturedRead`](super::CapturedRead) has now.
@@ -44,12 +44,14 @@ pub(super) struct Draft {
 /// # Graphs
 impl Store {
     /// Starts to put this store's uploads into the graph that `stream` is capturing, whoever began
-    /// that. Uploads run ahead to this point at the most, so call it early.
+    /// that capture. At a replay no upload starts before this point of the graph, so call this
+    /// early.
     ///
-    /// They pass through a staging ring on the device, which counts against the device budget. All
-    /// live recordings of a store share one. If there is none at the first load, it is made with
-    /// `staging` bytes. The link runs that far ahead of the kernels. From 256 KiB on a ring serves
-    /// any buffer, and from 128 MiB on it takes the fewest nodes.
+    /// The uploads pass through a staging ring on the device, which counts against the device
+    /// budget. All live recordings of a store share one. If there is none at the first load, it is
+    /// made with `staging` bytes. Uploads run up to that many bytes ahead of the kernels. A ring of
+    /// 256 KiB or more works for any buffer, and one of 128 MiB or more gives the fewest graph
+    /// nodes.
     ///
     /// ```
     /// # use tiered_storage::{Device, Store};
@@ -100,8 +102,8 @@ impl Store {
 }
 
 fn outside() -> Error {
-    let reason = "the stream is no part of the capture, or that has ended or been invalidated; use \
-                  the capturing stream, or one that has waited for it";
+    let reason = "the stream isn't part of the capture, or the capture has ended or been invalidated; \
+                  use the capturing stream, or one that has waited for it";
     Error::Invalid(reason.into())
 }
 
@@ -133,7 +135,7 @@ impl Capture {
     ///
     /// # Errors
     ///
-    /// As for `load`, and [`Error::Invalid`] if the stream is no part of the capture.
+    /// As for `load`, and [`Error::Invalid`] if the stream isn't part of the capture.
     ///
     /// # Safety
     ///
@@ -144,8 +146,9 @@ impl Capture {
         self.with(|draft| unsafe { draft.load(stream, buffer, dst) })
     }
 
-    /// Starts what a load of the buffer would wait for, and says whether that has ended. It waits
-    /// for at most about `timeout`, so with none it lets many buffers come to the host side by side.
+    /// Starts to prepare the buffer's host copy and the staging ring, which a load would wait for,
+    /// and returns whether both are ready. It waits for at most about `timeout`. Call it with a
+    /// zero timeout for many buffers to bring them to the host in parallel.
     ///
     /// # Errors
     ///
@@ -154,8 +157,8 @@ impl Capture {
         self.with(|draft| draft.prepare(buffer, timeout))
     }
 
-    /// Gives the recording, which must bracket each launch of the graph. It captures nothing, so it
-    /// may come before or after the end of the stream's capture.
+    /// Returns the recording, through which every launch of the graph must go. This call captures
+    /// nothing, so it may come before or after the end of the stream's capture.
     ///
     /// # Errors
     ///
@@ -187,7 +190,7 @@ impl Drop for Capture {
 }
 
 impl Draft {
-    /// Lets go as a recording does, which never waits for the driver.
+    /// Releases the resources as the drop of a recording does, without waiting for the driver.
     fn abandon(self) {
         if self.stage.store.runtime().leak_if_inherited() {
             return std::mem::forget(self);

@@ -24,11 +24,12 @@ pub struct CapturedRead<'a> {
 
 /// # Captured passes
 impl Capture {
-    /// Divides the device budget for a pass that [reads](Self::read) these buffers, and has at most
-    /// `at_once` of them at a time.
+    /// Divides the device budget for a pass that [reads](Self::read) these buffers, and uses at
+    /// most `at_once` of them at a time.
     ///
-    /// It loads those that fit. Unless that is all of them, it makes room for the staging ring and for
-    /// `at_once` of the longest. What is then still on the device stays for the recording's life.
+    /// The call loads the buffers that fit. If some don't, it makes room for the staging ring and
+    /// for `at_once` buffers of the longest length. The buffers that are then still on the device
+    /// stay there while the recording lives.
     ///
     /// # Errors
     ///
@@ -58,10 +59,10 @@ impl Capture {
 
     /// Gives the buffer a place on the device for the work that is captured next.
     ///
-    /// A buffer that is on the device stays where it is for the recording's life, a stable one at its
-    /// stable address. Any other is [loaded](Self::load) at each replay, into memory that the store's
-    /// recordings share and that counts against the device budget. Call [`plan`](Self::plan) first, or
-    /// those that stay may leave no room for that.
+    /// A buffer that is on the device stays where it is for the recording's life, a stable one at
+    /// its stable address. Any other is [loaded](Self::load) at each replay, into memory that the
+    /// store's recordings share and that counts against the device budget. Call
+    /// [`plan`](Self::plan) first, or the buffers that stay may leave no room for that memory.
     ///
     /// # Errors
     ///
@@ -111,7 +112,8 @@ impl Draft {
         let slot = match idle.filter(|it| it.len() >= len).min_by_key(|it| it.len()) {
             Some(slot) => slot,
             None => {
-                let slot = Arc::new(self.stage.memory("a slot of graphs", len.max(1))?.wait()?);
+                let slot =
+                    Arc::new(self.stage.memory("a graph's staging buffer", len.max(1))?.wait()?);
                 let mut slots = lock(&self.stage.slots);
                 slots.retain(|it| it.strong_count() > 0);
                 slots.push(Arc::downgrade(&slot));

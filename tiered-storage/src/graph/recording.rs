@@ -1,4 +1,4 @@
-//! What a captured graph points to, and the bracket around each of its launches.
+//! What a captured graph points to, and the guard around each of its launches.
 
 use std::{
     collections::HashMap,
@@ -14,14 +14,14 @@ use crate::{
     transfer::hold::HostHold,
 };
 
-/// Keeps all of a store that a captured graph reads or writes. From
+/// Holds the store's memory that a captured graph reads or writes. From
 /// [`Capture::finish`](super::Capture::finish).
 ///
 /// The graph may be launched only within one of its replays. Dropping it never waits: what it holds
 /// goes back once its last replay has ended. It keeps its store and its buffers alive.
 pub struct Recording(Arc<Kept>);
 
-/// The time in which a graph is launched, from [`Recording::begin_replay`] until this is dropped.
+/// A guard from [`Recording::begin_replay`]. Launch the graph while it lives, and then drop it.
 #[must_use = "the replay is closed when this is dropped"]
 pub struct Replay {
     kept: Arc<Kept>,
@@ -87,11 +87,12 @@ impl Recording {
         pending
     }
 
-    /// Puts `stream` behind the last replay of any of the store's recordings, since they share their
-    /// device memory. Launch the graph on that stream, and then drop the guard.
+    /// Makes `stream` wait for the last replay of any of the store's recordings, since they share
+    /// their device memory. Launch the graph on that stream, and then drop the guard.
     ///
-    /// It doesn't wait for the device. It does wait for another thread's guard to be dropped. One that
-    /// this thread still has is closed, so launch each graph before the next replay begins.
+    /// The call doesn't wait for the device, but it waits until no other thread has a guard. If
+    /// this thread still has an earlier guard, that replay is closed, so launch each graph before
+    /// you begin the next replay.
     ///
     /// # Errors
     ///
@@ -106,7 +107,8 @@ impl Recording {
         Ok(Replay { kept: self.0.clone(), stream: stream.clone(), turn })
     }
 
-    /// Fails, from then on, once a replay has met a damaged coded copy. It waits for no replay.
+    /// Fails if any replay so far has met a damaged coded copy. It doesn't wait for replays that
+    /// are still running.
     pub fn check(&self) -> Result<()> {
         self.0.check()
     }

@@ -56,8 +56,8 @@ impl Stage {
         Ok(stage)
     }
 
-    /// Enters a graph for as long as the result lives. Two recordings in one graph would use the
-    /// ring side by side.
+    /// Registers a graph until the result is dropped, and fails if it is registered already. Two
+    /// recordings in one graph would use the ring at the same time.
     pub(super) fn enter(&self, graph: u64) -> Result<Arc<u64>> {
         let mut graphs = lock(&self.graphs);
         graphs.retain(|it| it.strong_count() > 0);
@@ -90,8 +90,8 @@ impl Stage {
         ring
     }
 
-    /// Puts `stream` behind every earlier replay, and keeps other threads' out until
-    /// [`end_turn`](Self::end_turn), which takes the number that this gives.
+    /// Makes `stream` wait for every earlier replay, and blocks other threads' replays until
+    /// [`end_turn`](Self::end_turn) is called with the number that this returns.
     pub(super) fn begin_turn(&self, stream: &Stream) -> Result<u64> {
         let thread = thread::current().id();
         let is_anothers = |it: &mut Turns| it.open.as_ref().is_some_and(|open| open.0 != thread);
@@ -113,8 +113,8 @@ impl Stage {
         Ok(turns.count)
     }
 
-    /// `end` lies behind the turn's replay. Gives an event behind that and all earlier replays, also
-    /// where a later turn has closed this one.
+    /// `end` is an event after the turn's replay. Returns an event after that replay and all
+    /// earlier ones, even if a later turn has already closed this one.
     pub(super) fn end_turn(&self, number: u64, end: Option<Event>) -> Option<Event> {
         let mut turns = lock(&self.turns);
         if turns.count == number {

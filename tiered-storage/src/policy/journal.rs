@@ -1,4 +1,4 @@
-//! What a policy has yet to hear.
+//! The events that haven't been passed to a policy yet.
 //!
 //! Ranking a buffer chases pointers, and for a set of thousands takes as long as the rest of its
 //! lease. Only a search for victims needs the ranking, so the news can wait until the caller has

@@ -69,7 +69,7 @@ pub trait Policy: Send + 'static {
     /// Another plan has [the turn](crate::Store::learn_in_turn), so what was hot may not be now.
     fn new_turn(&mut self) {}
 
-    /// Every buffer in this tier, the first to evict first.
+    /// Every buffer in this tier, in the order in which they should be evicted.
     fn victims(&self) -> Box<dyn Iterator<Item = BufferId> + '_>;
 
     /// Whether the buffer is worth more than a prefetch, and than any buffer in a plan. Hot buffers

@@ -23,7 +23,7 @@ use crate::{Error, Result, Tier, lock};
 /// of your own on [`ptr`](Self::ptr), keep it until that has ended, or call [`free`](Self::free).
 pub struct Allocation(Arc<Owned>);
 
-/// The sole use of an [`Allocation`]'s bytes, which safe copies and collectives take.
+/// Exclusive access to an [`Allocation`]'s bytes, which safe copies and collectives accept.
 ///
 /// Its region can't sleep while it lives. In an [`Arc`], several copies can read it at once.
 pub struct AllocationLease(Arc<Owned>);
@@ -109,7 +109,8 @@ impl Allocation {
         Ok(AllocationLease(self.0.clone()))
     }
 
-    /// Frees it behind the kernels on every stream of a GPU, as `cudaFree` does.
+    /// Frees the allocation after the kernels on every stream of a GPU have ended, as `cudaFree`
+    /// does.
     ///
     /// It is for an allocator whose callers free memory that their kernels may still use. If this
     /// was its slab's last allocation, the driver has the memory back when the call returns. While

@@ -68,9 +68,7 @@ impl Kept {
 
     /// Says whether the slab was still on the host. Unlike a lease, this needs no room there.
     pub(super) fn take_from_host(&mut self, slab: &Buffer) -> crate::Result<bool> {
-        let (runtime, (borrowed, completer)) = (slab.runtime(), Pending::channel());
-        runtime.borrow(vec![slab.id()], None, |it| completer.complete(it));
-        let borrowed = borrowed.wait()?;
+        let (runtime, borrowed) = (slab.runtime(), slab.wait_to_borrow()?);
         let copy = &borrowed.copies[0];
         if copy.tier() != Tier::Host {
             return Ok(false);

@@ -19,8 +19,8 @@ impl Region {
     /// Saves the contents, and gives the device memory back to the driver.
     ///
     /// In a sleep to the host, the slabs that exceed the host budget go to disk. A sleep to disk
-    /// and a discard give the pinned memory back. A region that sleeps already can go lower: from
-    /// the host to disk, or from either to nothing. Any other second sleep does nothing.
+    /// and a discard give the pinned memory back. A region that is asleep already can be moved from
+    /// the host to disk, or be discarded. Any other second sleep does nothing.
     ///
     /// # Errors
     ///
@@ -40,8 +40,8 @@ impl Region {
         })
     }
 
-    /// A [sleep](Self::sleep) to nothing that spares some spans, each an address and a length.
-    /// What of them lies outside the region is passed over.
+    /// [Sleeps](Self::sleep) with [`Sleep::Discard`], but keeps the bytes of some spans, each given
+    /// as an address and a length. Parts of a span that lie outside the region are ignored.
     ///
     /// Their bytes wait in ordinary host memory, outside the budgets. If the region was on disk,
     /// the slabs that hold them stay there until the wake.
@@ -215,10 +215,8 @@ impl Region {
         outcome
     }
 
-    /// For slabs that are on the device. Unlike a write lease, it makes no call to the driver.
     fn drop_copies<'a>(&self, of: impl Iterator<Item = &'a Buffer>, tier: Tier) -> Result<()> {
-        let goal = Goal::Evict { tier, to: Tier::Device };
-        self.store().runtime().request(goal, of, None, |_, _| Ok(())).wait()
+        self.store().runtime().drop_copies(of, tier).wait()
     }
 
     /// Only a fingerprint can tell that an awake slab's other copies still hold.

@@ -53,8 +53,8 @@ impl RegionStats {
         self.size
     }
 
-    /// The bytes that the slabs take up in a tier, as they are stored. An awake region keeps its room on the host for
-    /// the next sleep, until its store needs that for something else.
+    /// The bytes that the slabs take up in a tier, as they are stored. An awake region keeps its
+    /// room on the host for the next sleep, until its store needs that for something else.
     pub fn used(&self, tier: Tier) -> u64 {
         self.used[tier as usize]
     }

@@ -10,16 +10,16 @@ use crate::{Error, Failed, Result, Transfer, lock};
 
 /// # Gathers
 ///
-/// Row `indices[i]` of the table goes to row `i` of the output, in stream order. Indices may repeat,
-/// and may be more than the slots. Each distinct row that has no slot crosses the link once, and takes
-/// the least recently used slot that the call doesn't use, if there is one.
+/// Row `indices[i]` of the table goes to row `i` of the output, in stream order. Indices may
+/// repeat, and may be more than the slots. Each distinct row that isn't cached is transferred once.
+/// It takes the least recently used slot that this call doesn't need, if there is one.
 ///
-/// An index out of range gives a row of zeros, and [`Error::NoSuchRow`]. That comes from the call's
-/// handle, or if there is none by the time that it ends, from [`check`](Self::check) or in place of a
-/// later call.
+/// An index out of range gives a row of zeros, and [`Error::NoSuchRow`]. The call's handle returns
+/// that error. If the call has no handle, or the handle has been dropped, the error comes from
+/// [`check`](Self::check) or from the next gather.
 impl RowCache {
-    /// Gathers a row for each of `indices` into `out`, which must be exactly that long. Both come back
-    /// when the work has ended.
+    /// Gathers a row for each of `indices` into `out`, which must be exactly that long. The handle
+    /// returns `indices` and `out` when the work has ended.
     pub fn gather<I, O>(
         &self,
         indices: I,
@@ -76,15 +76,16 @@ impl RowCache {
     ///
     /// # Safety
     ///
-    /// `stream` must be a live one of the store's device. The work may run only inside the bracket
-    /// of [`replay`](Self::replay), on that bracket's stream, and never beside another of this cache's
-    /// gathers. Each time, the addresses must be as for `gather_raw`.
+    /// `stream` must be a live one of the store's device. The captured work may run only under a
+    /// guard from [`replay`](Self::replay), on that guard's stream, and never at the same time as
+    /// another gather of this cache. Each time, the addresses must be as for `gather_raw`.
     pub unsafe fn gather_captured(&self, gather: &Gather, stream: RawStream) -> Result<()> {
         let (parts, mut turn) = (self.0.parts(), self.0.turn()?);
         let fetcher = parts.fetcher()?;
         parts.shape.check(gather)?;
         turn.was_captured = true;
-        // SAFETY: the caller's promise. The bracket keeps the parts, and the slots never change.
+        // SAFETY: the caller's promise. The replay's guard keeps the parts, and the slots never
+        // change.
         Ok(unsafe { fetcher.gather(stream, gather, turn.slots(), &parts.mishaps) }?)
     }
 
@@ -159,8 +160,8 @@ impl RowCache {
         let (named, room, count) = (indices.len(), out.len(), indices.len() / size);
         if count * size != named || count.checked_mul(row_len) != Some(room) {
             return Err(Error::Invalid(format!(
-                "{named} bytes of indices, of {size} each, don't name rows of {row_len} bytes that \
-                 fill an output of {room}"
+                "an output of {room} bytes doesn't hold one row of {row_len} bytes for each index: \
+                 there are {named} bytes of indices, of {size} bytes each"
             )));
         }
         indices.order_on(stream)?;

@@ -1,4 +1,4 @@
-//! A table that is too large for the device, of which the latest rows stay there.
+//! A cache on the device of the most recently used rows of a table that is too large for it.
 
 mod gathering;
 mod on_cpu;
@@ -46,13 +46,13 @@ use turns::{Shared, Waiter};
 pub struct RowCache(Arc<Shared>);
 
 impl Store {
-    /// Makes a cache of `table`'s rows, with so many slots, or as many as there are rows.
+    /// Makes a cache of `table`'s rows, with `slots` slots or one for each row, whichever is fewer.
     ///
-    /// It takes [`RowCache::room`] of the device budget. It blocks while the table is brought to the
-    /// host, where it stays for as long as the cache lives. If the host budget can't hold it, or the
-    /// device lacks the kernels, the cache works from wherever the table lies, but
-    /// [can't be captured](RowCache::is_capturable). Meanwhile the table can be read as ever, and
-    /// whatever would change it fails with [`Error::Cached`].
+    /// It takes [`RowCache::room`] of the device budget. It blocks while the table is brought to
+    /// the host, where it stays for as long as the cache lives. If the host budget can't hold it,
+    /// or the device lacks the kernels, the cache works from wherever the table lies, but [can't be
+    /// captured](RowCache::is_capturable). While the cache lives, the table can still be read, and
+    /// any call that would change it fails with [`Error::Cached`].
     ///
     /// # Errors
     ///
@@ -128,13 +128,14 @@ impl RowCache {
         pending
     }
 
-    /// Fails if a gather or a replay went wrong and no handle has said so. It doesn't wait,
-    /// and calls no driver.
+    /// Returns the error of an earlier gather or replay that no handle has reported. It doesn't
+    /// wait, and calls no driver.
     ///
     /// # Errors
     ///
-    /// [`Error::NoSuchRow`], once, for the latest call with an index out of range. `Device`, from then
-    /// on, for a damaged block of the table's coded copy.
+    /// [`Error::NoSuchRow`], once, for the latest call with an index out of range.
+    /// [`Error::Device`] if a block of the table's coded copy is damaged, from this and every later
+    /// call.
     pub fn check(&self) -> Result<()> {
         let parts = self.0.parts();
         parts.runtime().check_process()?;
@@ -145,7 +146,7 @@ impl RowCache {
     }
 
     /// Resolves once the calls and replays that have been queued have ended. [`check`](Self::check)
-    /// then knows of them all. Other work on their streams isn't waited for.
+    /// then reports their errors. Other work on their streams isn't waited for.
     pub fn idle(&self) -> Pending<()> {
         match self.0.turn().map(|turn| turn.last.clone()) {
             Ok(Some(last)) if !last.is_done() => {
@@ -157,7 +158,7 @@ impl RowCache {
         }
     }
 
-    /// What the calls that have ended did. In a forked child every figure is zero.
+    /// The counts of the gathers that have ended. In a forked child every figure is zero.
     pub fn stats(&self) -> RowStats {
         let parts = self.0.parts();
         parts.runtime().check_process().map(|()| parts.tally.read()).unwrap_or_default()

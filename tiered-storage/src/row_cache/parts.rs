@@ -1,11 +1,8 @@
-//! The memory that a cache's work touches, and how it is got.
+//! The memory that a cache's work touches, and how it is allocated.
 
 use std::sync::{Arc, Mutex};
 
-use device_backend::{
-    Pending,
-    rows::{Fetcher, Lru, Mishap, Mishaps, Shape, Table, Tally},
-};
+use device_backend::rows::{Fetcher, Lru, Mishap, Mishaps, Shape, Table, Tally};
 
 use crate::{
     Buffer, DeviceError, Error, FallbackKind, Result, Store, WriteLease, copy::Space,
@@ -18,9 +15,10 @@ pub(super) struct Parts {
     pub(super) shape: Shape,
     pub(super) way: Way,
     pub(super) tally: Tally,
-    /// Of the calls that have no handle to report through.
+    /// The errors of the calls that have no handle to report through.
     pub(super) mishaps: Mishaps,
-    /// Whether those have ever told of damage. Every thread must hear of it, and not only the first.
+    /// Whether `mishaps` has ever reported damage. Every later caller must get that error, not only
+    /// the first.
     pub(super) is_damaged: Mutex<bool>,
     pub(super) table: Buffer,
     _books: WriteLease,
@@ -38,10 +36,8 @@ pub(super) struct Unchanging(Buffer);
 impl Unchanging {
     pub(super) fn new(table: &Buffer) -> Result<Self> {
         // A borrow shows that the table has data, and that no write is under way.
-        let (runtime, (pending, completer)) = (table.runtime(), Pending::<_, Error>::channel());
-        runtime.borrow(vec![table.id()], None, |borrowed| completer.complete(borrowed));
-        let _borrowed = pending.wait()?;
-        runtime.lock().add_row_cache(table.id());
+        let _borrowed = table.wait_to_borrow()?;
+        table.runtime().lock().add_row_cache(table.id());
         Ok(Self(table.clone()))
     }
 }
@@ -75,7 +71,7 @@ pub(super) fn take_slots(store: &Store, shape: Shape, slots: usize) -> Result<Sl
 impl Parts {
     pub(super) fn new(store: &Store, table: &Buffer, shape: Shape) -> Result<Self> {
         let (runtime, table) = (store.runtime(), table.clone());
-        let books = take(store, shape.books_len(), "a row cache's books")?;
+        let books = take(store, shape.books_len(), "a row cache's index")?;
         let way = with_kernels(&table, shape, &books).or_else(|error| {
             let reason = reason_to_fall_back(error)?;
             runtime.disk.fallbacks.note(FallbackKind::RowsOnCpu, reason.clone());
@@ -139,7 +135,7 @@ fn with_kernels(table: &Buffer, shape: Shape, books: &WriteLease) -> Result<Way>
     Ok(Way::Kernels { fetcher, _hold: hold })
 }
 
-/// Gives any other error back.
+/// The reason to gather on the CPU instead, or the error itself if that wouldn't help.
 fn reason_to_fall_back(error: Error) -> Result<String> {
     match error {
         Error::TooLarge { .. }

@@ -1,4 +1,4 @@
-//! The order among a cache's calls and replays, and the end of its memory behind them.
+//! Orders a cache's calls and replays, and frees its memory after the last of them.
 
 use std::{
     fmt, mem,
@@ -52,7 +52,8 @@ pub(super) struct Turn {
     pub(super) was_captured: bool,
     /// The stream whose replays are being queued, and how many.
     replaying: Option<(StreamId, usize)>,
-    /// A stream that was capturing as its bracket closed, so that `last` lacks its replay.
+    /// A stream that was capturing when its replay's guard was dropped, so that `last` lacks its
+    /// replay.
     unmarked: Option<Stream>,
 }
 
@@ -92,8 +93,8 @@ impl Shared {
         Ok(lock(&self.turn))
     }
 
-    /// The turn, with `stream` ordered behind all the cache's work. Whoever queues more must make
-    /// an event after that the last.
+    /// Locks the turn, and makes `stream` wait for all the cache's work. A caller that queues more
+    /// work must then record an event into `last`.
     pub(super) fn turn_on(&self, stream: &Stream) -> Result<MutexGuard<'_, Turn>> {
         self.parts().runtime().check_stream(stream)?;
         let is_taken = |turn: &mut Turn| turn.replaying.is_some_and(|it| it.0 != stream.id());
@@ -101,8 +102,8 @@ impl Shared {
         let (mut turn, waited) = waited.unwrap_or_else(PoisonError::into_inner);
         if waited.timed_out() {
             return Err(Error::Invalid(format!(
-                "another stream has been about to replay a row cache's graph for {PATIENCE:?}; end \
-                 that replay's bracket as soon as it is queued"
+                "another stream has held a replay of this row cache open for {PATIENCE:?}; end each \
+                 replay as soon as its graph is launched"
             )));
         }
         if let Some(earlier) = &turn.unmarked {
@@ -151,14 +152,14 @@ impl Drop for Shared {
             _ if is_inherited => mem::forget((last, all, turn.unmarked.take())),
             // Nothing tells when that replay ends.
             _ if turn.unmarked.is_some() => mem::forget(all),
-            // They may be what keeps the store, whose end waits for every kernel.
+            // These may hold the last handle to the store, whose drop waits for every kernel.
             Some(last) => last.after(|_| drop_later(all)),
             None => drop_later(all),
         }
     }
 }
 
-/// The bracket around a graph's launch, from [`RowCache::replay`]. Drop it once that is queued.
+/// The guard around a graph's launch, from [`RowCache::replay`]. Drop it once the launch is queued.
 #[must_use = "launch the graph while this lives"]
 pub struct RowReplay {
     cache: RowCache,
@@ -168,10 +169,11 @@ pub struct RowReplay {
 impl RowCache {
     /// Begins the replay of a graph that has [captured](Self::gather_captured) this cache's gathers.
     ///
-    /// It orders `stream` behind the cache's work. The bracket's drop puts all later calls behind
-    /// what has been queued on `stream` by then, and keeps the cache's memory until that has ended,
-    /// even if the cache, the table and the store are dropped. Other streams' calls wait for the drop,
-    /// and fail after 10 seconds. The replay's errors come from [`check`](Self::check).
+    /// The call makes `stream` wait for the cache's earlier work. When the guard is dropped, all
+    /// later calls are ordered after the work that is on `stream` by then. The cache's memory is
+    /// kept until that work has ended, even if the cache, the table and the store are dropped.
+    /// Other streams' calls wait for the drop, and fail after 10 seconds. The replay's errors come
+    /// from [`check`](Self::check).
     pub fn replay(&self, stream: &Stream) -> Result<RowReplay> {
         let mut turn = self.0.turn_on(stream)?;
         turn.replaying.get_or_insert((stream.id(), 0)).1 += 1;

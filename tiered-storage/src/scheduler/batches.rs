@@ -24,15 +24,15 @@ const WORTH_HANDING_OVER: usize = 256;
 
 pub(crate) type Arrival = Arc<Upload>;
 
-/// What the leases that count on an upload hear of it.
+/// The progress of an upload, for the leases that were granted before it ended.
 pub(crate) struct Upload {
     /// Opens once its copies are on a stream, with their end, or once it has failed.
     pub(crate) queued: OnceResult<StreamEvent>,
     pub(crate) ended: OnceResult<()>,
 }
 
-/// What entries keep in its place. A reference count would cost each an atomic operation, which
-/// waits for all the cache misses before it.
+/// Entries keep this in place of an [`Arrival`]. A reference count would cost each an atomic
+/// operation, which waits for all the cache misses before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ArrivalId(NonZeroU64);
 

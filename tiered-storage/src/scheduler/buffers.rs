@@ -81,9 +81,9 @@ impl Scheduler {
         entry.slot.is_some()
     }
 
-    pub(crate) fn place_in_new_page(&mut self, id: BufferId, page: Reservation, runtime: bool) {
+    pub(crate) fn place_in_new_page(&mut self, id: BufferId, page: Reservation, shared: bool) {
         let entry = &mut self.entries[id];
-        entry.slot = Some(Box::new(self.spaces.stable.add(page, entry.len, runtime)));
+        entry.slot = Some(Box::new(self.spaces.stable.add(page, entry.len, shared)));
     }
 
     pub(crate) fn stable_budget(&self) -> u64 {

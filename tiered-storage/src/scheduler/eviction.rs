@@ -1,4 +1,4 @@
-//! Seeing victims out of their tier, or out of the way within it.
+//! Evicting victims from their tier, or moving them elsewhere within it.
 
 use super::{
     Scheduler,

@@ -1,4 +1,4 @@
-//! Changing the device's budget, and seeing out the buffers that then lie beyond it.
+//! Changing the device's budget, and evicting the buffers that then lie beyond it.
 
 use std::{collections::BTreeSet, mem, ops::Range};
 

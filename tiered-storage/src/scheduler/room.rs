@@ -149,8 +149,9 @@ impl Scheduler {
         self.spaces.host.growth.refusal().filter(|_| area == AreaId::Host).cloned()
     }
 
-    /// The last ways to a host lease: a seat, a slab a little beyond the budget, a trip through
-    /// another tier for a copy that has no room to be joined or decoded, and an arrival in pieces.
+    /// The last resorts for a host lease, in order: take a seat; pin a slab a little beyond the
+    /// budget; evict and reload a copy that has no room to be joined or decoded; load the buffer in
+    /// pieces and seat it from there.
     fn find_one_piece(&mut self, id: RequestId, head: Need) -> bool {
         if self.seat_as_last_resort(id, head) {
             return true;

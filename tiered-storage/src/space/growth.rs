@@ -8,7 +8,7 @@ use crate::Error;
 /// Small buffers share slabs of at least this length, or of a sixteenth of what is pinned already.
 /// So the number of slabs grows with the logarithm of the memory.
 const LEAST_SHARED: u64 = 32 << 20;
-/// How long the host's refusal is believed.
+/// For how long the limit stays lowered after the host has refused memory.
 const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Growth {

@@ -37,7 +37,7 @@ pub(crate) struct Pages {
     pages: HashMap<PageId, Page>,
     next: u64,
     /// The shared page that is being filled. Buffers that are made together mostly sleep together,
-    /// so filling older pages' gaps would keep those pages mapped for a stranger's sake.
+    /// so filling older pages' gaps would keep those pages mapped for unrelated buffers.
     open: Option<PageId>,
     /// Shared pages in which a buffer has left a gap of half the page.
     roomy: BTreeSet<PageId>,

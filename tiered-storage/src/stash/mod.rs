@@ -24,11 +24,13 @@ const PIECES_IN_WINDOW: u64 = 4;
 /// Reads are planned anew once one copy in so many is missing from the plan.
 const MOST_FOR_AN_UNPLANNED: usize = 16;
 
-/// Takes copies of device memory in one half of a pass, and gives them back in the other.
+/// Saves copies of device memory in one half of a pass, such as the forward one, and reads them
+/// back in the other.
 ///
-/// A copy leaves the device at once, in pieces, and is coded where that pays. The first read after a
-/// push has the store load ahead: the last copy first, or in the order of the last pass's reads if
-/// that pass had as many copies. Another order costs only speed. Clones name the same stash.
+/// A copy leaves the device at once, in pieces, and is coded where that pays. The first read after
+/// a push starts prefetching. If the previous pass had as many copies, they are prefetched in the
+/// order in which that pass read them, and otherwise from the newest to the oldest. Another order
+/// costs only speed. Clones name the same stash.
 ///
 /// ```
 /// # use tiered_storage::{Device, Store};
@@ -89,14 +91,15 @@ impl Store {
 }
 
 impl Stash {
-    /// Says how much of the device budget copies can pass through. At first that is all of it, so call
-    /// this if the budget changes, or if [buffers stay](Store::keep). With too little, copies go
-    /// straight to the host and back, uncoded, and calls wait for them.
+    /// Sets how much of the device budget copies can pass through. At first that is all of it, so
+    /// call this if the budget changes, or if [buffers stay](Store::keep). With too little, copies
+    /// go straight to the host and back, uncoded, and calls wait for them.
     pub fn set_window(&self, bytes: u64) {
         self.0.window.store(bytes, Relaxed);
     }
 
-    /// Takes a copy, behind the work on `stream`, and waits for the stream.
+    /// Saves a copy of `source` after the work that is queued on `stream`, and waits for the
+    /// stream.
     ///
     /// # Errors
     ///
@@ -125,7 +128,7 @@ impl Stash {
             let piece = store.buffer(longest.min(len - start))?;
             store.runtime().lock().leave_once_written(piece.id());
             // SAFETY: the caller's promise.
-            unsafe { store.fill_from(&piece, offset(at, start), window.load(Relaxed), stream) }?;
+            unsafe { store.fill_from(&piece, at.add(start), window.load(Relaxed), stream) }?;
             Ok(piece)
         };
         let pieces = (0..len).step_by(longest).map(piece).collect::<Result<_>>()?;
@@ -145,7 +148,8 @@ impl Stash {
     /// Plans the reads if need be, and learns from this one.
     fn note_read(&self, entry: &Entry) -> Result<()> {
         let mut pass = lock(&self.0.pass);
-        // Each copy has a clone. Planning anew for every push among many would take quadratic time.
+        // Each live copy holds a clone of the stash, so the count is about their number. Planning
+        // anew for every push among many would take quadratic time.
         if pass.unplanned * MOST_FOR_AN_UNPLANNED < Arc::strong_count(&self.0) {
             pass.order.note(entry.place.load(Relaxed));
             return Ok(());
@@ -218,16 +222,17 @@ impl Stashed {
                 let span = unsafe { DeviceMemory::from_raw(store.device(), to, piece.len(), ()) };
                 store.scatter([piece], vec![vec![span]], stream).wait()?;
             }
-            to = offset(to, piece.len());
+            to = to.add(piece.len());
         }
         uploads.into_iter().try_for_each(|it| it.wait())
     }
 }
 
 impl Store {
-    /// Gives a buffer that holds no data a copy of the device memory at `from`, behind the work on
-    /// `stream`. If it fits `window` bytes of the device budget it goes there, and the call waits only
-    /// for that room. Otherwise it is [gathered](Self::gather), and the call waits for that.
+    /// Fills a buffer that holds no data from the device memory at `from`, after the work that is
+    /// queued on `stream`. If the buffer fits in `window` bytes of the device budget, it is filled
+    /// on the device and the call waits only for that room. Otherwise the bytes are
+    /// [gathered](Self::gather), and the call waits until they have been read.
     ///
     /// # Errors
     ///
@@ -275,10 +280,6 @@ fn piece_len(window: u64) -> usize {
         _ => (window / PIECES_IN_WINDOW).min(LONGEST_PIECE),
     };
     (usize::try_from(most).unwrap_or(BLOCK) / BLOCK).max(1) * BLOCK
-}
-
-fn offset(start: DevicePtr, bytes: usize) -> DevicePtr {
-    DevicePtr::new(start.addr() + bytes as u64)
 }
 
 impl fmt::Debug for Stash {

@@ -1,6 +1,6 @@
 //! Which of a pass's buffers stay on the device, and which stream.
 
-/// What a lease costs its caller, as bytes over the link.
+/// The overhead of one lease, as the bytes that could be uploaded in that time.
 const LEASE: u64 = 20 << 20;
 /// The window holds one item that is in use and three on their way, unless the budget is tight.
 const WINDOWS: [u64; 2] = [4, 2];
@@ -19,18 +19,19 @@ pub struct Item {
 /// A division of a device budget between the items that stay, and a window for the rest.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Choice {
-    /// For each item.
+    /// For each item, whether it stays on the device.
     pub stays: Vec<bool>,
-    /// The room through which the others stream.
+    /// The bytes of the budget through which the other items stream.
     pub window: u64,
 }
 
 impl Choice {
-    /// Chooses for items in their order of use.
+    /// Chooses which items stay within `budget`. Give the items in their order of use.
     ///
-    /// Those that stream are spread evenly over the pass, so that the link works all the time. They
-    /// are short, since the window then takes less of the budget, but not so short that their leases
-    /// cost more than that gains. Items that are used several times stay if they can.
+    /// The items that stream are spread evenly over the pass, so that uploads run all the time.
+    /// Short items are preferred, since they need a smaller window, unless they are so short that
+    /// the overhead of their leases outweighs that. Items that are used several times stay if they
+    /// can.
     ///
     /// ```
     /// # use tiered_storage::{Choice, Item};

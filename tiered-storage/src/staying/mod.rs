@@ -9,9 +9,10 @@ use crate::{Buffer, DevicePtr, ReadLease, Result, Store, Stream, Tier, space::fo
 
 /// Keeps a buffer at one address on the device, where it may be read and written.
 ///
-/// The buffer's other copies stay meanwhile, so ending this costs no move unless it was written.
-/// Work on the address must be ordered before the stream's next work when this ends or is dropped.
-/// Dropping it forgets any write, so that is for a buffer that is never read again.
+/// The buffer keeps its other copies meanwhile, so [`end`](Self::end) moves nothing unless the
+/// buffer was written. Before you end or drop this, order all work on the address before the next
+/// work of the stream that [`Store::keep`] was given. Dropping it without `end` may lose any write,
+/// so do that only if the buffer is never read again.
 #[derive(Debug)]
 pub struct Kept {
     buffer: Buffer,
@@ -31,8 +32,8 @@ impl Kept {
         &self.buffer
     }
 
-    /// Lets the buffer be evicted again, and says whether it was written to. A pass over its bytes
-    /// tells that, and its other copies are then dropped.
+    /// Lets the buffer be evicted again, and returns whether it was written to, which a fingerprint
+    /// of its bytes shows. If it was, its other copies are dropped.
     ///
     /// # Errors
     ///
@@ -45,8 +46,12 @@ impl Kept {
             return Ok(false);
         }
         let pin = buffer.pin(Tier::Device);
+        // The stale copies go while the lease lives. A request that waits for the lease runs as soon
+        // as it is dropped, and would take them for current ones.
+        let drop_stale = |tier| buffer.runtime().drop_copies([&buffer], tier).wait();
+        let dropped = [Tier::Host, Tier::File].into_iter().try_for_each(drop_stale);
         drop(lease);
-        buffer.write(&stream).map(|_| true).inspect_err(|_| mem::forget(pin))
+        dropped.and_then(|()| buffer.write(&stream)).map(|_| true).inspect_err(|_| mem::forget(pin))
     }
 }
 
@@ -61,8 +66,8 @@ impl Store {
     /// Keeps as many of the buffers on the device as fit beside one free range of `window` bytes. It
     /// blocks until they have arrived. [`Choice`] says which to ask for.
     ///
-    /// One that is there already isn't moved, so holes may leave another without a place. That one
-    /// gets `None`, and the window is widened for it if need be.
+    /// A buffer that is on the device already isn't moved, so fragmentation may leave no place for
+    /// another. That buffer gets `None`, and the window is widened for it if necessary.
     ///
     /// # Errors
     ///

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    BufferId, Result,
+    Buffer, BufferId, Pending, Result,
     copy::BufferCopy,
     runtime::{Runtime, reply_to},
     scheduler::{Command, Grant, Via},
@@ -40,6 +40,15 @@ impl Runtime {
         self.update(|scheduler| {
             scheduler.submit(Command { goal: Goal::Borrow, buffers, via, reply })
         });
+    }
+}
+
+impl Buffer {
+    /// Borrows this buffer alone, and blocks until it can be read.
+    pub(crate) fn wait_to_borrow(&self) -> Result<Borrowed> {
+        let (runtime, (pending, completer)) = (self.runtime(), Pending::channel());
+        runtime.borrow(runtime.ids([self])?, None, |borrowed| completer.complete(borrowed));
+        pending.wait()
     }
 }
 

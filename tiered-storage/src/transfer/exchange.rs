@@ -13,7 +13,7 @@ use crate::{
 /// One buffer's bytes in the caller's device memory, end to end.
 pub(crate) type Spans = Arc<[(DevicePtr, usize)]>;
 
-/// Whatever can touch the spans holds this, so its drop is when the caller gets them back.
+/// All work that can touch the spans holds this, so the caller gets them back when it is dropped.
 pub(crate) struct Exchange {
     joint: Arc<Joint>,
     /// Sorted by buffer.

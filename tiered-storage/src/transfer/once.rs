@@ -25,7 +25,7 @@ impl<T: Clone> OnceResult<T> {
         }
     }
 
-    /// Calls `then`, at once or on the thread that opens the latch.
+    /// Calls `then`, at once or on the thread that sets the outcome.
     pub(crate) fn when_open(&self, then: impl FnOnce(Result<T>) + Send + 'static) {
         let outcome = match &mut *lock(&self.0) {
             State::Closed(waiters) => return waiters.push(Box::new(then)),

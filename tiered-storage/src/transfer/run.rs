@@ -11,6 +11,7 @@ use device_backend::{Device, Reservation, SpanCopy, Stream, process::contain};
 use crate::{
     Error, FallbackKind, Result, Tier,
     copy::{BufferCopy, shuffle::shuffle},
+    error::contained,
     file::FileCopy,
     runtime::Runtime,
     scheduler::{Batch, BufferMove, Via},
@@ -62,7 +63,7 @@ impl Runtime {
             self.start(batch);
         } else {
             self.worker.run(move || {
-                let mapped = this.map_pages(&batch.pages);
+                let mapped = contained(|| this.map_pages(&batch.pages));
                 this.go_on(batch, mapped, Self::start);
             });
         }
@@ -120,7 +121,8 @@ impl Runtime {
 
     pub(super) fn end(self: &Arc<Self>, mut batch: Batch, outcome: Result<Vec<FileCopy>>) {
         (batch.span, batch.pages) = Default::default();
-        // Those who were promised the upload hear of its failure once the buffers are at rest.
+        // Leases that were granted ahead of the upload get its error only after the scheduler has
+        // ended the moves.
         let promised = batch.arrival.take().map(|it| (it, outcome.as_ref().err().cloned()));
         self.update(|scheduler| scheduler.batch_ended(batch, outcome));
         if let Some((arrival, error)) = promised {
@@ -290,7 +292,8 @@ impl Runtime {
             let outcome = queued.and(outcome).and_then(|()| work.outcome());
             this.end(batch, outcome.map(|()| Vec::new()).map_err(Into::into));
         });
-        // Only now: the batch must be in its callback before any waker can block.
+        // This comes last: it may run a waker that blocks, and the batch's callback must be queued
+        // by then.
         if let Some((arrival, event)) = kept {
             arrival.queued.open(Ok(event));
         }

@@ -1,19 +1,23 @@
 //! Work that is spread over streams, the disk or the store's cores, and ends as one.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    thread,
+};
 
-use device_backend::process::contain;
-
-use crate::{Error, Result, cores::Cores, lock};
+use crate::{DeviceError, Result, cores::Cores, error::contained, lock};
 
 type Done = Box<dyn FnOnce(Result<()>) + Send>;
 
-/// Whatever still works on the memory holds this, so its drop is when all work has ended.
+/// Joins several pieces of work. Each holds a clone, and the last drop calls `done` with the first
+/// error, if there was one.
 pub(crate) struct Joint {
     /// The first error.
     outcome: Mutex<Result<()>>,
     done: Mutex<Option<Done>>,
     pub(crate) is_urgent: bool,
+    /// Whether a destructor made it during a panic. That panic has cut none of its work short.
+    began_in_panic: bool,
 }
 
 impl Joint {
@@ -22,7 +26,7 @@ impl Joint {
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Arc<Self> {
         let (outcome, done) = (Mutex::new(Ok(())), Mutex::new(Some(Box::new(done) as Done)));
-        Arc::new(Self { outcome, done, is_urgent })
+        Arc::new(Self { outcome, done, is_urgent, began_in_panic: thread::panicking() })
     }
 
     pub(crate) fn spawn(
@@ -31,7 +35,7 @@ impl Joint {
         work: impl FnOnce() -> Result<()> + Send + 'static,
     ) {
         let this = self.clone();
-        let task = move || this.note(contain(work).unwrap_or_else(|| Err(panicked())));
+        let task = move || this.note(contained(work));
         if self.is_urgent { cores.spawn_first(task) } else { cores.spawn(task) }
     }
 
@@ -45,16 +49,12 @@ impl Joint {
 
 impl Drop for Joint {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.note(Err(panicked()));
+        if thread::panicking() && !self.began_in_panic {
+            self.note(Err(DeviceError::Panicked.into()));
         }
         let outcome = std::mem::replace(&mut *lock(&self.outcome), Ok(()));
         if let Some(done) = lock(&self.done).take() {
             done(outcome);
         }
     }
-}
-
-fn panicked() -> Error {
-    device_backend::Error::Panicked.into()
 }

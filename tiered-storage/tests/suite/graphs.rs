@@ -481,3 +481,20 @@ fn a_lease_that_is_dropped_during_a_capture_ends_after_it() -> Outcome {
     })?;
     Ok(buffer.discard().wait()?)
 }
+
+#[test]
+fn a_capturing_stream_is_refused_for_a_gather_and_a_scatter() -> Outcome {
+    let it = fixture!(MIB, MIB);
+    let buffer = it.filled_in(Host, 512, 1);
+    let [source, target] = [2, 3].map(|seed| vec![it.pieces(&pattern(512, seed), 512)]);
+    it.captured(RING, |_| {
+        let gathered = it.store.gather([&buffer], source, &it.stream);
+        for transfer in [gathered, it.store.scatter([&buffer], target, &it.stream)] {
+            let error = Error::from(transfer.wait().unwrap_err());
+            assert!(error.to_string().contains("is capturing a graph"), "{error}");
+        }
+        Ok(())
+    })?;
+    it.assert_holds(&buffer, 1);
+    Ok(())
+}

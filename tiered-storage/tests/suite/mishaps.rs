@@ -1,7 +1,7 @@
 //! One caller's accident must not become another's hang, false error or wrong bytes.
 
 use std::{
-    panic::resume_unwind,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     pin::Pin,
     sync::Arc,
     task::{Context, Wake},
@@ -10,7 +10,10 @@ use std::{
 };
 
 use device_backend::testing::{Gate, pattern};
-use tiered_storage::Tier::{File, Host};
+use tiered_storage::{
+    Buffer, Error,
+    Tier::{File, Host},
+};
 
 use crate::fixture::{Fixture, HEAD_START, MIB, Outcome, eventually};
 
@@ -70,6 +73,26 @@ fn a_panicking_waker_strands_nobody_else() -> Outcome {
     drop(second.wait()?);
     assert!(!buffer.state().is_leased());
     Ok(())
+}
+
+#[test]
+fn a_destructor_may_read_a_buffer_while_its_thread_unwinds() {
+    struct ReadsWhenDropped<'a>(&'a Buffer, &'a mut Option<Result<[u8; 64], Error>>);
+    impl Drop for ReadsWhenDropped<'_> {
+        fn drop(&mut self) {
+            let mut bytes = [0; 64];
+            *self.1 = Some(self.0.read_into(0, &mut bytes).map(|()| bytes));
+        }
+    }
+
+    let it = Fixture::new(MIB, MIB);
+    let (buffer, mut read) = (it.filled_in(Host, 64, 1), None);
+    let unwound = catch_unwind(AssertUnwindSafe(|| {
+        let _reader = ReadsWhenDropped(&buffer, &mut read);
+        resume_unwind(Box::new("the caller fails"));
+    }));
+    assert!(unwound.is_err());
+    assert_eq!(read.unwrap().unwrap()[..], pattern(64, 1));
 }
 
 #[test]

@@ -70,7 +70,8 @@ fn the_reads_of_one_pass_are_loaded_ahead_in_the_next() -> Outcome {
             assert!(read(&it, &saved[at]) == pattern(len, at as u64));
         }
         let misses = it.store.stats().misses() - misses;
-        assert!((misses == 1) == is_learned, "{misses} misses");
+        // The first read starts the prefetch, so it is a miss unless its upload has already ended.
+        assert!((misses <= 1) == is_learned, "{misses} misses");
         drop(saved);
         eventually("all is freed", || it.used() == [0; 3]);
     }

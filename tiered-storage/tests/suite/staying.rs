@@ -164,6 +164,20 @@ fn a_write_survives_the_end_and_an_eviction() -> Outcome {
 }
 
 #[test]
+fn a_write_survives_a_move_that_was_waiting_for_the_end() -> Outcome {
+    for tier in [Tier::Host, Tier::File] {
+        let it = Fixture::new(4 * K, 4 * MIB);
+        let buffers = in_tier(&it, tier, 1, K);
+        let kept = keep_all(&it, &buffers).remove(0);
+        let (written, moved) = (write_to(&it, &kept), buffers[0].move_to(tier));
+        assert!(kept.end()?);
+        moved.wait()?;
+        assert!(it.contents(&buffers[0]) == written, "the stale copy in the {tier} tier was kept");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_buffer_that_was_not_written_leaves_without_a_move() -> Outcome {
     for tier in [Tier::Host, Tier::File] {
         let it = Fixture::new(4 * K, 4 * MIB);

@@ -37,7 +37,8 @@ const PAGES: i64 = 1 << 61;
 
 pub(in crate::cache) struct Locks {
     taking: Unshared,
-    /// It takes no lock, so it sees ours as it does those of others.
+    /// A second open file for queries. It takes no locks, so it sees our own as well as those of
+    /// others.
     asking: Unshared,
     path: PathBuf,
     identity: Identity,

@@ -65,7 +65,7 @@ impl Directory {
         Ok(Self { path, store: store.clone(), timeout, files: Arc::new(files).into() })
     }
 
-    /// Runs `work` on today's files, and once more on new ones if it finds the index damaged.
+    /// Runs `work` on the current files, and once more on new ones if it finds the index damaged.
     pub(super) fn with<T>(&self, mut work: impl FnMut(&Arc<Files>) -> Outcome<T>) -> Result<T> {
         let files = self.files(None)?;
         match work(&files) {

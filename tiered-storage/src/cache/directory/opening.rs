@@ -1,4 +1,5 @@
-//! From a path and what its user wishes for to open files that agree with each other.
+//! Opens or creates a cache's files, applies the requested settings, and makes the files
+//! consistent.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -65,7 +66,7 @@ pub(super) fn make(path: &Path, wish: &Wish) -> Result<PathBuf> {
     if status.uid() != rustix::process::geteuid().as_raw() {
         let (path, user) = (made.display(), status.uid());
         return Err(Error::Invalid(format!(
-            "{path} is the cache of user {user}, who alone uses it"
+            "{path} belongs to user {user}, and only its owner can use a cache"
         )));
     }
     fs::canonicalize(&path).map_err(|error| Error::io("find", path, error))

@@ -66,7 +66,7 @@ impl Guarded {
         Ok(Self(slot))
     }
 
-    /// It is busy rather than wait.
+    /// Runs `work` on the connection. It returns `Fault::Busy` instead of waiting for it.
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Outcome<T>) -> Outcome<T> {
         // A fork or another user may be waiting for a disk.
         let (_entered, mut slot) = (at_once(IN_SQLITE.try_read())?, at_once(self.0.try_lock())?);

@@ -27,6 +27,7 @@ use crate::{
         shared::Shared,
     },
     copy::BufferCopy,
+    file::Checksums,
     lock,
 };
 
@@ -53,7 +54,7 @@ pub(super) struct Flight {
     /// The files in which room was claimed, and each page's. A page with none is dropped.
     rooms: Option<(Arc<Files>, Vec<Option<Extents>>)>,
     /// The checksums of each extent.
-    outcome: Arc<OnceLock<Result<Vec<Vec<u32>>>>>,
+    outcome: Arc<OnceLock<Result<Vec<Checksums>>>>,
 }
 
 impl Flight {
@@ -164,7 +165,7 @@ impl Flight {
         written.as_ref().map_err(Clone::clone).and(landed.map(drop))
     }
 
-    fn records(&self, rooms: &[Option<Extents>], checksums: &[Vec<u32>]) -> Vec<Option<Record>> {
+    fn records(&self, rooms: &[Option<Extents>], checksums: &[Checksums]) -> Vec<Option<Record>> {
         let mut checksums = checksums.iter();
         let record = |(it, extents): (&Prepared, &Option<Extents>)| {
             let (page, extents) = (&it.unwritten.page, extents.clone()?);
@@ -215,7 +216,7 @@ fn claim_rooms(
         }
         Ok((rooms, search.evicted))
     })?;
-    // Before a hold can count on them.
+    // Pages that found no room are dropped under the eviction lock, so that no hold relies on them.
     for (it, _) in pages.iter().zip(&rooms).filter(|it| it.1.is_none()) {
         outdate(&mut lock(&shared.outdated), &it.unwritten.page);
         shared.host.written(&it.unwritten.page, false);

@@ -29,7 +29,7 @@ impl Cached {
 }
 
 impl Shared {
-    /// Says whether it is the first to have ended since the last look.
+    /// Makes the call, and returns whether it is the first to end since the last poll.
     fn perform(&self, mut op: Op) -> bool {
         let result = contain(|| op.copy_in_cache());
         let result = result.unwrap_or_else(|| Err(std::io::Error::other("a thread panicked")));

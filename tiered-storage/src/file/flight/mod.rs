@@ -39,7 +39,8 @@ unsafe impl Sync for Work {}
 
 /// What a job does about checksums.
 pub(super) enum Sums {
-    /// A load holds each item against its copy's. Holding those also keeps their extents.
+    /// A load verifies each item against its copy's checksums. Keeping the copies also keeps their
+    /// extents.
     Verify(Vec<FileCopy>),
     /// A spill takes one for each piece.
     Take,

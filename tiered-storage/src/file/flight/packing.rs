@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::{Flight, Sums};
 use crate::{
     Result,
+    error::contained,
     file::{
         engine::Direction,
         memory::IndexedMemory,
@@ -20,7 +21,7 @@ use crate::{
 impl Flight {
     /// Does the CPU's work between the flight's two hops, and sets its outcome.
     pub(in crate::file) fn process(&mut self) {
-        let outcome = device_backend::process::contain(|| match self.direction() {
+        let outcome = contained(|| match self.direction() {
             Direction::Read => {
                 let mut unpacker = self.unpacker();
                 let mut ends = (STEP..self.len + STEP).step_by(STEP);
@@ -31,7 +32,7 @@ impl Flight {
             }
             Direction::Write => self.pack().map(|sums| self.sums = sums),
         });
-        self.outcome = Some(outcome.unwrap_or(Err(device_backend::Error::Panicked.into())));
+        self.outcome = Some(outcome);
     }
 
     pub(in crate::file) fn unpacker(&self) -> Unpacker<'_, impl Iterator<Item = Piece>> {

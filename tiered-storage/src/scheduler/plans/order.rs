@@ -1,4 +1,4 @@
-//! A cyclic order of use, where in it the program is, and how far ahead it is believed.
+//! A cyclic order of use, the program's position in it, and how far ahead it is trusted.
 //!
 //! Positions count on for ever, so that they compare across the end of a pass.
 
@@ -23,7 +23,7 @@ pub(super) struct Order {
     positions: HashMap<BufferId, SmallVec<[usize; 1]>>,
     /// The position of the next expected use.
     cursor: usize,
-    /// How many bytes ahead the order is believed. Uses in order earn it, and skips spend it, so a
+    /// How many bytes ahead the order is trusted. Uses in order raise this and skips lower it, so a
     /// wrong order loads little in vain.
     trust: u64,
     /// The step of the last use, if that one was out of order.

@@ -1,4 +1,4 @@
-//! Which buffers give way, and in what order.
+//! Which buffers are evicted, and in what order.
 //!
 //! First come buffers that are leaving anyway, then the policy's cold ones, then those of plans that
 //! rest, then those in other plans, needed latest first, and last the policy's hot ones. Choosing

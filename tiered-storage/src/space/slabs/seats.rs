@@ -1,4 +1,4 @@
-//! Finding a copy one piece of room as if its neighbours weren't there, and giving them other room.
+//! Finding contiguous room for a copy where other copies lie, and finding other room for those.
 
 use std::{iter, mem, ops::Range};
 
