@@ -29,7 +29,8 @@ pub(crate) struct Engine {
     /// The rank and the size, in the whole group.
     place: (usize, usize),
     pieces: Pieces,
-    /// Dropped before the others, whose end may take seconds, so that the host's ranks hear at once.
+    /// Dropped before the other transports, which may take seconds to shut down, so that the host's
+    /// ranks learn at once that this rank has left.
     shm: Shm,
     devices: OnDevices,
     /// It serves all calls, if the group is on the network.
@@ -107,7 +108,7 @@ impl Engine {
         self.shm.run(plan)
     }
 
-    /// Only the network takes host memory here, which has no `stream`.
+    /// Runs a call on device memory, or on host memory over the network. Host memory has no `stream`.
     pub(crate) fn on_regions(
         &mut self,
         call: Call,
@@ -152,7 +153,7 @@ impl Engine {
         }
     }
 
-    /// Gives the rest of the call that long.
+    /// Sets the timeout for the rest of the call.
     #[inline(always)]
     pub(crate) fn allow(&mut self, timeout: Duration) {
         self.shm.link.patience.begin_call(timeout);
@@ -188,7 +189,7 @@ impl Engine {
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         let Some(network) = &self.network else { return self.shm.link.fail(error) };
-        // The rank's own mistake says more than what it made the peers do.
+        // This rank's own error is more useful than the failure that it caused in its peers.
         let first = network.fail(error.clone());
         let error =
             if matches!(error, Error::Invalid(_) | Error::Mismatch { .. }) { error } else { first };

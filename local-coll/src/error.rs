@@ -33,8 +33,10 @@ pub enum Error {
     #[error("timed out after {waited:.1?} waiting for {}", Ranks(missing))]
     #[non_exhaustive]
     Timeout {
-        /// The ranks that were waited for. It is empty only if a join got no answer from a rank
-        /// that couldn't be identified. On the network route a collective names all peers.
+        /// The ranks that didn't arrive. On the network route, a collective lists all its peers.
+        ///
+        /// The list is empty only if a join got no answer from the first rank to arrive, and couldn't
+        /// tell which rank that is.
         missing: Vec<usize>,
         /// The timeout that ran out.
         waited: Duration,
@@ -48,7 +50,7 @@ pub enum Error {
         rank: usize,
     },
 
-    /// Another rank failed for a reason of its own, such as an invalid argument.
+    /// Another rank failed with a local error, such as an invalid argument.
     #[error("rank {rank} failed, and its own error says why")]
     #[non_exhaustive]
     PeerFailed {
@@ -62,7 +64,7 @@ pub enum Error {
     Mismatch {
         /// One rank.
         rank: usize,
-        /// Its call, in words.
+        /// A description of its call.
         call: String,
         /// A rank that disagrees.
         other_rank: usize,
@@ -76,13 +78,14 @@ pub enum Error {
     Unexpected {
         /// The channel's key.
         key: String,
-        /// What the receiver expects, in words.
+        /// A description of what the receiver expects.
         expected: String,
         /// The message.
         found: Box<TensorSpec>,
     },
 
-    /// On the network route, the next message from that rank has another key. It stays there.
+    /// On the network route, the next message from that rank has another key. The message isn't
+    /// consumed.
     #[error(
         "the next message from rank {rank} is for {next:?}, not {key:?}: between hosts, keys are received in the order in which they are sent"
     )]
@@ -90,18 +93,18 @@ pub enum Error {
     OutOfTurn {
         /// The key that was asked for, followed by ` (reverse)` for a reverse channel.
         key: String,
-        /// The message's key, written likewise.
+        /// The next message's key, in the same form.
         next: String,
         /// The sender.
         rank: usize,
     },
 
-    /// On the network route, the vendor's library has failed or lost a connection. A rank's death
-    /// shows like this.
+    /// On the network route, NCCL or RCCL has failed or lost a connection. This is how a rank's death
+    /// is reported there.
     #[error("lost the connection to {}: {source}", Ranks(ranks))]
     #[non_exhaustive]
     Unreachable {
-        /// The other ranks of the call. The library doesn't say which of them it was.
+        /// The other ranks of the call. The library doesn't report which of them failed.
         ranks: Vec<usize>,
         /// The library's error.
         source: device_backend::Error,
@@ -119,11 +122,12 @@ pub enum Error {
         size: usize,
         /// A rank that disagrees.
         other_rank: usize,
-        /// The size that that one gave.
+        /// The size that the other rank gave.
         other_size: usize,
     },
 
-    /// A live member of the group has that rank already. The group is unharmed.
+    /// A running process has already joined the group with that rank. The existing group isn't
+    /// affected.
     #[error("rank {rank} of the group {name:?} is taken; give each job a name of its own")]
     #[non_exhaustive]
     RankTaken {
@@ -133,27 +137,28 @@ pub enum Error {
         rank: usize,
     },
 
-    /// Another user's process holds the place where the group meets.
+    /// A process of another Unix user owns the socket at which the group meets.
     #[error("the group {name:?} belongs to user {owner}, and this is user {user}")]
     #[non_exhaustive]
     NotOurs {
         /// The group's name.
         name: String,
-        /// The other's user id.
+        /// The user id of that process.
         owner: u32,
         /// This process's effective user id.
         user: u32,
     },
 
-    /// A peer sent, or shared memory holds, what no rank of this version writes.
-    #[error("nonsense from a peer: {reason}")]
+    /// A message from a peer, or the group's shared memory, holds invalid data.
+    #[error("invalid data from a peer: {reason}")]
     #[non_exhaustive]
     Corrupt {
         /// What is wrong with it.
         reason: String,
     },
 
-    /// An earlier call failed, which ends a group, or failed in mid-message, which ends a channel.
+    /// The group or the channel can no longer be used. Any failed call ends a group, and a failure in
+    /// the middle of a message ends a channel.
     #[error("the group or channel has ended, because an earlier call failed: {cause}")]
     #[non_exhaustive]
     Ended {
@@ -161,13 +166,14 @@ pub enum Error {
         cause: Box<Error>,
     },
 
-    /// There is too little memory for a group buffer or a message. Nothing is harmed.
+    /// There is too little memory for a group buffer or a message. The group and its channels remain
+    /// usable.
     #[error("no room for a buffer of {}: {place} has {} free", ByteSize(*asked), ByteSize(*free))]
     #[non_exhaustive]
     OutOfMemory {
         /// The bytes that were asked for.
         asked: u64,
-        /// What is too small.
+        /// The memory or the limit that is too small.
         place: &'static str,
         /// The bytes that it has left.
         free: u64,
@@ -181,9 +187,9 @@ pub enum Error {
     #[error("can't {action}: {source}")]
     #[non_exhaustive]
     Io {
-        /// What was tried.
+        /// The action that failed.
         action: String,
-        /// The system's answer.
+        /// The operating system's error.
         source: Arc<io::Error>,
     },
 
@@ -197,7 +203,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// For an error of a part of a group, whose rank `r` is `ranks[r]` in the whole one.
+    /// Translates the ranks in a subgroup's error. The subgroup's rank `r` is `ranks[r]` in the whole
+    /// group.
     pub(crate) fn renumbered(mut self, ranks: &[usize]) -> Self {
         let renumber = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
         match &mut self {
@@ -230,7 +237,7 @@ struct Ranks<'a>(&'a [usize]);
 impl fmt::Display for Ranks<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((first, rest)) = self.0.split_first() else {
-            return f.write_str("the rank that came first, which doesn't answer");
+            return f.write_str("the first rank to join, which doesn't answer");
         };
         write!(f, "rank {first}")?;
         rest.iter().try_for_each(|rank| write!(f, ", rank {rank}"))

@@ -1,4 +1,4 @@
-//! Lets a thread look after something else while one of its blocking calls waits.
+//! Lets a thread interrupt its own blocking call, for example to handle a signal.
 
 use std::{
     any::Any,
@@ -7,14 +7,17 @@ use std::{
     time::Duration,
 };
 
-/// How long a call has waited when it first asks, and the longest that it sleeps in between.
+/// How long a call waits before it first calls `should_stop`, and the longest that it sleeps between
+/// two checks.
 const INTERVAL: Duration = Duration::from_millis(20);
 
 struct Question {
     should_stop: Box<dyn FnMut() -> bool>,
-    /// A yes stands, so that a call which moves on just then can't lose it.
+    /// Stays set once `should_stop` has returned true, so that a call which makes progress just then
+    /// can't lose the request.
     has_stopped: bool,
-    /// It must not unwind through a call, whose peers may still be writing to the caller's memory.
+    /// A panic of `should_stop`. It must not unwind through a call, whose peers may still be writing to
+    /// the caller's memory.
     panic: Option<Box<dyn Any + Send>>,
 }
 
@@ -22,13 +25,15 @@ thread_local! {
     static QUESTION: Cell<Option<Question>> = const { Cell::new(None) };
 }
 
-/// Runs `calls`. A blocking call in there that is kept waiting asks `should_stop`, on this thread and
-/// at least every 20 ms, and on a yes ends as if its deadline had passed. So does each later one that
-/// waits. A panic counts as a yes, and goes on once `calls` has returned.
+/// Runs `calls`, and lets `should_stop` interrupt the blocking calls inside it.
 ///
-/// It is for an interpreter that has to run its signal handlers, and costs a call that doesn't wait
-/// nothing. Joins, collectives between hosts, and waits for a handle or for submitted calls don't ask.
-/// `should_stop` must not use the channel that is waiting, since it would wait behind itself.
+/// A call that has to wait calls `should_stop` on this thread, at least every 20 ms. Once that returns
+/// true, the call fails as if it had timed out, and so does every later call that has to wait. A panic
+/// in `should_stop` counts as true, and is resumed after `calls` has returned.
+///
+/// This is meant for an interpreter that has to run its signal handlers. It adds no cost to a call that
+/// doesn't wait. Joins, collectives between hosts, and waits for a handle or for submitted calls can't
+/// be interrupted. `should_stop` must not use the channel that is waiting, which would deadlock.
 ///
 /// ```
 /// # use local_coll::{Error, Group, interruptible};
@@ -57,7 +62,7 @@ pub fn interruptible<R>(
 
 /// How long a call that has waited so long may sleep, or `None` if it should stop.
 pub(crate) fn limit(waited: Duration) -> Option<Duration> {
-    // Taken out, since the answer may come from calls of its own.
+    // It is taken out of the cell, since `should_stop` may itself make blocking calls.
     let Ok(Some(mut question)) = QUESTION.try_with(Cell::take) else {
         return Some(Duration::MAX);
     };

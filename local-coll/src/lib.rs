@@ -1,5 +1,6 @@
-//! Collectives and keyed channels between processes or threads, that need no launcher and never
-//! hang. For channels, start at [`Group::sender`] or [`Channel`].
+//! Collectives and keyed channels between processes or threads. They need no launcher, and a rank that
+//! dies or stalls gives its peers an error instead of a hang. For channels, start at [`Group::sender`]
+//! or [`Channel`].
 //!
 //! ```
 //! use local_coll::{Group, Op};
@@ -29,16 +30,18 @@
 //!
 //! # Design
 //!
-//! - **A death is an error that names the rank.** The kernel marks a rank's end in shared memory,
-//!   however it ends, and the others wake. Every call has a deadline too.
-//! - **Every call is checked.** Operation, type, count and root travel in the cache line that
-//!   signals a rank's arrival, so ranks that disagree find out at no cost.
-//! - **The same bits everywhere.** Reductions go in rank order, whatever the size, the algorithm and
-//!   the instruction set. See [`Op`].
-//! - **Every core.** A large call uses the rank's share of the cores. See [`GroupBuilder::threads`].
-//! - **Device memory too.** [`Group::on`] has every collective, with the same bits and promises.
-//! - **Between hosts, the vendor's library.** See [`GroupBuilder::rendezvous`].
-//! - **Nothing to clean up.** Ranks meet at a Unix socket and share memory that has no name, so
+//! - **A rank's death is an error that names the rank.** However a process ends, the kernel records
+//!   that in shared memory and the other ranks wake up. Every call also has a deadline.
+//! - **Ranks that make different calls get an error.** The operation, type, count and root travel in
+//!   the cache line that signals a rank's arrival, so the check costs nothing.
+//! - **Reductions are deterministic.** They combine values in rank order, whatever the size, the
+//!   algorithm and the instruction set. See [`Op`].
+//! - **Large calls use several threads,** up to the rank's share of the cores. See
+//!   [`GroupBuilder::threads`].
+//! - **Every collective also works on device memory,** with the same results and guarantees. See
+//!   [`Group::on`].
+//! - **Between hosts, calls go through NCCL or RCCL.** See [`GroupBuilder::rendezvous`].
+//! - **A job leaves nothing to clean up.** Ranks meet at a Unix socket and share anonymous memory, so
 //!   `/dev/shm` isn't used.
 //!
 //! # Features
@@ -90,10 +93,10 @@ pub use transport::{
     shm::heap::GroupBuffer,
 };
 
-/// A wait for peers. Await it, or `wait()` for it.
+/// The handle of an operation that is in progress. Await it, or call `wait()` to block.
 pub type Pending<T, E = Error> = device_backend::Pending<T, E>;
 
-/// An error that hands back the buffers of the calls that failed. `?` turns it into an [`Error`].
+/// An error that also returns the buffers of the failed calls. `?` turns it into an [`Error`].
 pub type Failed<B> = device_backend::Failed<B, Error>;
 
 /// The most ranks that a group can have.

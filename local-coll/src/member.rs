@@ -15,7 +15,8 @@ use crate::{
 
 #[derive(Debug)]
 pub(crate) struct Member {
-    /// If the group is on the network, this is the rank's part in its host's own group.
+    /// This rank among the ranks of its host. For a group on the network, those form a group of their
+    /// own.
     pub(crate) host: Arc<HostMember>,
     pub(crate) network: OnceLock<Arc<NetworkGroup>>,
     pub(crate) channels: ChannelSets,
@@ -30,7 +31,7 @@ impl Member {
             .map_or((self.host.rank, self.host.control.size()), |it| (it.rank, it.size))
     }
 
-    /// The same on every rank, and no other group's.
+    /// An id that all ranks of the group share, and that no other group has.
     pub(crate) fn id(&self) -> u128 {
         self.network.get().map_or(self.host.control.id(), |network| network.token)
     }

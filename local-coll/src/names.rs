@@ -1,4 +1,4 @@
-//! Names that fit where any text or number wouldn't.
+//! Short digests of names, and unique ids.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -17,7 +17,7 @@ pub(crate) fn is_digest(text: &str) -> bool {
     text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// A number that nobody else has.
+/// Returns a random number that no other process or call gets.
 pub(crate) fn unique() -> u128 {
     // A forked child draws the same keys as its parent.
     let half = || u128::from(RandomState::new().hash_one((process::id(), SystemTime::now())));

@@ -6,7 +6,7 @@ use std::fmt;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Route {
-    /// Through the memory of one host, and from device to device there.
+    /// Within one host: through shared memory, and directly between its devices.
     SharedMemory,
     /// Through the vendor's collective library, such as NCCL.
     Network,

@@ -9,7 +9,7 @@ use device_backend::Fallbacks;
 
 use crate::{Fallback, Route};
 
-/// One rank's figures since it joined.
+/// One rank's counters since it joined the group.
 #[derive(Debug, Clone)]
 pub struct Stats {
     pub(crate) route: Route,
@@ -51,7 +51,7 @@ impl Stats {
         self.threaded_calls
     }
 
-    /// The most threads that a call of this rank's uses, with the caller's.
+    /// The most threads that one call of this rank uses, including the calling thread.
     pub fn threads(&self) -> usize {
         self.threads
     }
@@ -71,13 +71,13 @@ impl Stats {
         self.buffer_bytes
     }
 
-    /// What reductions run on: `avx512`, `avx2` or `portable`.
+    /// The instruction set that reductions use: `avx512`, `avx2` or `portable`.
     pub fn instruction_set(&self) -> &'static str {
         self.instruction_set
     }
 
-    /// The slower ways that this rank has had to take. One that concerns device memory is known
-    /// after the first call or message that needed it.
+    /// The slower paths that this rank has had to take, each with its reason. A fallback for device
+    /// memory appears only after the first call or message that needed it.
     pub fn fallbacks(&self) -> &[Fallback] {
         &self.fallbacks
     }

@@ -20,13 +20,13 @@ impl AbortHandle {
         Self { host: Arc::downgrade(&member.host), network }
     }
 
-    /// Makes every rank's call fail with [`Error::Aborted`](crate::Error::Aborted): the one that it waits
-    /// in, or its next.
+    /// Makes the current or next call of every rank fail with
+    /// [`Error::Aborted`](crate::Error::Aborted).
     ///
-    /// The group's channels fail too, but for those within another host. It doesn't block, and does
-    /// nothing once the rank has left.
+    /// The group's channels fail too, except those between two ranks of another host. This method
+    /// doesn't block, and does nothing once this rank has left the group.
     pub fn abort(&self) {
-        // First, since the abort may lead another thread to drop the group.
+        // Upgrade this first, since the abort may make another thread drop the group.
         let network = self.network.upgrade();
         if self.host.upgrade().is_some_and(|host| host.abort()) {
             network.inspect(|network| network.abort());

@@ -11,10 +11,12 @@ use crate::{
 };
 
 impl Group {
-    /// The sending end of the channel `key` to rank `to`. This isn't a collective, and doesn't wait.
+    /// Returns the sending end of the channel `key` to rank `to`. This isn't a collective, and doesn't
+    /// block.
     ///
-    /// A key is any text of up to 1,024 bytes. The endpoint starts with the group's timeout, and
-    /// keeps this rank's channels working after the group is dropped or a collective has failed.
+    /// A key is any string of up to 1,024 bytes. The sender starts with the group's timeout. While it
+    /// lives, this rank's channels keep working, even after the group is dropped or a collective has
+    /// failed.
     ///
     /// ```
     /// # use local_coll::{DType, Group, TensorSpec};
@@ -33,7 +35,7 @@ impl Group {
         Ok(channels.sender(key, to, self.timeout()))
     }
 
-    /// The receiving end of the channel `key` from rank `from`. See [`sender`](Self::sender).
+    /// Returns the receiving end of the channel `key` from rank `from`. See [`sender`](Self::sender).
     pub fn receiver(&self, key: &str, from: usize) -> Result<Receiver> {
         let (channels, from) = self.channels(key, from)?;
         Ok(channels.receiver(key, from, self.timeout()))
@@ -49,18 +51,20 @@ impl Group {
 
 /// The settings of a channel between two processes that share no group.
 ///
-/// Its ends meet in the background, and the first call waits for that. In errors, the sender is
-/// rank 0 and the receiver rank 1. Each such channel costs as much as a group of two.
+/// The two ends connect in the background, and the first send or receive waits for that. In errors, the
+/// sender is rank 0 and the receiver is rank 1. Each such channel uses as many resources as a group of
+/// two ranks.
 #[derive(Debug, Clone)]
 #[must_use = "it does nothing until `sender` or `receiver` is called"]
 pub struct Channel {
     key: String,
-    /// All but the rank.
+    /// The settings for joining. The rank is set when an end is made.
     group: GroupBuilder,
 }
 
 impl Channel {
-    /// The key is any text of up to 1,024 bytes. Each user has keys of their own.
+    /// Starts the settings for the channel `key`, which is any string of up to 1,024 bytes. The keys of
+    /// different Unix users never clash.
     pub fn new(key: impl Into<String>) -> Self {
         let key = key.into();
         let group = Group::builder(format!("channel/{key}"), 0, 2).single_copy(false);
@@ -68,22 +72,24 @@ impl Channel {
         Self { key, group: group.join_timeout(Duration::MAX) }
     }
 
-    /// Meets in this directory. See [`GroupBuilder::dir`].
+    /// Makes the two processes meet in `dir`. See [`GroupBuilder::dir`].
     pub fn dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { group: self.group.dir(dir), ..self }
     }
 
-    /// Lets the two be on different hosts. See [`GroupBuilder::rendezvous`].
+    /// Allows the two processes to be on different hosts. See [`GroupBuilder::rendezvous`].
     pub fn rendezvous(self, store: impl Rendezvous, device: &Device) -> Self {
         Self { group: self.group.rendezvous(store, device), ..self }
     }
 
-    /// Takes that route wherever the two are, or fails. Both must ask for the same.
+    /// Forces `route`, wherever the two processes are. The channel fails if it can't be used. Both must
+    /// ask for the same route.
     pub fn route(self, route: Route) -> Self {
         Self { group: self.group.route(route), ..self }
     }
 
-    /// Whether large messages may cross between the devices. See [`GroupBuilder::device_ipc`].
+    /// Whether large messages may be copied directly between the devices. See
+    /// [`GroupBuilder::device_ipc`].
     pub fn device_ipc(self, enabled: bool) -> Self {
         Self { group: self.group.device_ipc(enabled), ..self }
     }

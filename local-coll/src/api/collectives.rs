@@ -7,7 +7,8 @@ use crate::{
     memory::span::Slices,
 };
 
-/// In these calls a *part* is one of `size` equal runs of a slice, and part `r` belongs to rank `r`.
+/// The collectives on host memory. A slice that holds data of all ranks is divided into
+/// [`size`](Self::size) equal *parts*, and part `r` belongs to rank `r`.
 impl Group {
     /// Returns when every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
@@ -19,7 +20,7 @@ impl Group {
         self.even(moving::<T>(Kind::Broadcast, root), Slices::in_place(data))
     }
 
-    /// Each rank has filled its own part of `data`, and gets all the others.
+    /// Each rank passes `data` with its own part filled in, and receives the other ranks' parts.
     pub fn all_gather<T: Pod>(&mut self, data: &mut [T]) -> Result<()> {
         self.even(moving::<T>(Kind::AllGather, 0), Slices::in_place(data))
     }
@@ -46,8 +47,8 @@ impl Group {
         self.uneven(call, slices, Counts { sent: counts, received: counts })
     }
 
-    /// The root's `data` has all parts, with its own filled in, and gets the others. Another rank's
-    /// `data` is its part alone.
+    /// Collects every rank's part in the root's `data`. The root passes room for all parts, with its
+    /// own filled in. Every other rank passes only its own part.
     pub fn gather<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         self.even(moving::<T>(Kind::Gather, root), Slices::in_place(data))
     }
@@ -63,7 +64,8 @@ impl Group {
         self.even(moving::<T>(Kind::Gather, root), Slices::apart(input, output))
     }
 
-    /// The root's `data` has all parts, and stays as it is. Another rank's `data` gets its part.
+    /// Sends each rank its part of the root's `data`, which is not changed. Every other rank passes
+    /// room for one part.
     pub fn scatter<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
         self.even(moving::<T>(Kind::Scatter, root), Slices::in_place(data))
     }
@@ -109,7 +111,8 @@ impl Group {
         self.uneven(call, slices, Counts { sent: send_counts, received: receive_counts })
     }
 
-    /// Replaces the root's `data` with the reduction of all ranks'. The others' stays as it is.
+    /// Replaces the root's `data` with the reduction of all ranks'. The other ranks' `data` is not
+    /// changed.
     pub fn reduce<T: Element>(&mut self, data: &mut [T], op: Op, root: usize) -> Result<()> {
         self.even(reducing::<T>(Kind::Reduce, op, root), Slices::in_place(data))
     }

@@ -10,19 +10,21 @@ use std::{
 use super::{AbortHandle, GroupBuilder, queue::Worker};
 use crate::{GroupBuffer, Pod, Result, Stats, engine::Engine, join::Request, member::Member};
 
-/// One rank's membership of a group. Dropping it leaves the group, once its channels' endpoints have
-/// gone too.
+/// One rank's handle to a group. The rank leaves the group when this handle and all its
+/// [`Sender`](crate::Sender)s and [`Receiver`](crate::Receiver)s have been dropped.
 ///
-/// All ranks make the same collective calls in the same order. A collective's plain name works in
-/// place, and its `_into` form reads one slice and writes another. Ranks may mix the two.
+/// All ranks must call the same collectives in the same order. Each collective has a form that works in
+/// place, and an `_into` form that reads one slice and writes another. Ranks may mix the two forms in
+/// one call.
 ///
-/// **A failed call ends the group,** on every rank and whatever the cause: later calls return
-/// [`Error::Ended`](crate::Error::Ended), and the survivors can join a new group at once. If it
-/// fails before all ranks have entered it with matching arguments, it has changed no slice.
-/// Otherwise the slices that it writes hold unspecified values. Either way no peer can change them
-/// once it has returned.
+/// **A failed call ends the group** on every rank, whatever the cause. Later calls return
+/// [`Error::Ended`](crate::Error::Ended), and the surviving ranks can join a new group at once. A call
+/// that fails before all ranks have entered it with matching arguments changes no slice. After a later
+/// failure, the output slices hold unspecified values. In both cases, no peer can write to them once
+/// the call has returned.
 ///
-/// A forked child is no member: its calls are refused, and whatever it drops changes nothing.
+/// A forked child is not a member of the group. Its calls return an error, and dropping its copy of the
+/// handle doesn't affect the parent.
 pub struct Group {
     pub(super) member: Arc<Member>,
     /// `None` while the worker has it.
@@ -36,7 +38,7 @@ pub struct Group {
 impl Group {
     /// Starts the settings for joining the group `name` as `rank` of `size` ranks, at most 256.
     ///
-    /// The name is any text. Each user has names of their own.
+    /// The name is any string. The names of different Unix users never clash.
     pub fn builder(name: impl Into<String>, rank: usize, size: usize) -> GroupBuilder {
         GroupBuilder::new(Request::new(name.into(), rank, size))
     }
@@ -44,7 +46,7 @@ impl Group {
     /// Joins the group of the job that torchrun, mpirun or Slurm started this process in. See
     /// [`GroupBuilder::from_env`].
     ///
-    /// It blocks until all ranks have come. In async code, use
+    /// It blocks until all ranks have joined. In async code, use
     /// `GroupBuilder::from_env()?.join_async().await`.
     pub fn from_env() -> Result<Self> {
         GroupBuilder::from_env()?.join()
@@ -70,7 +72,7 @@ impl Group {
         self.member.place().1
     }
 
-    /// How long a call may take, from when the calls submitted before it have ended.
+    /// How long a call may take. The time starts when the calls submitted before it have finished.
     pub fn timeout(&self) -> Duration {
         self.within.unwrap_or(self.timeout)
     }
@@ -80,7 +82,7 @@ impl Group {
         self.timeout = timeout;
     }
 
-    /// The group with another timeout, for as long as the guard lives:
+    /// Returns a guard through which calls use another timeout, as in
     /// `group.within(timeout).barrier()`.
     pub fn within(&mut self, timeout: Duration) -> Within<'_> {
         Within { outer: self.within.replace(timeout), group: self }
@@ -88,21 +90,22 @@ impl Group {
 
     /// Sleeps, with no deadline, until `leader` has entered the next collective.
     ///
-    /// A worker calls this between requests, and then makes that collective call itself. The
-    /// leader needn't call it. It fails if a rank dies, leaves, fails or aborts.
+    /// A worker calls this while it waits for a request, and then calls the collective itself. The
+    /// leader doesn't need to call it. It returns an error if a rank dies, leaves, fails or aborts.
     pub fn idle(&mut self, leader: usize) -> Result<()> {
         self.engine()?.idle(leader)
     }
 
-    /// Allocates `len` zeroed elements that the peers can reach. This isn't a collective.
+    /// Allocates `len` zeroed elements in memory that the peers can access. This isn't a collective.
     ///
-    /// A call on this group skips staging if every rank passes group buffers, or slices of them.
-    /// In an all-to-all they must also agree on whether it is in place.
+    /// If every rank passes such buffers, or slices of them, a collective works on them directly and
+    /// skips the copy through staging memory. For an all-to-all, the ranks must also all use the
+    /// in-place form, or all the `_into` form.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is too little memory, which
-    /// leaves the group unharmed.
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if there is too little memory, in which case
+    /// the group remains usable.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<GroupBuffer<T>> {
         self.member.host.check()?;
         GroupBuffer::new(&self.member.host.heap, len)
@@ -113,7 +116,7 @@ impl Group {
         AbortHandle::new(&self.member)
     }
 
-    /// What this rank has done so far.
+    /// Returns this rank's counters since it joined.
     pub fn stats(&self) -> Stats {
         self.member.stats()
     }

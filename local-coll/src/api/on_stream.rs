@@ -23,13 +23,13 @@ pub struct OnStream<'a> {
 impl Group {
     /// The collectives on device memory, ordered after the work that is queued on `stream`.
     ///
-    /// A call blocks until its result is in place, so any stream may use that at once. If it fails,
-    /// its own copies have ended, but the earlier work on `stream` may still be running.
-    /// [`submit`](Self::submit) gives the form that doesn't block.
+    /// A call blocks until its result has been written, so any stream may use the result at once. When
+    /// a call fails, its own copies have finished, but earlier work on `stream` may still be running.
+    /// To avoid blocking, make the call inside [`submit`](Self::submit).
     ///
-    /// All ranks make a call on device memory, or none does. The stream may differ from call to
-    /// call, but a rank keeps to one device. The first call allocates the group's staging memory,
-    /// and so takes the driver lock.
+    /// In one call, either all ranks pass device memory or none does. A rank may use another stream for
+    /// each call, but must always use the same device. The first call allocates the group's staging
+    /// memory, and takes the driver lock to do so.
     ///
     /// ```
     /// use local_coll::{DType, Device, Group, Op};

@@ -13,7 +13,8 @@ use crate::{
     sync::lock,
 };
 
-/// Runs a submission. What it returns resolves the handle, once the engine is free again.
+/// Runs a submission, and returns the function that resolves its handle. That is called once the engine
+/// is free again.
 type Submission = Box<dyn FnOnce(&mut Group) -> Box<dyn FnOnce()> + Send>;
 
 #[derive(Default)]
@@ -25,10 +26,10 @@ struct Queue {
 #[derive(Default)]
 struct QueueState {
     submissions: VecDeque<Submission>,
-    /// Here between submissions, until a blocking call takes it back.
+    /// The engine is kept here between submissions, until a blocking call takes it back.
     engine: Option<Box<Engine>>,
     is_closed: bool,
-    /// The thread has gone, with the engine.
+    /// Whether the thread has exited and dropped the engine.
     is_lost: bool,
 }
 
@@ -39,11 +40,11 @@ pub(super) struct Worker {
 }
 
 impl Group {
-    /// Makes calls without blocking: `calls` runs on a thread of the group's, and owns `buffers`
-    /// until the handle gives them back.
+    /// Runs `calls` on a background thread of the group, and returns at once. The thread owns `buffers`
+    /// until `calls` has finished, and the handle then returns them.
     ///
-    /// Submissions and blocking calls run in the order in which they were made. Dropping the
-    /// handle, or the group, stops nothing that was submitted. A panic in `calls` ends the group.
+    /// Submissions and blocking calls run in the order in which they were made. Dropping the handle, or
+    /// the group, doesn't cancel what was submitted. A panic in `calls` ends the group.
     ///
     /// ```
     /// # use local_coll::{Group, Op};
@@ -161,7 +162,8 @@ impl Served {
 }
 
 impl Drop for Served {
-    /// Also after a panic in a waker or in a buffer's destructor, so that nobody waits in vain.
+    /// This also runs after a panic in a waker or a buffer's destructor, so that no caller waits for
+    /// ever.
     fn drop(&mut self) {
         let rest = std::mem::replace(
             &mut *self.0.lock(),

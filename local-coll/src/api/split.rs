@@ -12,11 +12,11 @@ impl Group {
     /// Makes a new group of the ranks that pass the same `color`, ranked by `key` and then by their
     /// rank here. This is a collective.
     ///
-    /// The new group has this one's settings, and from then on is independent of it. An error names
-    /// ranks as this group numbers them.
+    /// The new group inherits this group's settings, and is otherwise independent of it. Errors from
+    /// this call use the ranks of this group.
     ///
-    /// To split without blocking, run it in [`submit`](Self::submit), with a place for the new group
-    /// as the buffers:
+    /// To split without blocking, call it inside [`submit`](Self::submit), and pass an `Option` that
+    /// receives the new group:
     ///
     /// ```
     /// # let name = format!("split-{}", std::process::id());
@@ -30,7 +30,8 @@ impl Group {
     /// # Ok::<(), local_coll::Error>(())
     /// ```
     pub fn split(&mut self, color: usize, key: usize) -> Result<Group> {
-        /// The ranks of a subgroup that can't form know best whom they waited for, so they go first.
+        /// Extra time for the ranks of other colors. A subgroup that can't form then times out first,
+        /// and its error names the missing ranks.
         const HEAD_START: Duration = Duration::from_millis(500);
         let (usual, timeout) = (self.timeout, self.timeout());
         self.call(|engine| {
@@ -67,7 +68,8 @@ impl Group {
                 }
                 own => own,
             })?;
-            // Until all have their groups, a rank that left this one would look like trouble.
+            // No rank returns until all have their subgroups. A rank that dropped this group sooner
+            // would fail the joins of the others.
             engine.meet(Kind::Split, None).map(|()| group)
         })
     }

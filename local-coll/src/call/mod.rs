@@ -174,7 +174,7 @@ impl Fingerprint {
             (Some(call), Some(other_call)) if call != other_call => {
                 Error::Mismatch { rank, call, other_rank, other_call }
             }
-            _ => Error::Corrupt { reason: format!("rank {other_rank} shows no call that it made") },
+            _ => Error::Corrupt { reason: format!("rank {other_rank} announced an invalid call") },
         })
     }
 

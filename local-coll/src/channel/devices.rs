@@ -97,7 +97,7 @@ impl Devices {
 /// A rank, and the handle of its memory.
 type Export = (usize, PackedHandle);
 
-/// One device's.
+/// The stream and the pinned rings of one device.
 #[derive(Debug)]
 pub(super) struct Copier {
     /// A copy is queued only when it can run, so nothing here waits long.
@@ -203,7 +203,7 @@ impl Pin {
     }
 }
 
-/// Says once that large messages go through host memory.
+/// Logs, once, that large messages go through host memory.
 #[cold]
 pub(super) fn note_no_ipc(rings: &Rings, error: &crate::Error) {
     rings.member.counters.fallbacks.note(FallbackKind::MessagesThroughHost, error.to_string());

@@ -22,14 +22,14 @@ use crate::{
     transport::shm::control::{Bell, Pace, Patience, Pause, WAITER},
 };
 
-/// How often a device is asked, once a wait has come to sleeping.
+/// How often a device is polled once a wait has begun to sleep.
 const DEVICE_TICK: Duration = Duration::from_micros(500);
 
-/// How often a wait with no deadline on the network asks whether its handle has been dropped, which
-/// rings no bell. Until that is seen, its peer's leaving ends the route.
+/// How often a wait on the network with no deadline checks whether its handle has been dropped, since a
+/// drop doesn't wake it. Until it notices the drop, the peer's leaving ends the route.
 const IDLE_TICK: Duration = Duration::from_millis(10);
 
-/// A patience whose sleeps end in time for something that doesn't ring.
+/// Limits the sleeps of a wait, for events that have to be polled.
 struct Hurried<'a>(&'a mut Patience, &'a Cell<Duration>);
 
 impl Pace for Hurried<'_> {
@@ -212,7 +212,8 @@ fn serve(inbox: &mpsc::Receiver<Task>) {
             let is_new = tasks.len() > known;
             poll_all(&mut tasks, &mut ended, &limit) || is_new
         });
-        // Before a caller can go on, so that its drop of the last endpoint is what leaves the group.
+        // Drop this before the caller is woken, so that the caller's drop of the last endpoint is what
+        // leaves the group.
         drop(channels);
         for (Task { work, channels, .. }, result) in ended.drain(..) {
             drop(channels);

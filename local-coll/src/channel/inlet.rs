@@ -41,13 +41,13 @@ pub(super) struct Inlet {
     copying: Option<(Frame, usize)>,
     /// The sender's memory, if this message comes through it.
     import: Option<Arc<Background<Imported>>>,
-    /// In place of all that, on the network.
+    /// Used instead of the fields above on the network route.
     relay: Relay,
 }
 
 pub(super) struct Receiving<M> {
     expected: Option<Arc<TensorSpec>>,
-    /// The message's, once `memory` has room for it.
+    /// The message's type and shape, set once `memory` has room for it.
     spec: Option<TensorSpec>,
     pub(super) memory: M,
 }
@@ -58,7 +58,7 @@ impl<M: Incoming> Receiving<M> {
         Self { expected, spec: None, memory }
     }
 
-    /// The message's, given how the transfer has ended.
+    /// Returns the message's type and shape, or the transfer's error.
     #[inline]
     pub(super) fn outcome(&mut self, result: Result<()>) -> Result<TensorSpec> {
         result.and_then(|()| self.spec.take().ok_or_else(nonsense))
@@ -96,7 +96,8 @@ impl<M: Incoming> Transfer for Receiving<M> {
         }
         let Some(ring_id) = inlet.ring_id else { return Ok(Progress::Stuck) };
         let ring = rings.ring(ring_id);
-        // In this order: all that was pushed before the sender gave up can still be taken.
+        // Read this flag before the frame, so that everything which the sender pushed before it gave up
+        // is still received.
         let is_broken = ring.is_broken();
         let Some((frame, first)) = ring.frame(inlet.taken)? else {
             return if is_broken {

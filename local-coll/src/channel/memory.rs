@@ -20,7 +20,8 @@ pub(super) trait Outgoing {
 }
 
 pub(super) trait Incoming {
-    /// Gets ready for that message. The inner error says what it can take instead.
+    /// Prepares for a message of that type and shape. The inner error describes what this memory could
+    /// accept instead.
     fn make_room(&mut self, spec: &TensorSpec) -> Result<Result<(), String>>;
     /// `None` if the message is to stay in the channel.
     fn bytes(&mut self) -> Option<Bytes<'_, true>>;
@@ -128,7 +129,8 @@ pub(super) struct OnDevice {
     device: Device,
     start: DevicePtr,
     len: usize,
-    /// The caller's earlier work. It may take long, so nothing is queued behind it.
+    /// The end of the caller's earlier work. That work may take long, so it is polled, and no copy is
+    /// queued behind it.
     gate: Option<Event>,
     copy: Option<Event>,
     copier: Option<Arc<Copier>>,

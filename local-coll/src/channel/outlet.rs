@@ -39,7 +39,7 @@ const DEVICE_FRAME_LEN: usize = DATA_LEN / 2;
 pub(super) struct Outlet {
     ring_id: Option<RingId>,
     pushed: Cursor,
-    /// As far as this end has looked.
+    /// How far the receiver had read when this end last checked.
     taken: Cursor,
     /// The bytes that have been pushed of a message that has begun.
     sent: Option<usize>,
@@ -47,7 +47,7 @@ pub(super) struct Outlet {
     copying: Option<Frame>,
     transport: Transport,
     overwriter: Overwriter,
-    /// In place of all that, on the network.
+    /// Used instead of the fields above on the network route.
     relay: Relay,
 }
 
@@ -84,7 +84,7 @@ impl<S: Borrow<TensorSpec>, M: Outgoing> Transfer for Sending<S, M> {
         if context.ring.is_broken() {
             return Err(Error::PeerFailed { rank: name.peer });
         }
-        // Midway, a receiver that has gone may have taken it all.
+        // In the middle of a message, a receiver that has gone may still have received all of it.
         if outlet.sent.is_none() && rings.member.control.has_gone(name.peer) {
             return Err(rings.farewell(name.peer));
         }

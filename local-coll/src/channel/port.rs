@@ -52,14 +52,14 @@ pub(super) trait End: Default + Send + 'static {
 #[derive(Debug)]
 pub(super) struct Port<E> {
     pub(super) name: Name,
-    /// On the network, that of all the ports to one peer.
+    /// On the network route, all ports to one peer share this state.
     state: Arc<Mutex<EndpointState<E>>>,
 }
 
 #[derive(Debug, Default)]
 struct EndpointState<E> {
     end: E,
-    /// The transfers' tickets. The first has its turn.
+    /// The tickets of the queued transfers. The first is the one that may run.
     line: VecDeque<u64>,
     tickets: u64,
     /// What ended a transfer in mid-message.
@@ -89,12 +89,13 @@ impl<E: End> Port<E> {
         Self { name, state: Arc::default() }
     }
 
-    /// Another key in the same line.
+    /// Returns a port for another key that shares this port's queue.
     pub(super) fn beside(&self, name: Name) -> Self {
         Self { name, state: self.state.clone() }
     }
 
-    /// For a port with no handle left. One that is broken has to stay so, though its ring can go.
+    /// Releases the ring of a port that has no handles left. A broken port must remain, so that it
+    /// keeps its error.
     pub(super) fn release(&self, rings: &Rings) -> bool {
         let mut state = lock(&self.state);
         if state.end.release_broken(rings, &self.name) {
@@ -112,8 +113,9 @@ pub(super) struct Endpoint<E: End> {
 }
 
 impl<E: End> Endpoint<E> {
-    /// Runs a transfer under one lock, for as long as a spin lasts, if no other is in line. A small message ends
-    /// here. Any other gets a ticket, and perhaps an error to [fail](Turn::fail) with.
+    /// Tries to complete a transfer under one lock and within one spin, if no other transfer is queued.
+    /// That is enough for a small message. Any other transfer gets a ticket, and perhaps an error to
+    /// [fail](Turn::fail) with.
     #[inline(always)]
     pub(super) fn try_at_once(
         &self,
@@ -165,7 +167,7 @@ impl<E: End> Drop for Endpoint<E> {
         } else if Arc::strong_count(&self.port) == 2
             && let Ok(Some(rings)) = self.channels.rings()
         {
-            // The other is the channel set's.
+            // The channel set holds the other reference.
             let mut state = lock(&self.port.state);
             if state.line.is_empty() {
                 state.end.rest(rings);
@@ -221,7 +223,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         if let Some(cause) = &state.broken {
             return Err(Error::Ended { cause: cause.clone().into() });
         }
-        // In this order: all that the peer did before it went is seen.
+        // Read this before advancing, so that everything which the peer did before it went is visible.
         let has_gone = rings.member.control.has_gone(port.name.peer);
         let progress = match self.transfer.advance(rings, &port.name, &mut state.end) {
             Err(Error::Invalid(_)) if rings.is_full() && channels.sweep_outlets(rings) => {
@@ -265,7 +267,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
         let Endpoint { channels, port, .. } = self.endpoint.borrow();
         let missing = vec![if self.is_polling { channels.rank } else { port.name.peer }];
         let error = Error::Timeout { missing, waited };
-        // Only an abort takes back what has been launched.
+        // Only an abort can cancel an operation that has been launched.
         let error = match channels.uplink().filter(|_| !self.transfer.is_pointless()) {
             Some(uplink) => uplink.network.fail(error),
             None => error,
@@ -276,7 +278,7 @@ impl<P: Borrow<Endpoint<T::End>>, T: Transfer> Turn<P, T> {
     #[cold]
     pub(super) fn fail(&mut self, error: Error) -> Error {
         let Some(ticket) = self.ticket.take() else { return error };
-        // The rest happens even if the holder of a caller's slice panics again.
+        // The cleanup below must run even if the caller's `as_ref` or `as_mut` panics again.
         contain(|| self.transfer.settle());
         let Endpoint { channels, port, .. } = self.endpoint.borrow();
         let mut state = lock(&port.state);

@@ -12,11 +12,12 @@ use crate::{DeviceBufferMut, Error, Failed, Pending, Pod, Result, Stream};
 
 /// The receiving end of a channel. Clones share it, and get messages in the order of their calls.
 ///
-/// A receive gives a whole message or an error, after which its memory holds unspecified values. A
-/// message that isn't what it expects, or doesn't fit, is
-/// [`Error::Unexpected`] and stays in the channel. A failure in
-/// mid-message ends the channel, and any other leaves it as it was. Between hosts,
-/// [less holds](crate::GroupBuilder::rendezvous).
+/// A receive returns a whole message or an error. After an error, the destination holds unspecified
+/// values. A message that has the wrong type or shape, or doesn't fit, gives [`Error::Unexpected`] and
+/// stays in the channel.
+///
+/// A failure in the middle of a message ends the channel. After any other failure the channel remains
+/// usable. Between hosts, [the guarantees are weaker](crate::GroupBuilder::rendezvous).
 #[derive(Clone)]
 pub struct Receiver {
     pub(super) endpoint: Endpoint<Inlet>,
@@ -24,14 +25,14 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Receives into a new vector. `u8` takes any type as its bytes, and another number only its own.
+    /// Receives a message into a new vector. With `u8` for `T`, a message of any type is received as
+    /// bytes. Any other numeric type must be the message's element type.
     ///
     /// # Errors
     ///
-    /// [`Error::Unexpected`] if the message isn't what this end expects,
-    /// which leaves it in the channel. [`Error::Timeout`] if none comes in
-    /// time, and [`Error::Died`] or [`Error::Left`] if the
-    /// sender's rank has gone and left none.
+    /// [`Error::Unexpected`] if the message isn't what this end expects, which leaves it in the
+    /// channel. [`Error::Timeout`] if none comes in time, and [`Error::Died`] or [`Error::Left`] if the
+    /// sender's rank has died or left, and no message remains.
     pub fn recv<T: Pod>(&self) -> Result<(TensorSpec, Vec<T>)> {
         self.run(Vec::new(), self.endpoint.timeout)
     }
@@ -101,13 +102,13 @@ impl Receiver {
         pending
     }
 
-    /// Waits for the next message, and says what it is. It stays in the channel.
+    /// Waits for the next message, and returns its type and shape. The message stays in the channel.
     pub fn peek(&self) -> Result<TensorSpec> {
         self.run(Nowhere(None), self.endpoint.timeout).map(|(spec, _)| spec)
     }
 
-    /// [`peek`](Self::peek), if a message is waiting. Between hosts nothing is buffered, so it finds
-    /// none.
+    /// Like [`peek`](Self::peek), but returns `None` if no message is waiting. Between hosts nothing is
+    /// buffered, so it always returns `None`.
     pub fn try_peek(&self) -> Result<Option<TensorSpec>> {
         self.endpoint.check_process()?;
         // On the network, a wait that is given up ends the route.
@@ -136,7 +137,7 @@ impl Receiver {
         pending
     }
 
-    /// The same end, which takes only messages of exactly that type and shape.
+    /// Makes this handle accept only messages with exactly the type and shape of `spec`.
     #[must_use]
     pub fn expecting(mut self, spec: TensorSpec) -> Self {
         self.expected = Some(Arc::new(spec));
@@ -158,7 +159,8 @@ impl Receiver {
         Ok(Self { endpoint, expected: None })
     }
 
-    /// The same end, whose calls may take that long, waiting for their turn and to connect included.
+    /// Sets the timeout of this handle's calls. It includes the time spent connecting, and waiting
+    /// behind earlier calls.
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.endpoint.timeout = timeout;

@@ -97,7 +97,7 @@ impl Cursor {
 pub(super) struct Ring<'a>(pub(super) Target<'a>);
 
 impl Ring<'_> {
-    /// Makes it as new. Only what has been written is touched.
+    /// Resets the ring. It touches only the parts that have been written.
     pub(super) fn clear(self) {
         let numbers =
             (DESCRIPTORS..DATA).step_by(DESCRIPTOR_LEN).map(|offset| self.0.atomic(offset / WORD));
@@ -117,7 +117,7 @@ impl Ring<'_> {
         self.0.word(NAME_LEN) == name.len() && found == name
     }
 
-    /// What this end writes from now on, the other doesn't take for a message.
+    /// Marks this end as broken. The other end ignores whatever this end writes afterwards.
     pub(super) fn mark_broken(self, is_receiver: bool) {
         self.0.atomic(IS_BROKEN).fetch_or(if is_receiver { BY_RECEIVER } else { 1 }, Release);
         fence(SeqCst);
@@ -215,7 +215,7 @@ impl Ring<'_> {
 
 #[cold]
 pub(super) fn nonsense() -> Error {
-    Error::Corrupt { reason: "a channel holds a frame that no sender writes".into() }
+    Error::Corrupt { reason: "a channel holds an invalid frame".into() }
 }
 
 #[cfg(test)]

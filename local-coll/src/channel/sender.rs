@@ -12,23 +12,25 @@ use crate::{DeviceBuffer, Failed, Pending, Pod, Result, Stream};
 
 /// The sending end of a channel. Clones share it, and their messages go in the order of the calls.
 ///
-/// A send ends when its data is out of the caller's memory and will arrive even if this process
-/// exits. A channel holds at least 64 messages, of 500 KiB in all, and past that a send waits. A failure
-/// in mid-message ends the channel, and any other leaves it as it was. Between hosts,
-/// [less holds](crate::GroupBuilder::rendezvous).
+/// A send completes once its data has been copied out of the caller's memory. The message then arrives
+/// even if this process exits. A channel buffers at least 64 messages with 500 KiB in total, and a send
+/// blocks when the channel is full.
+///
+/// A failure in the middle of a message ends the channel. After any other failure the channel remains
+/// usable. Between hosts, [the guarantees are weaker](crate::GroupBuilder::rendezvous).
 #[derive(Clone)]
 pub struct Sender(pub(super) Endpoint<Outlet>);
 
 impl Sender {
-    /// Sends `data`, which has exactly the bytes of `spec`. If `T` is a number other than `u8`, it
-    /// must be the spec's type.
+    /// Sends `data`, whose length in bytes must be that of `spec`. If `T` is a numeric type other than
+    /// `u8`, it must be the element type of `spec`.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`](crate::Error::Invalid) if `data` doesn't match `spec`,
     /// [`Error::Timeout`](crate::Error::Timeout) if the channel stays full, and
     /// [`Error::Died`](crate::Error::Died) or [`Error::Left`](crate::Error::Left) if the receiver's
-    /// rank has gone.
+    /// rank has died or left.
     pub fn send<T: Pod>(&self, spec: &TensorSpec, data: &[T]) -> Result<()> {
         let memory = Slice::new(data);
         memory.check(spec)?;
@@ -51,7 +53,7 @@ impl Sender {
         pending
     }
 
-    /// Sends device memory as it is after the work queued on `stream` so far.
+    /// Sends the bytes that `data` holds after the work that is now queued on `stream`.
     pub fn send_device(
         &self,
         spec: &TensorSpec,
@@ -86,8 +88,8 @@ impl Sender {
         pending
     }
 
-    /// The receiving end of the channel that runs the other way, for gradients say. No key of a
-    /// user's names it.
+    /// Returns the receiving end of a companion channel that runs in the opposite direction, for
+    /// example for gradients. That channel can't be reached through any key.
     pub fn reverse(&self) -> Receiver {
         let (Endpoint { channels, port, timeout }, expected) = (&self.0, None);
         let endpoint =
@@ -95,8 +97,9 @@ impl Sender {
         Receiver { endpoint, expected }
     }
 
-    /// The sending end of another key to the same peer. Unlike [`Group::sender`](crate::Group::sender),
-    /// it can be had while another thread is in a collective.
+    /// Returns the sending end of another key to the same peer. Unlike
+    /// [`Group::sender`](crate::Group::sender), this can be called while another thread is in a
+    /// collective.
     ///
     /// ```
     /// # use local_coll::{DType, Group, TensorSpec};
@@ -113,7 +116,8 @@ impl Sender {
         Ok(Self(channels.outlet(port.name.peer, port.name.is_reverse(), key, *timeout)))
     }
 
-    /// The same end, whose calls may take that long, waiting for their turn and to connect included.
+    /// Sets the timeout of this handle's calls. It includes the time spent connecting, and waiting
+    /// behind earlier calls.
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.0.timeout = timeout;

@@ -44,7 +44,8 @@ impl ChannelSets {
         Self { member, liveness, sets: Mutex::default() }
     }
 
-    /// It doesn't wait for the lock, which a forked child may find held for good.
+    /// Whether any set may exist. It doesn't wait for the lock, which may never be released in a forked
+    /// child.
     pub(crate) fn may_have_any(&self) -> bool {
         self.sets.try_lock().map_or(true, |sets| sets.iter().any(Option::is_some))
     }
@@ -105,14 +106,15 @@ pub(crate) struct ChannelSet {
     pub(super) driver: Driver,
     /// A lone channel has none until its two processes have met.
     rings: OnceLock<Result<Rings>>,
-    /// In its place, on the network. It is dropped before the ports, whose jobs that ends.
+    /// Used instead of the rings on the network route. It is dropped before the ports, because that
+    /// ends their jobs.
     uplink: OnceLock<Uplink>,
     /// The doorbell, where there are no rings.
     bell: Arc<AtomicU32>,
     birth: Birth,
     outlets: Ports<Outlet>,
     inlets: Ports<Inlet>,
-    /// A lone channel's, which keeps a second sender or receiver out.
+    /// The private group of a standalone channel. Holding it keeps a second sender or receiver out.
     pub(crate) own_group: Mutex<Option<Box<dyn fmt::Debug + Send>>>,
 }
 
@@ -225,7 +227,8 @@ impl<E: End> Ports<E> {
     const MOST_UNSWEPT: usize = 256;
 
     fn get(&self, channels: &ChannelSet, name: Name) -> Arc<Port<E>> {
-        // The lock may be held by a thread that isn't here. Every use of the port is refused.
+        // In a forked child, a thread of the parent may have held the lock. Every use of the port is
+        // refused there.
         if channels.is_inherited() {
             return Arc::new(Port::new(name));
         }

@@ -90,7 +90,8 @@ impl GroupAddress {
         format!("{}/host/{rank}", self.key)
     }
 
-    /// Calls on the host, or becomes it. `None` if another rank got in the way.
+    /// Connects to the host's socket, or becomes the host. Returns `None` if it lost a race with
+    /// another rank.
     pub(super) fn enter(&self) -> Result<Option<Role<'_>>> {
         let enter = || {
             let socket = Socket::new(SocketType::SEQPACKET)?;
@@ -135,7 +136,8 @@ impl GroupAddress {
             Ok(Some(listener))
         };
         let Some(file) = &self.file else { return listen() };
-        // Files are made under this lock, so one that refuses a call under it is a dead host's.
+        // Socket files are created under this lock. So a socket that refuses a connection while we hold
+        // it was left by a dead host.
         match fs::flock(&file.dir, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => return Ok(None),
             locked => locked?,
@@ -150,7 +152,7 @@ impl GroupAddress {
         if FileType::from_raw_mode(status.st_mode) != FileType::Socket {
             return Err(io::Error::new(
                 io::ErrorKind::AlreadyExists,
-                "it is there, and is no socket",
+                "the path exists, and isn't a socket",
             ));
         }
         if net::connect(Socket::new(SocketType::SEQPACKET)?, &self.address)

@@ -19,7 +19,8 @@ struct Launcher {
     attempt: &'static [&'static str],
 }
 
-/// A launcher may be started by one that is further down, and its processes see both sets.
+/// In order of priority. A launcher may be started by a later one in this list, and its processes then
+/// see the variables of both.
 const LAUNCHERS: [Launcher; 4] = [
     Launcher {
         name: "torchrun",

@@ -22,7 +22,7 @@ use crate::{
 pub(super) fn ask(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engine, usize)>> {
     let (rank, size) = (joining.request.rank, joining.request.size);
     let say = |word| socket.say(Message { word, rank, size }, &[]);
-    say(Word::Hello).map_err(failed("greet the rank that came first"))?;
+    say(Word::Hello).map_err(failed("send to the first rank to join"))?;
     follow_answer(joining, socket).inspect_err(|_| _ = say(Word::Goodbye))
 }
 
@@ -33,7 +33,7 @@ fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engin
     };
     let (answer, fds) = loop {
         socket::wait([socket], TICK);
-        match socket.hear().map_err(failed("hear the rank that came first"))? {
+        match socket.hear().map_err(failed("receive from the first rank to join"))? {
             Heard::Message(answer, fds) => break (answer, fds),
             Heard::Closed => return Ok(None),
             Heard::Nonsense => return Err(other_version()),
@@ -59,8 +59,8 @@ fn follow_answer(joining: &Joining<'_>, socket: &Socket) -> Result<Option<(Engin
     }
 }
 
-/// Adds the host to the ranks that a timeout names, if it doesn't react to the failure: those that
-/// seem to be missing may be waiting for its answer.
+/// Adds the host to the missing ranks of a timeout, if the host doesn't react to the failure. The ranks
+/// that seem to be missing may only be waiting for its answer.
 pub(super) fn blame(engine: &Engine, host: usize, mut error: Error) -> Error {
     const REACTION: Duration = Duration::from_millis(200);
     let (member, started) = (engine.member().host.clone(), Instant::now());

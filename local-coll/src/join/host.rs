@@ -19,13 +19,15 @@ use crate::{
     transport::shm::{control::Control, heap::Heap},
 };
 
-/// How long the host stays, after two ranks gave different sizes, to tell those still to come.
+/// After two ranks have given different sizes, the host keeps listening this long, to report the
+/// mismatch to later ranks.
 const LINGER: Duration = Duration::from_secs(1);
 
 struct Host<'a> {
     joining: &'a Joining<'a>,
     listener: Listener<'a>,
-    /// Each with its rank, once it has been welcomed. It hangs up once it is in the group.
+    /// Each guest's socket, with its rank once it has been welcomed. A guest disconnects once it is in
+    /// the group.
     guests: Vec<(Socket, Option<usize>)>,
     is_claimed: [bool; MAX_RANKS],
 }
@@ -90,7 +92,8 @@ impl Host<'_> {
             (Heard::Closed, Some(rank)) => return Err(Error::Died { rank }),
             (_, Some(rank)) => return Err(Error::Left { rank }),
             (Heard::Message(Message { word: Word::Hello, rank, size }, _), None) => {
-                // A survivor that joins anew must get no answer from the meeting that it has left.
+                // A rank that joins again after a failure must not be answered by the meeting that
+                // failed.
                 engine.check_peers()?;
                 let (own_rank, own_size) = (self.joining.request.rank, self.joining.request.size);
                 if size != own_size {
@@ -115,7 +118,8 @@ impl Host<'_> {
         Ok(())
     }
 
-    /// Tells each newcomer of a rank that disagrees with it. `odd` disagrees with the host.
+    /// Reports the size mismatch to each rank that arrives. `odd` is the rank whose size differs from
+    /// the host's.
     fn linger(&mut self, odd: Message) -> io::Result<()> {
         let (own, started) = (self.own(Word::OtherSize), Instant::now());
         while self.is_claimed[..own.size.max(odd.size)].contains(&false)
@@ -127,7 +131,8 @@ impl Host<'_> {
                 match socket.hear()? {
                     Heard::Nothing => self.guests.push((socket, welcomed)),
                     Heard::Message(Message { word: Word::Hello, rank, size }, _) => {
-                        // One that has been told is trying again, and wants a new meeting.
+                        // This rank has had the error already, so it is trying again and needs a new
+                        // meeting.
                         if mem::replace(&mut self.is_claimed[rank], true) {
                             return Ok(());
                         }

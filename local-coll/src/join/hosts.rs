@@ -56,7 +56,8 @@ pub(super) fn boot_id() -> Result<String> {
     Ok(id.trim().into())
 }
 
-/// The same for ranks that would find each other's socket, and be let in.
+/// Returns an id that is equal for ranks which can reach each other's socket and would accept each
+/// other.
 fn host(dir: Option<&Path>) -> Result<String> {
     if let Some(given) = env::var_os("MEMLANE_HOST_ID").filter(|given| !given.is_empty()) {
         return Ok(digest(&given.to_string_lossy()));

@@ -33,10 +33,10 @@ use crate::{
 };
 use address::{GroupAddress, Role};
 
-/// How often a joining rank looks for what nobody wakes it for.
+/// How often a joining rank polls for events that don't wake it.
 const TICK: Duration = Duration::from_millis(10);
 
-/// A rank's wish to join a group.
+/// The settings with which a rank joins a group.
 #[derive(Debug, Clone)]
 pub(crate) struct Request {
     name: String,
@@ -46,7 +46,7 @@ pub(crate) struct Request {
     pub(crate) settings: Settings,
     /// The launcher, if that has put the ranks on several hosts.
     spread_by: Option<&'static str>,
-    /// A lone channel's group has none, and so needs no communicator for them.
+    /// False for the group of a standalone channel, which needs no communicator for collectives.
     pub(crate) has_collectives: bool,
 }
 
@@ -93,7 +93,7 @@ impl Request {
     }
 }
 
-/// One rank on its way in.
+/// The state of one rank while it joins.
 struct Joining<'a> {
     request: &'a Request,
     address: GroupAddress,
@@ -103,7 +103,8 @@ struct Joining<'a> {
 
 impl Joining<'_> {
     fn run(&self) -> Result<Engine> {
-        /// The rank's holder may be an earlier try of the caller's, which is on its way out.
+        /// How many times a taken rank is tried again. It may be held by the caller's own earlier
+        /// attempt, which is about to end.
         const REFUSALS: u32 = 10;
         self.refuse_a_whole_group()?;
         let mut refusals = 0;
@@ -146,7 +147,8 @@ impl Joining<'_> {
         Ok(engine)
     }
 
-    /// A group that has formed has no host left to refuse a rank that comes twice.
+    /// Refuses a rank that is taken in a complete group. Such a group has no listening socket left to
+    /// refuse it.
     fn refuse_a_whole_group(&self) -> Result<()> {
         /// A killed process keeps its sign until its memory is freed, at some 8 GB a second.
         const GRACE: Duration = Duration::from_secs(2);

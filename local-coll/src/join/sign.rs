@@ -1,7 +1,8 @@
-//! Names that a process holds for others to see, and that the kernel takes down when it ends.
+//! *Signs*: abstract socket names that a process binds so that others can see it. The kernel removes
+//! them when the process ends.
 //!
-//! They only make errors better. Where they can't be seen, across network namespaces, a timeout
-//! takes the place of a refusal.
+//! Signs only improve errors. They aren't visible across network namespaces, and there a join times out
+//! instead of being refused.
 
 use rustix::net::{self, SocketAddrUnix, SocketType};
 

@@ -49,7 +49,7 @@ impl Socket {
         peer(self.as_fd()).map(|peer| peer.uid)
     }
 
-    /// An end that has closed is no error here: the next [`hear`](Self::hear) tells of it.
+    /// Sends a message. A closed peer isn't an error here: the next [`hear`](Self::hear) reports it.
     pub(super) fn say(&self, message: Message, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut room = [MaybeUninit::uninit(); FDS_ROOM];
         let mut control = SendAncillaryBuffer::new(&mut room);

@@ -10,7 +10,8 @@ pub(crate) const OPS: [Op; 8] =
 /// A type that can be reduced: [`half::f16`], [`half::bf16`], `f32`, `f64`, and the integers of up
 /// to 64 bits.
 pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// The type as ranks name it to each other. `usize` and `isize` go by their width.
+    /// The element type that ranks compare in a call. `usize` and `isize` count as the integers of
+    /// their width.
     const DTYPE: DType;
 }
 

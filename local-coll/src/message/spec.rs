@@ -26,9 +26,10 @@ pub struct TensorSpec {
 }
 
 impl TensorSpec {
-    /// A shape has up to 24 dimensions. With none it is a scalar, and with a zero it is empty.
+    /// Describes a tensor with up to 24 dimensions. An empty shape is a scalar, and a shape that
+    /// contains a zero has no elements.
     ///
-    /// One whose bytes overflow is refused.
+    /// A shape whose size in bytes overflows gives an error.
     pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
         let (code, dims) = ((0..).zip(DTYPES).find(|known| known.1 == dtype), shape.len());
         let Some((code, _)) = code else {
@@ -67,7 +68,7 @@ impl TensorSpec {
         &self.shape
     }
 
-    /// The length of its data, with elements of less than a byte packed.
+    /// The length of the tensor's data in bytes. Elements smaller than a byte are packed.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -59,7 +59,8 @@ impl Cores {
     /// How many threads this rank may use, where `all` are its group's ranks on the host, itself included. It has
     /// an even part of each of its cores and of each of its quotas, and always the caller's thread.
     ///
-    /// If the host has more `ranks`, the others are taken to share whatever these have in common.
+    /// If the host runs more `ranks` than that, the others are assumed to share the cores and quotas
+    /// that these have in common.
     pub(crate) fn share_among(&self, all: &[Self], ranks: usize) -> usize {
         /// A whole core. Parts are rounded up, so that thirds add up to one.
         const CORE: u64 = 1 << 30;

@@ -18,10 +18,11 @@ pub(crate) const MAX_THREADS: usize = 64;
 
 const VARIABLE: &str = "MEMLANE_THREADS";
 
-/// Threads that a caller lends to a group. See [`GroupBuilder::thread_pool`](crate::GroupBuilder::thread_pool).
+/// A thread pool on which a group runs its large calls. See
+/// [`GroupBuilder::thread_pool`](crate::GroupBuilder::thread_pool).
 ///
-/// They only copy and reduce, and never wait for a peer or for each other. So a pool that is busy, or that runs
-/// the work on fewer threads than it has said, costs only time.
+/// The threads only copy and reduce, and never wait for a peer or for each other. A pool that is busy,
+/// or that uses fewer threads than it reported, makes a call slower but can't deadlock it.
 ///
 /// ```
 /// use local_coll::{Group, ThreadPool};
@@ -44,20 +45,24 @@ const VARIABLE: &str = "MEMLANE_THREADS";
 /// # Ok::<(), local_coll::Error>(())
 /// ```
 pub trait ThreadPool: Send + Sync + 'static {
-    /// How many threads [`run`](Self::run) would use if this thread called it now. A call asks once, and uses no
-    /// more than `share` of them. With 0, it takes the group's own helpers.
+    /// Returns how many threads [`run`](Self::run) would use if this thread called it now. Each
+    /// collective asks once, and gives work to at most `share` of them. If this returns 0, the
+    /// collective uses the group's own threads.
     fn threads(&self, share: usize) -> usize;
 
-    /// Calls `work` on each of those threads with its number, and returns when all have.
+    /// Calls `work` on each of the pool's threads with that thread's index, and returns when all have
+    /// finished.
     fn run(&self, work: &(dyn Fn(usize) + Sync));
 
-    /// Whether idle threads spin, as OpenMP's do. Calls from 64 KiB then use them, and otherwise from 256 KiB.
+    /// Whether idle threads spin, as OpenMP's do. A spinning pool is used for calls of 64 KiB or more,
+    /// and any other from 256 KiB.
     fn spins(&self) -> bool {
         false
     }
 
-    /// The cores that the pool binds its threads to, if it does. They count as the rank's beside those of the
-    /// joining thread, which such a pool may have bound to one.
+    /// The cores to which the pool pins its threads, if it does. They are added to the joining thread's
+    /// affinity mask when the rank's share is computed, since such a pool may have pinned that thread
+    /// to one core.
     fn cores(&self) -> Vec<usize> {
         Vec::new()
     }
@@ -65,10 +70,11 @@ pub trait ThreadPool: Send + Sync + 'static {
 
 #[derive(Clone, Default)]
 pub(crate) struct ThreadSettings {
-    /// In place of the rank's share.
+    /// The number of threads that the user has set. It overrides the rank's share.
     pub(crate) count: Option<usize>,
     pub(crate) pool: Option<Arc<dyn ThreadPool>>,
-    /// With those that are outside the group. 0 if there are none.
+    /// The job's ranks on this host, including those outside the group. It is 0 if the group has them
+    /// all.
     pub(crate) ranks_on_host: usize,
 }
 
@@ -87,9 +93,9 @@ impl ThreadSettings {
             self.count = Some(count.ok_or_else(|| Error::Invalid(wrong()))?);
         }
         match self.count {
-            Some(0) => {
-                Err(Error::Invalid("`threads` counts the caller's, so it can't be 0".into()))
-            }
+            Some(0) => Err(Error::Invalid(
+                "`threads` includes the calling thread, so it can't be 0".into(),
+            )),
             _ => Ok(()),
         }
     }

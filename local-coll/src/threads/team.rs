@@ -12,7 +12,8 @@ use device_backend::process::{Birth, contain};
 
 use super::{Cores, MAX_THREADS, ThreadPool, ThreadSettings, helpers::Helpers};
 
-/// The fewest bytes of a call that are worth a thread which is spinning, and one which may have to be woken.
+/// The fewest bytes of work that justify one more thread: a spinning one, and one that may have to be
+/// woken.
 const LEAST_BYTES: [usize; 2] = [32 << 10, 128 << 10];
 
 #[derive(Default)]
@@ -29,7 +30,8 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    /// For `rank` among a host's ranks with those `cores`, of which this process runs `ranks_in_process`.
+    /// `cores` has an entry for each of the group's ranks on this host. This process runs
+    /// `ranks_in_process` of them.
     pub(crate) fn new(
         settings: &ThreadSettings,
         cores: &[Cores],
@@ -53,7 +55,8 @@ impl Team {
         self.most
     }
 
-    /// Chooses the threads for a call on so many bytes, and says how many they are: at most `limit`.
+    /// Chooses the threads for a call on `bytes` bytes, and returns their number, which is at most
+    /// `limit`.
     pub(crate) fn begin(&mut self, bytes: usize, limit: usize) -> usize {
         let (share, most) = (self.most, self.most.min(limit));
         self.threads = 1;
@@ -124,7 +127,12 @@ impl fmt::Debug for Team {
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::HashSet, sync::{Barrier, Mutex}, thread, time::Duration};
+    use std::{
+        collections::HashSet,
+        sync::{Barrier, Mutex},
+        thread,
+        time::Duration,
+    };
 
     use super::*;
 

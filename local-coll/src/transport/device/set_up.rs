@@ -30,7 +30,8 @@ struct DeviceResources {
 
 impl DeviceState {
     pub(super) fn new(link: &mut Link, device: &Device) -> Result<Self> {
-        // What a failure drops must not keep its error waiting for other streams' kernels.
+        // Frees are deferred, so that an error isn't delayed by a free that waits for other streams'
+        // kernels.
         freeing_later(|| Self::agree_on_routes(link, device))
     }
 

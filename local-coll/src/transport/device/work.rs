@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-/// A nap is this share of the wait so far, which so ends only a little late.
+/// Each sleep is this fraction of the time waited so far, which bounds the added delay.
 const NAPS: u32 = 32;
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
@@ -95,7 +95,8 @@ impl<'a> Work<'a> {
 impl Drop for Work<'_> {
     fn drop(&mut self) {
         if self.is_queued {
-            // The call has an error already. Even a wait that fails outlasts the work.
+            // The call has failed already, so this error is ignored. The work has ended even if the
+            // wait fails.
             let _ = self.stream.synchronize();
         }
     }

@@ -1,4 +1,4 @@
-//! Waiting for what wakes nobody.
+//! Polling with a deadline, for events that wake no thread.
 
 use std::{
     thread,
@@ -31,7 +31,8 @@ impl Deadline {
     }
 }
 
-/// Looks until there is something. Naps grow with the wait, which so ends only a little late.
+/// Polls until there is a result. Each sleep is a fraction of the time waited so far, which bounds the
+/// added delay.
 pub(crate) fn doze<T>(
     longest_nap: Duration,
     mut look: impl FnMut() -> Result<Option<T>>,

@@ -56,13 +56,13 @@ struct Failure {
 pub(super) struct Comm {
     pub(super) communicator: Communicator,
     pub(super) peers: Vec<usize>,
-    /// Only then do its errors matter: a peer that has nothing more to say may leave.
+    /// Errors matter only while this is set, since a peer with nothing left to send may leave.
     pub(super) is_busy: AtomicBool,
-    /// Nor do they matter while no call waits for the work, which can't be taken back.
+    /// Errors are also ignored while no call waits for the queued work, which can't be cancelled.
     pub(super) is_abandoned: Arc<AtomicBool>,
 }
 
-/// While one of these lives, the sentry looks out for failures.
+/// While a `Watch` lives, the sentry thread checks for failures.
 pub(crate) struct Watch(Arc<NetworkGroup>);
 
 impl NetworkGroup {
@@ -179,7 +179,7 @@ impl NetworkGroup {
         lock(&self.comms).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Shows `record` to the peers for as long as `wait` takes.
+    /// Publishes `record` in the store while `wait` runs.
     pub(crate) fn showing<T>(
         &self,
         (key, record): (&str, &str),
@@ -227,7 +227,7 @@ impl NetworkGroup {
     }
 }
 
-/// The sentry's thread. A call can't look out itself while it is inside a launch.
+/// The sentry's thread. A call can't check for failures itself while it is blocked in a launch.
 fn stand_guard(network: &Weak<NetworkGroup>) {
     let mut last_read = Instant::now();
     loop {

@@ -1,5 +1,5 @@
-//! What a failing rank leaves in the store. The library would tell its peers only that a connection
-//! broke, and on some networks not even that.
+//! The note that a failing rank writes to the store. The library would tell its peers only that a
+//! connection broke, and on some networks it tells them nothing.
 
 use std::time::Duration;
 

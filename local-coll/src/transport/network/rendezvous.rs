@@ -13,9 +13,9 @@ use async_trait::async_trait;
 /// A key-value store that every rank of a job can reach, such as etcd, Redis or a
 /// [`SharedDir`](crate::SharedDir). No tensor passes through it.
 ///
-/// Keys have up to 64 ASCII letters, digits and hyphens, and values up to 64 KiB. Ranks poll, so
-/// a value need only become visible in the end. They tell their own values from those that an
-/// earlier job left, and remove them once they have been read.
+/// Keys have up to 64 ASCII letters, digits and hyphens, and values have up to 64 KiB. Ranks poll, so
+/// eventual consistency is enough. Ranks ignore values that an earlier job left, and remove their own
+/// values once those have been read.
 ///
 /// ```
 /// use std::{collections::HashMap, io, pin::Pin};
@@ -51,10 +51,10 @@ use async_trait::async_trait;
 /// ```
 #[async_trait]
 pub trait Rendezvous: Send + Sync + 'static {
-    /// Gives `key` that value. A reader gets the old value or the new one, whole.
+    /// Sets the value of `key`. A reader must get the whole old value or the whole new one.
     async fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
 
-    /// The value that `key` has now. It doesn't wait for one.
+    /// Returns the current value of `key`, without waiting for one to be set.
     async fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
 
     /// Removes `key`, if it is there.

@@ -20,8 +20,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A [`Rendezvous`] in a directory that every host has mounted.
 ///
-/// A job that ends well leaves nothing there. One that is killed or fails may leave a few small
-/// files, which confuse no other job, and which any job removes once they are a day old.
+/// A job that succeeds leaves no files behind. A job that fails or is killed may leave a few small
+/// ones. They don't disturb other jobs, and any later job removes them once they are a day old.
 #[derive(Debug)]
 pub struct SharedDir {
     path: PathBuf,

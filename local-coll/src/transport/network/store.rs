@@ -14,7 +14,7 @@ pub(super) const MAGIC: &str = "memlane 1\n";
 const TICK: Duration = Duration::from_millis(10);
 const LONGEST_NAP: Duration = Duration::from_millis(200);
 
-/// What a store gets for a call that nothing depends on.
+/// The timeout for a call to the store whose result nothing depends on.
 const BRIEF: Duration = Duration::from_secs(1);
 
 /// Fails once a wait should end.
@@ -47,7 +47,7 @@ impl Store {
         Ok(value.and_then(|value| Some(str::from_utf8(&value).ok()?.strip_prefix(MAGIC)?.into())))
     }
 
-    /// What stays after all is harmless.
+    /// Tries to remove a key. A key that remains is harmless.
     pub(super) fn remove(&self, key: &str) {
         let (store, key) = self.at(key);
         let _ = self.ask(async move { store.remove(&key).await }, &briefly());
@@ -78,7 +78,7 @@ impl Store {
     }
 }
 
-/// Looks at a store until there is something.
+/// Polls a store until `look` returns a value.
 pub(super) fn poll<T>(go_on: GoOn<'_>, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     doze(LONGEST_NAP, || match look()? {
         None => go_on().map(|()| None),

@@ -36,7 +36,8 @@ pub(crate) struct Wire {
 struct WireResources {
     comm: Arc<Comm>,
     stream: Stream,
-    /// Twins: bytes move between the same offsets of the two.
+    /// The host's and the device's staging have the same layout, and bytes are copied between equal
+    /// offsets.
     host: PinnedMemory,
     device: DeviceMemory,
 }
@@ -149,7 +150,7 @@ impl Wire {
         comm.is_busy.store(true, SeqCst);
         let go_on = || {
             let reason = network.check().and_then(|()| deadline.check(|| comm.peers.clone()));
-            // This one may be younger than the failure.
+            // This communicator may have been created after the failure, which then didn't abort it.
             reason.map_err(|error| network.fail(error)).inspect_err(|_| comm.communicator.abort())
         };
         let ran = go_on().and_then(|()| {

@@ -1,4 +1,4 @@
-//! One rank's way through the steps: what it announces, what it checks, and how it fails.
+//! One rank's side of the steps: what it announces, what it checks, and how it fails.
 
 use std::{
     sync::{
@@ -34,7 +34,7 @@ pub(crate) enum Tray {
 #[derive(Debug)]
 pub(crate) struct Link {
     pub(crate) member: Arc<HostMember>,
-    /// The member's, one pointer nearer.
+    /// A copy of the member's, which saves a pointer dereference.
     pub(crate) control: Control,
     pub(crate) rank: usize,
     pub(crate) patience: Patience,
@@ -68,7 +68,7 @@ impl Link {
         })
     }
 
-    /// Whoever keeps it keeps the rank in the group.
+    /// The rank stays in the group while anyone holds a strong reference to this.
     pub(crate) fn liveness(&self) -> Weak<Liveness> {
         Arc::downgrade(&self.liveness)
     }
@@ -234,7 +234,8 @@ impl Link {
         self.patience.begin_call(Duration::MAX);
         let waited = self.control.idle(self.step.wrapping_add(1), leader, &mut self.patience);
         waited.map_err(|stop| match stop {
-            // Only an interruption ends an idle so. No rank is behind, so the last step stands.
+            // An idle wait gives up only when it is interrupted. No rank is behind, so the last step
+            // remains valid.
             Stop::GaveUp => Error::Timeout { missing: vec![self.rank], waited: began.elapsed() },
             Stop::Trouble(_) => self.explain(stop),
         })
@@ -360,7 +361,7 @@ impl Link {
                 UNABLE => unable = unable.or(Some(peer)),
                 _ => {
                     return Err(Error::Corrupt {
-                        reason: format!("rank {peer} says neither yes nor no"),
+                        reason: format!("rank {peer} sent an invalid status"),
                     });
                 }
             }

@@ -46,7 +46,7 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(super) struct Connection {
     jobs: mpsc::Sender<Job>,
     bell: Arc<AtomicU32>,
-    /// The thread's while a job is under way.
+    /// The connection's thread holds this while a job is in progress.
     end: Arc<Mutex<Option<ConnectionEnd>>>,
     under_way: Option<Pending<()>>,
     is_abandoned: Arc<AtomicBool>,
@@ -173,8 +173,8 @@ impl ConnectionEnd {
         }
     }
 
-    /// Each end tells the other that all of its work so far was sound. A sender that aborts can feed
-    /// garbage to a receive, which then ends as if all were well.
+    /// Each end confirms to the other that all its work so far has succeeded. This is needed because a
+    /// sender that aborts can deliver garbage to a receive, which then completes with no error.
     pub(super) fn shake_hands(&mut self, rank: usize, deadline: Deadline) -> Result<()> {
         const LEN: usize = size_of::<u64>();
         self.handshakes += 1;

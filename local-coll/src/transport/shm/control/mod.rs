@@ -65,7 +65,8 @@ struct Header {
     _apart: [AtomicU64; 14],
     bell: AtomicU32,
     verdict: AtomicU64,
-    /// Zero, or one more than a rank that has aborted. Channels outlast other verdicts.
+    /// Zero, or one more than the rank that aborted. Only an abort ends the channels; other verdicts
+    /// don't.
     aborter: AtomicUsize,
 }
 

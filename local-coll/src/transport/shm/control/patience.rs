@@ -22,11 +22,11 @@ const YIELDING: Duration = Duration::from_micros(500);
 const SLICE: Duration = Duration::from_millis(1);
 const SHY_WAITS: u32 = 16;
 
-/// A sleeper looks up this often, in case the rank that should have woken it was stopped.
+/// A sleeping rank wakes this often, in case the rank that should have woken it was stopped.
 const TICK: Duration = Duration::from_millis(250);
 
-/// A wait lasts this long even if the call's time is up: this rank may be the one that was stopped,
-/// and would blame a peer that is merely a little behind.
+/// Every wait lasts at least this long, even if the call's time is up. This rank may itself have been
+/// stopped, and would otherwise blame a peer that is only slightly behind.
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default)]

@@ -36,11 +36,11 @@ pub(crate) const LEFT: u32 = 0x4000_0000;
 pub(crate) enum Cause {
     Died(u8),
     Left(u8),
-    /// And the rank that gave up on it.
+    /// The late rank, and the rank that timed out waiting for it.
     Late(u8, u8),
     Aborted(u8),
     Failed(u8),
-    /// And the last rank of the group that it asked for.
+    /// The rank, and the highest rank of the group size that it gave.
     OtherSize(u8, u8),
     Nonsense,
 }
@@ -113,7 +113,8 @@ pub(crate) trait Bell {
                 bell = self.bell().fetch_or(mark, AcqRel) | mark;
                 fence(SeqCst);
             }
-            // In this order: a rank that went after it had finished the step is no trouble yet.
+            // Read this before the step, since a rank that finished the step and then left doesn't fail
+            // it.
             let trouble = trouble();
             if is_over() {
                 break;

@@ -26,11 +26,12 @@ fn skew(rank: usize, bytes: usize) -> usize {
 /// A slice in memory that the ranks of one group share, aligned to 256 bytes. See
 /// [`Group::alloc`](crate::Group::alloc).
 ///
-/// Peers touch it only during a call that it is passed to. It stays valid after its group has gone,
-/// and to any other group it is ordinary memory. A forked child shares it with its parent.
+/// Peers access the buffer only during a collective that it is passed to. It stays valid after its
+/// group has been dropped, and other groups treat it as ordinary memory. A forked child shares the
+/// memory with its parent.
 pub struct GroupBuffer<T> {
     elements: NonNull<[T]>,
-    /// With the address that it gave. An empty buffer has none.
+    /// The heap, and the address that it allocated. An empty buffer has neither.
     heap: Option<(Arc<Heap>, usize)>,
 }
 

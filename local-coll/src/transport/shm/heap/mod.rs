@@ -93,7 +93,7 @@ impl Heap {
     }
 
     pub(crate) fn open(file: OwnedFd, rank: usize, size: usize) -> Result<Self> {
-        // The seal first: only from then on does the file's length stand.
+        // Check the seal first, since the file's length can change until it is sealed.
         let is_sealed =
             fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let len = fs::fstat(&file).map_err(failed("inspect a memfd"))?.st_size.cast_unsigned();
@@ -252,7 +252,7 @@ impl Heap {
         (is_inside && !device_backend::process::is_registered(bytes)).then_some(offset)
     }
 
-    /// Takes bytes out of the peers' reach for good. Their values are unspecified afterwards.
+    /// Makes the bytes permanently inaccessible to the peers. Their values are unspecified afterwards.
     pub(crate) fn withdraw(&self, bytes: Target<'_>) {
         let bytes = bytes.addresses();
         let Some(offset) = self.locate(&bytes).filter(|_| !bytes.is_empty()) else { return };
@@ -262,7 +262,7 @@ impl Heap {
         match unsafe { mapping::make_private(bytes, self.as_fd(), offset) } {
             Ok(unused) => _ = self.discard(unused),
             Err(error) => {
-                tracing::error!(%error, "a group buffer stays within a late peer's reach")
+                tracing::error!(%error, "a late peer may still write to a group buffer")
             }
         }
     }
