@@ -1,4 +1,4 @@
-"""What a cache has done, and its flush when the process exits."""
+"""A cache's counters, and the flush of open caches when the process exits."""
 
 import atexit
 import os
@@ -10,7 +10,7 @@ from ._native import flush_caches
 
 @dataclass(frozen=True, kw_only=True)
 class CacheStats:
-    """A cache's figures in this process. Sizes are in bytes, and the other figures count pages."""
+    """A cache's counters in this process. Sizes are in bytes, and the other fields count pages."""
 
     host_hits: int
     disk_hits: int
@@ -18,15 +18,15 @@ class CacheStats:
     damaged: int
     """Pages that failed their checksum, and became misses."""
     evicted: int
-    """Pages that gave way to others."""
+    """Pages that were evicted to make room for others."""
     dropped: int
     """Pages that were put, and never reached the disk."""
     host_used: int
     host_peak: int
     written: int
-    """What has gone to disk, at its plain size."""
+    """The bytes written to disk, counted before compression."""
     written_stored: int
-    """What that took there, which is less where pages are coded."""
+    """The bytes that those pages take on disk, after the lossless code."""
 
 
 def flush_at_exit() -> None:

@@ -10,7 +10,7 @@ class Checkpoint(dict[str, Buffer]):
     """A model's tensors by name, in file order. Tied tensors share one `Buffer`."""
 
     metadata: dict[str, Any]
-    """What the files hold beside their tensors: strings, numbers, and lists of those."""
+    """The files' metadata: strings, numbers, and lists of those."""
 
     def __init__(
         self, buffers: Mapping[str, Buffer], metadata: dict[str, Any], state_dict_prefix: str = ""
@@ -20,9 +20,10 @@ class Checkpoint(dict[str, Buffer]):
         self._prefix = state_dict_prefix
 
     def state_dict(self) -> "Checkpoint":
-        """The model's own tensors, under its own names.
+        """Returns the model's tensors, under the names that the model uses.
 
-        That is all of them, unless a PyTorch file keeps them under a key such as `state_dict`.
+        This is the whole checkpoint, unless a PyTorch file nests the model under a key such as
+        `state_dict`.
         """
         inside = (name for name in self if name.startswith(self._prefix))
         return Checkpoint({it.removeprefix(self._prefix): self[it] for it in inside}, self.metadata)

@@ -58,12 +58,14 @@ def _plain(value: Any) -> Any:
         return sorted(digest(it) for it in value)
     if dataclasses.is_dataclass(value):
         return {it.name: _plain(getattr(value, it.name, None)) for it in dataclasses.fields(value)}
-    # A text that varies between runs costs hits, and can't give a wrong page.
+    # A value whose text varies between runs causes misses, but never a wrong page.
     return str(value)
 
 
 def weights_of(model: str, revision: str | None, download_dir: str | None) -> object:
-    """Tells apart weights that go by one name, as after a fine-tune or a new commit."""
+    """Identifies a model's weights, which may change under one name after a fine-tune or a new
+    commit.
+    """
     path = Path(model)
     if path.is_file():
         return _stamp(path, path.parent)

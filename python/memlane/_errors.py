@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 
 class Error(RuntimeError):
-    """Anything that goes wrong in memlane.
+    """The base class of memlane's exceptions.
 
     `kind` is the name of the Rust error's variant, such as `TooLarge` or `Died`. That variant's
-    numbers are attributes, such as `asked`, `budget` or `rank`. Times are in seconds.
+    fields are attributes, such as `asked`, `budget` or `rank`. Times are in seconds.
     """
 
     kind: str
@@ -27,19 +27,19 @@ class InvalidError(Error, ValueError):
 
 
 class NoSuchRowError(InvalidError, IndexError):
-    """An `index` is out of range for a table of so many `rows`."""
+    """The row `index` is out of range for a table that has `rows` rows."""
 
 
 class UnsupportedError(Error):
-    """The device, or an ability of it, isn't there."""
+    """The device, or a feature of it, isn't available."""
 
 
 class NoRoomError(Error):
-    """A budget, a memory or a disk is too small."""
+    """A budget is too small, or the device, the host or a disk is out of space."""
 
 
 class DeadlineError(Error, TimeoutError):
-    """A peer or a lease took too long."""
+    """A wait timed out, for example for a peer or a lease."""
 
 
 class PeerError(Error):
@@ -51,11 +51,11 @@ class MismatchError(Error):
 
 
 class DataError(Error):
-    """A checkpoint, or a spilled or coded copy, is damaged, or data has changed under a reader."""
+    """A checkpoint or a stored copy is damaged, or data changed while it was being read."""
 
 
 class IncompleteStepError(Error):
-    """An offloaded optimizer's step has stopped when `done` of its `total` parameters were."""
+    """An offloaded optimizer's step stopped after updating `done` of its `total` parameters."""
 
 
 class IoError(Error, OSError):

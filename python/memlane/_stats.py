@@ -1,4 +1,4 @@
-"""What a store holds and has done."""
+"""A store's memory use and counters."""
 
 import operator
 from dataclasses import astuple, dataclass
@@ -10,15 +10,15 @@ Coding = Literal["auto", "always", "never"]
 
 @dataclass(frozen=True)
 class RowStats:
-    """What the caches of an offload's experts and embedding tables have done, in all."""
+    """The counters of an offload's row caches, summed over its experts and embedding tables."""
 
     hits: int = 0
     """Rows that a call found on the device."""
     misses: int = 0
     bytes: int = 0
-    """What the misses have moved to the device, as stored."""
+    """The bytes that the misses copied to the device, counted as stored."""
     passes: int = 0
-    """The forward passes that took rows. In decoding, each is a token."""
+    """The forward passes that read rows. In decoding, there is one for each token."""
 
     @property
     def hits_per_token(self) -> float:
@@ -29,30 +29,30 @@ class RowStats:
         return self.bytes / max(self.passes, 1)
 
     def __sub__(self, before: "RowStats") -> "RowStats":
-        """What they have done since."""
+        """Returns the counts since the snapshot `before`."""
         return RowStats(*map(operator.sub, astuple(self), astuple(before)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A store's figures at one moment. Sizes are in bytes."""
+    """A snapshot of a store's memory use and counters. Sizes are in bytes."""
 
     used: dict[Tier, int]
-    """As stored, which is what the budgets count."""
+    """The bytes in each tier after the lossless code. The budgets limit this figure."""
     plain: dict[Tier, int]
     """What `used` would be if no copy were coded."""
     peak: dict[Tier, int]
     budget: dict[Tier, int]
     moved: dict[tuple[Tier, Tier], int]
-    """From a tier, to a tier, at the plain size."""
+    """The bytes moved for each (source, destination) pair, counted before the lossless code."""
     moved_stored: dict[tuple[Tier, Tier], int]
-    """What really crossed, which is less where copies are coded."""
+    """The bytes actually transferred, which is less where copies are coded."""
     reserved: int = 0
-    """The memory that the driver has given for the device budget."""
+    """The device memory that is allocated from the driver for the device budget."""
     pinned: int
-    """The host tier's memory: what buffers use, and what is kept for the next."""
+    """The pinned host memory, including the part that is kept free for reuse."""
     hits: int
-    """Leases that found their buffer in place."""
+    """Leases whose buffer was already in the tier that they asked for."""
     misses: int
     stalls: int
     """Leases that had to wait."""
@@ -60,4 +60,4 @@ class Stats:
     evictions: int
     fallbacks: tuple[str, ...]
     rows: RowStats = RowStats()
-    """Only an offload has these."""
+    """The row caches' counters. They are zero except in an offload's statistics."""

@@ -60,10 +60,10 @@ impl Place {
         if self.device.is_host() { "cpu".into() } else { format!("cuda:{}", self.ordinal) }
     }
 
-    /// The caller's stream with this handle, which must never be destroyed, as PyTorch's own
-    /// aren't. Each costs a thread, so it is adopted once.
+    /// Returns the caller's stream with this handle. The stream must never be destroyed, which holds
+    /// for PyTorch's. Adopting a stream starts a thread, so each is adopted only once.
     pub(crate) fn stream(&self, handle: usize) -> Result<Stream> {
-        /// By generation too, since a forked child has none of the threads.
+        /// The key includes the fork generation, since a forked child has none of the threads.
         static ADOPTED: Mutex<BTreeMap<(u64, usize), Vec<Stream>>> = Mutex::new(BTreeMap::new());
         if self.device.is_host() {
             return Err(invalid("the CPU has no streams"));

@@ -40,13 +40,14 @@ pub(crate) fn location(place: &Place) -> Location {
 pub(crate) struct Layout {
     pub(crate) element: Element,
     pub(crate) shape: Vec<usize>,
-    /// In elements, and only if those don't lie in a row. A checkpoint has checked their span.
+    /// The strides in elements, or `None` if the tensor is contiguous. The checkpoint reader has
+    /// checked their span.
     pub(crate) strides: Option<Vec<usize>>,
     pub(crate) block_type: Option<BlockType>,
 }
 
 impl Layout {
-    /// Elements that lie in a row.
+    /// A contiguous layout.
     pub(crate) fn new(element: Element, shape: Vec<usize>) -> Self {
         Self { element, shape, strides: None, block_type: None }
     }
@@ -66,7 +67,7 @@ impl Layout {
         })
     }
 
-    /// Refuses a layout that no library has tensors of.
+    /// Refuses a layout that DLPack's consumers can't represent.
     pub(crate) fn check_for_export(&self) -> Result<()> {
         if self.element.has_an_address() {
             return self.bytes().map(drop);
@@ -78,7 +79,7 @@ impl Layout {
         )))
     }
 
-    /// From the first element to the end of the last.
+    /// The number of bytes from the start of the first element to the end of the last.
     pub(crate) fn bytes(&self) -> Result<usize> {
         if let Some(strides) = &self.strides {
             let steps =
@@ -249,7 +250,7 @@ fn check_is_tensor(tensor: &Bound<'_, PyAny>) -> Result<()> {
         return Ok(());
     }
     let kind = tensor.get_type().name()?;
-    Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")))
+    Err(invalid(format!("a {kind} isn't a tensor: it has no __dlpack__")))
 }
 
 /// Runs an export of `tensor` while its GPU is the current one.
@@ -269,7 +270,7 @@ pub(crate) struct Import {
     pub(crate) layout: Layout,
     /// The stream that it is ready on, if it is on a GPU.
     pub(crate) stream: Option<Stream>,
-    /// It isn't consumed, so dropping it deletes the tensor.
+    /// The capsule is never marked as consumed, so dropping it releases the tensor.
     capsule: Py<PyAny>,
     is_read_only: bool,
 }
@@ -296,13 +297,13 @@ impl Import {
         }
     }
 
-    /// What keeps its memory.
+    /// Returns the object that keeps the tensor's memory alive.
     pub(crate) fn into_owner(self) -> Py<PyAny> {
         self.capsule
     }
 
     fn put_in_a_row(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
-        // PyTorch exports neither a tensor in a graph, nor one whose values are still to be worked out.
+        // PyTorch can't export a tensor that requires a gradient, or a conjugated or negated view.
         let mut tensor = tensor.clone();
         for step in ["detach", "resolve_conj", "resolve_neg", "contiguous"] {
             if tensor.hasattr(step)? {

@@ -97,8 +97,8 @@ pub(crate) fn by_name(name: &str) -> Result<DType> {
     }
 }
 
-/// The name and the code of a type that [`by_name`] gives.
-pub(crate) fn describe(dtype: DType) -> Result<(&'static str, u8)> {
-    let found = TYPES.iter().find(|row| row.0 == dtype).map(|row| (row.1, row.2));
+/// The reverse of [`by_name`].
+pub(crate) fn name_of(dtype: DType) -> Result<&'static str> {
+    let found = TYPES.iter().find(|row| row.0 == dtype).map(|row| row.1);
     found.ok_or_else(|| invalid(format!("Python has no tensors of {dtype}")))
 }

@@ -24,8 +24,8 @@ static CAPTURED_ON: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
 /// How many [`CaptureNotice`]s there are.
 static NOTICES: AtomicUsize = AtomicUsize::new(0);
 
-/// Says, for as long as it lives, that a graph is being captured. Leases whose tensors go meanwhile
-/// end afterwards. A capture that has no recording is known only through this.
+/// While it lives, a graph is being captured, and leases whose tensors are dropped end only after the
+/// capture. This is the only sign of a capture that has no [`Recording`].
 #[pyclass(frozen, module = "memlane._native")]
 pub(crate) struct CaptureNotice(());
 
@@ -44,17 +44,18 @@ impl Drop for CaptureNotice {
     }
 }
 
-/// Refuses a mark of all the GPU's work while a capture is known of, as the driver would. The
-/// driver would spoil that capture too.
+/// Returns an error while a graph is being captured. Recording an event after all the GPU's work would
+/// then fail in the driver, and would invalidate the capture too.
 pub(crate) fn check_no_capture() -> Result<()> {
     if NOTICES.load(SeqCst) > 0 || lock(&CAPTURED_ON).iter().any(Stream::is_capturing) {
-        let (call, message) = ("a mark of all work", "a graph is being captured".into());
+        let (call, message) =
+            ("recording an event after all work", "a graph is being captured".into());
         return Err(DeviceError::Driver { call, code: 900, message }.into());
     }
     Ok(())
 }
 
-/// Keeps all of a store that one graph uses. Dropping it never waits.
+/// Keeps alive everything in a store that one graph uses. Dropping it never blocks.
 #[pyclass(frozen, module = "memlane._native")]
 pub(crate) struct Recording(Local<Inner>);
 
@@ -62,7 +63,7 @@ struct Inner {
     place: Place,
     /// Locked only without the GIL, since a load waits under it.
     capture: Mutex<Option<Capture>>,
-    /// Set as the capture goes.
+    /// Set when the capture ends.
     outcome: OnceLock<std::result::Result<tiered_storage::Recording, StoreError>>,
     replay: Mutex<Option<Replay>>,
 }
@@ -94,7 +95,8 @@ impl Inner {
     }
 
     fn load(&self, py: Python<'_>, buffer: &Buffer, address: u64, stream: usize) -> Result<()> {
-        // It doesn't settle the ends of leases: they mark all the GPU's work, which spoils a capture.
+        // This doesn't wait for the reaper. Ending a lease records an event after all the GPU's work,
+        // which would invalidate the capture.
         let (buffer, stream) = (&buffer.inner.get()?.0, self.place.stream(stream)?);
         while !self.in_capture(py, |capture| capture.prepare(buffer, TICK))? {
             py.check_signals()?;
@@ -128,8 +130,8 @@ impl Recording {
         Ok(Self(Local::new(Inner { place, capture, outcome, replay })))
     }
 
-    /// Captures the work that puts the buffer's bytes at `address`, on the capturing stream or one
-    /// that was forked from it. If it raises, the recording lets go of all, and can't be replayed.
+    /// Captures the work that puts the buffer's bytes at `address`, on the capturing stream or one that
+    /// was forked from it. If it raises, the recording releases its resources, and can't be replayed.
     fn load(&self, py: Python<'_>, buffer: &Buffer, address: u64, stream: usize) -> Result<()> {
         let inner = self.0.get()?;
         inner.load(py, buffer, address, stream).inspect_err(|_| {
@@ -139,13 +141,14 @@ impl Recording {
         Ok(warnings::deliver(py)?)
     }
 
-    /// Says that there are no more loads. It doesn't raise for one that failed: a replay does.
+    /// Ends the loads. If a load failed, the error is raised by a replay, and not here.
     fn finish(&self, py: Python<'_>) -> Result<()> {
         self.0.get()?.end_capture(py, Capture::finish);
         Ok(())
     }
 
-    /// Puts the stream behind the store's last replay. The graph must not be launched if it raises.
+    /// Makes the stream wait for the store's last replay. If this raises, the graph must not be
+    /// launched.
     fn before_replay(&self, py: Python<'_>, stream: usize) -> Result<()> {
         let inner = self.0.get()?;
         let (recording, stream) = (inner.recording()?, inner.place.stream(stream)?);

@@ -26,9 +26,10 @@ pub(crate) struct RowCache(Local<Inner>);
 struct Inner {
     cache: tiered_storage::RowCache,
     place: Place,
-    /// For calls on the CPU, which take turns so that each hears of its own bad index.
+    /// The stream for calls on the CPU. They run one at a time, so that a bad index fails the call that
+    /// passed it.
     stream: Option<Mutex<Stream>>,
-    /// The brackets that are open, each with its stream's handle.
+    /// The replays between `before_replay` and `after_replay`, each with its stream's handle.
     replays: Mutex<Vec<(usize, RowReplay)>>,
 }
 
@@ -102,7 +103,8 @@ impl RowCache {
         }
     }
 
-    /// A function that waits, for up to ten seconds, until this has gone and its memory is free.
+    /// Returns a function that waits, for up to ten seconds, until this cache has been dropped and its
+    /// memory freed.
     fn ended<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyCFunction>> {
         let ended = Mutex::new(self.0.get()?.cache.ended());
         let wait = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| {
@@ -131,7 +133,7 @@ impl RowCache {
         Ok(())
     }
 
-    /// Puts later calls, and the end of the cache's memory, behind the work on the stream.
+    /// Orders later calls, and the freeing of the cache's memory, after the work on the stream.
     fn after_replay(&self, py: Python<'_>, stream: usize) -> Result<()> {
         let mut replays = lock(&self.0.get()?.replays);
         let open = replays.iter().rposition(|it| it.0 == stream);
@@ -142,7 +144,8 @@ impl RowCache {
         Ok(())
     }
 
-    /// What the calls and replays that have ended did. It counts distinct rows, and stored bytes.
+    /// Returns the counters of the finished calls and replays. They count distinct rows, and bytes as
+    /// stored.
     fn stats(&self) -> Result<BTreeMap<&'static str, u64>> {
         let it = self.0.get()?.cache.stats();
         Ok(BTreeMap::from([

@@ -50,7 +50,7 @@ pub(crate) struct Shared {
     pub(crate) stream: Stream,
     lease_streams: Mutex<VecDeque<Stream>>,
     pub(crate) reaper: Reaper,
-    /// Those of leases that were released with no wait. A later lease raises if one fails.
+    /// The uploads of leases that were released without waiting. If one fails, a later lease raises.
     pub(crate) uploads: Uploads,
 }
 
@@ -60,8 +60,8 @@ impl Shared {
         handle.map_or_else(|| Ok(self.stream.clone()), |it| self.place.stream(it))
     }
 
-    /// Queues work on a tensor's raw address. On the CPU it has ended when this returns. Ctrl-C doesn't
-    /// end the wait, as the caller would free the tensor.
+    /// Queues work on a tensor's raw address. On the CPU the work has finished when this returns.
+    /// Ctrl-C doesn't interrupt that wait, because the caller would then free the tensor.
     pub(crate) fn on_stream<T: Send>(
         &self,
         py: Python<'_>,
@@ -76,8 +76,8 @@ impl Shared {
         })
     }
 
-    /// A lease's end puts its stream behind all the GPU's work, prefetches too. The next lease
-    /// shouldn't start behind that, so several streams take turns.
+    /// Returns the next of several streams. Ending a lease makes its stream wait for all the GPU's
+    /// work, including prefetches, and the next lease shouldn't have to wait for that.
     fn lease_stream(&self) -> Result<Stream> {
         const STREAMS: usize = 4;
         let mut streams = lock(&self.lease_streams);
@@ -89,10 +89,15 @@ impl Shared {
 }
 
 /// Keeps tensors on a device, in pinned host memory and on disk, under hard budgets.
+///
+/// `device` is `cpu`, `cuda` or `cuda:N`. By default it is the current GPU, if there is one.
+/// `device_budget` and `host_budget` are a number of bytes, a size like `"2GiB"` or a share like
+/// `"80%"`. Buffers that fit neither budget go to `spill_dir`. A lease that finds no room raises after
+/// `lease_timeout` seconds.
 #[pyclass(frozen, weakref, module = "memlane")]
 pub(crate) struct Store(pub(crate) Local<Arc<Shared>>);
 
-/// A tensor's bytes, which a store keeps in whichever tiers it must.
+/// A tensor's bytes in a store, which moves them between the device, host memory and disk as needed.
 #[pyclass(frozen, module = "memlane")]
 pub(crate) struct Buffer {
     pub(crate) inner: Local<(tiered_storage::Buffer, Arc<Shared>)>,
@@ -100,18 +105,19 @@ pub(crate) struct Buffer {
     pub(crate) watch: Arc<Watch>,
 }
 
-/// An order of use, which drives prefetch and eviction while this lives.
+/// The order in which buffers will be used. While the plan lives, the store prefetches and evicts by
+/// it.
 #[pyclass(frozen, module = "memlane")]
 pub(crate) struct Plan(pub(crate) Local<tiered_storage::Plan>);
 
 #[pymethods]
 impl Plan {
-    /// Says that a pass begins. A plan that learns forgets the leases since the last one ended.
+    /// Marks the start of a pass. A learning plan forgets the leases taken since the last pass ended.
     fn begin_pass(&self) -> Result<()> {
         self.0.get().map(tiered_storage::Plan::begin_pass)
     }
 
-    /// Says that a pass has ended. Without this, a plan that learns finds that out by itself.
+    /// Marks the end of a pass. This is optional, since a learning plan also detects the end by itself.
     fn end_pass(&self) -> Result<()> {
         self.0.get().map(tiered_storage::Plan::end_pass)
     }
@@ -211,7 +217,8 @@ impl Store {
         self.put_with(&tensor, name, put::Preference::Nearest)
     }
 
-    /// A buffer for each tensor of a safetensors, GGUF or PyTorch file, or of a model's folder.
+    /// Opens a safetensors, GGUF or PyTorch file, or a model's folder, and returns a buffer for each
+    /// tensor.
     ///
     /// Only headers are read. A `variant` such as `fp16` chooses a folder's `model.fp16.safetensors`.
     #[pyo3(signature = (path, *, variant = None))]
@@ -229,7 +236,7 @@ impl Store {
         checkpoint::to_python(py, self, &wait::run(py, open)?)
     }
 
-    /// Joins buffers whose bytes are in files, along a dimension. No byte is read.
+    /// Concatenates buffers along a dimension, without reading any data. Their bytes must be in files.
     #[pyo3(signature = (buffers, dim = 0))]
     fn concat(&self, buffers: Bound<'_, PyAny>, dim: isize) -> Result<Buffer> {
         derived::concat(self, &buffers, dim)
@@ -240,13 +247,14 @@ impl Store {
         Ok(Plan(Local::new(self.0.get()?.store.schedule(&buffers_of(&order)?)?)))
     }
 
-    /// A plan that takes the order of one pass's leases for the next.
+    /// Returns a plan that learns the order of one pass's leases, and prefetches by it in the next
+    /// pass.
     fn learn(&self) -> Result<Plan> {
         Ok(Plan(Local::new(self.0.get()?.store.learn())))
     }
 
-    /// Raises or lowers the device budget. Lowering it evicts, and gives the memory back to the
-    /// driver. What lies under a lease goes back when that has ended.
+    /// Raises or lowers the device budget. Lowering it evicts buffers, and returns their memory to the
+    /// driver. Memory that is leased is returned when its lease ends.
     fn set_device_budget(&self, py: Python<'_>, size: Budget) -> Result<()> {
         let shared = self.0.get()?;
         shared.reaper.settle(py)?;
@@ -256,7 +264,7 @@ impl Store {
         wait(py, shared.store.set_device_budget(bytes))
     }
 
-    /// Gives back the pinned memory that no buffer uses.
+    /// Frees the pinned memory that no buffer uses.
     fn trim(&self, py: Python<'_>) -> Result<()> {
         let shared = self.0.get()?;
         shared.reaper.settle(py)?;
@@ -269,7 +277,7 @@ impl Store {
         if started.is_done() { Ok(started.wait()?) } else { Ok(()) }
     }
 
-    /// What the store holds and has done.
+    /// Returns the store's memory use and counters, as a `Stats`.
     fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         stats(py, &self.0.get()?.store.stats())
     }
@@ -311,7 +319,8 @@ impl Buffer {
         Self { inner: Local::new((buffer, shared)), layout, watch: Arc::default() }
     }
 
-    /// The buffer and its store, once the leases whose tensors have gone have ended.
+    /// Waits for the reaper to end the leases whose tensors have been dropped, and returns the buffer
+    /// and its store.
     pub(crate) fn settled(&self, py: Python<'_>) -> Result<&(tiered_storage::Buffer, Arc<Shared>)> {
         let inner = self.inner.get()?;
         inner.1.reaper.settle(py).map(|()| inner)
@@ -383,19 +392,20 @@ impl Buffer {
         self.layout.element.name
     }
 
-    /// How many elements lie between two neighbours along each dimension.
+    /// The stride of each dimension, in elements.
     #[getter]
     fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.layout.strides())
     }
 
-    /// How its values are stored, such as GGUF's `Q4_K`, if `dtype` only gives their bytes.
+    /// The block format of a quantized tensor, such as GGUF's `Q4_K`, or `None`. For such a tensor,
+    /// `dtype` and `shape` describe the stored bytes.
     #[getter]
     fn block_type(&self) -> Option<&'static str> {
         self.layout.block_type.map(|block| block.name())
     }
 
-    /// The shape of the values that its blocks stand for. With no block type, that is `shape`.
+    /// The shape of the tensor after dequantization. It equals `shape` if there is no block type.
     #[getter]
     fn value_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let Layout { element, shape, block_type, .. } = &self.layout;
@@ -417,13 +427,15 @@ impl Buffer {
         Ok(PyTuple::new(py, names.collect::<Vec<_>>())?)
     }
 
-    /// The same buffer as a row of `uint8`, for a type that a library lacks. Nothing is copied.
+    /// Returns a view of the buffer as a flat `uint8` tensor, for a library that lacks its type.
+    /// Nothing is copied.
     fn as_bytes(&self) -> Result<Self> {
         let inner = Local::new(self.inner.get()?.clone());
         Ok(Self { inner, layout: Layout::of_bytes(self.nbytes()?), watch: self.watch.clone() })
     }
 
-    /// The same buffer, as a contiguous tensor of as many bytes. Nothing is copied.
+    /// Returns a contiguous view with another shape and type, and the same number of bytes. Nothing is
+    /// copied.
     fn view(&self, shape: Vec<usize>, dtype: Bound<'_, PyAny>) -> Result<Self> {
         let layout = Layout::new(Element::named(&dtype.to_string())?, shape);
         let (inner, wanted) = (self.inner.get()?.clone(), layout.bytes()?);
@@ -436,49 +448,52 @@ impl Buffer {
         Ok(Self { inner: Local::new(inner), layout, watch: self.watch.clone() })
     }
 
-    /// A new buffer of the indices from `start` to before `stop` of a dimension, for a buffer whose
-    /// bytes are in files. No byte is read.
+    /// Returns a new buffer with the indices `start:stop` of dimension `dim`, without reading any data.
+    /// This buffer's bytes must be in files.
     fn slice(&self, py: Python<'_>, dim: isize, start: isize, stop: isize) -> Result<Self> {
         derived::slice(self, py, dim, (start, stop))
     }
 
-    /// Fills a contiguous tensor on the CPU with the bytes from `offset` on, from whichever tier has
-    /// them. It needs no budget, and leaves the buffer where it is.
+    /// Fills the contiguous CPU tensor `out` with the buffer's bytes, starting at byte `offset`. It
+    /// reads from whichever tier has them, uses no budget, and doesn't move the buffer.
     #[pyo3(signature = (out, offset = 0))]
     fn read_into(&self, out: Bound<'_, PyAny>, offset: isize) -> Result<()> {
         derived::read_into(self, &out, offset)
     }
 
-    /// As `read_into`, with equally long rows that begin at the bytes `starts`.
+    /// Like `read_into`, but fills `out` with rows of equal length, which start at the byte offsets in
+    /// `starts`.
     fn read_rows_into(&self, out: Bound<'_, PyAny>, starts: Vec<usize>) -> Result<()> {
         derived::read_rows_into(self, &out, starts)
     }
 
     /// Leases the buffer on the device, for reading.
     ///
-    /// A pass over the bytes at the lease's end finds a write to them. `check=False` spares it.
+    /// When the lease ends, the bytes are fingerprinted, and a write to them raises an error.
+    /// `check=False` skips that check.
     #[pyo3(signature = (*, check = true))]
     fn read(&self, py: Python<'_>, check: bool) -> Result<Lease> {
         self.lease(py, Tier::Device, reading(check))
     }
 
-    /// Leases the buffer on the device, for its holder alone. Its other copies become stale.
+    /// Leases the buffer on the device exclusively, for reading and writing. Its other copies become
+    /// stale.
     fn write(&self, py: Python<'_>) -> Result<Lease> {
         self.lease(py, Tier::Device, Access::Write)
     }
 
-    /// As `read`, in pinned host memory.
+    /// Like `read`, but in pinned host memory.
     #[pyo3(signature = (*, check = true))]
     fn read_host(&self, py: Python<'_>, check: bool) -> Result<Lease> {
         self.lease(py, Tier::Host, reading(check))
     }
 
-    /// Leases the buffer in pinned host memory, for its holder alone.
+    /// Like `write`, but in pinned host memory.
     fn write_host(&self, py: Python<'_>) -> Result<Lease> {
         self.lease(py, Tier::Host, Access::Write)
     }
 
-    /// Makes `device`, `host` or `file` the fastest tier that has the bytes.
+    /// Moves the buffer to the tier `device`, `host` or `file`, and drops its copies in faster tiers.
     fn move_to(&self, py: Python<'_>, tier: &str) -> Result<()> {
         let Some((tier, _)) = TIERS.into_iter().find(|it| it.1 == tier) else {
             return Err(invalid(format!("the tier is {tier:?}; it must be device, host or file")));
@@ -486,7 +501,7 @@ impl Buffer {
         wait(py, self.settled(py)?.0.move_to(tier))
     }
 
-    /// Forgets the bytes, and releases their memory in every tier.
+    /// Discards the contents, and frees their memory in every tier.
     fn discard(&self, py: Python<'_>) -> Result<()> {
         wait(py, self.settled(py)?.0.discard())?;
         self.watch.after_discard(py);

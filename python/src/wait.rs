@@ -10,10 +10,11 @@ use crate::{
     warnings,
 };
 
-/// How soon a signal is answered.
+/// How often a wait checks for signals.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 
-/// If a signal's handler raises, the work is detached: it goes on, and keeps what it owns.
+/// Waits for `pending`. If a signal handler raises, the work continues in the background, and keeps
+/// what it owns.
 pub(crate) fn wait<T: Send, E>(py: Python<'_>, pending: Pending<T, E>) -> Result<T>
 where
     E: From<device_backend::Error> + Send,
@@ -39,7 +40,7 @@ where
     while !py.detach(|| pending.wait_timeout(TICK)) {
         py.check_signals()?;
         if start.elapsed() > waited {
-            let message = "a lease's end waited 5 minutes for the work that is queued on the GPUs; \
+            let message = "ending a lease waited 5 minutes for the work that is queued on the GPUs; \
                            a receive that is pending there may be waiting for this process";
             let class = py.import("memlane._errors")?.getattr("DeadlineError")?;
             return Err(PyErr::from_value(class.call1((message, "Timeout"))?).into());
@@ -67,8 +68,8 @@ pub(crate) fn run<T: Send + 'static>(
     wait(py, start(call)?)
 }
 
-/// Runs a call that copies `len` bytes of the tensor that `owner` keeps. If that is soon over, it runs
-/// on this thread.
+/// Runs a call that copies `len` bytes of the tensor that `owner` keeps alive. A short copy runs on
+/// this thread, and a long one on another, so that Ctrl-C can end the wait.
 pub(crate) fn copy(
     py: Python<'_>,
     len: usize,

@@ -1,7 +1,7 @@
 //! Passes the crates' warnings, such as of a fallback, to the logger `memlane`.
 //!
-//! They are kept until a Python thread comes by, because the thread that warns may hold a lock that
-//! the GIL's holder waits for.
+//! Warnings are buffered until a Python thread delivers them. The thread that warns can't take the GIL,
+//! because it may hold a lock that the GIL's holder is waiting for.
 
 use std::{
     fmt::{self, Write},
@@ -14,7 +14,7 @@ use tracing::{Event, Level, Metadata, Subscriber, field::Field, level_filters::L
 
 use crate::lock;
 
-/// More are lost, so that a process which never waits can't grow.
+/// Further warnings are dropped, so that the buffer is bounded in a process that never delivers them.
 const MOST_KEPT: usize = 256;
 
 static KEPT: Mutex<Vec<String>> = Mutex::new(Vec::new());

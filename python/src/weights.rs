@@ -29,15 +29,15 @@ impl Weights {
         Ok(Self(Local::new(store.0.get()?.clone())))
     }
 
-    /// As the store's `put`. To `"device"` it goes while that has room, since what stays there pins no
-    /// host memory. To `"host"` it goes coded if that pays, or fails if it doesn't fit. Sent `"away"`,
-    /// it goes to the host or the spill.
+    /// Like the store's `put`, with a preferred place. `"device"` uses the device while it has room,
+    /// which pins no host memory. `"host"` uses the host, coded if that pays, and fails if the tensor
+    /// doesn't fit. `"away"` uses the host or the spill file.
     fn put(&self, tensor: Bound<'_, PyAny>, name: String, to: &str) -> Result<Buffer> {
         let preference = match to {
             "device" => Preference::FreeDevice,
             "host" => Preference::CodedHost,
             "away" => Preference::OffDevice,
-            _ => return Err(invalid(format!("{to:?} is no place for a weight"))),
+            _ => return Err(invalid(format!("`to` is {to:?}; use device, host or away"))),
         };
         let buffer = self.store()?.put_with(&tensor, Some(name), preference)?;
         let len = buffer.inner.get()?.0.len();
@@ -89,7 +89,8 @@ impl Weights {
     /// Leases buffers for work on the stream with that handle, or on the CPU, and gives each one's
     /// bytes as a DLPack capsule. The leases end behind that work, when the last tensor has gone.
     ///
-    /// It waits for their upload, which may fail, unless a GPU's caller leaves that to `later`.
+    /// It waits for the upload, and raises if that fails. On a GPU, passing `later` defers both to that
+    /// object.
     #[pyo3(signature = (buffers, stream, later = None))]
     fn lease(
         &self,
@@ -150,7 +151,8 @@ impl Weights {
     }
 }
 
-/// For sizes and counts of uses, in their order of use: whether each stays, and the window's size.
+/// Takes each weight's size and number of uses, in order of use. Returns whether each stays on the
+/// device, and the size of the window through which the rest stream.
 #[pyfunction]
 pub(crate) fn choose_what_stays(items: Vec<(u64, u32)>, budget: u64) -> (Vec<bool>, u64) {
     let items: Vec<_> = items.into_iter().map(|(len, uses)| Item { len, uses }).collect();
@@ -158,8 +160,9 @@ pub(crate) fn choose_what_stays(items: Vec<(u64, u32)>, budget: u64) -> (Vec<boo
     (stays, window)
 }
 
-/// A tensor that was put is freed next. glibc would keep those of up to 32 MiB, since small objects
-/// come to lie between them, and so a model that passes through RAM would end up there whole.
+/// Returns free heap memory to the system after every 32 MiB of weights. The caller frees each tensor
+/// after putting it, but glibc keeps freed blocks of up to 32 MiB when small objects lie between them.
+/// Without this, a model that passes through RAM would end up occupying its full size there.
 fn trim_heap_after(len: usize) {
     static SINCE: AtomicUsize = AtomicUsize::new(0);
     if SINCE.fetch_add(len, Relaxed) >= 32 << 20 {

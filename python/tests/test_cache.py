@@ -151,7 +151,7 @@ def test_mistakes_are_refused(tmp_path):
             "bytes or a str": lambda: cache.get(7),
             "list of keys": lambda: cache.contains("abc"),
             "2 keys for 1 pages": lambda: cache.put_pages(["a", "b"], [page]),
-            "no tensor": lambda: cache.put("a", [1, 2]),
+            "isn't a tensor": lambda: cache.put("a", [1, 2]),
             "contiguous": lambda: cache.load_pages(["a"], [page.T]),
             "read-only": lambda: cache.load_pages(["a"], [frozen]),
             "negated view": lambda: cache.load_pages(["a"], [torch._neg_view(page)]),

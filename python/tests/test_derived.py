@@ -144,7 +144,7 @@ def test_bad_arguments_name_their_cause(store, tmp_path):
         "`offset` is -4": lambda: w.read_into(torch.empty(1), -4),
         "isn't contiguous": lambda: w.read_into(torch.empty(4, 6).T),
         "read-only": lambda: w.read_into(frozen),
-        "no tensor": lambda: w.read_into(bytearray(4)),
+        "isn't a tensor": lambda: w.read_into(bytearray(4)),
     }
     for words, call in calls.items():
         with pytest.raises(memlane.InvalidError, match=words):

@@ -160,7 +160,7 @@ def test_errors_carry_their_numbers_even_through_pickle(store):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda store: store.put([1, 2]), "a list is no tensor"),
+        (lambda store: store.put([1, 2]), "a list isn't a tensor"),
         (lambda store: store.empty([1], "float128"), "no element type"),
         (lambda store: store.empty([1 << 40, 1 << 40, 0], "uint8"), "too large"),
         (lambda store: store.empty([1], "uint8").read(), "holds no data"),

@@ -28,8 +28,8 @@ _KV = str(PoolName.KV)
 class MemlaneStorage(HiCacheStorage):
     """Keeps the pages of SGLang's host pools in a `memlane.Cache`, which the ranks share.
 
-    Its calls block, since SGLang makes them on its storage threads. When the cache fails, they log
-    that and answer as they would for a miss.
+    Its calls block, since SGLang makes them on its storage threads. If the cache fails, they log
+    the error and report a miss.
     """
 
     rank_keyed_mha_drafts = True

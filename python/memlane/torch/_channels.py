@@ -37,14 +37,15 @@ def send(
     timeout: float | None = None,
     dir: Dir | None = None,
 ) -> Tensor:
-    """Sends a tensor under `key`, and returns once it may be changed.
+    """Sends a tensor under `key`, and returns as soon as the tensor may be modified again.
 
-    `dst` is a global rank in `group`, or in the default group. Without it, the peer is whichever
-    process of this user and host calls `recv(key)` with the same `dir`. `timeout` is in seconds:
-    by default the group's, or five minutes.
+    `dst` is the receiver's global rank, in `group` or in the default group. Without `dst`, the
+    receiver is whichever process of this user on this host calls `recv(key)` with the same `dir`.
+    `timeout` is in seconds. It defaults to the group's timeout, or to five minutes with no group.
 
-    The result is a zero on the CPU that stands for the loss on the other side. If the tensor
-    requires a gradient, its `backward()` waits for that and carries on from the tensor.
+    Returns a scalar zero on the CPU that stands for the receiver's loss. If the tensor requires a
+    gradient, calling `backward()` on that scalar waits for the receiver's gradient and continues
+    the backward pass from the tensor.
     """
     tensors.check([tensor], [])
     ends, name, native, room = _route(key, dst, group, dir)
@@ -85,8 +86,8 @@ def recv(
     The result is a new tensor on `device`, or on PyTorch's default device. It requires a gradient
     if the sender wants one and gradients are enabled here.
 
-    With `out`, that tensor is written in place and returned, and no gradient goes back. A message
-    of another type or shape raises `MismatchError`, and stays for the next call.
+    With `out`, the message is written into that tensor, which is returned, and no gradient is sent
+    back. A message of another type or shape raises `MismatchError`, and stays in the channel.
     """
     if out is not None and device is not None:
         raise InvalidError("give `out` or `device`, not both")
@@ -197,7 +198,7 @@ def _limit(ends: Ends, timeout: float | None) -> float:
 
 
 class _Claim:
-    """The sender's right to an answer, which lapses with the graph."""
+    """The sender's claim to a gradient. It is given up when the autograd graph is freed."""
 
     def __init__(self, end: Sending, ticket: int, timeout: float) -> None:
         self.end, self.ticket, self.timeout = end, ticket, timeout
@@ -205,7 +206,10 @@ class _Claim:
 
 
 class _Debt:
-    """The answer that the receiver owes. If it is dropped unpaid, the sender hears of that."""
+    """The gradient that the receiver owes.
+
+    If this is freed first, the sender is told that none will come.
+    """
 
     def __init__(self, end: Receiving, ticket: int, timeout: float) -> None:
         self._end, self._ticket, self._timeout = end, ticket, timeout
@@ -228,8 +232,8 @@ class _Sent(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, claim: _Claim) -> Tensor:
         ctx.claim = claim
-        # On the CPU, so that `backward` waits on the caller's thread, which hears Ctrl-C, and not
-        # on the one thread that autograd has for the GPU.
+        # The result is on the CPU, so that `backward` waits on the caller's thread, where Ctrl-C
+        # works, and doesn't block autograd's only thread for the GPU.
         return torch.zeros((), device="cpu")
 
     @staticmethod

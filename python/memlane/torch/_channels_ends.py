@@ -120,7 +120,9 @@ class Sending(End):
         self._early.pop(ticket, None)
 
     def tidy(self, timeout: float) -> None:
-        """Drops the answers whose tokens have gone, which would else pile up at the receiver."""
+        """Drops the gradients that no graph wants any more, which would otherwise pile up at the
+        receiver.
+        """
         if len(self._unanswered) + len(self._early) <= len(self._open):
             return
         try:
@@ -190,7 +192,7 @@ class Receiving(End):
                 self._is_posting = False
 
     def _forget_delivered(self) -> None:
-        # An answer that has failed is the sender's to miss.
+        # If sending an answer fails, the sender notices that it is missing.
         while self._in_flight and self._in_flight[0].is_done():
             self._in_flight.popleft()
 

@@ -1,4 +1,4 @@
-"""A store's leases, as tensors that end with their `with`."""
+"""Leases as context managers that yield PyTorch tensors."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,11 +14,13 @@ from ._leases_read_only import Loan, make_read_only
 def read(
     buffer: Buffer, *, host: bool = False, check: bool = True
 ) -> AbstractContextManager[torch.Tensor]:
-    """The buffer's tensor, on the store's device or in pinned host memory.
+    """Leases `buffer` for reading, and yields it as a tensor.
 
-    A write to the tensor, or to a view of it, raises. A write that PyTorch doesn't show, such as a
-    kernel's through the tensor's address, is found by a pass over the bytes when the lease ends.
-    `check=False` spares that pass.
+    The tensor is on the store's device, or in pinned host memory if `host` is true.
+
+    A write to the tensor, or to a view of it, raises. A write that PyTorch can't see, such as a
+    kernel's through the tensor's address, is detected by fingerprinting the bytes when the lease
+    ends. `check=False` skips that check.
 
     After the `with`, any use of the tensor raises. A view of it stays valid, and keeps the buffer
     leased.
@@ -27,7 +29,7 @@ def read(
 
 
 def write(buffer: Buffer, *, host: bool = False) -> AbstractContextManager[torch.Tensor]:
-    """As `read`, for its holder alone to read and write."""
+    """Like `read`, but the lease is exclusive and the tensor may be written to."""
     return _tensor_of(buffer.write_host() if host else buffer.write(), None)
 
 
@@ -42,6 +44,6 @@ def _tensor_of(lease: Lease, loan: Loan | None) -> Iterator[torch.Tensor]:
             yield tensor
         finally:
             expire(tensor)
-            # The host waits for the GPU's verdict only if it has cause to expect a write.
+            # Wait for the GPU's check only if code that might have written has had the address.
             if is_on_gpu and not (loan is not None and loan.is_exposed):
                 lease._release_later()

@@ -10,8 +10,8 @@ from .._errors import InvalidError
 def expire(tensor: torch.Tensor) -> None:
     """Takes the memory from this Python object, so that a lingering variable holds no lease.
 
-    The tensor that PyTorch knows moves to another object, unchanged. So it stays right for the
-    views and the graphs that refer to it, and goes with the last of them.
+    The underlying tensor moves unchanged to another Python object. Views and graphs that refer to
+    it stay valid, and it is freed with the last of them.
     """
     with torch._C.DisableTorchFunction():
         heir = torch.Tensor._make_wrapper_subclass(

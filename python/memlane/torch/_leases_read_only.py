@@ -15,11 +15,11 @@ from ._arguments import mapped, tensors
 from ._attention import hidden_from_attention
 from ._writes import is_known, written
 
-# They change a tensor in place, and leave the memory under it alone.
+# These change a tensor's shape in place, and don't write to its memory.
 _RESHAPES = frozenset(
     {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapdims_", "swapaxes_", "as_strided_"}
 )
-# Their results lead to the memory, and aren't tensors.
+# These return something that isn't a tensor but gives access to the memory.
 _ADDRESSES = frozenset(
     {"data_ptr", "storage", "untyped_storage", "__cuda_array_interface__", "__dlpack__"}
 )
@@ -31,7 +31,7 @@ class Loan:
     """What a lease's tensor and its views share."""
 
     is_exposed: bool = False
-    """Whether code that we can't follow has had the memory."""
+    """Whether the memory was passed to code whose writes we can't see."""
 
 
 def make_read_only(tensor: torch.Tensor, loan: Loan) -> None:

@@ -27,7 +27,7 @@ _Spans = list[list[tuple[int, int]]]
 
 @dataclass
 class _Request:
-    """What a running request knows of its pages."""
+    """The state of the page lookups of one running request."""
 
     has: dict[bytes, bool] = field(default_factory=dict)
     lookup: Future[dict[bytes, bool]] | None = None

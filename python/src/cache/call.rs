@@ -7,7 +7,7 @@ use tiered_storage::{Error, Transfer};
 
 use crate::{error::Result, lock, process::Local, warnings};
 
-/// A put or a load that is under way. Dropping it stops nothing.
+/// A put or a load that is in progress. Dropping this handle doesn't cancel it.
 #[pyclass(frozen, module = "memlane")]
 pub(crate) struct CacheCall(Local<Arc<Call>>);
 
@@ -69,7 +69,7 @@ impl Puts {
         Ok(())
     }
 
-    /// It blocks. A put's failure is for its own caller to hear of.
+    /// Blocks until the puts have finished. Their errors are left for their own callers.
     pub(super) fn finish(&self) {
         let puts = lock(&self.0).clone();
         puts.iter().for_each(|put| _ = put.finish());
@@ -89,9 +89,11 @@ impl CacheCall {
         Ok(has_ended)
     }
 
-    /// Says for each page whether it was copied. It wasn't if it is missing or damaged.
+    /// Waits for the call, and returns for each page whether it was copied. A missing or damaged page
+    /// gives `False`.
     ///
-    /// Ctrl-C is raised once the call has ended, so that the memory is the caller's again by then.
+    /// Ctrl-C is raised only after the call has finished, so that the cache no longer uses the caller's
+    /// memory.
     pub(super) fn wait(&self, py: Python<'_>) -> Result<Vec<bool>> {
         let call = self.0.get()?;
         let outcome = py.detach(|| call.finish());

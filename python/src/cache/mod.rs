@@ -66,7 +66,7 @@ struct Open {
 }
 
 impl Open {
-    /// It covers the puts that are under way, for which it blocks.
+    /// Blocks until the puts in progress have finished, and then starts a flush.
     fn flush(&self) -> tiered_storage::Pending<()> {
         self.puts.finish();
         self.cache.flush()
@@ -81,7 +81,11 @@ impl Open {
     }
 }
 
-/// Pages under keys, in pinned host memory and in a directory that outlasts the process.
+/// A key-value cache of pages, in pinned host memory and in a directory that outlasts the process.
+///
+/// `disk_budget` and `host_budget` limit its size, and a full cache evicts pages. Keys are bytes or
+/// strings, and belong to a `namespace`. `stripes` lists directories on further disks. A call fails
+/// once it has made no progress for `timeout` seconds.
 #[pyclass(frozen, weakref, module = "memlane")]
 pub(crate) struct Cache(Local<Mutex<Option<Arc<Open>>>>);
 
@@ -172,7 +176,8 @@ impl Cache {
         Ok(self.open()?.namespace.clone())
     }
 
-    /// The same cache, with the keys of another namespace. Each handle is closed by itself.
+    /// Returns a handle to the same cache that uses the keys of another namespace. Each handle is
+    /// closed separately.
     fn in_namespace(&self, py: Python<'_>, namespace: String) -> Result<Self> {
         let open = self.open()?;
         let cache = py.detach(|| open.cache.in_namespace(&namespace))?;
@@ -180,7 +185,8 @@ impl Cache {
         Self::of(py, Open { cache, place, stream, namespace, puts: open.puts.clone() })
     }
 
-    /// Copies a tensor, from the CPU or any GPU, with its type and shape. It replaces the key's page.
+    /// Stores a copy of a CPU or GPU tensor under `key`, with its type and shape. It replaces any page
+    /// with that key.
     fn put(&self, py: Python<'_>, key: Key, tensor: Bound<'_, PyAny>) -> Result<()> {
         let open = self.open()?;
         let source = Import::of(&tensor, &open.place, &open.stream)?;
@@ -189,14 +195,16 @@ impl Cache {
         py.detach(move || spans.put(&labelled, &[key])).wait(py).map(drop)
     }
 
-    /// A copy of the key's page on the CPU, which speaks DLPack, or `None`.
+    /// Returns a CPU copy of the key's page, which `from_dlpack` accepts, or `None` if there is no such
+    /// page.
     fn get(&self, py: Python<'_>, key: Key) -> Result<Option<CachePage>> {
         let open = self.open()?;
         Ok(wait::run(py, move || Ok(open.cache.get(key)?))?.map(CachePage::new))
     }
 
-    /// Starts to copy pages out of the caller's memory. `spans[i]` lists the address and the length
-    /// of each piece of page `i`. `owner` keeps that memory, and lives until the call has ended.
+    /// Starts to copy pages from the caller's memory into the cache. `spans[i]` lists the address and
+    /// the length of each piece of page `i`. `owner` must keep that memory valid, and the cache holds a
+    /// reference to it until the call has finished.
     #[pyo3(signature = (keys, spans, *, owner, on_device = false, stream = None))]
     fn put_spans(
         &self,
@@ -227,21 +235,22 @@ impl Cache {
         Ok(open.load(py, &keys, spans.one_for_each(&keys)?))
     }
 
-    /// Copies pages, each of which is a tensor or a list of tensors.
+    /// Stores a page under each key. A page is a tensor or a list of tensors.
     fn put_pages(&self, keys: Keys, pages: Bound<'_, PyAny>) -> Result<Vec<bool>> {
         let (py, open) = (pages.py(), self.open()?);
         let spans = Spans::of_tensors(&open, &pages, Import::of)?;
         open.put(py, &keys, spans.one_for_each(&keys)?).wait(py)
     }
 
-    /// Fills contiguous tensors with pages, and says which pages were there.
+    /// Loads each key's page into contiguous tensors, and returns for each key whether its page was
+    /// found.
     fn load_pages(&self, keys: Keys, pages: Bound<'_, PyAny>) -> Result<Vec<bool>> {
         let (py, open) = (pages.py(), self.open()?);
         let spans = Spans::of_tensors(&open, &pages, Import::to_fill)?;
         open.load(py, &keys, spans.one_for_each(&keys)?).wait(py)
     }
 
-    /// How many of the keys, from the first on, have a page.
+    /// Returns the number of leading keys that have a page.
     fn longest_prefix(&self, py: Python<'_>, keys: Keys) -> Result<usize> {
         self.with(py, |cache| cache.longest_prefix(&keys.0))
     }
@@ -257,7 +266,7 @@ impl Cache {
         Ok(Hold { len: hold.len(), held: Local::new(Mutex::new(Some(hold))) })
     }
 
-    /// Marks a whole prefix as just used, so that its head outlasts its tail.
+    /// Marks the keys of a prefix as just used. Its later pages are evicted before its earlier ones.
     fn touch(&self, py: Python<'_>, keys: Keys) -> Result<()> {
         self.with(py, |cache| cache.touch(&keys.0))
     }
@@ -272,13 +281,13 @@ impl Cache {
         wait(py, self.with(py, tiered_storage::Cache::clear)?)
     }
 
-    /// Returns once all that has been put is durable.
+    /// Blocks until every page that has been put is safely on disk.
     fn flush(&self, py: Python<'_>) -> Result<()> {
         let open = self.open()?;
         wait(py, py.detach(|| open.flush()))
     }
 
-    /// What the cache has done in this process, in all namespaces.
+    /// Returns the cache's counters for this process, over all namespaces.
     fn stats<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         let stats = self.with(py, tiered_storage::Cache::stats)?;
         let fields = [
@@ -297,7 +306,8 @@ impl Cache {
         Ok(class.call((), Some(&fields.into_py_dict(py)?))?)
     }
 
-    /// Flushes, and ends this handle. The memory goes with the last handle of the cache.
+    /// Flushes the cache and closes this handle. The cache's memory is freed when its last handle is
+    /// closed.
     fn close(&self, py: Python<'_>) -> Result<()> {
         let Some(open) = self.take() else { return Ok(()) };
         wait::run(py, move || Ok(open.flush().wait()?))
@@ -313,7 +323,7 @@ impl Cache {
     }
 }
 
-/// Keeps a prefix in the cache until it is released. Its length is the prefix's.
+/// Keeps a prefix from being evicted until it is released. `len(hold)` is the number of pages held.
 #[pyclass(frozen, module = "memlane")]
 pub(crate) struct Hold {
     held: Local<Mutex<Option<tiered_storage::Hold>>>,

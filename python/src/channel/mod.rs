@@ -5,8 +5,8 @@
 //! no ticket is a plain message, which a Rust peer can send or receive. Python's side lets one thread
 //! at a time use an end.
 //!
-//! A lone sender that closes a key declines the ticket zero, by which its receiver tells that from
-//! the sender's exit.
+//! When the sender of a standalone channel closes its key, it declines ticket zero. That is how the
+//! receiver tells a close from the sender's exit.
 
 pub(crate) mod tagged;
 
@@ -59,7 +59,8 @@ fn lone(key: &str, dir: Option<PathBuf>) -> Channel {
 #[pyclass(frozen, module = "memlane._native")]
 pub(crate) struct Outlet {
     sender: Local<Sender>,
-    /// A ticket has gone out and its tensor hasn't, so the next tensor must say that it isn't its.
+    /// Whether a ticket was sent but its tensor wasn't. The next tensor must then send a note of its
+    /// own, or it would get that ticket.
     is_ticket_astray: AtomicBool,
 }
 
@@ -164,10 +165,11 @@ impl Inlet {
         Self { receiver: Local::new(receiver), ticket: NO_TICKET.into() }
     }
 
-    /// What the next message, of that spec, says. A tensor's ticket is kept, and says nothing yet.
+    /// Interprets the next message, which has that spec. A note with the next tensor's ticket is
+    /// stored, and gives `None`.
     fn read(&self, receiver: &Receiver, spec: &TensorSpec) -> Result<Option<Next>> {
         let Some((ticket, is_declined)) = read_note(spec) else {
-            let name = dtype::describe(spec.dtype())?.0;
+            let name = dtype::name_of(spec.dtype())?;
             return Ok(Some((self.ticket.load(Relaxed), Some(name), spec.shape().into())));
         };
         receiver.recv_into::<u8>(&mut [])?;
@@ -184,8 +186,8 @@ impl Inlet {
         Ok(Self::over(lone(key, dir).receiver()?))
     }
 
-    /// The next tensor's ticket, type and shape. It stays. A ticket that was declined has no type,
-    /// and is given once.
+    /// Returns the next tensor's ticket, type and shape, and leaves the tensor in the channel. A
+    /// declined ticket has no type, and is returned only once.
     fn peek(&self, py: Python<'_>, timeout: f64) -> Result<Next> {
         let (receiver, timeout, began) = (self.receiver.get()?, seconds(timeout)?, Instant::now());
         blocking(py, None, || {

@@ -1,10 +1,10 @@
-//! Has elastic budgets give way just before another library's allocator asks the driver for memory.
+//! Shrinks elastic budgets just before another library's allocator asks the driver for memory.
 //!
-//! PyTorch has no hook for that. Its observer of a lack of memory can't prevent the error, and while
-//! a pool of ours is open, PyTorch frees no cached block. So its calls of the driver come here first.
+//! PyTorch has no hook for that. Its out-of-memory observer can't prevent the error, and while one of
+//! our pools is open, PyTorch frees no cached block. So its calls to the driver are redirected here.
 //!
-//! They come under the allocator's lock, on any thread, with or without the GIL. Nothing here needs
-//! either, and the call itself is passed on unchanged.
+//! The calls arrive under the allocator's lock, on any thread, with or without the GIL. Nothing here
+//! needs that lock or the GIL, and each call is forwarded unchanged.
 
 use std::{
     collections::BTreeMap,
@@ -37,13 +37,15 @@ static MALLOC: AtomicUsize = AtomicUsize::new(0);
 static MEM_CREATE: AtomicUsize = AtomicUsize::new(0);
 static GET_DEVICE: AtomicUsize = AtomicUsize::new(0);
 
-/// By the runtime's ordinal. The lock is also held while a library is changed.
+/// The guarded devices, by ordinal. The lock is also held while a library's calls are being redirected.
 static GUARDED: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
-/// That of the process which last guarded a device. A forked child may not call the driver.
+/// The fork generation of the process that last guarded a device. A forked child must not call the
+/// driver.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// From now on, the elastic budgets on `device` give way to what the loaded library with that name
-/// allocates there. It must have allocated before. Gives the functions through which it was found to.
+/// Makes the elastic budgets on `device` shrink before the loaded `library` allocates there. The
+/// library must have allocated at least once. Returns the names of the functions that are now
+/// redirected.
 #[pyfunction]
 pub(super) fn guard_allocations(
     py: Python<'_>,

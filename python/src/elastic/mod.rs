@@ -29,7 +29,8 @@ struct Elastic(Local<ElasticBudget>);
 
 #[pymethods]
 impl Elastic {
-    /// With `is_guarded`, it hears of allocations beforehand, and so leaves less free for them.
+    /// With `is_guarded`, the budget learns of allocations before they happen, and so leaves less
+    /// memory free.
     #[new]
     fn new(store: &Store, is_guarded: bool) -> Result<Self> {
         let store = &store.0.get()?.store;
@@ -40,15 +41,16 @@ impl Elastic {
 
     /// Has `let_go` called before the budget falls, on a thread of its own.
     ///
-    /// The thread that allocates waits for that under its allocator's lock, which the holder of the
-    /// GIL may be waiting for. So it waits only for a while.
+    /// The allocating thread waits for `let_go` while it holds its allocator's lock, and the GIL's
+    /// holder may be waiting for that lock. So the wait has two timeouts: one to get the GIL, and one
+    /// for the call.
     fn before_change(&self, let_go: Py<PyAny>) -> Result<()> {
         const PATIENCE: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(60)];
         let let_go = Arc::new(let_go);
         self.0.get()?.before_change(move || {
             let (let_go, (has_gil, steps)) = (let_go.clone(), mpsc::channel());
             let call = move |py: Python<'_>| {
-                // Too late, it would only undo what a later pass has settled.
+                // If the wait has timed out, skip the call. It would undo what a later pass has set up.
                 if has_gil.send(()).is_ok() {
                     let_go.call0(py).map_or_else(|error| error.write_unraisable(py, None), drop);
                 }
@@ -66,13 +68,13 @@ impl Elastic {
         Ok(self.0.get()?.bytes())
     }
 
-    /// Takes what can be spared now, within that range.
+    /// Sets the budget to what the device can spare now, within that range.
     fn set_range(&self, py: Python<'_>, least: u64, most: u64) -> Result<()> {
         let budget = self.0.get()?;
         Ok(py.detach(|| budget.set_range(least..=most))?)
     }
 
-    /// Follows the free memory. It calls `empty_cache` when that may free some.
+    /// Adjusts the budget to the free memory. It calls `empty_cache` first when that may free some.
     fn begin_pass(&self, py: Python<'_>, empty_cache: Py<PyAny>) -> Result<()> {
         let (budget, mut emptied) = (self.0.get()?, Ok(()));
         let empty = || emptied = Python::attach(|py| empty_cache.call0(py).map(drop));
@@ -82,7 +84,7 @@ impl Elastic {
     }
 }
 
-/// Has the elastic budgets on that device give way to an allocation of `size` bytes.
+/// Shrinks the elastic budgets on `device` to make room for an allocation of `size` bytes.
 #[pyfunction]
 fn make_room(py: Python<'_>, device: &str, size: u64) -> Result<()> {
     let place = Place::named(py, Some(device))?;

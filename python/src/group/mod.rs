@@ -67,7 +67,8 @@ struct GroupState {
 }
 
 struct State {
-    /// An end to and from each rank, from which other keys are had. Empty once closed.
+    /// A sender and a receiver for each rank, from which those of other keys are derived. Empty once
+    /// closed.
     peers: Vec<(Sender, Receiver)>,
     timeout: Duration,
 }

@@ -83,8 +83,9 @@ fn is_forked() -> bool {
 }
 
 impl ThreadPool for OpenMp {
-    /// A region waits for all of its threads, so more than the rank has cores would stall it for whole time
-    /// slices. Asking for fewer would end the rest. And a queue's thread would get a second set of its own.
+    /// Returns 0 unless the whole team can be used. A parallel region waits for all its threads, so a
+    /// team larger than the rank's cores would stall for whole time slices, and asking for a smaller
+    /// team would end the other threads. A queue's thread would also start a second team of its own.
     fn threads(&self, share: usize) -> usize {
         let is_free = (self.level)() == 0 && !queue::is_serving_any();
         Some(self.count()).filter(|count| is_free && (2..=share).contains(count)).unwrap_or(0)
@@ -108,7 +109,7 @@ impl ThreadPool for OpenMp {
         true
     }
 
-    /// Those of its places, which it has under `OMP_PROC_BIND` or `OMP_PLACES`.
+    /// The cores of OpenMP's places, which exist under `OMP_PROC_BIND` or `OMP_PLACES`.
     fn cores(&self) -> Vec<usize> {
         let of_place = |place| {
             let mut cores = vec![0; (self.place_size)(place).try_into().unwrap_or(0)];

@@ -31,7 +31,8 @@ use crate::{
     warnings,
 };
 
-/// How long either side looks out for the other before it sleeps. Waking takes about as long.
+/// How long the caller and the queue's thread spin for each other before they sleep. Waking takes about
+/// as long.
 const EAGER: Duration = Duration::from_micros(50);
 
 /// After so long without a job, the thread takes the GIL to release the tensors of those that have ended.
@@ -106,7 +107,7 @@ struct Shared {
     /// The jobs that haven't ended, or whose callbacks haven't.
     unfinished: AtomicUsize,
     submitted: AtomicU64,
-    /// On it a call waits for nothing that its caller has queued later.
+    /// The queue's own stream, on which a call doesn't wait for work that its caller queued later.
     stream: Mutex<Option<Stream>>,
     ended: Ending,
 }
@@ -128,7 +129,7 @@ pub(crate) struct Queue {
 struct Outcome {
     /// `None` once the job has ended.
     callbacks: Mutex<Option<Vec<Py<PyAny>>>>,
-    /// One of ours, which holds no frame of Python's.
+    /// An error from the crates. It holds no Python frames.
     failure: OnceLock<Failure>,
     /// Set under the GIL. Its traceback may lead back to the handle, so the collector must see it.
     exception: OnceLock<Py<PyBaseException>>,

@@ -1,4 +1,4 @@
-//! Leased memory, and how its lease ends behind work on streams that we can't name.
+//! Leased memory, and how its lease ends after work that other libraries queued on unknown streams.
 
 use std::{
     ptr, slice,
@@ -14,7 +14,8 @@ use pyo3::prelude::*;
 use super::Watch;
 use crate::{error::Result, store::Shared, wait};
 
-/// A lease of the store's. Dropping it ends the lease at once, so only [`Held`] should let it go.
+/// The store's lease on some memory. Dropping it ends the lease at once, so only [`Held`] should drop
+/// it.
 pub(crate) struct Memory {
     pub(crate) address: usize,
     pub(crate) len: usize,
@@ -28,8 +29,8 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// Marks all the work that may use the memory. On a GPU, the lease's stream waits for that, and
-    /// nothing is left for the host to wait for.
+    /// Records events after all the work that may use the memory, and returns those that the host must
+    /// wait for. For GPU memory the lease's stream waits instead, and none are returned.
     fn fence(&self) -> Result<Vec<Event>> {
         let device = &self.shared.place.device;
         if !device.is_host() {
@@ -43,7 +44,7 @@ impl Memory {
         })
     }
 
-    /// Gives the watch a fingerprint. On a GPU it is only queued.
+    /// Fingerprints the memory for the watch. On a GPU that work is only queued.
     pub(super) fn sample(&self) {
         self.watch.add(match &self.stream {
             // SAFETY: the lease ends behind the work on its stream.
@@ -66,7 +67,8 @@ impl Memory {
         }
     }
 
-    /// Puts the lease behind all the work that is queued so far, and samples what that leaves.
+    /// Orders the lease after all the work that is queued so far, and then fingerprints the memory if
+    /// it is watched.
     pub(super) fn catch_up(&self, py: Python<'_>) -> Result<()> {
         let fence = py.detach(|| self.fence())?;
         if fence.iter().all(Event::is_done) {
@@ -80,10 +82,11 @@ impl Memory {
     }
 }
 
-/// What Python's lease and its tensors share. The last to go ends the lease, without waiting.
+/// Shared by Python's lease and its tensors. Dropping the last reference ends the lease, without
+/// blocking.
 pub(super) struct Held {
     pub(super) memory: Arc<Memory>,
-    /// Whether nothing that the memory was given to can use it any more.
+    /// Whether no tensor or queued work can use the memory any more, so that no fence is needed.
     pub(super) is_idle: AtomicBool,
 }
 
@@ -105,7 +108,7 @@ impl Drop for Held {
 /// A lease that no tensor holds, though queued work may still use its memory.
 pub(super) struct Ending {
     memory: Arc<Memory>,
-    /// `None` if the driver has refused one, as it does while a graph is captured.
+    /// `None` if the fence couldn't be recorded, as while a graph is being captured.
     fence: Option<Vec<Event>>,
 }
 
@@ -115,7 +118,8 @@ impl Ending {
         samples_here || !self.fence.as_ref().is_some_and(|it| it.iter().all(Event::is_done))
     }
 
-    /// Waits for the fence and ends the lease. Without a fence, it comes back.
+    /// Waits for the fence and ends the lease. If there is no fence, it returns itself, to be tried
+    /// again.
     pub(super) fn finish(self) -> Option<Self> {
         let Some(fence) = &self.fence else { return Some(self) };
         // Work that has failed no longer uses the memory either.

@@ -28,7 +28,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     Read,
-    /// The reader vouches that it won't write.
+    /// A read with no check for writes. The reader promises not to write.
     ReadUnchecked,
     Write,
 }
@@ -42,7 +42,7 @@ pub(crate) struct Lease {
     location: Location,
     layout: Layout,
     access: Access,
-    /// The end of the upload that it may have been handed out ahead of.
+    /// Resolves when the buffer's upload has finished. The lease may be returned before that.
     arrived: Local<Mutex<Option<Pending<()>>>>,
 }
 
@@ -71,7 +71,8 @@ impl Lease {
     }
 }
 
-/// Keeps a consumer's work behind ours. Its handle is valid only during this call.
+/// Makes the consumer's stream wait for the work on ours. The consumer's handle is valid only during
+/// this call.
 fn hold_back(py: Python<'_>, memory: &Memory, ours: &Stream, theirs: Option<isize>) -> Result<()> {
     let place = &memory.shared.place;
     let theirs = match usize::try_from(theirs.unwrap_or(0)) {
@@ -86,15 +87,16 @@ fn hold_back(py: Python<'_>, memory: &Memory, ours: &Stream, theirs: Option<isiz
 
 #[pymethods]
 impl Lease {
-    /// Ends the lease, once no tensor that was made from it is left.
+    /// Releases the lease. The buffer stays leased until the tensors made from the lease have been
+    /// dropped too.
     ///
-    /// On the host it waits for the GPUs' copies that are queued. A read lease raises if its memory
-    /// has been written to, or if its upload has failed.
+    /// A lease on host memory first waits for the copies that are queued on the GPUs. A read lease
+    /// raises if its memory has been written to, or if its upload has failed.
     fn release(&self, py: Python<'_>) -> Result<()> {
         let Some(held) = self.take().filter(|held| !held.is_idle.load(SeqCst)) else {
             return Ok(());
         };
-        // Asked before the fence, so that no tensor can queue work behind it.
+        // Check this before the fence. If no tensor is left now, none can queue work after the fence.
         let is_last = Arc::strong_count(&held) == 1;
         held.memory.catch_up(py)?;
         held.is_idle.store(is_last, SeqCst);
@@ -106,8 +108,8 @@ impl Lease {
         watch.map_or(Ok(()), |watch| watch.check(py))
     }
 
-    /// As `release`, with no wait for the GPU's kernels. If they have written to the memory, a later
-    /// lease raises. So it does if the upload of an unchecked lease fails.
+    /// Like `release`, but doesn't wait for the GPU's kernels. A later lease raises if they wrote to
+    /// the memory, or if the upload of an unchecked lease fails.
     fn _release_later(&self, py: Python<'_>) -> Result<()> {
         let Some(held) = self.take() else { return Ok(()) };
         let mut arrived = lock(self.arrived.get()?).take();

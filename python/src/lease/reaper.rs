@@ -17,7 +17,8 @@ use pyo3::prelude::*;
 use super::held::Ending;
 use crate::{error::Result, wait};
 
-/// The pause before a refused fence is asked for again. It doubles, since the GPU may have failed.
+/// The pause before a failed fence is recorded again. It doubles, since a GPU that has failed never
+/// recovers.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -26,7 +27,7 @@ enum Job {
     Report(Completer<()>),
 }
 
-/// Its thread ends with the store, which every lease keeps alive.
+/// The handle to the thread. The thread ends with the store, which every lease keeps alive.
 pub(crate) struct Reaper {
     queue: mpsc::Sender<Job>,
     queued: Arc<AtomicUsize>,
@@ -48,7 +49,8 @@ impl Reaper {
         }
     }
 
-    /// Waits for the leases whose tensors have gone, so that they are in no later call's way.
+    /// Waits until the leases whose tensors have been dropped have ended, so that they don't block a
+    /// later call.
     pub(crate) fn settle(&self, py: Python<'_>) -> Result<()> {
         if self.queued.load(SeqCst) == 0 {
             return Ok(());

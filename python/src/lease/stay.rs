@@ -43,7 +43,8 @@ impl Stay {
 
 #[pymethods]
 impl Stay {
-    /// Its bytes as a DLPack capsule. They stay for as long as a tensor has them.
+    /// Returns the weight's bytes as a DLPack capsule. They stay on the device while any tensor uses
+    /// them.
     fn capsule(&self, py: Python<'_>) -> Result<Py<PyCapsule>> {
         let held = lock(self.0.get()?).as_ref().map(|it| it.held.clone());
         let held = held.ok_or_else(|| invalid("the weight no longer stays"))?;
@@ -64,7 +65,8 @@ impl Stay {
         Ok(lock(self.0.get()?).as_ref().is_some_and(|it| Arc::strong_count(&it.held) > 1))
     }
 
-    /// Lets the buffer be evicted, behind all of the GPU's work. Says whether it was written to.
+    /// Allows the buffer to be evicted after all queued GPU work. Returns whether the buffer was
+    /// written to.
     fn end(&self, py: Python<'_>) -> Result<bool> {
         let staying = lock(self.0.get()?).take_if(|it| Arc::strong_count(&it.held) == 1);
         let staying = staying.ok_or_else(|| invalid("a tensor still has the weight's bytes"))?;

@@ -1,4 +1,5 @@
-//! Uploads that leases were handed out ahead of, and whose failure must still be heard.
+//! Uploads that were still running when their leases were returned, and whose failures must still be
+//! reported.
 
 use std::{collections::VecDeque, mem, sync::Mutex};
 
@@ -16,7 +17,8 @@ impl Uploads {
         lock(&self.0).push_back(arrived);
     }
 
-    /// Fails, once, for each that has ended badly. It doesn't wait.
+    /// Returns the error of a finished upload that failed. Each error is returned once, and nothing is
+    /// waited for.
     pub(crate) fn check(&self) -> Result<()> {
         let mut uploads = lock(&self.0);
         while let Some(ended) = uploads.pop_front_if(|it| it.is_done()) {

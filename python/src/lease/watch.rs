@@ -1,4 +1,4 @@
-//! Notices a write under a read lease, which no library can be kept from making.
+//! Detects writes under a read lease, since DLPack can't prevent a library from making them.
 //!
 //! The memory is fingerprinted before a reader gets its address, and after. Between two write
 //! leases all of a buffer's fingerprints must be equal, so the first serves every later reader.
@@ -24,7 +24,7 @@ use crate::{
 /// One buffer's fingerprints since its last write.
 #[derive(Default)]
 pub(crate) struct Watch {
-    /// The read leases whose address is out.
+    /// The read leases whose address has been given to a reader.
     open: Mutex<Vec<Weak<Memory>>>,
     arrived: Mutex<Vec<Pending<u64>>>,
     /// It is held across waits, and so is locked only without the GIL.
@@ -73,7 +73,8 @@ impl Watch {
         self.judge(py, |verdict| if verdict.is_changed { verdict.report() } else { Ok(()) })
     }
 
-    /// Starts afresh under a write lease. A change that nobody has been told of fails it, once.
+    /// Resets the watch for a write lease. If an illegal write hasn't been reported yet, it returns
+    /// that error once instead.
     pub(crate) fn before_write(&self, py: Python<'_>) -> Result<()> {
         self.judge(py, |verdict| {
             if verdict.is_changed && !verdict.is_reported {
@@ -125,7 +126,7 @@ impl Verdict {
     fn report(&mut self) -> Result<()> {
         self.is_reported = true;
         Err(invalid(
-            "the buffer was written to under a read lease, so its copies differ; write it anew or \
+            "the buffer was written to under a read lease, so its copies differ; overwrite it or \
              discard it, and take a write lease for changes",
         ))
     }

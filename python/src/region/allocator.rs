@@ -1,7 +1,8 @@
 //! The functions that PyTorch's pluggable allocator calls, from any thread and with no need of the GIL.
 //!
-//! They get no context, and the thread says nothing: autograd's allocates for whoever captures. So
-//! each region has an allocating function of its own, out of a fixed table.
+//! They get no context pointer. The calling thread doesn't identify the region either, since autograd's
+//! thread allocates on behalf of a thread that captures. So each region gets its own allocating
+//! function from a fixed table.
 
 use std::{
     collections::BTreeMap,
@@ -52,7 +53,7 @@ struct Registry {
 static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { slots: BTreeMap::new(), next: 0, allocations: BTreeMap::new() });
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
-/// That of the process which last made a region. A forked child may not call the driver.
+/// The fork generation of the process that last made a region. A forked child must not call the driver.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// The addresses of the region's allocating function, and of the freeing one.
@@ -86,7 +87,7 @@ pub(crate) fn free(address: u64) {
     let Some((allocation, region)) = lock(&REGISTRY).allocations.remove(&address) else { return };
     // PyTorch frees memory that kernels may still use, because `cudaFree` would wait for them.
     allocation.free();
-    // Its threads shouldn't be waited for under PyTorch's lock.
+    // Dropping a region joins its threads, which shouldn't happen under PyTorch's lock.
     Arc::into_inner(region).into_iter().for_each(drop_later);
 }
 
@@ -96,7 +97,7 @@ pub(crate) fn region_at(address: u64) -> Option<Arc<RegionState>> {
     (address - start < allocation.len() as u64).then(|| region.clone())
 }
 
-/// From now on nothing is given back: the driver may be gone before the last tensor is.
+/// Stops freeing memory, since the driver may be unloaded before the last tensor is dropped.
 pub(crate) fn begin_exit() {
     IS_EXITING.store(true, Relaxed);
     // A forked child may have inherited the lock held.

@@ -231,7 +231,7 @@ impl Region {
         if activity.entries > 0 {
             return Err(invalid("the region can't sleep while a thread is inside its `with`"));
         }
-        // Python's side has waited for the device, and keeps off a sleeping region.
+        // The Python caller has synchronized the device, and doesn't touch a sleeping region.
         let keep: Vec<_> = keep.into_iter().map(|(at, len)| (DevicePtr::new(at), len)).collect();
         Turn::take(shared, activity).run(py, move |memory| match to {
             Sleep::Discard => memory.discard_except(&keep),

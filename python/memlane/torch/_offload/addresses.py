@@ -25,9 +25,9 @@ from .writing import replace_buffer
 if TYPE_CHECKING:
     from .graphs import Capture
 
-# A module's call, and the backward pass of a function of autograd.
+# The code objects of a module's call and of an autograd function's `backward`.
 _CALLS = frozenset({MODULE_CALL, torch.autograd.function.BackwardCFunction.apply.__code__})
-# Among the locals of that call's frame, which end with it.
+# The loans are stored under this name in that call's frame, so they end when it returns.
 _KEY = "_memlane_addresses"
 
 
@@ -47,7 +47,7 @@ def lent(source: Source, view: View) -> int:
 class AddressLoan:
     """A copy that stands for a weight, in every use and on every thread, while kernels have it.
 
-    It begins and ends under the lender's turn to write.
+    It begins and ends under the lender's `writing` lock.
     """
 
     def __init__(self, source: Source) -> None:
@@ -68,7 +68,7 @@ class AddressLoan:
                 source.fingerprints, source.lender.was_written = None, True
             source.flat = source.loan = None
         except BaseException as error:
-            # Nobody could be told, so the copy must stand.
+            # This runs in a destructor and can't raise, so the copy becomes the weight.
             why = "found no room" if isinstance(error, NoRoomError) else f"met {error!r}"
             _keep_for_good(source, self.flat, f"keeping a kernel's write to {source.name} {why}")
             source.lender.was_written = True
@@ -126,7 +126,7 @@ class _Loans:
 
 
 def kept_by(modules: Iterable[torch.nn.Module]) -> set[int]:
-    """Whatever may be an address among their attributes."""
+    """The integers and pointers among the modules' attributes, which may be addresses."""
     values = (it for module in modules for it in list(vars(module).values()))
     return {it for it in map(_as_address, values) if it}
 
@@ -147,7 +147,7 @@ def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _keep_for_good(source: Source, flat: torch.Tensor, why: str) -> None:
-    """The weight never lies anywhere else from now on."""
+    """Leaves the weight at this address from now on."""
     if source.stay is None:
         source.lender.warn_of_copy(f"{why}; it stays where it is")
         source.flat, source.loan, ADDRESSES[flat.data_ptr()] = flat, None, source

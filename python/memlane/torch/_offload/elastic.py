@@ -1,4 +1,4 @@
-"""Has a default device budget give way to PyTorch's allocator, and take back what that leaves."""
+"""Shrinks a default device budget when PyTorch needs memory, and grows it again afterwards."""
 
 import functools
 import logging
@@ -9,7 +9,7 @@ from ..._native import Elastic, Store, guard_allocations
 from .budgets import Needs
 from .source import Lender
 
-# A cache with less to give isn't worth the wait for every kernel that emptying it takes.
+# Emptying PyTorch's cache waits for every kernel, which isn't worth it for less than this.
 _WORTH_EMPTYING = 64 << 20
 
 
@@ -28,12 +28,12 @@ def take_spare(elastic: Elastic, device: torch.device, needs: Needs) -> None:
 
 
 def guarded_calls(device: torch.device) -> list[str]:
-    """The driver's functions before which PyTorch now has elastic budgets make room."""
+    """Redirects PyTorch's allocations to make room first, and returns the redirected functions."""
     if device.type != "cuda":
         return []
     calls = []
     if torch.cuda.get_allocator_backend() == "native":
-        # A call is only found once it has been made.
+        # The loader binds a function at its first call, so allocate once before searching for it.
         tensor = torch.empty(1, device=device)
         library = "libc10_hip.so" if torch.version.hip else "libc10_cuda.so"
         calls = guard_allocations(library, str(device))

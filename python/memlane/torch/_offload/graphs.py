@@ -20,15 +20,15 @@ from .source import GRAIN, Lender, Source
 _LENDERS: weakref.WeakSet[Lender] = weakref.WeakSet()
 _CAPTURES: weakref.WeakSet[Capture] = weakref.WeakSet()
 _KEY, _NOTICE = "_memlane_captures", "_memlane_notice"
-# With more than this on its way, the link is no busier.
+# A staging ring larger than this doesn't make the uploads faster.
 _MOST_STAGING = 256 << 20
 
 
 class Capture:
-    """What one graph has of one offload."""
+    """The weights, uploads and row caches of one offload that one graph uses."""
 
     def __init__(self, lender: Lender, unseen: list[Source]) -> None:
-        """`unseen` are the weights whose uses wouldn't show."""
+        """`unseen` are the weights that the graph may use without our noticing."""
         assert lender.weights is not None
         self._lender = weakref.ref(lender)
         self._device = lender.device
@@ -55,7 +55,7 @@ class Capture:
                 source.is_captured = False
 
     def keep(self, source: Source) -> None:
-        """A weight that stays does so for as long as the graph lives."""
+        """Keeps a weight that is on the device there for as long as the graph lives."""
         if (flat := source.flat) is not None:
             self._staying[flat.data_ptr()] = flat.view(-1)
             if source.loan is not None:
@@ -85,17 +85,20 @@ class Capture:
         return data
 
     def take(self, source: Source, cache: RowCache) -> int:
-        """The graph is about to take rows from the cache, on the stream that this gives."""
+        """Records that the graph reads rows from the cache, and returns the capturing stream."""
         self._note(source, cache)
         return self._stream()
 
     def watch(self, source: Source, copy: torch.Tensor) -> torch.Tensor:
-        """A kernel gets the address of the graph's copy of a weight."""
+        """Remembers the contents of the graph's copy of a weight, whose address a kernel gets."""
         self._watched[id(copy)] = copy, copy.clone(), source.name
         return copy
 
     def assert_unwritten(self, copy: torch.Tensor) -> None:
-        """A replay can't keep a write, and nothing on the host could hear of one in time."""
+        """Adds a device-side assertion that the graph hasn't written to the copy.
+
+        Such a write would be lost, and the host couldn't detect it in time.
+        """
         if (watched := self._watched.pop(id(copy), None)) is not None:
             is_same = copy.view(torch.uint8) == watched[1].view(torch.uint8)
             torch._assert_async(is_same.all(), f"a graph has written to {watched[2]}")

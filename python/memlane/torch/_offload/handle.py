@@ -60,29 +60,30 @@ def offload(
     device: DeviceLike | None = None,
     coding: Coding = "auto",
 ) -> Offload:
-    """Makes `model` run on `device`, in place, with its weights under a budget.
+    """Changes `model` in place to run on `device`, with its weights under a memory budget.
 
     Args:
-        model: A module, a `diffusers` pipeline, or a list, tuple or dict of those. All of them
-            share the budgets, and the one that is running gets most.
+        model: A module, a `diffusers` pipeline, or a list, tuple or dict of those. They all share
+            the budgets, and the one that is running gets the largest part.
         device_budget: The device memory for parameters and buffers, in bytes or like `"2GiB"` or
-            `"80%"`. Activations and the KV cache come on top. By default it is what the device can
-            spare, and gives way when PyTorch needs more.
-        host_budget: The most pinned host memory. By default it is what RAM can spare.
-        spill_dir: Where weights go that fit neither budget. By default it is a local disk's
-            directory for temporary files. The file there has no name.
-        checkpoint: A file, a model's folder or its name on the hub, whose tensors take the place of
-            the model's own. The model may then be on the meta device. It becomes what its library's
-            `from_pretrained` would give, or the checkpoint is refused.
+            `"80%"`. Activations and the KV cache need memory beyond this. The default is what the
+            device can spare, and it shrinks when PyTorch needs more.
+        host_budget: The limit on pinned host memory. The default is the RAM that the host can
+            spare.
+        spill_dir: The directory for weights that fit neither budget. The default is a temporary
+            directory on a local disk. The spill file has no name, so it is never left behind.
+        checkpoint: A file, a model's folder or a model's name on the hub, whose tensors replace the
+            model's own. The model may then be on the meta device. The result matches what the
+            library's `from_pretrained` would load, and otherwise the checkpoint is refused.
         variant: Which of the folder's sets of weights to take, such as `"fp16"`.
-        keep: The model's tensors or modules that keep their own values, such as a new head. A name
-            may have wildcards, as in `"*.lora_*"`.
-        ignore: The checkpoint's tensors or modules that the model is meant to lack.
+        keep: The names of tensors or modules that keep their own values instead of the
+            checkpoint's, such as a new head. A name may have wildcards, as in `"*.lora_*"`.
+        ignore: The names of the checkpoint's tensors or modules that the model deliberately lacks.
         device: By default the GPU that the model is on, else the current one, else the CPU.
         coding: Whether weights on the host and on disk are kept in a lossless code: `"auto"` where
             that pays, `"always"` or `"never"`. The host budget counts them as they are stored.
 
-    If it fails, the model is as it was.
+    If the call fails, the model is left unchanged.
     """
     parts = parts_of(model)
     whole = as_one(parts)
@@ -122,7 +123,7 @@ def handle(model: torch.optim.Optimizer) -> OptimizerOffload: ...  # type: ignor
 @overload
 def handle(model: object) -> Offload: ...
 def handle(model: object) -> Offload | OptimizerOffload:
-    """The offload of a model, a pipeline, a set of models, a part of one, or an optimizer."""
+    """Returns the handle of an offloaded model, pipeline, set of models, submodule or optimizer."""
     if isinstance(model, torch.optim.Optimizer):
         if (of_optimizer := vars(model).get(KEY)) is None:
             kind = type(model).__name__
@@ -214,9 +215,11 @@ def _sources_of(model: torch.nn.Module, saved: Account | None = None) -> Account
 
 
 class Offload:
-    """The offload of a model, or of several. They keep it, and `handle` gives it again.
+    """The handle of an offloaded model, or of several.
 
-    As a context manager, it undoes the offload at its end.
+    The models keep it alive, and `handle(model)` returns it.
+
+    Used as a context manager, it calls `undo` on exit.
     """
 
     def __init__(self, store: Store, lender: Lender, attributes: Attributes) -> None:
@@ -231,11 +234,11 @@ class Offload:
 
     @property
     def device(self) -> torch.device:
-        """Where the model runs, and takes its inputs."""
+        """The device on which the model runs and expects its inputs."""
         return self._lender.device
 
     def stats(self) -> Stats:
-        """What the store of weights holds and has done. After `undo`, it gives the last figures."""
+        """Returns the statistics of the weights' store. After `undo`, it returns the last ones."""
         if self._store is None:
             return self._last_stats
         return replace(self._store.stats(), rows=self._lender.pager.stats())
@@ -243,8 +246,9 @@ class Offload:
     def undo(self, device: DeviceLike | None = None) -> None:
         """Gives the model ordinary tensors again, and frees the budgets.
 
-        They go to `device`, or else to where each was. That may be the meta device, unless a weight
-        was written to: then it is the CPU. If that fails, as for lack of memory, call it again.
+        The tensors go to `device`, or by default to where each was before. A tensor that was on the
+        meta device returns there, unless a weight was written to, in which case it goes to the CPU.
+        If the call fails, for example for lack of memory, it can be called again.
         """
         self._give_back(None if device is None else torch.device(device), keep_values=False)
 

@@ -38,7 +38,9 @@ def locate(checkpoint: str | PathLike[str], variant: str | None) -> Path:
     try:
         return _download(checkpoint, variant)
     except (OSError, errors.HFValidationError) as error:
-        message = f"{checkpoint} is no file or folder, and the hub doesn't give it: {error}"
+        message = (
+            f"{checkpoint} isn't a file or folder, and fetching it from the hub failed: {error}"
+        )
         raise IoError(message, "Io", code=errno.ENOENT, path=path) from error
 
 

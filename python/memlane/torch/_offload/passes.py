@@ -1,9 +1,10 @@
 """Tells the store which of an offload's models is running, and where its passes begin and end.
 
-Each way into a model has a plan of its own, and the plans take turns: the one that runs gets the
-budgets. One way is a call of the model. Another is a method such as `vae.decode`, which shows only
-in the children that it calls. Its pass lasts until one of those is called again. The plan of a pass
-of training lasts until the next pass begins, and so spans the backward pass.
+A *way* is an entry point into a model, and each has its own prefetch plan. Only the plan of the
+running way is active, and it gets the budgets. One way is a call of the model. Another is a method
+such as `vae.decode`, which we see only through the children that it calls; its pass lasts until one
+of those children is called again. A training pass lasts until the next pass begins, and so includes
+the backward pass.
 """
 
 from __future__ import annotations
@@ -115,7 +116,7 @@ class Passes:
             self._end(last)
 
     def _awaits_backward(self, way: Way) -> bool:
-        """Whether a model that has gone back before hasn't yet done so in its plan's pass."""
+        """Whether the model has run backward before, but not yet in the plan's current pass."""
         is_due = way.trains and 0 < self._backward_uses == self._lender.backward_uses
         return is_due and self._forward_passes < _MOST_FORWARD
 

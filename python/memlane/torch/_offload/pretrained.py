@@ -30,15 +30,17 @@ def from_pretrained(
     coding: Coding = "auto",
     **options: Any,
 ) -> Any:
-    """Gives what `kind.from_pretrained(name, ...)` does, offloaded, and never whole in memory.
+    """Loads a model as `kind.from_pretrained(name, ...)` does, and returns it offloaded.
+
+    The whole model is never in memory at once.
 
     Args:
         kind: A class of `transformers` or `diffusers`, such as `AutoModelForCausalLM`.
         name: A model's name on the hub, its folder, or a GGUF file.
         device_budget, host_budget, spill_dir, device, coding: As for `offload`.
-        args, options: For the class's own loader, such as `dtype`, `revision` and `variant`.
+        args, options: Passed to the class's own loader, such as `dtype`, `revision` and `variant`.
 
-    `handle(model)` gives its `Offload`.
+    `handle(model)` returns the model's `Offload`.
     """
     if not callable(getattr(kind, "from_pretrained", None)):
         raise InvalidError(f"the first argument must be a class with `from_pretrained`: {kind!r}")

@@ -49,21 +49,26 @@ class Calls(threading.local):
 
     depth = 0
     uploads: Uploads | None = None
-    """Those that the outermost call waits for before it returns. Without it, each lease waits."""
+    """The uploads that the outermost call waits for before it returns. If `None`, each lease waits.
+    """
     backward: tuple[int, Uploads] | None = None
-    """The last backward pass that the thread has worked on, and those that its end waits for."""
+    """The id of the thread's latest backward pass, and the uploads that it waits for at its end."""
 
     def __init__(self) -> None:
         self.tables: dict[Source, None] = {}
-        """Those of which the outermost call has taken rows. It waits for them too."""
+        """The tables from which the outermost call has read rows. It waits for those reads too."""
 
     def wait_for_uploads(self) -> None:
-        """Call it before their bytes become a weight's, which would hide any damage for good."""
+        """Waits for the uploads.
+
+        Call it before uploaded bytes become a weight's new value, which would hide any damage in
+        them.
+        """
         if (uploads := self.later()) is not None:
             uploads.wait()
 
     def later(self) -> Uploads | None:
-        """Who hears of a failed upload in time, if a lease doesn't wait for it."""
+        """The object that will report a failed upload, or `None` if the lease must wait for it."""
         if self.uploads is not None or (task := torch._C._current_graph_task_id()) == -1:
             return self.uploads
         if self.backward is None or self.backward[0] != task:
@@ -85,7 +90,7 @@ class Lender:
     was_written: bool = False
     sources: weakref.WeakSet[Source] = field(default_factory=weakref.WeakSet)
     writing: threading.RLock = field(default_factory=threading.RLock)
-    """Writes take turns, since each may replace a buffer that another has copied."""
+    """Serializes writes, since each may replace a buffer that another has copied."""
     calls: Calls = field(default_factory=Calls)
     residence: Residence = field(init=False)
     pager: Pager = field(init=False)
@@ -129,7 +134,7 @@ class Lender:
 
     @contextmanager
     def in_order(self, stand_ins: Iterable[Weight]) -> Iterator[None]:
-        """Within this, those are loaded ahead, and the plans of passes rest."""
+        """Prefetches those stand-ins in order, and suspends the plans of passes meanwhile."""
         assert self.weights is not None
         sources = (it._memlane_source for it in stand_ins)
         streamed = (it.buffer for it in sources if it.lender is self and it.flat is None)
@@ -160,7 +165,10 @@ class Lender:
 
 
 class OfLender:
-    """A part of a lender, which doesn't keep that alive. So a model's end frees memory at once."""
+    """A component of a lender.
+
+    It refers to the lender weakly, so that dropping a model frees its memory at once.
+    """
 
     def __init__(self, lender: Lender) -> None:
         self._weak_lender = weakref.ref(lender)
@@ -187,22 +195,22 @@ class Source:
     is_own: bool = False
     """Whether the buffer is this source's alone, and has no file of the user's behind it."""
     is_weight: bool = True
-    """Otherwise it is a gradient or an optimizer's state."""
+    """False for a gradient or an optimizer's state."""
     hides_address: bool = True
     """Whether PyTorch raises when it looks at a stand-in's address, in place of finding 0."""
     writes: int = 0
     pickled: Callable[[], Any] | None = None
     """The copy that a pickle under way has of the bytes, so that ties stay ties in it."""
     fingerprints: list[int] | None = None
-    """Those that a prefix cache has taken of the buffer since its last write."""
+    """The fingerprints that a prefix cache has taken of the buffer since its last write."""
     stay: Stay | None = None
     """Keeps the buffer on the device."""
     flat: torch.Tensor | None = None
-    """The elements there. Whatever reads or writes them meanwhile goes through this."""
+    """The elements on the device. While this is set, all reads and writes go through it."""
     loan: AddressLoan | None = None
     """Set while `flat` is a copy whose address a kernel has."""
     table: Table | None = None
-    """How it is taken by rows."""
+    """Set if the weight is a table that is read by rows."""
     is_captured: bool = False
     """Whether a CUDA graph may read the buffer's copy on the host."""
     ticket: torch.Tensor | None = None
@@ -290,7 +298,7 @@ class View(NamedTuple):
             torch._C._set_neg(tensor, self.is_neg)
 
     def within(self, flat: torch.Tensor) -> torch.Tensor:
-        """The ordinary tensor that lies so in `flat`."""
+        """Returns the ordinary tensor with this layout over `flat`."""
         if flat.dtype != self.dtype:
             size = self.dtype.itemsize
             flat = flat.view(torch.uint8)[: flat.nbytes // size * size].view(self.dtype)
@@ -302,7 +310,10 @@ class View(NamedTuple):
 
 
 def flattened(tensor: torch.Tensor) -> tuple[torch.Tensor, View]:
-    """Its elements in one row, and how it lies there. The layout is kept: it chooses kernels."""
+    """Returns the tensor's elements as a flat tensor, and its layout within that.
+
+    The layout is kept, since PyTorch chooses kernels by it.
+    """
     tensor = tensor.detach().resolve_conj().resolve_neg()
     strides = torch.empty_like(tensor, device="meta").stride()
     dense = tensor if tensor.stride() == strides else tensor.clone()

@@ -6,7 +6,7 @@ _KEY = "_memlane_users"
 
 
 class Users:
-    """The copy has it as an attribute, so whoever still holds the copy finds it."""
+    """The streams that use a copy. It is stored on the copy, so that any holder can find it."""
 
     def __init__(self, copy: torch.Tensor) -> None:
         self._streams: set[torch.cuda.Stream] = set()
@@ -22,7 +22,7 @@ class Users:
             self._streams.add(stream)
 
     def follow(self, copy: torch.Tensor) -> None:
-        """Puts the current stream behind all who have used it."""
+        """Makes the current stream wait for every stream that has used the copy."""
         for stream in list(self._streams):
             torch.cuda.current_stream(copy.device).wait_stream(stream)
 

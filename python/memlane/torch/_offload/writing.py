@@ -77,7 +77,9 @@ def _leased_for_writing(
 
 
 def count_write(*targets: Weight, by_autograd: bool = False) -> None:
-    """Moves their versions, so that a graph which has saved one of them refuses to go back."""
+    """Increments their versions, so that a graph which has saved one refuses to run its backward
+    pass.
+    """
     for target in targets:
         target._memlane_writes[0] += 1
         counted = [] if by_autograd else [target]
@@ -101,7 +103,7 @@ def keep(source: Source, flat: torch.Tensor) -> None:
 
 
 def replace_buffer(source: Source, flat: torch.Tensor) -> None:
-    """The caller has the lender's turn to write."""
+    """Gives the source a new buffer with `flat`. The caller holds the lender's `writing` lock."""
     source.lender.pager.drop_rows_of(source)
     _point(source, _place(flat, source.name, source.lender, source))
 

@@ -24,14 +24,15 @@ from .trial import try_out
 def cache_prefixes(
     model: torch.nn.Module, cache: Cache, *, page_tokens: int = 64, ignore_hooks: bool = False
 ) -> PrefixCache:
-    """From now on `model.generate` computes only the part of a prompt that `cache` lacks.
+    """Makes `model.generate` compute only the part of a prompt that isn't in `cache`.
 
     Args:
         model: A model of `transformers`, resident or offloaded, or PEFT's wrapper of one.
-        cache: Where the prompts' keys and values go. Any number of models and processes may share
-            it or its directory.
-        page_tokens: How many tokens are kept and found together.
-        ignore_hooks: Vouches that the model's forward hooks change no result.
+        cache: The cache for the prompts' keys and values. Any number of models and processes may
+            share it or its directory.
+        page_tokens: The number of tokens in a page, which is the unit that is stored and looked up.
+        ignore_hooks: Uses the cache even if the model has forward hooks. Set it only if they don't
+            change any result.
 
     A call for which a restored prefix could be wrong is computed in full, and the reason is logged.
     """
@@ -54,29 +55,33 @@ def _generator_in(model: Any) -> Any:
         model = model.get_base_model()
     kind, mixin = type(model), transformers.GenerationMixin
     if not isinstance(model, mixin):
-        raise InvalidError(f"a {kind.__name__} is no model of transformers that can generate")
+        raise InvalidError(f"a {kind.__name__} isn't a transformers model that can generate")
     if not hasattr(mixin, "_prefill"):
         message = f"transformers {transformers.__version__} is not a release that memlane knows"
         raise UnsupportedError(f"{message}; the prefix cache needs its `_prefill`", "Unsupported")
     if kind._prefill is not mixin._prefill:
-        raise UnsupportedError(f"a {kind.__name__} computes prompts its own way", "Unsupported")
+        message = f"a {kind.__name__} overrides `_prefill`, so the prefix cache can't be used"
+        raise UnsupportedError(message, "Unsupported")
     return model
 
 
 @dataclass(frozen=True)
 class PrefixStats:
-    """What a prefix cache has done. Tokens are those of prompts, in every row of a batch."""
+    """A prefix cache's counters. Tokens are prompt tokens, summed over the rows of each batch."""
 
     restored_tokens: int = 0
     computed_tokens: int = 0
     bypassed: int = 0
-    """The calls that went without the cache, or in which it failed."""
+    """The calls that didn't use the cache, or in which it failed."""
     reasons: tuple[str, ...] = ()
-    """Why they did, with each reason once."""
+    """The distinct reasons for those calls."""
 
 
 class PrefixCache:
-    """A model's prefix cache. The model keeps it. As a context manager, it detaches at its end."""
+    """The handle of a model's prefix cache, which the model keeps alive.
+
+    Used as a context manager, it calls `detach` on exit.
+    """
 
     def __init__(self, model: Any, cache: Cache, page_tokens: int, ignore_hooks: bool) -> None:
         self._model, self._cache = weakref.ref(model), cache
@@ -90,7 +95,7 @@ class PrefixCache:
         return self._stats
 
     def detach(self) -> None:
-        """The model computes whole prompts again. The cache stays open, and keeps its pages."""
+        """Makes the model compute whole prompts again. The cache stays open, with its pages."""
         model, self._last = self._model(), None
         if model is not None and getattr(vars(model).get("_prefill"), "handle", None) is self:
             del vars(model)["_prefill"]
@@ -161,7 +166,7 @@ class PrefixCache:
     ) -> tuple[Pages, list[Load]]:
         # It raises if the cache has been closed.
         outer = self._cache.namespace
-        # The model is seldom another than last time, so its pages travel while it is identified.
+        # The model has usually not changed, so its pages start loading while it is identified.
         last, self._last = self._last, None
         with identifying(model, modules, ignore_hooks=self._ignore_hooks) as identify:
             loads = [] if last is None else last[1].start_load(keys)

@@ -56,7 +56,7 @@ def _tensors(thing: Adoptable, device: torch.device) -> Iterator[tuple[str, torc
                     if isinstance(value, torch.Tensor) and (key != "step" or moves_step):
                         yield f"the optimizer's {key}", value
     else:
-        raise InvalidError(f"a {type(thing).__name__} is no module, optimizer or tensor")
+        raise InvalidError(f"a {type(thing).__name__} isn't a module, optimizer or tensor")
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:

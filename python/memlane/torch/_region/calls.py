@@ -23,7 +23,10 @@ class Calls:
             _of_regions.add(self)
 
     def refuse_if_unfinished(self) -> None:
-        """It doesn't wait, since a peer may be waiting for this rank's next step."""
+        """Raises if a call is unfinished.
+
+        Waiting could deadlock with a peer that is waiting for this rank.
+        """
         if not self._forget_finished():
             raise InvalidError(
                 "the region can't sleep while an isend, irecv or async_op call uses its tensors; "

@@ -24,7 +24,7 @@ class Contents:
         # a tensor that has a weak reference.
         self._things: WeakValueDictionary[int, adoption.Adoptable] = WeakValueDictionary()
         self.storages: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-        """With their addresses."""
+        """The storages in the region, each with its address."""
         self.may_have_grown = False
         """Whether PyTorch has had the chance to allocate in the region since the last search."""
 
@@ -37,7 +37,7 @@ class Contents:
         return [it for it in self._things.values() if isinstance(it, Module)]
 
     def holds(self, tensor: Tensor) -> bool:
-        """It notes the storage of a tensor that lies in the region."""
+        """Whether the tensor lies in the region. If so, its storage is recorded."""
         try:
             storage = tensor.untyped_storage()
             if storage in self.storages:

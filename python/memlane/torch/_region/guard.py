@@ -16,14 +16,17 @@ from .seal import Seal
 
 
 class Tracker:
-    """Modules have its hooks only while they can't run, since hooks turn fast paths off."""
+    """Tracks a region's state.
+
+    Modules carry its hooks only while they can't run, since hooks disable PyTorch's fast paths.
+    """
 
     def __init__(self, memory: _native.Region, device: torch.device) -> None:
         self._memory = memory
         self.contents = Contents(memory)
         self._seal, self._reload = Seal(memory, device), Reload(self.contents)
         self._if_lowered = self._reload
-        """What is owed if the sleeping region is discarded."""
+        """The parameters that will need reloading if the sleeping region is discarded."""
         self._unsaved: list[Span] = []
         self._is_sealed = False
         self._lock = threading.RLock()
@@ -31,7 +34,10 @@ class Tracker:
 
     @property
     def asleep(self) -> bool:
-        """It also lifts the seal after a wake that Ctrl-C left running."""
+        """Whether the region is asleep.
+
+        This also unseals the tensors after a wake that finished in the background, after Ctrl-C.
+        """
         if self._memory.asleep:
             return True
         if not self._is_sealed:

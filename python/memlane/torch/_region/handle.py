@@ -26,10 +26,10 @@ from .seal import sleepers
 
 @dataclass(frozen=True, kw_only=True)
 class RegionStats:
-    """A region's figures at one moment. Sizes are in bytes."""
+    """A snapshot of a region's memory use and counters. Sizes are in bytes."""
 
     size: int
-    """What a sleep has to save, with the room that PyTorch has cached."""
+    """The bytes that a sleep has to save, including the blocks that PyTorch has cached."""
     device: int
     host: int
     """Pinned memory, which is kept from one sleep to the next."""
@@ -40,19 +40,20 @@ class RegionStats:
     sleeps: int
     wakes: int
     saved: int
-    """Copied by all sleeps, at the plain size."""
+    """The bytes that all sleeps have copied, counted before the lossless code."""
     restored: int
-    """Copied by all wakes, at the plain size."""
+    """The bytes that all wakes have copied, counted before the lossless code."""
 
 
 class Region:
     """Memory that can sleep on the host or on disk, and wake at the same addresses.
 
-    Tensors get there by being allocated inside `with region:`, or through `adopt`. Graphs get there
-    through `capture`.
+    Put tensors into a region by allocating them inside `with region:`, or with `adopt`. Put CUDA
+    graphs into it with `capture`.
 
-    `host_budget` limits the pinned memory. What a sleep can't fit there goes to `spill_dir`.
-    `coding` says whether the bytes sleep in a lossless code, which they do by default if that pays.
+    `host_budget` limits the pinned memory, and what doesn't fit there is saved in `spill_dir`.
+    `coding` says whether saved bytes are compressed with a lossless code. By default they are if
+    that pays.
     """
 
     def __init__(
@@ -87,10 +88,10 @@ class Region:
 
     @property
     def frozen(self) -> bool:
-        """A hint that little changes between sleeps, so that copies are worth keeping.
+        """A hint that the contents change little between sleeps.
 
-        A frozen region keeps its copies while it is awake, and a sleep saves only the slabs whose
-        fingerprints have changed. Every write lasts, frozen or not.
+        A frozen region keeps its saved copies while it is awake, and a sleep saves only the slabs
+        whose fingerprints have changed. Writes are never lost, whether or not it is frozen.
         """
         return self._memory.frozen
 
@@ -124,10 +125,10 @@ class Region:
         stream: torch.cuda.Stream | None = None,
         capture_error_mode: str = "global",
     ) -> Iterator[torch.cuda.CUDAGraph]:
-        """As `torch.cuda.graph`, for a new graph whose memory is in the region.
+        """Like `torch.cuda.graph`, but yields a new graph whose memory is in the region.
 
-        `share` is an earlier graph of this region whose memory the new one may reuse, on PyTorch's
-        terms for graphs that share a pool.
+        `share` is an earlier graph of this region whose memory the new one may reuse. PyTorch's
+        rules for graphs that share a pool then apply.
         """
         pools = self._gpu_pools("capturing a graph")
         if share is not None and getattr(share, "_memory", None) is not self._memory:
@@ -149,8 +150,8 @@ class Region:
     def adopt(self, *things: adoption.Adoptable) -> None:
         """Moves modules, optimizers and tensors into the region, in place, from any CPU or GPU.
 
-        Do it before any graph that uses them is captured. If memory runs out, some tensors have
-        moved, and a second call moves the rest.
+        Call it before capturing any graph that uses them. If memory runs out, only some tensors
+        have moved, and a second call moves the rest.
         """
         with self._kept_awake():
             groups = adoption.by_storage(things, self._device)
@@ -172,10 +173,12 @@ class Region:
     def sleep(self, to: Literal["host", "disk", "discard"] = "host") -> None:
         """Waits for the device, saves the contents, and gives the memory back to the driver.
 
-        If saving fails, the region stays awake. After `discard` it wakes filled with zeros, but
-        for the tensors of its modules that no `state_dict` has, and a module refuses to run until
-        its parameters are loaded. A region that is asleep already can go lower, from the host to
-        disk or from either to nothing.
+        If saving fails, the region stays awake. A region that is already asleep can move from the
+        host to disk, or be discarded.
+
+        After `"discard"`, the region wakes filled with zeros, and its modules refuse to run until
+        their parameters have been loaded. Module tensors that aren't in a `state_dict` are kept,
+        since no load would restore them.
         """
         if not self.asleep:
             self._calls.refuse_if_unfinished()
@@ -281,7 +284,7 @@ def _refuse_in_capture(device: torch.device) -> None:
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         _refuse_in_capture(device)
-        # PyTorch's own wait is deaf to Ctrl-C, so it is left with the other streams only.
+        # Ctrl-C can't interrupt PyTorch's synchronize, so poll the current stream first.
         stream = torch.cuda.current_stream(device)
         while not stream.query():
             time.sleep(1e-4)

@@ -85,7 +85,7 @@ class Pools:
     def for_a_graph(self, shared: tuple[int, int] | None) -> Iterator[Any]:
         """Gives the id of a pool that goes with the graph.
 
-        It is no thread's pool, where a later tensor could get memory that the graph scribbles on.
+        It isn't any thread's pool, where a later tensor could get memory that the graph overwrites.
         """
         # What PyTorch allocates around a capture, such as a generator's state, is for all graphs.
         with _routed(self._index, None), ExitStack() as stack:
@@ -98,7 +98,10 @@ class Pools:
             yield shared
 
     def close(self) -> None:
-        """What tensors still use goes back at an `empty_cache` after their death."""
+        """Releases the pools.
+
+        Memory that tensors still use is freed by an `empty_cache` after they are dropped.
+        """
         if os.getpid() != self._process or not self._idle:
             return
         while self._idle:

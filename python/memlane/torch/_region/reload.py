@@ -1,4 +1,4 @@
-"""Tells which parameters a discard has left as zeros, and nothing has written since."""
+"""Tracks the parameters that a discard zeroed, and that haven't been reloaded since."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,18 @@ from .contents import Contents
 
 
 class Reload:
-    """A write through `.data` or by a kernel changes no version, so values are looked at too."""
+    """The parameters that must be reloaded, which are called *owed*.
+
+    A write through `.data` or by a kernel doesn't change a tensor's version, so values are checked
+    too.
+    """
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._versions: dict[int, int | None] = {}
-        """Of the parameters that are owed, by their ids."""
+        """The version of each owed parameter, by the parameter's id."""
         self._may_be_zero: set[int] = set()
-        """Those whose old values weren't seen, so that zeros may be right."""
+        """The owed parameters whose old values weren't inspected, and so may rightly be zero."""
 
     def after_discard(self, *, is_awake: bool) -> "Reload":
         """What is owed if the region is discarded now."""
@@ -70,7 +74,7 @@ def _version(tensor: Tensor) -> int | None:
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    """By its bytes, since not every type has arithmetic."""
+    """Whether all its bytes are zero. Bytes are compared, since not every type has arithmetic."""
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     size = tensor.element_size()
     shape, strides = (*tensor.shape, size), (*(it * size for it in tensor.stride()), 1)

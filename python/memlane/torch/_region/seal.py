@@ -15,13 +15,14 @@ _forbid = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 _allow = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
 
 sleepers: WeakKeyDictionary[UntypedStorage, _native.Region] = WeakKeyDictionary()
-"""The storages that have no address to ask for, with their regions."""
+"""The sealed storages, whose `data_ptr` raises, each with its region."""
 
 
 class Seal:
-    """Where PyTorch can lift a storage's error again, the storages get one, and so do all views.
+    """Sets an access error on each storage, which covers all its views, and clears it on waking.
 
-    In PyTorch 2.11 the error is for good. There each known tensor points to a stand-in meanwhile.
+    PyTorch 2.11 can't clear that error. There, each known tensor is pointed to a placeholder
+    storage that has the error.
     """
 
     def __init__(self, memory: _native.Region, device: torch.device) -> None:

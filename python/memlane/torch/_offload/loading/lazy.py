@@ -18,7 +18,8 @@ from ...._errors import InvalidError
 from ...._native import Buffer, Store
 from ..._arguments import mapped, tensors
 from ..._writes import written
-from .stored import Stored, is_long, span
+from ..source import View
+from .stored import Stored, is_long
 
 aten = torch.ops.aten
 _NO_MEMORY = (
@@ -71,7 +72,7 @@ class Lazy(torch.Tensor):
         stored, shape, strides = self.stored, self.shape, self.stride()
         if self.dtype != stored.used_as:
             return self._within(stored.read(0, stored.count).to(self.device))
-        data = stored.read(int(self.storage_offset()), span(shape, strides))
+        data = stored.read(int(self.storage_offset()), View(self.dtype, shape, strides).span)
         return data.to(self.device).as_strided(shape, strides)
 
     def in_files(self) -> Buffer | None:

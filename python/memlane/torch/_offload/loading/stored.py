@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -84,12 +83,6 @@ class Stored:
 def is_long(run: int, dtype: torch.dtype) -> bool:
     """Whether a buffer may be pieced together from runs of so many elements."""
     return run * dtype.itemsize >= _LEAST_RUN
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a view's first to its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return reach + 1 if math.prod(shape) else 0
 
 
 def _merged(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

@@ -29,7 +29,11 @@ class Table:
 
 
 class Pager(OfLender):
-    """It keeps no weight. Giving way takes its lock, so no tensor is allocated under that."""
+    """Holds an offload's row caches, and refers to its weights only weakly.
+
+    No tensor may be allocated under its lock, because an allocation may shrink the budget, which
+    takes that lock.
+    """
 
     def __init__(self, lender: Lender) -> None:
         super().__init__(lender)
@@ -45,13 +49,13 @@ class Pager(OfLender):
         """Loads tables ahead, in a pass that takes them whole."""
         self._has_streamed = self._is_in_pass = False
         self._damage: weakref.WeakKeyDictionary[Source, DataError] = weakref.WeakKeyDictionary()
-        """What caches have found before they went."""
+        """The damage that a table's cache had detected before it was dropped."""
 
     def _sources(self) -> list[Source]:
         return [source for it in self._tables if (source := it()) and source.table]
 
     def set_tables(self, tables: Mapping[Source, tuple[int, int]]) -> None:
-        """Takes each one's rows and slots, in their order of use."""
+        """Sets the tables, in their order of use, each with its number of rows and of slots."""
         with self._lock:
             for source in self._sources():
                 assert source.table is not None
@@ -114,8 +118,8 @@ class Pager(OfLender):
         # An allocation may wait for the caches to go, so none is held yet.
         indices = indices.to(lender.device).contiguous()
         if indices.is_cuda and not skips:
-            # The cache would tell only a later call. This fails the device's work, as the resident
-            # table's kernel does, so no result can be read.
+            # The cache would report a bad index only in a later call. This lookup fails on the
+            # device, as the resident table's kernel would, so no wrong result can be read.
             indices.new_empty(1).expand(rows).index_select(0, indices.view(-1))
         with torch.inference_mode(False):
             count = indices.numel() * (source.count // rows)
@@ -170,8 +174,11 @@ class Pager(OfLender):
         self._last = id(source)
 
     def _make_cache(self, source: Source, table: Table) -> RowCache | None:
-        """It gets as many of its slots as fit, and is `None` if not even its books do."""
-        # One that was made during a write would keep the old rows.
+        """Makes the table's cache with as many slots as fit.
+
+        Returns `None` if even its index doesn't fit.
+        """
+        # A cache that was made during a write would keep the old rows.
         with self.lender.writing, self._lock:
             if table.cache is None and source.table is table and source.buffer is not None:
                 self._whole = None
@@ -194,7 +201,7 @@ def rows_with_no_cache(
         source.lender.note_use(source)
         return flat.view(torch.uint8).view(rows, -1)[indices].view(source.dtype).view(-1)
     source.check_alive()
-    # This refuses a graph.
+    # This raises if a graph is being captured.
     current_stream(source.lender.device)
     wanted, length = indices.to("cpu", torch.int64), source.count // rows
     check_rows(wanted, rows, source.name)

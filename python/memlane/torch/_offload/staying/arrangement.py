@@ -85,7 +85,9 @@ def arrange_for_training(
 
 
 def streamed_at_first(model: torch.nn.Module, slots: Iterable[Slots], budget: int) -> set[Slots]:
-    """Most models use their weights in the order in which they made them."""
+    """Guesses the weights that will stream, assuming that they are used in the order of their
+    creation.
+    """
     uses = guessed_uses(it for it in slots if it.is_offloaded)
     return uses.keys() - arrange(model, uses, budget).stays
 
@@ -106,7 +108,7 @@ def _holds_experts(slots: Slots) -> bool:
 
 
 def _is_looked_up(slots: Slots) -> bool:
-    """One that is tied to an output head is used whole."""
+    """Whether it is an embedding that is read by rows. One tied to an output head is used whole."""
     return len(slots.places) == 1 and is_embedding(slots) and _is_in_rows(slots.get())
 
 

@@ -1,7 +1,7 @@
 """Turns the stand-in of a weight that stays into an ordinary tensor, and back.
 
-It is the same Python object throughout, so ties and whoever holds it follow. An *exposed* weight is
-the ordinary one.
+The Python object stays the same, so ties and other references to it remain valid. A weight is
+*exposed* while it is an ordinary tensor, and *concealed* while it is a stand-in.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Sources that stay, by the addresses of their bytes.
 ADDRESSES: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
-# By their tensors' ids.
+# The exposed weights, by the ids of their tensors.
 _EXPOSED: dict[int, Exposed] = {}
 # The ids of the tensors that operations on stand-ins are working with, on any thread.
 _AS_THEY_ARE: list[int] = []
@@ -34,7 +34,10 @@ _AS_THEY_ARE: list[int] = []
 
 @dataclass(eq=False)
 class Exposed:
-    """It lasts as long as its tensor, which can't hold it: that would show in a pickle."""
+    """The record of an exposed weight.
+
+    It isn't an attribute of the tensor, where it would be pickled.
+    """
 
     tensor: weakref.ref[torch.Tensor]
     source: Source
@@ -44,7 +47,7 @@ class Exposed:
     holders: int
     """How many references to the tensor its modules are known to have."""
     version: int
-    """The one that it began with."""
+    """The tensor's version when it was exposed."""
 
 
 def has_exposed() -> bool:
@@ -56,7 +59,7 @@ def exposed_by(lender: Lender) -> list[Exposed]:
 
 
 def source_of(tensor: torch.Tensor | None) -> Source | None:
-    """That of a stand-in, or of an exposed weight."""
+    """The source of a stand-in or of an exposed weight, and otherwise `None`."""
     if tensor is not None and is_stand_in(tensor):
         return tensor._memlane_source
     exposed = _EXPOSED.get(id(tensor))
@@ -118,7 +121,7 @@ def expose(weight: Weight, holders: int) -> None:
     kind, own = type(weight), getattr(weight, "_memlane_class", ordinary)
     plain, key = weight._memlane_view.within(source.flat).data, id(weight)
     ours = {it: names[it] for it in names if it.startswith("_memlane") or it == "_is_param"}
-    # A version that came round again would pass for no write.
+    # Continue the version count, since a repeated version would hide a write.
     version = weight._memlane_writes[0]
     torch._C._autograd._unsafe_set_version_counter((plain,), (version,))
     tensor: Any = weakref.ref(weight, lambda _: _EXPOSED.pop(key, None))
@@ -128,9 +131,10 @@ def expose(weight: Weight, holders: int) -> None:
 
 
 def conceal_one(exposed: Exposed, *, may_be_in_use: bool, spared: Collection[int] = ()) -> None:
-    """A running kernel's caller holds its tensors, so one that anyone else holds may be in use.
+    """Turns an exposed weight back into a stand-in.
 
-    `spared` has the ids of tensors that stay as they are.
+    With `may_be_in_use`, a tensor that has references besides its modules' is skipped, since a
+    running kernel's caller may hold it. So are the tensors whose ids are in `spared`.
     """
     tensor = exposed.tensor()
     if tensor is None or id(tensor) in spared:
@@ -167,7 +171,7 @@ def is_held(tensor: torch.Tensor) -> bool:
 def _swap(
     tensor: torch.Tensor, other: torch.Tensor, kind: type[torch.Tensor], *then: partial[Any]
 ) -> bool:
-    """Makes it like `other`, unless it is held.
+    """Gives `tensor` the contents of `other` and the class `kind`, unless it is held.
 
     No bytecode and no collection runs between the steps, so no other thread sees a tensor that is
     half the one and half the other. Those in `then` must be functions of C too, and give `None`.
@@ -195,6 +199,6 @@ def _swap(
     finally:
         if collects:
             gc.enable()
-    # Assigning them registers them with its new insides.
+    # Assigning the hooks again registers them with the swapped-in tensor.
     carry_hooks(tensor, tensor)
     return True

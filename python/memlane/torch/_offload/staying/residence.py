@@ -53,10 +53,10 @@ class _Settled:
 
 
 class Residence(OfLender):
-    """It keeps no module and no weight.
+    """Chooses the weights that stay on the device. It refers to modules and weights only weakly.
 
-    Locks are taken in the order `Lender.writing`, this one's, the pager's. Giving way does without
-    the first, since the allocation that waits for it may be a write's.
+    Locks are taken in this order: `Lender.writing`, this object's, the pager's. `_give_way` doesn't
+    take the first, since a write may hold it while its allocation waits for room.
     """
 
     def __init__(self, lender: Lender) -> None:
@@ -121,7 +121,7 @@ class Residence(OfLender):
                 self._is_stale |= is_ours and way.passes == _WATCHED
 
     def before_tracing(self, way: Way) -> None:
-        """Compiled code has no hooks, so it gets the best guess."""
+        """Guesses which weights should stay, since compiled code has no hooks to watch passes."""
         with self.lender.writing, self._lock:
             if self.lender.weights is None or self._runs_elsewhere():
                 return
@@ -133,7 +133,7 @@ class Residence(OfLender):
             way.planned().begin_pass()
 
     def elements_of(self, source: Source) -> torch.Tensor | None:
-        """Those of a weight that stays, for a write. It then stays for as long as they are held."""
+        """The elements of a weight that stays, for a write. It stays while they are held."""
         with self._lock:
             return source.elements()
 
@@ -156,9 +156,11 @@ class Residence(OfLender):
                 _offload_new_data(exposed)
 
     def before_capture(self) -> list[Source]:
-        """The weights that a graph might use unseen. Where others could leave, they are concealed.
+        """Returns the weights that a graph might use without our noticing.
 
-        Compiled code would then be compiled again, in the midst of the capture.
+        If the budget can change, or several models share it, the other weights are concealed, so
+        that they can still be evicted. That is skipped if there is compiled code, which would be
+        recompiled during the capture.
         """
         with self.lender.writing, self._lock:
             staying = [it for it in self._sources() if _stays(it)]
@@ -195,7 +197,7 @@ class Residence(OfLender):
                 store.set_device_budget(0)
 
     def _give_way(self) -> None:
-        """A default budget is about to fall, perhaps under a running kernel's caller."""
+        """Lets the weights be evicted before a default budget shrinks. A module may be running."""
         if self._lock.acquire(blocking=False):
             try:
                 if self.lender.weights is not None and self.lender.capture is None:
@@ -215,7 +217,10 @@ class Residence(OfLender):
         return self.lender.training.spare if way is not None and way.trains else 0
 
     def _is_due(self, way: Way, is_again: bool) -> bool:
-        """A way that runs only once streams through the window, and evicts nothing that stays."""
+        """Whether the budget must be divided again.
+
+        A way that runs only once streams through the window, and evicts nothing that stays.
+        """
         settled = self._settled
         if settled is None:
             return is_again or self._fits(way)
@@ -270,7 +275,7 @@ class Residence(OfLender):
             _Settled(way, budget, arranged.window, spare, weakref.WeakSet(wanted)),
             False,
         )
-        # What a training has learned of its backward pass can't be guessed again.
+        # Keep a training plan if possible, since the order of its backward pass can't be guessed.
         for planned in self._planned:
             planned.plan = planned.plan if is_same and planned.trains else None
             planned.holders = None
@@ -281,7 +286,7 @@ class Residence(OfLender):
         try:
             stays = lender.weights.keep([it.buffer for it in sources if it.buffer], window)
         except Error as error:
-            # The operation that needs such a weight says so.
+            # An operation that needs such a weight will raise the error itself.
             logging.getLogger("memlane").debug("no weight stays on the device: %s", error)
             stays = []
         for source, stay in zip(sources, stays, strict=False):
@@ -361,7 +366,7 @@ class Residence(OfLender):
 
 
 def _offload_new_data(exposed: exposure.Exposed) -> None:
-    """That of a tensor which is held waits for a later pass."""
+    """Offloads data that was assigned to an exposed weight, unless its tensor is held."""
     tensor, lender = exposed.tensor(), exposed.source.lender
     with exposure.while_swapping():
         if tensor is None or exposure.is_held(tensor):
@@ -406,7 +411,7 @@ def _has_compiled_code() -> bool:
 
 
 def _is_compiled(way: Way) -> bool:
-    """Exposing weights later would have it compiled again."""
+    """Whether the model is compiled. Exposing its weights later would cause a recompilation."""
     model = way.whole
     return model is not None and any(
         it._compiled_call_impl is not None or hasattr(it.forward, "_torchdynamo_orig_callable")

@@ -1,4 +1,4 @@
-"""A way into a model, and the weights that its passes take."""
+"""An entry point into a model, and the weights that its passes use."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Way(OfLender):
         return (self.model or self).module()
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        """Those of the modules that have offloaded ones. Adapters add thousands of others."""
+        """The parameters of modules that have offloaded ones. Adapters add thousands more."""
         if self.holders is None:
             modules = () if (model := self.whole) is None else model.modules()
             own = (it for it in modules if any(map(source_of, it._parameters.values())))

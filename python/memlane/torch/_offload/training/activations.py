@@ -16,7 +16,8 @@ from ..source import Lender
 from .saved import Saved, Saver
 from .sharing import Budgets, own_lender, shared_lender
 
-# Each device's latest store. A step finds the pinned memory and the order of the one before.
+# Each device's latest store. Reusing it lets a step reuse the previous step's pinned memory and
+# order.
 _LATEST: dict[torch.device, tuple[Budgets, Lender]] = {}
 
 
@@ -30,20 +31,24 @@ def offload_activations(
     coding: Coding = "auto",
     min_size: float | str = "256KiB",
 ) -> Activations:
-    """Within it, tensors that are saved for the backward pass leave the device.
+    """Returns a context manager that offloads the tensors saved for the backward pass.
 
-    They come back as that pass needs them, within the `with` or after it. It is a decorator too.
+    The tensors return to the device as the backward pass needs them, inside the `with` or after it.
+    The result can also be used as a decorator.
 
     Args:
-        store: An offloaded model, its `Offload` or a `memlane.Store`, whose budgets they share. By
-            default they have a store of their own, which serves later calls with the same settings.
-        device_budget: That store's device memory, through which they pass. By default 256 MiB.
-        host_budget: Its most pinned host memory. By default it is what RAM can spare.
-        spill_dir: Where those go that fit neither. By default it is a local disk's directory for
-            temporary files.
-        device: Whose tensors leave. By default the current GPU, else the CPU.
+        store: An offloaded model, its `Offload` or a `memlane.Store`, whose budgets the activations
+            share. By default they get their own store, which later calls with the same settings
+            reuse.
+        device_budget: The device memory through which their own store moves them. The default is
+            256 MiB.
+        host_budget: That store's limit on pinned host memory. The default is the RAM that the host
+            can spare.
+        spill_dir: The directory for activations that fit neither budget. The default is a temporary
+            directory on a local disk.
+        device: The device whose tensors are offloaded. By default the current GPU, else the CPU.
         coding: Whether they are kept in a lossless code on the host and on disk.
-        min_size: Tensors of fewer bytes stay.
+        min_size: Tensors smaller than this stay on the device.
     """
     budgets, least = Budgets(device_budget, host_budget, spill_dir, coding), bytes_of(min_size)
     if store is not None:
@@ -63,7 +68,10 @@ class _Entered(threading.local):
 
 
 class Activations(contextlib.ContextDecorator):
-    """What `offload_activations` gives. It may be entered many times, on any thread."""
+    """The context manager that `offload_activations` returns.
+
+    It may be entered many times, on any thread.
+    """
 
     def __init__(self, lender: Lender, least: int) -> None:
         self._lender: Lender | None = lender
@@ -83,13 +91,16 @@ class Activations(contextlib.ContextDecorator):
             saver.send_away(is_over=True)
 
     def stats(self) -> Stats:
-        """What the store holds and has done, with all that shares it."""
+        """Returns the statistics of the store, including whatever else shares it."""
         weights = self._live_lender().weights
         assert weights is not None
         return weights.store.stats()
 
     def close(self) -> None:
-        """Lets a store of its own go. That frees its memory once no graph has a tensor in it."""
+        """Releases the activations' own store, if they have one.
+
+        Its memory is freed once no autograd graph has a tensor in it.
+        """
         lender, self._lender = self._lender, None
         if lender is not None and _LATEST.get(lender.device, (None, None))[1] is lender:
             del _LATEST[lender.device]

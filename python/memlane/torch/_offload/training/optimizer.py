@@ -42,20 +42,22 @@ def offload_optimizer(
     spill_dir: str | PathLike[str] | None = None,
     coding: Coding = "auto",
 ) -> AnyOptimizer:
-    """Makes `optimizer` keep its state in a store, in place, and returns it.
+    """Changes `optimizer` in place to keep its state in a store, and returns it.
 
-    A step runs the optimizer's own arithmetic on a few parameters at a time, while the state of the
-    next comes to the device and that of the last leaves it.
+    A step runs the optimizer's own code on a few parameters at a time. Meanwhile the state of the
+    next few is copied to the device, and that of the previous few is copied off it.
 
     Args:
-        optimizer: One that works a parameter at a time, as all of `torch.optim` but LBFGS do.
+        optimizer: An optimizer that updates each parameter independently, as all those of
+            `torch.optim` except LBFGS do.
         store: An offloaded model, its `Offload` or a `memlane.Store`, whose budgets the state
-            shares. By default it is the offload of the parameters, unless there is none or a
-            setting is given. The state then gets a new store.
+            shares. The default is the offload that the parameters belong to. If there is none, or
+            if any setting below is given, the state gets a new store.
         device_budget: A new store's device memory. By default it is a small part of the state.
-        host_budget: Its most pinned host memory. By default it is what RAM can spare.
-        spill_dir: Where state goes that fits neither. By default it is a local disk's directory
-            for temporary files.
+        host_budget: A new store's limit on pinned host memory. The default is the RAM that the host
+            can spare.
+        spill_dir: The directory for state that fits neither budget. The default is a temporary
+            directory on a local disk.
         coding: Whether state on the host and on disk is kept in a lossless code.
     """
     _check(optimizer)
@@ -95,7 +97,10 @@ def _check(optimizer: object) -> None:
 
 
 def _check_overrides(optimizer: Optimizer) -> None:
-    """bitsandbytes finds them by a parameter's place in its group, which differs in a batch."""
+    """Refuses bitsandbytes' per-parameter overrides.
+
+    It finds them by a parameter's index in its group, which differs in a batch.
+    """
     manager = vars(optimizer).get("mng")
     tables = ("module_weight_config_triple", "index2config")
     if any(getattr(manager, it, None) for it in tables):
@@ -118,7 +123,7 @@ def _all(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class OptimizerOffload:
-    """The offload of an optimizer. The optimizer keeps it, and `handle` gives it."""
+    """The handle of an offloaded optimizer, which `handle(optimizer)` returns."""
 
     def __init__(self, optimizer: Optimizer, lender: Lender) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -128,7 +133,7 @@ class OptimizerOffload:
         """How many parameters a step has finished, of how many, from its start to its end."""
 
     def stats(self) -> Stats:
-        """What the store holds and has done, with all that shares it."""
+        """Returns the statistics of the store, including whatever else shares it."""
         weights = self._live_lender().weights
         assert weights is not None
         return weights.store.stats()
@@ -148,7 +153,7 @@ class OptimizerOffload:
         """If the model's offload was undone, the state gets a store of its own."""
         optimizer = self._optimizer()
         if optimizer is None or self._lender is None:
-            raise InvalidError("the optimizer has gone, or its offload was undone")
+            raise InvalidError("the optimizer was deleted, or its offload was undone")
         if self._lender.weights is None:
             self._lender = own_lender(resolve(_all(optimizer)[0].device), Budgets())
             self._take(optimizer.state)
@@ -250,7 +255,7 @@ def _batches(optimizer: Optimizer, lender: Lender) -> Iterator[Batch]:
 
 
 class _Streamed:
-    """It comes before the optimizer's own class, in one that has that class's name."""
+    """A mixin that precedes the optimizer's class, in a subclass with that class's name."""
 
     def step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
         vars(self)[KEY]._check_whole()

@@ -13,7 +13,7 @@ Purpose = Literal["gradients", "activations", "state"]
 
 
 class Room(OfLender):
-    """A budget begins no larger than the weights, and rises as training asks for more."""
+    """Raises the device budget, which starts no larger than the weights, as training needs more."""
 
     def __init__(self, lender: Lender, most: int | None, needs: Needs | None = None) -> None:
         """`most` is the budget that was given. `needs` are those of the store's model."""
@@ -30,12 +30,12 @@ class Room(OfLender):
 
     @property
     def _window(self) -> int:
-        """An optimizer's step has the link to itself."""
+        """The largest window in use at once. An optimizer's step doesn't overlap the passes."""
         windows = self._windows
         return max(windows["state"], windows["gradients"] + windows["activations"])
 
     def ask(self, purpose: Purpose, window: int, total: int = 0) -> None:
-        """So many bytes in all will pass through a window of that size."""
+        """Reserves a window of `window` bytes, through which `total` bytes will pass."""
         lender = self.lender
         if window <= self._windows[purpose] and total <= self._totals[purpose]:
             return

@@ -16,7 +16,7 @@ _WINDOW = 256 << 20
 
 
 class Saver:
-    """A storage leaves once nothing but the graph holds it.
+    """Moves a saved storage to the stash once only the autograd graph refers to it.
 
     Until then a copy would free no memory, and a kernel might still write to it. So weights,
     buffers and inputs never leave.
@@ -29,7 +29,7 @@ class Saver:
         self._waiting: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
         """By their storages' ids, the oldest first."""
         self._operation = -1
-        """Autograd's number for the one that last looked for those that can leave."""
+        """The sequence number of the autograd operation that last looked for storages to move."""
 
     @_disable_dynamo
     def pack(self, tensor: torch.Tensor) -> Saved:
@@ -44,7 +44,10 @@ class Saver:
             return saved
 
     def send_away(self, *, is_over: bool = False) -> None:
-        """At the end the last one stays, since the backward pass begins with it."""
+        """Moves the storages that can leave.
+
+        With `is_over` the last one stays, since the backward pass needs it first.
+        """
         before, self._operation = self._operation, torch._C._autograd._get_sequence_nr()
         if (before != self._operation or is_over) and self._lender.weights is not None:
             for key, copy in list(self._waiting.items())[: -1 if is_over else None]:
@@ -57,13 +60,13 @@ class Saver:
             return False
         if tensor.device != self._lender.device or isinstance(tensor._base, torch.nn.Parameter):
             return False
-        # Memory that isn't PyTorch's has an owner whom no count shows.
+        # Memory that PyTorch didn't allocate has an owner that the reference count doesn't show.
         storage = tensor.untyped_storage()
         return storage.nbytes() >= self._least and storage.resizable()
 
 
 class Saved:
-    """One saved tensor. With hooks, autograd leaves the check for writes to them."""
+    """One saved tensor. It checks for in-place writes, which autograd doesn't do under hooks."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         # An output would keep its own graph alive.
@@ -100,7 +103,7 @@ class _Copy:
         self._shares: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._stashed: tuple[Stashed, int] | None = None
         self._back: tuple[int | None, torch.Tensor] | None = None
-        """The stream on which the bytes have come back, and those."""
+        """The stream on which the bytes were copied back, and the tensor that holds them."""
         self._unread = 0
 
     def add(self, saved: Saved) -> None:
@@ -108,7 +111,10 @@ class _Copy:
         self._shares.add(saved)
 
     def leave(self) -> bool:
-        """One that has been written to stays, and raises if it is needed."""
+        """Moves the bytes to the stash if it can, and returns whether it did.
+
+        A storage that has been written to stays, and raises when it is unpacked.
+        """
         storage = self._storage
         assert storage is not None
         # Each share has one reference, and the storage's object another.
@@ -118,13 +124,13 @@ class _Copy:
         if not shares or any(at._version != it.version for it, at in shares.items()):
             return False
         views = {it: View.of(at) for it, at in shares.items()}
-        # Alignment chooses kernels.
+        # Keep the alignment, since PyTorch chooses kernels by it.
         start = min(it.offset * it.dtype.itemsize for it in views.values()) // GRAIN * GRAIN
         end = max((it.offset + it.span) * it.dtype.itemsize for it in views.values())
         if end > storage.nbytes():
             return False
         if self._on is not None:
-            # The stream that made it may have been told that this one is done with it.
+            # The stream that allocated it must not reuse it before this stream has copied it.
             next(iter(shares.values())).record_stream(self._on)
         self._lender.training.ask("activations", _WINDOW)
         address, window = storage.data_ptr() + start, self._lender.room
