@@ -8,7 +8,7 @@ use std::{
 
 use device_backend::{Address, DType, DevicePtr, Stream};
 use pyo3::{
-    exceptions::PyTypeError,
+    exceptions::{PyBufferError, PyTypeError},
     ffi,
     prelude::*,
     types::{PyCapsule, PyDict},
@@ -40,13 +40,14 @@ pub(crate) fn location(place: &Place) -> Location {
 pub(crate) struct Layout {
     pub(crate) element: Element,
     pub(crate) shape: Vec<usize>,
-    /// In elements, and only if those don't lie in a row. A checkpoint has checked their span.
+    /// The strides in elements, or `None` if the tensor is contiguous. The checkpoint reader has
+    /// checked their span.
     pub(crate) strides: Option<Vec<usize>>,
     pub(crate) block_type: Option<BlockType>,
 }
 
 impl Layout {
-    /// Elements that lie in a row.
+    /// A contiguous layout.
     pub(crate) fn new(element: Element, shape: Vec<usize>) -> Self {
         Self { element, shape, strides: None, block_type: None }
     }
@@ -66,7 +67,7 @@ impl Layout {
         })
     }
 
-    /// Refuses a layout that no library has tensors of.
+    /// Refuses a layout that DLPack's consumers can't represent.
     pub(crate) fn check_for_export(&self) -> Result<()> {
         if self.element.has_an_address() {
             return self.bytes().map(drop);
@@ -78,7 +79,7 @@ impl Layout {
         )))
     }
 
-    /// From the first element to the end of the last.
+    /// The number of bytes from the start of the first element to the end of the last.
     pub(crate) fn bytes(&self) -> Result<usize> {
         if let Some(strides) = &self.strides {
             let steps =
@@ -231,12 +232,25 @@ impl Export<'_> {
     }
 }
 
+/// Refuses the arguments of `__dlpack__` that ask for a copy of the memory at `location`.
+pub(crate) fn refuse_copies(
+    location: Location,
+    dl_device: Option<Location>,
+    copy: Option<bool>,
+) -> Result<()> {
+    if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != location) {
+        let message = "memlane exports memory without copying it; make the tensor, then copy that";
+        return Err(PyBufferError::new_err(message).into());
+    }
+    Ok(())
+}
+
 fn check_is_tensor(tensor: &Bound<'_, PyAny>) -> Result<()> {
     if tensor.hasattr("__dlpack__")? {
         return Ok(());
     }
     let kind = tensor.get_type().name()?;
-    Err(invalid(format!("a {kind} is no tensor: it has no __dlpack__")))
+    Err(invalid(format!("a {kind} isn't a tensor: it has no __dlpack__")))
 }
 
 /// Runs an export of `tensor` while its GPU is the current one.
@@ -256,7 +270,7 @@ pub(crate) struct Import {
     pub(crate) layout: Layout,
     /// The stream that it is ready on, if it is on a GPU.
     pub(crate) stream: Option<Stream>,
-    /// It isn't consumed, so dropping it deletes the tensor.
+    /// The capsule is never marked as consumed, so dropping it releases the tensor.
     capsule: Py<PyAny>,
     is_read_only: bool,
 }
@@ -273,19 +287,23 @@ impl Import {
         place: &Place,
         stream: &Stream,
     ) -> Result<Self> {
+        // DLPack has no flag for this, so PyTorch would negate the values that we write.
+        if tensor.hasattr("is_neg")? && tensor.call_method0("is_neg")?.is_truthy()? {
+            return Err(invalid("the tensor to fill is a negated view; fill a new tensor"));
+        }
         match on_its_gpu(tensor, || Self::if_in_a_row(tensor, place, stream))? {
             Some(import) if import.is_read_only => Err(invalid("the tensor to fill is read-only")),
             import => import.ok_or_else(|| invalid("the tensor to fill isn't contiguous")),
         }
     }
 
-    /// What keeps its memory.
+    /// Returns the object that keeps the tensor's memory alive.
     pub(crate) fn into_owner(self) -> Py<PyAny> {
         self.capsule
     }
 
     fn put_in_a_row(tensor: &Bound<'_, PyAny>, place: &Place, stream: &Stream) -> Result<Self> {
-        // PyTorch exports neither a tensor in a graph, nor one whose values are still to be worked out.
+        // PyTorch can't export a tensor that requires a gradient, or a conjugated or negated view.
         let mut tensor = tensor.clone();
         for step in ["detach", "resolve_conj", "resolve_neg", "contiguous"] {
             if tensor.hasattr(step)? {
@@ -351,6 +369,9 @@ impl Import {
         let element = Element::coded(found.code, found.bits, found.lanes)?;
         let layout = Layout::new(element, shape.collect());
         let is_empty = layout.bytes()? == 0;
+        if found.data.is_null() && !is_empty {
+            return Err(invalid("the tensor has no memory behind it"));
+        }
         let mut strides = numbers(found.strides).iter().zip(layout.strides()).zip(&layout.shape);
         let is_in_a_row =
             is_empty || strides.all(|((&it, ours), &extent)| it == ours || extent == 1);

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc, Mutex,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -12,7 +12,8 @@ use device_backend::process::{Birth, contain};
 
 use super::{Cores, MAX_THREADS, ThreadPool, ThreadSettings, helpers::Helpers};
 
-/// The fewest bytes of a call that are worth a thread which is spinning, and one which may have to be woken.
+/// The fewest bytes of work that justify one more thread: a spinning one, and one that may have to be
+/// woken.
 const LEAST_BYTES: [usize; 2] = [32 << 10, 128 << 10];
 
 #[derive(Default)]
@@ -29,7 +30,8 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    /// For `rank` among a host's ranks with those `cores`, of which this process runs `ranks_in_process`.
+    /// `cores` has an entry for each of the group's ranks on this host. This process runs
+    /// `ranks_in_process` of them.
     pub(crate) fn new(
         settings: &ThreadSettings,
         cores: &[Cores],
@@ -53,7 +55,8 @@ impl Team {
         self.most
     }
 
-    /// Chooses the threads for a call on so many bytes, and says how many they are: at most `limit`.
+    /// Chooses the threads for a call on `bytes` bytes, and returns their number, which is at most
+    /// `limit`.
     pub(crate) fn begin(&mut self, bytes: usize, limit: usize) -> usize {
         let (share, most) = (self.most, self.most.min(limit));
         self.threads = 1;
@@ -111,11 +114,9 @@ impl Team {
 }
 
 fn at_work_in_this_process() -> Arc<AtomicUsize> {
-    static COUNT: Mutex<Option<(Birth, Arc<AtomicUsize>)>> = Mutex::new(None);
-    // A forked child may find it locked for good.
-    let Ok(mut count) = COUNT.try_lock() else { return Arc::default() };
-    count.take_if(|it| it.0.is_inherited());
-    count.get_or_insert_with(|| (Birth::now(), Arc::default())).1.clone()
+    // A forked child takes the next counter, since its parent's may count threads that the child lacks.
+    static COUNTS: [OnceLock<Arc<AtomicUsize>>; 16] = [const { OnceLock::new() }; _];
+    COUNTS[(Birth::now().generation() % 16) as usize].get_or_init(Arc::default).clone()
 }
 
 impl fmt::Debug for Team {
@@ -126,9 +127,24 @@ impl fmt::Debug for Team {
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::HashSet, sync::Barrier, thread, time::Duration};
+    use std::{
+        collections::HashSet,
+        sync::{Barrier, Mutex},
+        thread,
+        time::Duration,
+    };
 
     use super::*;
+
+    #[test]
+    fn groups_that_join_at_the_same_time_get_the_same_counter() {
+        let (first, start) = (at_work_in_this_process(), Barrier::new(4));
+        let ask = || {
+            start.wait();
+            assert!((0..100_000).all(|_| Arc::ptr_eq(&first, &at_work_in_this_process())));
+        };
+        thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(ask)));
+    }
 
     #[test]
     fn the_groups_of_a_process_have_one_share_between_them() {
