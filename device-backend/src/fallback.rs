@@ -2,6 +2,8 @@
 
 use std::{fmt, iter, sync::OnceLock};
 
+use crate::process::contain;
+
 /// Which fast path was not available. A store reports the kinds up to [`Unwatched`](Self::Unwatched),
 /// and a group those from [`Staging`](Self::Staging) on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -118,7 +120,8 @@ impl Fallbacks {
     /// Records a fallback and logs a warning, unless one of its kind is recorded already.
     pub fn note(&self, kind: FallbackKind, reason: String) {
         if let Some(fallback) = self.add(kind, &reason).filter(|_| !self.is_quiet) {
-            tracing::warn!("{fallback}");
+            // The subscriber is the user's code, and this may be a thread that others wait for.
+            contain(|| tracing::warn!("{fallback}"));
         }
     }
 

@@ -14,6 +14,7 @@ from ._errors import (
     IoError,
     MismatchError,
     NoRoomError,
+    NoSuchRowError,
     PeerError,
     UnsupportedError,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Lease",
     "MismatchError",
     "NoRoomError",
+    "NoSuchRowError",
     "PeerError",
     "Plan",
     "Stats",

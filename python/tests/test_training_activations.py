@@ -27,10 +27,10 @@ def saving(device):
     saving.close()
 
 
-def settled(saving):
-    """The statistics, once nothing is on its way."""
-    before, now = None, saving.stats()
-    while before != now:
+def settled(saving, has_come=lambda _: True):
+    """The statistics, once nothing is on its way. A busy host may start a move late."""
+    before, now, deadline = None, saving.stats(), time.time() + 30
+    while before != now or (not has_come(now) and time.time() < deadline):
         time.sleep(0.05)
         before, now = now, saving.stats()
     return now
@@ -43,7 +43,7 @@ def test_saved_tensors_are_freed_and_so_are_their_copies(x, saving):
             storages.append(weakref.ref((y := y.tanh()).untyped_storage()))
         loss = y.sum()
         del y
-    stats = settled(saving)
+    stats = settled(saving, lambda it: it.plain["host"] == 7 * SIZE and not it.used["device"])
     assert [it() is None for it in storages] == [True] * 7 + [False]
     assert stats.plain["host"] == 7 * SIZE and stats.used["device"] == 0
     expected = x
@@ -52,7 +52,7 @@ def test_saved_tensors_are_freed_and_so_are_their_copies(x, saving):
     (expected,) = torch.autograd.grad(expected.sum(), x)
     for retain_graph in (True, False):
         assert torch.equal(torch.autograd.grad(loss, x, retain_graph=retain_graph)[0], expected)
-    assert sum(settled(saving).used.values()) == 0
+    assert sum(settled(saving, lambda it: not any(it.used.values())).used.values()) == 0
 
 
 def test_weights_small_tensors_and_views_of_one_storage_are_not_copied(x, saving):
@@ -70,7 +70,8 @@ def test_weights_small_tensors_and_views_of_one_storage_are_not_copied(x, saving
     model = Model().to(x.device)
     with saving:
         loss = model(x) + (x + 1).norm()
-    assert settled(saving).moved["device", "host"] == SIZE
+    stats = settled(saving, lambda it: it.moved["device", "host"])
+    assert stats.moved["device", "host"] == SIZE
     expected = torch.autograd.grad(model(x) + (x + 1).norm(), x)[0]
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
     assert settled(saving).moved["host", "device"] <= SIZE
@@ -90,7 +91,7 @@ VIEWS = {
 def test_a_view_comes_back_with_its_layout_and_its_alignment(name, x, saving):
     with saving:
         results = VIEWS[name](x * 2).sin(), x.exp()
-    assert sum(settled(saving).plain.values()) > 0
+    assert any(settled(saving, lambda it: any(it.plain.values())).plain.values())
     back, view = results[0].grad_fn._saved_self, VIEWS[name](x * 2)
     assert torch.equal(back, view)
     assert back.stride() == view.stride() and back.data_ptr() % 64 == view.data_ptr() % 64
@@ -147,7 +148,7 @@ def test_they_go_coded_through_the_host_to_disk(budgets, x, tmp_path):
     settings = dict(zip(("device_budget", "host_budget"), budgets, strict=True))
     saving = offload_activations(device=x.device, spill_dir=tmp_path, coding="always", **settings)
     loss = saving(tanhs)(x.bfloat16())
-    stats = settled(saving)
+    stats = settled(saving, lambda it: it.used["file"])
     assert stats.used["file"] > 0 and stats.peak["host"] <= 1 << 20
     assert not budgets[0] or stats.used["file"] < 0.8 * stats.plain["file"]
     saving.close()

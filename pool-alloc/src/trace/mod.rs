@@ -1,5 +1,6 @@
 //! The lifetimes of a program's blocks, and the pool that they need.
 
+#[cfg(feature = "csv")]
 mod csv;
 mod recording;
 

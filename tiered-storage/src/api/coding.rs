@@ -5,7 +5,7 @@ use std::str::FromStr;
 use crate::Error;
 
 /// Whether copies on the host and in spill files are kept in a
-/// [lossless code](device_backend::codec), in which bf16 weights take about 0.68 of their size.
+/// [lossless code](device_backend::codec), in which bf16 weights take about 0.67 of their size.
 ///
 /// Coded bytes cross the link and the disk, so they arrive sooner, and a budget holds more of them.
 /// A lease always sees plain bytes, and a saved checkpoint is always plain.

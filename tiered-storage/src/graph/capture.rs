@@ -50,7 +50,7 @@ impl Store {
     /// The uploads pass through a staging ring on the device, which counts against the device
     /// budget. All live recordings of a store share one. If there is none at the first load, it is
     /// made with `staging` bytes. Uploads run up to that many bytes ahead of the kernels. A ring of
-    /// 256 KiB or more works for any buffer, and one of 128 MiB or more gives the fewest graph
+    /// 32 KiB or more works for any buffer, and one of 128 MiB or more gives the fewest graph
     /// nodes.
     ///
     /// ```

@@ -66,8 +66,8 @@ impl Store {
     /// Keeps as many of the buffers on the device as fit beside one free range of `window` bytes. It
     /// blocks until they have arrived. [`Choice`] says which to ask for.
     ///
-    /// A buffer that is on the device already isn't moved, so fragmentation may leave no place for
-    /// another. That buffer gets `None`, and the window is widened for it if necessary.
+    /// A buffer that is on the device already moves only if the window needs its place, so
+    /// fragmentation may leave no place for another. That buffer gets `None`, and the window is widened for it if necessary.
     ///
     /// # Errors
     ///

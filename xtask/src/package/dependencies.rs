@@ -11,12 +11,12 @@ use crate::{
 /// The most crates in each one's tree, itself included: its normal and build dependencies with the
 /// default features, at the versions in `Cargo.lock`. Raise a limit only for a crate's own job.
 const LIMITS: [(&str, usize); 6] = [
-    ("device-backend", 18),
-    ("shm-core", 20),
-    ("pool-alloc", 25),
-    ("tiered-storage", 47),
-    ("local-coll", 33),
-    ("memlane-cli", 89),
+    ("device-backend", 16),
+    ("shm-core", 7),
+    ("pool-alloc", 12),
+    ("tiered-storage", 35),
+    ("local-coll", 27),
+    ("memlane-cli", 82),
 ];
 
 pub(super) fn check(scratch: &Scratch, report: &mut Report) {

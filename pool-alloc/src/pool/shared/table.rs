@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"mlpool\x00\x02");
 /// Starts a handle's bytes. Its last byte is their layout's version.
+/// In its place once the pool has been dropped.
+const RETIRED: u64 = !MAGIC;
 const HANDLE_MAGIC: [u8; 8] = *b"mlblock\x01";
 const HANDLE_LEN: usize = 48;
 const SERIAL: usize = 8;
@@ -100,8 +102,15 @@ impl<'a> Table<'a> {
         let words = self.0.len().div_ceil(GRAIN);
         let start = (STAMPS + 8 * words).next_multiple_of(GRAIN);
         check_bounds(0, start, self.0.len())?;
-        if self.0.atomic_u64(0)?.swap(MAGIC, SeqCst) == MAGIC {
+        let before = self.0.atomic_u64(0)?.swap(MAGIC, SeqCst);
+        if before == MAGIC {
             return Err(Error::Invalid("the segment has a pool over it already".into()));
+        }
+        let is_written = |word| self.revoke(word * GRAIN) && self.is_written(word * GRAIN);
+        if before == RETIRED && (0..words).any(is_written) {
+            self.retire();
+            let reason = "a peer is still writing to a block of the segment's last pool; try again";
+            return Err(Error::Invalid(reason.into()));
         }
         for word in 0..words {
             self.stamp_at(word * GRAIN)?.store(0, Relaxed);
@@ -110,7 +119,7 @@ impl<'a> Table<'a> {
     }
 
     pub(super) fn retire(&self) {
-        self.0.atomic_u64(0).into_iter().for_each(|magic| magic.store(0, SeqCst));
+        self.0.atomic_u64(0).into_iter().for_each(|magic| magic.store(RETIRED, SeqCst));
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -190,6 +199,19 @@ mod tests {
 
     use super::*;
     use crate::{Pool, Resolver};
+
+    #[test]
+    fn no_new_pool_starts_under_a_write_to_a_block_of_the_last() {
+        let segment = Segment::builder(1 << 16).anonymous().create().unwrap();
+        let table = Table(&segment);
+        let start = table.format().unwrap();
+        let writing = table.begin_write(&table.publish(start, 512, 1).unwrap()).unwrap();
+        table.revoke(start);
+        table.retire();
+        assert!(table.format().unwrap_err().to_string().contains("still writing"));
+        drop(writing);
+        assert_eq!(table.format().unwrap(), start);
+    }
 
     #[test]
     fn a_mutated_handle_is_stale_unless_it_is_a_live_one() {

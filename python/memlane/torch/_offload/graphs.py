@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -183,9 +183,15 @@ def _capture_begin(graph: Any, theirs: Callable[[], None]) -> None:
     theirs()
     vars(graph)[_NOTICE] = notice
     captures = vars(graph)[_KEY] = []
-    for lender, sources in unseen.items():
-        lender.capture = Capture(lender, sources)
-        captures.append(lender.capture)
+    try:
+        for lender, sources in unseen.items():
+            lender.capture = Capture(lender, sources)
+            captures.append(lender.capture)
+    except BaseException:
+        # The caller ends no capture whose start has failed.
+        with suppress(Exception):
+            graph.capture_end()
+        raise
 
 
 def _capture_end(graph: Any, theirs: Callable[[], None]) -> None:

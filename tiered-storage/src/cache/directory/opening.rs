@@ -79,7 +79,9 @@ fn make_private(path: &Path) -> Result<PathBuf> {
 
 fn no_budget(path: &Path) -> Error {
     let path = path.display();
-    Error::Invalid(format!("{path} holds no cache's settings; to make them, set `disk_budget`"))
+    Error::Invalid(format!(
+        "{path} holds no cache; check the path, or set `disk_budget` to create one"
+    ))
 }
 
 /// If the index is still that of `damaged`, it and all pages go.

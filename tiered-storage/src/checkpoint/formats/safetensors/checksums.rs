@@ -1,4 +1,4 @@
-//! The checksums in the metadata of a file that we saved. `docs/store.md` describes the format.
+//! The checksums in the metadata of a file that we saved. `docs/checkpoints.md` describes the format.
 
 use std::{collections::BTreeMap, path::Path};
 
