@@ -7,7 +7,9 @@ use std::{
 };
 
 use candle_core::{DType, Result, Tensor, bail};
-use tiered_storage::{Buffer, Checkpoint, Device, Plan, RowCache, Store, Tensor as StoredTensor};
+use tiered_storage::{
+    Buffer, Checkpoint, Device, Plan, RowCache, Store, Tensor as StoredTensor, Tier,
+};
 
 use crate::{
     Bridge,
@@ -154,7 +156,7 @@ impl Weights {
         Ok(tensor)
     }
 
-    /// Divides the budget and loads the weights that stay, unless a layer has run already.
+    /// Divides the budget and loads the weights, unless a layer has run already.
     ///
     /// # Errors
     ///
@@ -265,6 +267,12 @@ impl Model {
             homes.push(Home::Streams(stored.buffer().clone(), cache));
             usage.streamed += need.stored as u64 * u64::from(need.uses);
             order.extend((need.uses > 0).then(|| stored.buffer()));
+        }
+        // This waits until they are coded, so the first passes are as fast as the later ones.
+        let stats = self.store.stats();
+        if stats.used(Tier::Host) + 2 * usage.streamed <= stats.budget(Tier::Host) {
+            let moved = self.store.move_to(order.iter().copied(), Tier::Host);
+            moved.wait().during("loading the streamed weights to the host")?;
         }
         Ok(Placed {
             homes,
