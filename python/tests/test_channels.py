@@ -1,6 +1,8 @@
+import contextlib
 import os
 import resource
 import signal
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -367,9 +369,16 @@ def no_threads(rank):
     # That leaves no room for a thread's stack.
     most = int(pages.split()[0]) * resource.getpagesize() + (4 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (most, usual[1]))
+    # glibc keeps the stacks of threads that have ended, and a forked child has its parent's too.
+    ended = threading.Event()
+    threading.stack_size(8 << 20)
+    with contextlib.suppress(RuntimeError):
+        while True:
+            threading.Thread(target=ended.wait, daemon=True).start()
     with pytest.raises(memlane.Error, match="thread"):
         dist.irecv(torch.ones(1))
     resource.setrlimit(resource.RLIMIT_AS, usual)
+    ended.set()
     found, sent = torch.ones(1), dist.isend(torch.tensor([5.0]), 1 - rank)
     dist.recv(found)
     assert sent.wait() and found == 5
