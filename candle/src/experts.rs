@@ -22,14 +22,14 @@ impl Weights {
     /// The experts whose tensors are named `0.PART`, `1.PART` and so on, as in `0.gate_proj.weight`.
     pub fn experts(&self, count: usize, parts: &[&str]) -> Result<Experts> {
         let of = |expert| {
-            parts.iter().map(move |part| self.stored(&format!("{expert}.{part}")).cloned())
+            parts.iter().map(move |part| self.unquantized(&format!("{expert}.{part}")).cloned())
         };
         Experts::new(self, &(0..count).flat_map(of).collect::<Result<Vec<_>>>()?, parts.len(), 0)
     }
 
     /// The experts that lie along the first dimension of one tensor for each part, such as `gate_up_proj`.
     pub fn stacked_experts(&self, parts: &[&str]) -> Result<Experts> {
-        let stacks = parts.iter().map(|part| self.stored(part)).collect::<Result<Vec<_>>>()?;
+        let stacks = parts.iter().map(|part| self.unquantized(part)).collect::<Result<Vec<_>>>()?;
         let count_in = |stack: &&StoredTensor| stack.shape().first().copied().unwrap_or(0);
         let count = stacks.iter().map(count_in).max().unwrap_or(0);
         let of = |n| {
@@ -53,7 +53,6 @@ impl Experts {
             bail!("a layer needs at least one expert and one part")
         };
         for (tensor, like) in tensors.iter().zip(tensors[..parts].iter().cycle()) {
-            weights.model.dtype_for(tensor)?;
             if tensor.shape() != like.shape() || tensor.dtype() != first.dtype() {
                 bail!("{} differs from the first expert in its type or shape", tensor.name());
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Shape, Tensor, bail};
-use tiered_storage::{IndexType, ReadLease, RowCache, Tensor as StoredTensor, Tier};
+use tiered_storage::{IndexType, ReadLease, RowCache, Tensor as StoredTensor};
 
 use crate::{
     Weights,
@@ -56,7 +56,7 @@ impl Weights {
     }
 
     fn matrix(&self) -> Result<&StoredTensor> {
-        let stored = self.stored("weight")?;
+        let stored = self.unquantized("weight")?;
         if stored.shape().len() != 2 {
             bail!("{} has the shape {:?}, and isn't a matrix", stored.name(), stored.shape());
         }
@@ -89,27 +89,17 @@ impl Weight {
         self.shape.dims()
     }
 
-    /// Calls `work` with the weight, which it may only read and must not keep.
-    ///
-    /// A streamed weight is lent as by [`Bridge::with_tensor`](crate::Bridge::with_tensor), so the call waits for the
-    /// device, and fails if `work` wrote to the tensor.
-    pub fn with<T>(&self, work: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
-        let buffer = match self.model.home(self.index)? {
-            Home::Stays(tensor) => return work(tensor),
-            Home::Streams(buffer, _) => buffer,
-        };
-        let (bridge, lease) = (&self.model.bridge, self.lease(buffer)?);
-        let result = bridge
-            .with_tensor(&lease, self.stored, &self.shape, |it| work(&it.to_dtype(self.dtype)?));
-        drop(lease);
-        if result.is_err() {
-            // The device's copy may have been written to.
-            buffer.move_to(Tier::File).wait().during(format_args!("evicting {}", self.name))?;
-        }
-        result
+    /// The weight, for one use. A streamed weight is copied on the device, which costs little beside its upload, so drop
+    /// the tensor soon. A weight that stays is shared, as candle's own are.
+    pub fn tensor(&self) -> Result<Tensor> {
+        self.reading(|it| if self.streams()? { it.copy() } else { Ok(it.clone()) })
     }
 
-    /// As [`with`](Self::with), for work of ours that only reads. It waits for the upload, but not for the work.
+    fn streams(&self) -> Result<bool> {
+        Ok(matches!(self.model.home(self.index)?, Home::Streams(..)))
+    }
+
+    /// Calls `work`, which only reads, and only on the bridge's stream. It waits for the upload, but not for the work.
     fn reading<T>(&self, work: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
         let lease = match self.model.home(self.index)? {
             Home::Stays(tensor) => return work(tensor),
@@ -158,7 +148,10 @@ impl Weight {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let streams = matches!(self.weight.model.home(self.weight.index)?, Home::Streams(..));
+        if !x.device().same_device(self.weight.device()) {
+            bail!("the input of {} isn't on the bridge's `candle()`", self.weight.name);
+        }
+        let streams = self.weight.streams()?;
         self.weight.reading(|weight| {
             // A backward pass needs the weight after its lease has ended.
             let weight = if streams && x.track_op() { weight.copy()? } else { weight.clone() };

@@ -3,13 +3,18 @@
 use candle_core::{DType, Result, Shape, Tensor, bail};
 use tiered_storage::{DeviceBuffer, ReadLease, WriteLease, device_backend::Address};
 
-use crate::{Bridge, error::During, storage};
+use crate::{
+    Bridge,
+    error::During,
+    storage::{self, Empty},
+};
 
 /// A tensor that loses its memory when this is dropped, also by a panic.
 pub(crate) struct Loan<'a> {
     pub(crate) tensor: Tensor,
     bridge: &'a Bridge,
     lease: &'a dyn DeviceBuffer,
+    empty: Empty,
 }
 
 impl<'a> Loan<'a> {
@@ -34,6 +39,7 @@ impl<'a> Loan<'a> {
             bail!("the lease's store isn't on the bridge's `device()`");
         }
         lease.order_on(stream).during("ordering a lease")?;
+        let empty = Empty::on(bridge.candle());
         #[cfg(feature = "cuda")]
         if let candle_core::Device::Cuda(gpu) = bridge.candle() {
             if !lease.ptr().addr().is_multiple_of(size as u64) {
@@ -41,7 +47,7 @@ impl<'a> Loan<'a> {
             }
             // SAFETY: the lease is borrowed until `drop` has taken the memory back.
             let tensor = unsafe { storage::alias(gpu, lease.ptr(), dtype, shape) }?;
-            return Ok(Self { tensor, bridge, lease });
+            return Ok(Self { tensor, bridge, lease, empty });
         }
         let (tensor, memory) = bridge.blank(dtype, shape)?;
         // SAFETY: both are as long, and live until the stream has ended below.
@@ -54,7 +60,7 @@ impl<'a> Loan<'a> {
         }
         .and_then(|()| stream.synchronize())
         .during("copying a lease")?;
-        Ok(Self { tensor, bridge, lease })
+        Ok(Self { tensor, bridge, lease, empty })
     }
 
     /// Runs `work`, and says whether it wrote to the tensor.
@@ -74,26 +80,31 @@ impl<'a> Loan<'a> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         // It fails only if the tensor has no memory left.
-        let _ = storage::take_back(&self.tensor);
+        let _ = self.empty.take_back(&self.tensor);
     }
 }
 
-/// Waits for the stream when it is dropped, since a lease from another stream wouldn't end behind this one's work.
+/// Waits for the whole device when it is dropped. The caller's work on a lent tensor may be on any stream, and the lease
+/// ends behind only its own.
 struct Draining<'a>(&'a Bridge);
 
 impl Drop for Draining<'_> {
     fn drop(&mut self) {
         let _ = self.0.ordering().map(|it| it.synchronize());
+        #[cfg(feature = "cuda")]
+        if let (Ok(gpu), Ok(_)) = (self.0.candle().as_cuda_device(), self.0.ordering()) {
+            let _ = gpu.cuda_stream().context().synchronize();
+        }
     }
 }
 
 /// # Leases as tensors
 ///
 /// On a GPU the tensor lies in the lease's own memory, with no copy. On the CPU it is a copy. Either way it lives only
-/// as long as the closure runs. A clone or a view that gets out has no memory any more, and any use of it is an error that
-/// speaks of the type `F4`. Return a result, or a `copy()`.
+/// as long as the closure runs. A clone or a view that gets out has no memory any more, so reading or writing
+/// it fails, usually with an error about its type. Return a result, or a `copy()`.
 ///
-/// Both calls wait for the stream before they return.
+/// Both calls wait for the device before they return. A custom operation must not replace the tensor's storage.
 impl Bridge {
     /// Calls `work` with the lease's bytes as a contiguous tensor, which it may only read.
     ///
@@ -131,6 +142,8 @@ impl Bridge {
     ) -> Result<T> {
         let _draining = Draining(self);
         let loan = Loan::new(self, lease, dtype, &shape.into())?;
+        // `work` may use the tensor on another stream.
+        self.ordering()?.synchronize().during("uploading a leased buffer")?;
         let (result, stream) = (work(&loan.tensor), self.ordering()?);
         if self.candle().is_cpu() {
             let from = Address::Device(storage::address_of(&loan.tensor)?);

@@ -170,6 +170,19 @@ impl Weights {
         &self.model.store
     }
 
+    /// Such a weight means nothing without its scales, which our layers don't apply.
+    pub(crate) fn unquantized(&self, name: &str) -> Result<&StoredTensor> {
+        let stored = self.stored(name)?;
+        if !matches!(dtype_of(stored)?, DType::BF16 | DType::F16 | DType::F32 | DType::F64) {
+            bail!(
+                "{} is quantized as {}; take it with `weight`, and apply its scales",
+                stored.name(),
+                stored.dtype()
+            );
+        }
+        Ok(stored)
+    }
+
     pub(crate) fn stored(&self, name: &str) -> Result<&StoredTensor> {
         find(&self.model.checkpoint, &format!("{}{name}", self.prefix))
     }
@@ -245,12 +258,13 @@ impl Model {
                 )
             }
         };
-        self.store.set_device_budget(store).wait().during("taking the device budget")?;
+
         let staying = entries.iter().zip(&places).filter(|it| *it.1 == Place::Stays);
         let staying = staying.map(|((stored, _), _)| Ok((stored, self.dtype_for(stored)?)));
         let mut tensors =
             load(&self.bridge, &self.store, &staying.collect::<Result<Vec<_>>>()?)?.into_iter();
 
+        self.store.set_device_budget(store).wait().during("taking the device budget")?;
         let mut usage = Usage { staying: *loaded, store, streamed: 0 };
         let (mut homes, mut order) = (Vec::new(), Vec::new());
         for ((stored, need), place) in entries.iter().zip(places) {

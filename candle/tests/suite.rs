@@ -12,7 +12,7 @@ use std::{
     path::Path,
 };
 
-use candle_core::{D, DType, Device, Module, Result, Tensor, Var};
+use candle_core::{CpuStorage, D, DType, Device, InplaceOp1, Layout, Module, Result, Tensor, Var};
 use candle_nn::{VarBuilder, ops};
 use candle_transformers::models::llama as stock;
 use memlane_candle::{
@@ -83,6 +83,19 @@ fn assert_says<T>(result: Result<T>, words: &str) {
     assert!(error.contains(words), "{error}");
 }
 
+struct Shrink;
+
+impl InplaceOp1 for Shrink {
+    fn name(&self) -> &'static str {
+        "shrink"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+        *storage = CpuStorage::F32(Vec::new());
+        Ok(())
+    }
+}
+
 fn counting(bridge: &Bridge) -> Buffer {
     let store = Store::builder(bridge.device())
         .device_budget(4 << 20)
@@ -131,6 +144,12 @@ fn a_lease_is_a_tensor_that_no_clone_or_view_outlives() -> Result<()> {
     }
     drop(kept);
     assert_eq!(values(&sum)?, [3., 5., 7.]);
+    if bridge.candle().is_cpu() {
+        assert_says(
+            bridge.with_tensor(&lease, DType::F32, 6, |it| it.inplace_op1(&Shrink)),
+            "replaced",
+        );
+    }
     assert_eq!(bridge.with_tensor(&lease, DType::F32, 6, values)?, [0., 1., 2., 3., 4., 5.]);
     assert_says(bridge.with_tensor(&lease, DType::F32, 7, values), "24 bytes");
     assert_says(bridge.with_tensor(&lease, DType::F32, (1 << 62, 4), values), "24 bytes");
@@ -197,17 +216,21 @@ fn mistakes_and_a_changed_file_are_errors_that_name_the_cause() -> Result<()> {
     assert_says(tight.load(), "raise it to 32768");
 
     let weights = under(&bridge, folder.path(), 32 * KIB)?;
-    let [first, second] = [weights.weight("0.weight")?, weights.weight("1.weight")?];
-    let before = first.with(values)?;
-    let _ = first.with(|it| it.slice_set(&it.zeros_like()?, 0, 0));
-    assert_eq!(first.with(values)?, before);
+    let [first, _] = [weights.weight("0.weight")?, weights.weight("1.weight")?];
+    let copy = first.tensor()?;
+    copy.slice_set(&copy.zeros_like()?, 0, 0)?;
+    assert_same(&first.tensor()?, &resident(&bridge, folder.path())?.get_unchecked("0.weight")?);
+
+    let packed = folder.path().join("packed.safetensors");
+    random(&[4, 4], 0).to_dtype(DType::F8E4M3)?.save_safetensors("weight", &packed)?;
+    assert_says(under(&bridge, &packed, 32 * KIB)?.linear(), "quantized");
 
     let weights =
         Weights::builder(&bridge).device_budget(32 * KIB).host_budget(0).open(folder.path())?;
-    let layers = [weights.weight("0.weight")?, weights.weight("1.weight")?, second];
+    let layers = [weights.weight("0.weight")?, weights.weight("1.weight")?];
     weights.load()?;
     fs::File::options().write(true).open(folder.path().join("model.safetensors"))?.set_len(4096)?;
-    let error = layers[1].with(values).unwrap_err();
+    let error = layers[1].tensor().unwrap_err();
     assert!(matches!(store_error(&error), Some(Error::FileChanged { .. })), "{error}");
     Ok(())
 }
@@ -356,7 +379,7 @@ fn the_real_smollm2_has_the_logits_of_candles_in_half_its_size() -> Result<()> {
 #[test]
 fn the_builder_loads_any_type_as_candles_does_and_checks_shapes() -> Result<()> {
     let (bridge, folder) =
-        (bridge(), saved([("a".into(), vec![3, 5]), ("none".into(), vec![0, 2])])?);
+        (bridge(), saved([("a".into(), vec![3, 5]), ("none".into(), vec![3, 0])])?);
     let ours = bridge.var_builder(folder.path(), DType::BF16)?;
     let theirs = resident(&bridge, folder.path())?;
     for dtype in [DType::BF16, DType::F32] {
@@ -365,7 +388,7 @@ fn the_builder_loads_any_type_as_candles_does_and_checks_shapes() -> Result<()> 
             &theirs.to_dtype(dtype).get((3, 5), "a")?,
         );
     }
-    assert_eq!(ours.get_unchecked("none")?.dims(), [0, 2]);
+    assert_eq!(ours.get_unchecked("none")?.dims(), [3, 0]);
     assert_says(ours.get((5, 3), "a"), "shape mismatch");
     assert_says(ours.get(1, "b"), "cannot find tensor b");
     Ok(())
