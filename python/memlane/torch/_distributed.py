@@ -1,4 +1,4 @@
-"""The `memlane` backend of `torch.distributed`: its names for our calls, and a group's life."""
+"""The `memlane` backend of `torch.distributed`: PyTorch's methods, and a group's lifecycle."""
 
 import atexit
 import inspect
@@ -27,7 +27,7 @@ from ._region.calls import note_call
 
 NAME = "memlane"
 
-# How long an ending process lets unfinished calls go on before it aborts them.
+# How many seconds an exiting process waits for unfinished calls before it aborts them.
 _GRACE = 1.0
 
 _T = TypeVar("_T")
@@ -37,7 +37,8 @@ _LIBRARY = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
 _all_reduce = Collective.all_reduce
 _open: set["ProcessGroup"] = set()
 
-# What a group is built on. PyTorch's stubs give these methods many overloads that only C++ has.
+# The base class is untyped, since PyTorch's stubs give its methods many overloads that only C++
+# has.
 _Base: Any = dist.ProcessGroup
 
 
@@ -49,11 +50,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        # The first rank's token wins, and keeps this job apart from all others on the host.
+        # All ranks use the first token that is set. It separates this job from others on the host.
         token = store.compare_set("memlane-token", "", secrets.token_hex(16)).decode()
         self.bound_device_id = bound = _asked_device()
         gpu = _own_gpu(bound)
-        # The ranks outside a subgroup have their shares of the cores too.
+        # A subgroup uses the world's thread count, since the ranks outside it need cores too.
         world = dist.group.WORLD
         threads = world._native.threads()[0] if isinstance(world, ProcessGroup) else None
         name, nearby = f"torch/{token}", _ranks_on_host()
@@ -73,7 +74,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # Collectives
 
     def allreduce(self, inputs: list[Tensor] | Tensor, opts: Any = None) -> Work:
-        # The call that matters most is spared the general path's microseconds.
+        # A fast path for the most important call. The general path costs microseconds more.
         if type(opts) is dist.AllreduceOptions and type(inputs) is list and len(inputs) == 1:
             tensor = inputs[0]
             if not opts.asyncOp and self._queue.is_clear and _is_plain_on_cpu(tensor):
@@ -182,10 +183,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self._launch(self._calls(opts).barrier(timeout if timeout > 0 else None), opts)
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        """Any barrier of ours names all the ranks that are missing."""
+        """An ordinary barrier, since our barriers always report all the missing ranks."""
         self._launch(self._queued.barrier(timeout.total_seconds()), None).wait()
 
-    # Their names in PyTorch 2.11.
+    # The names of these methods in PyTorch 2.11.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
@@ -193,12 +194,12 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def _calls(self, opts: Any) -> Collectives:
-        """It decides whether a call runs on this thread, now."""
+        """Chooses between running a call now, on this thread, and queueing it."""
         blocks = opts is not None and not opts.asyncOp and self._queue.is_clear
         return self._blocking if blocks else self._queued
 
     def _launch(self, call: Call, opts: Any) -> Work:
-        # It refuses a stream that is capturing a graph.
+        # `stream_on` raises an error if the stream is capturing a graph.
         device, stream = call.device, tensors.stream_on(call.device)
         if call.held is None:
             call.run(self._native, stream)
@@ -214,14 +215,14 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self._noted(work)
 
     def _staging(self, call: Call) -> Callable[[], None]:
-        """A job for the queue's thread, which makes PyTorch's copies around the collective."""
+        """Returns a job for the queue's thread, which runs the call with its staging copies."""
         device = call.device
         ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
         def job() -> None:
             if ready is None:
                 return call.run(self._native, tensors.stream_on(device))
-            # On a stream of its own, so that it waits for nothing that the caller queues later.
+            # Use a side stream, so that the job doesn't wait for work that the caller queues later.
             torch.cuda.set_device(device)
             if device not in self._side_streams:
                 self._side_streams[device] = torch.cuda.Stream(device, priority=-1)
@@ -231,7 +232,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 with torch.cuda.stream(side):
                     call.run(self._native, tensors.stream_on(device))
             except BaseException:
-                # Waiting for what it has queued could outlast the deadline that ended it.
+                # Don't synchronize: the queued work could outlast the deadline that ended the call.
                 for output in call.outputs:
                     if not output.is_sparse:
                         output.record_stream(side)
@@ -254,11 +255,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     recvAnysource = recv_anysource
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """No call waits for a later one to be launched, so there is nothing to put off."""
+        """Only collects handles. No call waits for a later one's launch, so none is deferred."""
         self._coalesced = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        """PyTorch waits for this in place of the calls' own handles."""
+        """Returns one handle, which PyTorch waits for in place of the calls' own handles."""
         parts, self._coalesced = self._coalesced, None
         return Together(parts or [])
 
@@ -267,7 +268,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             self._coalesced.append(work)
         return work
 
-    # The group's life
+    # The group's lifecycle
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._native.set_timeout(seconds(timeout))
@@ -276,7 +277,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
-        """Lets the collectives and gradients that are under way end, and leaves."""
+        """Waits for the collectives and gradients that are in flight, then leaves the group."""
         try:
             self._queue.close()
             self.ends.flush()
@@ -296,7 +297,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._native.close()
         _open.discard(self)
 
-    # What PyTorch asks of a group that has backends
+    # The methods that PyTorch calls on a group that has backends
 
     def getBackendName(self) -> str:
         return NAME
@@ -309,7 +310,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """None while PyTorch sets the group up, or its flight recorder would look for backends."""
+        """Empty during the group's setup, or PyTorch's flight recorder would look for backends."""
         is_set_up = self in dist.distributed_c10d._world.pg_map
         return [_CPU, torch.device("cuda")] if is_set_up else []
 
@@ -330,10 +331,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
 
 def _asked_device() -> torch.device | None:
-    """The `device_id` of the group that is being made.
+    """Returns the `device_id` of the group that is being created.
 
-    PyTorch binds it to a group of its own, which it discards for ours, and 2.11 passes a backend
-    neither the device nor that group. So it is read from the call that is making us.
+    PyTorch binds the device to a group of its own, which it then discards for ours, and 2.11 passes
+    a backend neither the device nor that group. So we read it from the caller's stack frame.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
@@ -343,7 +344,10 @@ def _asked_device() -> torch.device | None:
 
 
 def _ranks_on_host() -> int:
-    """Those of the world that a subgroup is part of. With no launcher to say, they are all here."""
+    """Returns how many of the world's ranks are on this host, or 0 if there is no world yet.
+
+    If no launcher has set `LOCAL_WORLD_SIZE`, all ranks are assumed to be on this host.
+    """
     if not dist.is_initialized():
         return 0
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -365,7 +369,7 @@ def _is_plain_on_cpu(tensor: Tensor) -> bool:
 
 
 def _options(opts: Any, kind: type, field: str) -> Any:
-    """A group's methods also take no options, or the one that matters most by itself."""
+    """Returns `opts` as a `kind`. Callers may also pass `None`, or just the value of `field`."""
     if type(opts) is kind:
         return opts
     options = kind()
@@ -388,7 +392,7 @@ def _pairs(outputs: list[Tensor], inputs: list[Tensor]) -> list[tuple[Tensor, Te
 
 @atexit.register
 def _leave_all() -> None:
-    """A thread that is inside PyTorch when the interpreter ends would crash the process."""
+    """Leaves all groups, since a thread that is inside PyTorch at exit would crash the process."""
     for group in list(_open):
         group.ends.flush()
         group._leave(_GRACE)

@@ -1,6 +1,6 @@
-"""Each collective checks its arguments at once, and gives a call that blocks until it is done.
+"""Each collective checks its arguments at once, and returns a `Call` that blocks when it is run.
 
-A refused argument has told the peers nothing, so it leaves the group usable.
+An invalid argument is refused before the peers are involved, so the group stays usable.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     work: list[Collective] | Callable[[Stream], None]
     """Collectives on the tensors' own memory, or else a function that stages them."""
     held: Sequence[Tensor] | None = None
-    """All that it reads or writes. Without that, it must run now."""
+    """Every tensor that the call reads or writes. If this is `None`, the call must run at once."""
 
     def run(self, group: Group, stream: Stream) -> None:
         if not isinstance(self.work, list):
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 
 def _holding(make: _Make) -> _Make:
-    """A call that may run later takes hold of its tensors' memory now."""
+    """Makes a call that may run later keep its tensors' memory alive from now on."""
 
     def hold(argument: Any) -> Any:
         return [*map(hold, argument)] if isinstance(argument, list) else tensors.held(argument)
@@ -303,7 +303,7 @@ class Collectives:
         return parts
 
     def _split(self, tensor: Tensor, rows: list[int]) -> list[int]:
-        """Each rank's bytes."""
+        """Returns the number of bytes for each rank. Empty `rows` means an equal split."""
         total = tensor.shape[0] if tensor.dim() else 1
         if not rows and total % self._size:
             raise InvalidError(f"{total} rows can't be divided equally among {self._size} ranks")

@@ -1,4 +1,4 @@
-"""PyTorch's reductions and element types, as the native module's."""
+"""Maps PyTorch's reduce operations and dtypes to those of the native module."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ _FLOATS = {
     ReduceOp.AVG: "average",
 }
 _BITWISE = {ReduceOp.BAND: "and", ReduceOp.BOR: "or", ReduceOp.BXOR: "xor"}
-# As in NCCL, a sum of booleans is their or, so it can't wrap.
+# As in NCCL, a sum of booleans is a logical OR, so it can't overflow.
 _BOOLEANS = {
     ReduceOp.SUM: "max",
     ReduceOp.PRODUCT: "min",
@@ -40,10 +40,10 @@ _TYPES = [
 class Reduction(NamedTuple):
     operation: Operation
     factor: float | Tensor | None = None
-    """What this rank's values are multiplied by first."""
+    """The factor by which this rank's values are multiplied before the reduction."""
 
 
-# By the operations' numbers, since their own hashes take as long as a small call.
+# Keyed by each operation's number, since hashing a `ReduceOp` takes as long as a small collective.
 _KNOWN = {
     (getattr(torch, theirs), op.value): Reduction(Operation(ours, name))
     for theirs, ours, ops in _TYPES

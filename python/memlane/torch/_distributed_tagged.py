@@ -19,7 +19,7 @@ class Message(Watched):
         self.peer, self._staged = peer, staged
         self.transfer: Transfer | None = None
         self.matching: Work | None = None
-        """What starts the transfer, if that has to wait for a receive from any source."""
+        """The job that starts the transfer, if it has to wait for a receive from any source."""
 
     def _source_rank(self) -> int:
         return self.peer
@@ -53,7 +53,7 @@ class Tagged:
     def __init__(self, group: Group, size: int) -> None:
         self._group, self._size = group, size
         self.queues: dict[int, Queue] = {}
-        """For each tag that has been received from any source."""
+        """A queue of receives for each tag that a receive from any source has used."""
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Message:
         stream, tensor = tensors.stream_on(tensors.check([tensor], [])), tensors.held(tensor)
@@ -73,8 +73,8 @@ class Tagged:
             memory = tensors.memory(data)
             message.transfer = self._group.recv(data, memory, message.peer, tag, stream)
 
-        # Receives match in the order of their calls, so none may take the message that a receive
-        # from any source has seen.
+        # Receives match in the order of their calls. Later ones therefore queue behind a receive
+        # from any source, so that they can't take the message that it has seen.
         if peer is None or (tag in self.queues and self.queues[tag].unfinished):
             self._defer(message, tag, start)
         else:

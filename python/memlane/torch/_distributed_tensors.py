@@ -1,4 +1,4 @@
-"""Tensors as groups and channels take them: plain runs of memory, staged where they aren't."""
+"""Gives groups and channels contiguous memory, staging the tensors that aren't laid out so."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def stream_on(device: torch.device) -> DeviceStream | None:
 
 
 def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
-    """Refuses what can't be sent or written, and gives the one device that all are on."""
+    """Refuses tensors that can't be sent or written, and returns the device that all must share."""
     device = None
     for tensor in (*read, *written):
         if not isinstance(tensor, Tensor):
@@ -55,7 +55,7 @@ def check(read: Sequence[Tensor], written: Sequence[Tensor]) -> torch.device:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, in order."""
+    """Whether the tensor's memory holds exactly its values, in order."""
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.is_contiguous()
@@ -65,12 +65,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def memory(tensor: Tensor) -> tuple[int, int]:
-    """Only valid while the tensor lives, so never take it of a temporary."""
+    """Returns the address and length, valid only while `tensor` lives. Never pass a temporary."""
     return tensor.data_ptr(), tensor.nbytes
 
 
 def held(tensor: Tensor) -> Tensor:
-    """Keeps the tensor's memory, even if its `data` is replaced or its lease's `with` ends."""
+    """Returns an alias that keeps the memory if `data` is replaced or a lease's `with` ends."""
     return tensor.detach() if isinstance(tensor, Tensor) and not tensor.is_sparse else tensor
 
 
@@ -91,25 +91,25 @@ def readable(tensor: Tensor, beside: Tensor | None = None) -> Tensor:
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:
-    """For plain tensors."""
+    """Whether two plain tensors share any memory."""
     start, other_start = one.data_ptr(), other.data_ptr()
     return max(start, other_start) < min(start + one.nbytes, other_start + other.nbytes)
 
 
 def writable(tensor: Tensor) -> Tensor:
-    """The tensor, or room for its values. `write` then puts them in place."""
+    """Returns the tensor if it is plain, or else a temporary for `write` to copy back from."""
     return tensor if is_plain(tensor) else fresh(tensor, *tensor.shape)
 
 
 def write(tensor: Tensor, values: Tensor) -> None:
-    """Writes as the native module does: to any kind of tensor, and unseen by autograd."""
+    """Copies `values` into any kind of tensor, bypassing autograd as the native module does."""
     if tensor is not values:
         with torch.inference_mode():
             tensor.data.copy_(values.reshape(tensor.shape))
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """A new tensor with the values of all, end to end."""
+    """Returns a new flat tensor that concatenates the values of `tensors`."""
     whole = fresh(tensors[0], sum(tensor.numel() for tensor in tensors))
     for part, tensor in zip(_parts(whole, tensors), tensors, strict=True):
         write(part.view(tensor.shape), tensor)

@@ -27,7 +27,7 @@ def _started(target: Callable[[], object]) -> threading.Thread:
 
 
 def seconds(timeout: timedelta | None) -> float:
-    """PyTorch writes no timeout as zero or less."""
+    """Converts a timeout to seconds. In PyTorch, zero or less means that there is no timeout."""
     return timeout.total_seconds() if timeout and timeout > timedelta(0) else math.inf
 
 
@@ -36,7 +36,7 @@ def late(waited: float) -> DeadlineError:
 
 
 class Work(dist.Work):
-    """Once it has ended, its tensors hold the result for every stream."""
+    """A call's handle. Once the call has ended, any stream can read the result from its tensors."""
 
     _future: Future[Any] | None = None
 
@@ -45,15 +45,15 @@ class Work(dist.Work):
         self._device, self._outputs = device, outputs
 
     def settle(self, limit: float) -> bool:
-        """Whether it has ended, after waiting at most so many seconds."""
+        """Waits for at most `limit` seconds, and returns whether the call has ended."""
         raise NotImplementedError
 
     def _error(self) -> BaseException | None:
-        """Once it has ended."""
+        """Returns the call's error, if any. Only valid once the call has ended."""
         raise NotImplementedError
 
     def _then(self, callback: Callable[[], None]) -> bool:
-        """Has `callback` called at its end, unless that has come."""
+        """Registers `callback` for the call's end. Returns `False` instead if it has ended."""
         raise NotImplementedError
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -86,7 +86,7 @@ class Work(dist.Work):
         if self._future is None:
             devices: Any = [self._device] if self._device.type == "cuda" else None
             promise: Future[Any] = Future(devices=devices)
-            # Only an error raised in a callback is one to C++, where DDP waits.
+            # DDP waits in C++, which sees an error only if a callback raised it.
             future = promise.then(lambda _: self.result())
             if not self._then(lambda: promise.set_result(None)):
                 promise.set_result(None)
@@ -95,7 +95,7 @@ class Work(dist.Work):
 
 
 class Queued(Work):
-    """A job of a queue, whose thread runs its future's callbacks too."""
+    """The handle of a queued job. The queue's thread also runs the callbacks of its future."""
 
     def __init__(
         self, device: torch.device, outputs: list[Tensor], queue: Queue, turn: Turn
@@ -110,14 +110,15 @@ class Queued(Work):
         return self._turn.error()
 
     def _then(self, callback: Callable[[], None]) -> bool:
-        # A callback's own calls would come before the later ones on a rank that is behind, and
-        # after them on one that is ahead. So the future waits for those on every rank.
+        # Collectives that a callback makes would run before the later queued ones on a rank that is
+        # behind, and after them on a rank that is ahead. To keep one order on all ranks, the future
+        # waits for the jobs that are already queued.
         is_overtaken = self._queue.has_overtaken(self._turn)
         return (self._queue.submit(lambda: None) if is_overtaken else self._turn).then(callback)
 
 
 class Watched(Work):
-    """It has no thread: whoever first sees that it has ended finishes it."""
+    """A handle with no thread of its own. The first caller to see the call end finishes it."""
 
     def __init__(self, device: torch.device, outputs: list[Tensor]) -> None:
         super().__init__(device, outputs)
@@ -141,11 +142,11 @@ class Watched(Work):
         return True
 
     def _watch(self, limit: float) -> bool:
-        """Gives `False` at the limit, and otherwise what `_finish` does."""
+        """Waits, and returns the result of `_finish`, or `False` after `limit` seconds."""
         raise NotImplementedError
 
     def _put_in_place(self) -> None:
-        """The last step, if all went well."""
+        """Runs as the last step of a call that succeeded."""
 
     def _finish(self, failure: BaseException | None) -> bool:
         with self._finishing:
@@ -155,7 +156,7 @@ class Watched(Work):
 
 
 class Together(Watched):
-    """It ends when all its parts have, with the first one's error."""
+    """A handle that ends when all its parts have, with the error of the first part that has one."""
 
     def __init__(self, parts: list[Work]) -> None:
         super().__init__(torch.device("cpu"), [])
@@ -169,7 +170,7 @@ class Together(Watched):
 
 
 class Done(Work):
-    """What a blocking call returns. One serves for all, since a handle costs as much as a call."""
+    """The handle of a blocking call. All share one, since making one costs as much as a call."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), [])

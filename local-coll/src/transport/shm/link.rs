@@ -23,10 +23,10 @@ use crate::{
     memory::span::{Source, Target},
 };
 
-/// Where a rank puts what it has to say in a step.
+/// Where a rank writes the data that it sends in a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tray {
-    /// With its flag.
+    /// In its flag line, beside the step's number.
     Line,
     Slot,
 }
@@ -34,15 +34,15 @@ pub(crate) enum Tray {
 #[derive(Debug)]
 pub(crate) struct Link {
     pub(crate) member: Arc<HostMember>,
-    /// A copy of the member's, which saves a pointer dereference.
+    /// A copy of `member.control`, which saves a pointer dereference.
     pub(crate) control: Control,
     pub(crate) rank: usize,
     pub(crate) patience: Patience,
     pub(crate) is_amd: bool,
-    /// The last that this rank has announced.
+    /// The last step that this rank has announced.
     step: u32,
     call: Fingerprint,
-    /// Whether each pair of ranks holds its mailboxes the other way round than at first.
+    /// Whether each pair of ranks currently has its two mailboxes swapped.
     are_mailboxes_traded: bool,
     pub(super) strips: StripStaging,
     liveness: Arc<Liveness>,
@@ -83,13 +83,13 @@ impl Link {
         self.control.peers()
     }
 
-    /// What the peers will see after the next step.
+    /// Where this rank writes the data that its peers will read after the next step.
     #[inline]
     pub(crate) fn outbox(&self, tray: Tray) -> Target<'_> {
         self.tray(tray, self.step.wrapping_add(1), self.rank)
     }
 
-    /// What a peer put out for the last step. It stands until this rank writes to its outbox.
+    /// The data that a peer sent in the last step. It is valid until this rank writes to its outbox.
     #[inline]
     pub(crate) fn inbox(&self, tray: Tray, rank: usize) -> Source<'_> {
         self.tray(tray, self.step, rank).source()
@@ -120,7 +120,7 @@ impl Link {
         self.layout(strip.is_some()).slot(self.area(strip, rank), step)
     }
 
-    /// The mailbox that this rank holds, of the two between it and a peer.
+    /// Of the two mailboxes between this rank and `peer`, returns the one that this rank currently holds.
     #[inline(always)]
     pub(super) fn mailbox(&self, strip: Strip, peer: usize) -> Target<'_> {
         let (owner, other) =
@@ -145,7 +145,7 @@ impl Link {
         strips <= self.strips.room
     }
 
-    /// Has all ranks make room for that many strips, and says for how many of them there is room.
+    /// Has every rank allocate staging for `strips` strips, and returns how many of them have staging.
     pub(super) fn make_staging_for(&mut self, strips: usize) -> Result<usize> {
         if strips.min(self.strips.most) > self.strips.room {
             let strips = strips.min(self.strips.most);
@@ -162,10 +162,10 @@ impl Link {
         Ok(strips.min(self.strips.room))
     }
 
-    /// Takes each peer's mailbox and gives it this rank's. All ranks do so after the same step.
+    /// Swaps mailboxes with each peer. All ranks do so after the same step.
     ///
-    /// A rank then writes to the cache lines that it has just read, and so has already. Were they
-    /// always the same rank's to write, each would cross between the cores twice.
+    /// A rank then writes to the cache lines that it has just read, which are already in its cache. If the
+    /// same rank always wrote them, each line would move between the cores twice.
     #[inline]
     pub(crate) fn trade_mailboxes(&mut self) {
         self.are_mailboxes_traded = !self.are_mailboxes_traded;
@@ -179,7 +179,7 @@ impl Link {
         self.conclude(waited)
     }
 
-    /// [`step`](Self::step), at a pace of the caller's.
+    /// As [`step`](Self::step), but `pace` decides how to wait.
     pub(crate) fn step_at(&mut self, pace: &mut impl Pace) -> Result<()> {
         self.announce();
         self.conclude(self.control.wait(self.step, pace))
@@ -207,7 +207,7 @@ impl Link {
     #[cold]
     fn halt(&self, stop: Stop) -> Result<()> {
         match self.explain(stop) {
-            // The last rank has come after all, so this wait ends at its first look.
+            // The last rank has arrived after all, so this wait ends at its first check.
             Error::Timeout { missing, .. } if missing.is_empty() => self
                 .control
                 .wait(self.step, &mut Patience::default())
@@ -241,7 +241,8 @@ impl Link {
         })
     }
 
-    /// Only for a rank that has a step of its call ahead of it, which no peer can have passed.
+    /// Returns an error if a rank has failed, died or left. Call it only while the current call has a step
+    /// left, so that no peer can have finished the call.
     pub(crate) fn check_trouble(&self) -> Result<()> {
         self.control.trouble().map_or(Ok(()), |cause| Err(self.explain(Stop::Trouble(cause))))
     }
@@ -249,12 +250,12 @@ impl Link {
     /// After a failure, whether some rank may have passed the last step that this one announced.
     pub(crate) fn may_have_been_passed(&self) -> bool {
         let is_complete = self.control.is_complete(self.step);
-        // A head is announced after its detail.
+        // A peer writes `detail` before `head`, so this fence makes its `detail` visible.
         fence(Acquire);
         is_complete && self.peers().all(|peer| self.call_of(peer) == self.call)
     }
 
-    /// The ranks that haven't come, or else those that haven't announced the last step.
+    /// The ranks that haven't joined or, if all have, those that haven't announced the last step.
     pub(crate) fn missing(&self) -> Vec<usize> {
         let ranks = (0..self.size()).filter(|&rank| rank != self.rank);
         let absent: Vec<_> = ranks.clone().filter(|&rank| !self.control.has_come(rank)).collect();
@@ -307,7 +308,7 @@ impl Link {
         }
     }
 
-    /// Ends the group for an error that arose between steps. The last step stands.
+    /// Ends the group for an error that arose between steps. The last step remains valid.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
         self.fail_from(self.step.wrapping_add(1), error)
@@ -322,7 +323,7 @@ impl Link {
             Error::Died { rank } => Cause::Died(byte(*rank)),
             Error::Left { rank } => Cause::Left(byte(*rank)),
             Error::Timeout { missing, waited } => {
-                // A rank that was given up on may be a step behind, and gets no result from it.
+                // The rank that we timed out on may still be in the previous step, which must fail too.
                 if *missing != [self.rank] {
                     step = step.wrapping_sub(1);
                 }
@@ -343,13 +344,13 @@ impl Link {
 }
 
 impl Link {
-    /// Takes a step, and gives `outcome` if every rank's is good, and else why one isn't.
+    /// Takes a step to compare outcomes. Returns `outcome` if every rank succeeded, or else why one failed.
     pub(crate) fn agree<T>(
         &mut self,
         outcome: Result<T, String>,
         action: &str,
     ) -> Result<Result<T, String>> {
-        // They differ in every bit, so that damage can't send one rank down another route.
+        // The two values differ in every bit, so that corruption can't make one rank take a different route.
         const ABLE: usize = 0x5555_5555_5555_5555;
         const UNABLE: usize = !ABLE;
         self.outbox(Tray::Line).set_word(0, if outcome.is_ok() { ABLE } else { UNABLE });

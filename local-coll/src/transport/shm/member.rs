@@ -1,4 +1,4 @@
-//! A rank among those of its host: what its collectives, its channels and any thread that aborts share.
+//! A rank's state on its host, which is shared by its collectives, its channels and any thread that aborts.
 
 use std::{
     fmt,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{Error, Result, error::require, stats::Counters, sync::lock};
 
-/// Whether the peers may read this rank's memory where it lies.
+/// Whether the peers may read this rank's memory directly, without staging.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HostSettings {
     pub(crate) single_copy: bool,
@@ -32,7 +32,7 @@ pub(crate) struct HostMember {
     pub(super) step: AtomicU32,
     /// The error of the call that failed.
     ended: OnceLock<Error>,
-    /// Says to newcomers that the rank is taken, for as long as the group is usable.
+    /// A bound socket that tells joining processes that this rank is taken, while the group is usable.
     sign: Mutex<Option<Box<dyn fmt::Debug + Send>>>,
 }
 
@@ -62,20 +62,20 @@ impl HostMember {
         Ok(())
     }
 
-    /// Whether the group can be used.
+    /// Returns an error if the group has ended, or if this process is a forked child.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.check_process()?;
         self.ended.get().map_or(Ok(()), |cause| Err(Error::Ended { cause: cause.clone().into() }))
     }
 
-    /// Records why the group has ended, and says whether that is news.
+    /// Records why the group has ended. Returns `false` if a cause was already recorded.
     pub(crate) fn end(&self, error: &Error) -> bool {
         self.take_sign_down();
         self.ended.set(error.clone()).is_ok()
     }
 
-    /// Says whether the rank was still in the group.
+    /// Aborts the group if this rank is still in it, and returns whether it was.
     pub(crate) fn abort(&self) -> bool {
         let is_in = !self.is_inherited() && self.control.is_alive(self.rank);
         if is_in {

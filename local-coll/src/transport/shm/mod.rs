@@ -31,7 +31,7 @@ use heap::Windows;
 use offers::Offer;
 use remote::Remote;
 
-/// All that a call needs is made here once, so that it allocates nothing.
+/// One rank's state for collectives. Everything is allocated here once, so that a call allocates nothing.
 #[derive(Debug)]
 pub(crate) struct Shm {
     pub(crate) link: Link,
@@ -39,14 +39,14 @@ pub(crate) struct Shm {
     remote: Remote,
     team: Team,
     whole_until: usize,
-    /// Of the last broadcast.
+    /// The root of the last broadcast.
     last_root: usize,
-    /// Each peer's, in the current call.
+    /// Each peer's offer in the current call.
     offers: Vec<Offer>,
 }
 
 impl Shm {
-    /// Enters the rank in the group's memory.
+    /// Registers this rank in the group's shared memory.
     pub(crate) fn new(member: Arc<HostMember>, threads: &ThreadSettings) -> Result<Self> {
         let size = member.control.size();
         member
@@ -66,10 +66,11 @@ impl Shm {
         })
     }
 
-    /// The first call: waits for all ranks, shares out their cores, and agrees on single-copy reads.
+    /// The group's first call. Waits for all ranks, divides the cores among them, and agrees on whether to
+    /// use single-copy reads.
     ///
-    /// `pause` says how long to sleep, or to give up. `timeout` is only for the error. `all_came` is
-    /// called before any rank can go on.
+    /// `pause` returns how long to sleep, or that the wait should give up. `timeout` is only reported in the
+    /// error. `all_came` is called once all ranks have arrived, before any of them can return.
     pub(crate) fn form(
         &mut self,
         threads: &ThreadSettings,

@@ -30,7 +30,7 @@ struct Staged<'p, 'a> {
 }
 
 impl<'p, 'a> Staged<'p, 'a> {
-    /// If the move `is_mutual`, each rank gets a piece back for each that it sends.
+    /// `is_mutual` means that each rank receives a piece for each one that it sends.
     #[inline(always)]
     fn new(link: &Link, work: Move<'p, 'a>, strips: Strips, is_mutual: bool) -> Self {
         let staging = match work.is_personal() {
@@ -49,7 +49,7 @@ impl<'p, 'a> Staged<'p, 'a> {
         }
     }
 
-    /// Takes what has arrived in a round, and stages the next.
+    /// Copies the data of `round` to the output, and stages the next round.
     #[inline(always)]
     fn take(&self, link: &Link, strip: Strip, round: usize) {
         let (Self { work, strips, .. }, staging) = (self, self.staging.of(strip));
@@ -75,7 +75,8 @@ impl Shm {
     pub(super) fn carry(&mut self, work: Move<'_, '_>) -> Result<()> {
         let is_mutual = match work.call.kind {
             Kind::Gather | Kind::Scatter => false,
-            // Two ranks that take turns can write to the mailboxes that they have just read, if it all fits.
+            // Two ranks that alternate as the root can write to the mailboxes that they have just read, if
+            // all the data fits.
             Kind::Broadcast => {
                 mem::replace(&mut self.last_root, work.call.root) != work.call.root
                     && self.link.size() == 2
@@ -112,7 +113,7 @@ impl Shm {
         }
     }
 
-    /// If it `has_begun`, the first round has arrived.
+    /// Runs a move through staging. `has_begun` means that the first round has already arrived.
     #[inline(always)]
     fn carry_staged(&mut self, staged: &Staged<'_, '_>, has_begun: bool) -> Result<()> {
         let Self { link, team, .. } = self;
@@ -151,7 +152,7 @@ impl Shm {
         Offer { strips, ..offer }
     }
 
-    /// Fetches every piece from where its sender has it.
+    /// Copies every piece directly from its sender's memory.
     fn pull(&mut self, work: &Move<'_, '_>, strips: usize) -> Result<()> {
         let Self { link, offers, windows, team, remote, .. } = self;
         let start = |peer: usize| offers[peer].input.saturating_add(work.origin(peer));

@@ -1,7 +1,8 @@
 //! How the ranks of a large call learn whether they can skip staging.
 //!
-//! In the call's first step each rank says how its data can be reached, and how many strips it wants. One that has to stage has
-//! staged its first round by then, so when all do so alike, asking has cost nothing.
+//! In the call's first step, each rank makes an *offer*: how its data can be reached, and how many strips it
+//! wants. A rank that has to stage has already staged its first round by then. So if all ranks stage with the
+//! same number of strips, the offers cost no extra step.
 
 use super::{Shm, link::Tray, tuning};
 use crate::{Error, Result, memory::span::Target, threads::MAX_THREADS};
@@ -21,13 +22,14 @@ pub(super) enum Way {
 
 const WAYS: [Way; 5] = [Way::Nothing, Way::Staged, Way::Shared, Way::Swapped, Way::Private];
 
-/// Offsets in the rank's share, or for [`Way::Private`] an address.
+/// How peers can reach a rank's data. `input` and `output` are offsets in the rank's share of the heap,
+/// except that `input` is an address for [`Way::Private`].
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Offer {
     pub(super) way: Way,
     pub(super) input: usize,
     pub(super) output: usize,
-    /// How many the rank wants. The call gets the most that any rank does.
+    /// How many strips the rank wants. The call uses the largest number that any rank wants.
     pub(super) strips: usize,
 }
 
@@ -39,7 +41,7 @@ impl Offer {
         Self { way, input, output: 0, strips: 1 }
     }
 
-    /// Bounds are checked anyway. This keeps a damaged offset from leading into another buffer.
+    /// Detects a corrupt offset that points into another buffer, which the bounds checks would miss.
     fn checksum(self) -> usize {
         let mix = |sum: usize, word: usize| {
             (sum.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -52,7 +54,8 @@ impl Offer {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Outcome {
     Done,
-    /// Stage in so many strips. If that `has_begun`, the first round has arrived.
+    /// The call must be staged in `strips` strips. `has_begun` means that the first round has already
+    /// arrived.
     Staged {
         strips: usize,
         has_begun: bool,
@@ -60,17 +63,19 @@ pub(super) enum Outcome {
 }
 
 impl Shm {
-    /// Chooses this rank's threads for a call with so many `pieces` of up to `longest` bytes, and says how many
-    /// strips they want. It depends on nothing else that differs between ranks with the same cores.
+    /// Chooses this rank's threads for a call with `pieces` pieces of up to `longest` bytes, and returns how
+    /// many strips to ask for. The choice depends on nothing else that differs between ranks with the same
+    /// cores.
     pub(super) fn wish(&mut self, longest: usize, pieces: usize) -> usize {
         let limit = self.link.strips.most.min(longest / tuning::LEAST_STRIP);
         self.team.begin(longest.saturating_mul(pieces), limit)
     }
 
-    /// Takes the call's first step. If no rank has to stage, runs `work` on the peers' memory in so many strips, and
-    /// takes a last step, before which no rank may touch its data again.
+    /// Exchanges offers in the call's first step. If no rank has to stage, runs `work` on the peers' memory
+    /// with the agreed number of strips, and takes a final step. No rank may touch its data again before that
+    /// step.
     ///
-    /// `exposed` is what the offer lets the peers write.
+    /// `exposed` is the memory that the offer lets the peers write.
     pub(super) fn negotiate(
         &mut self,
         offer: Offer,
@@ -89,7 +94,8 @@ impl Shm {
             Err(error @ Error::Corrupt { .. }) => (error, true),
             Err(error) => (error, self.link.may_have_been_passed()),
         };
-        // The verdict first: a peer must not take what it reads from now on for a result.
+        // Publish the failure before withdrawing the memory, so that no peer mistakes what it then reads for
+        // a result.
         let error = self.link.fail(error);
         if is_exposed {
             self.link.member.heap.withdraw(exposed);

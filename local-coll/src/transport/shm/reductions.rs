@@ -1,5 +1,5 @@
-//! The algorithms that reduce. Each folds all ranks' values in rank order and in one pass, so they
-//! all give the same bits, however a call is cut.
+//! The reduction algorithms. Each folds all ranks' values in rank order and in one pass, so they all give the
+//! same bits, however a call is split.
 
 use std::iter;
 
@@ -27,7 +27,8 @@ fn stores(work: &Reduction<'_>) -> Stores {
     tuning::stores(work.input.len(), work.is_in_place)
 }
 
-/// Each receiver folds everything: the most reading, but only one step a round.
+/// The algorithm in which each receiver folds the whole input. It reads the most, but takes one step per
+/// round.
 #[derive(Clone, Copy)]
 struct Whole<'a> {
     work: Reduction<'a>,
@@ -72,7 +73,8 @@ impl<'a> Whole<'a> {
     }
 }
 
-/// Each rank folds one part of each strip. The result goes back in the mailboxes that brought the inputs.
+/// The algorithm in which each rank folds one part of each strip. The results go back through the mailboxes
+/// that brought the inputs.
 #[derive(Clone, Copy)]
 struct ByParts<'a> {
     work: Reduction<'a>,
@@ -97,8 +99,8 @@ impl<'a> ByParts<'a> {
         self.work.call.kind != Kind::ReduceScatter
     }
 
-    /// What a rank folds of an input, or of an output that is as long. A strip is one run of that where it can
-    /// be, as the caller's own threads have most likely written it.
+    /// The part that rank `owner` folds, of an input or of an output of the same length. Where possible a
+    /// strip is one contiguous range, since the caller's own threads most likely wrote the data that way.
     #[inline(always)]
     fn part<M: Memory>(&self, all: M, strip: Strip, owner: usize) -> M {
         match self.is_result_sent() {
@@ -137,7 +139,7 @@ impl<'a> ByParts<'a> {
         }
     }
 
-    /// Takes the peers' results of a round, and stages the next.
+    /// Copies the peers' results of `round` to the output, and stages the next round.
     #[inline(always)]
     fn collect(&self, link: &Link, strip: Strip, round: usize) {
         let staging = self.staging.of(strip);
@@ -203,7 +205,7 @@ impl Shm {
         }
     }
 
-    /// If it `has_begun`, the first round has arrived.
+    /// Runs a reduction through staging. `has_begun` means that the first round has already arrived.
     #[inline(always)]
     fn combine_staged(
         &mut self,

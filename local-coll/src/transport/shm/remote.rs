@@ -18,7 +18,7 @@ use crate::{
     transport::shm::HostMember,
 };
 
-/// What a rank reports, besides zero for success and the numbers of `errno`.
+/// The failure codes that a rank can report besides `errno` values. Zero means success.
 const TURNED_OFF: usize = 1 << 16;
 const OTHER_NAMESPACE: usize = TURNED_OFF + 1;
 const PEER_GONE: usize = TURNED_OFF + 2;
@@ -26,11 +26,12 @@ const PEER_GONE: usize = TURNED_OFF + 2;
 #[derive(Debug)]
 pub(super) struct Remote {
     pub(super) is_on: bool,
-    /// Zero, or why a read of this rank's failed.
+    /// Zero, or the code of this rank's failed read.
     failure: usize,
     pids: Vec<u32>,
     namespace: u64,
-    /// A peer that finds this where the rank's record says knows that the process id is this rank's.
+    /// A value that peers read at the address in this rank's record, to check that the process id is this
+    /// rank's.
     _token: Box<[u128; 1]>,
 }
 
@@ -46,7 +47,7 @@ impl Remote {
         Self { is_on: true, failure, pids: Vec::new(), namespace, _token: token }
     }
 
-    /// Tries a read from every peer, and reports.
+    /// Tries a read from every peer, and reports the outcome in the next step.
     pub(super) fn probe(&mut self, link: &Link) {
         self.pids =
             (0..link.size()).map(|rank| link.control.record(rank).pid.load(Relaxed)).collect();
@@ -84,19 +85,20 @@ impl Remote {
                 }
             }
         }
-        // The id of a rank that has gone may be another process's by now.
+        // If the rank has gone, its process id may now belong to another process.
         fence(SeqCst);
         if !link.control.is_alive(rank) {
             self.failure = PEER_GONE;
         }
     }
 
-    /// Says in the next step how the reads went.
+    /// Writes the outcome of this rank's reads, for the peers to see after the next step.
     pub(super) fn report(&self, link: &Link) {
         link.outbox(Tray::Line).set_word(0, self.failure);
     }
 
-    /// Whether all ranks reported success in the last step. If not, there are no more reads.
+    /// Returns whether all ranks reported success in the last step. If not, turns single-copy reads off for
+    /// good.
     pub(super) fn agree(&mut self, link: &Link) -> bool {
         let reported = |rank| match rank == link.rank {
             true => (rank, self.failure),

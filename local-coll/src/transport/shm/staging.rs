@@ -1,4 +1,4 @@
-//! Where a call's pieces pass through shared memory, and how they are cut up when they don't fit.
+//! Chooses the shared memory that a call's pieces pass through, and splits those that don't fit into rounds.
 
 use super::{
     control::PAYLOAD,
@@ -16,8 +16,8 @@ use crate::{
 
 pub(super) const CACHE_LINE: usize = 64;
 
-/// A piece that goes one way is cut into this many rounds, so that its receivers copy one while its
-/// sender stages the next. But a round shorter than this isn't worth its step.
+/// A piece that goes one way is cut into this many rounds, so that its receivers copy one while its sender
+/// stages the next. A round shorter than the minimums below isn't worth its step.
 const ONE_WAY_ROUNDS: usize = 8;
 const LEAST_ROUND: usize = 16 << 10;
 const LEAST_ROUND_OF_STRIPS: usize = 64 << 10;
@@ -43,7 +43,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// For ranks that send all their peers the same piece. If that `is_mutual`, each gets one back.
+    /// Staging for ranks that send all their peers the same piece. `is_mutual` means that each also receives
+    /// one.
     #[inline(always)]
     pub(super) fn common(link: &Link, strips: Strips, is_mutual: bool) -> Self {
         let (longest, layout) = (strips.len, link.layout(strips.are_many()));
@@ -59,7 +60,7 @@ impl Staging {
         }
     }
 
-    /// For ranks that send each peer another piece, of up to `longest` bytes in each strip.
+    /// Staging for ranks that send each peer a different piece, of up to `longest` bytes in each strip.
     #[inline(always)]
     pub(super) fn personal(link: &Link, strips: Strips, longest: usize, is_mutual: bool) -> Self {
         if longest.saturating_mul(link.size()) <= PAYLOAD && !strips.are_many() {
@@ -70,7 +71,7 @@ impl Staging {
         }
     }
 
-    /// That of one strip.
+    /// The same staging, for one strip.
     #[inline(always)]
     pub(super) fn of(self, strip: Strip) -> Self {
         Self { strip, ..self }
@@ -81,7 +82,8 @@ impl Staging {
         Self { area, width, rounds: 1, stores: Stores::Cached, strip: None }
     }
 
-    /// Lines that `are_traded` are in this core's cache when it writes them. Others are in a peer's.
+    /// If `are_traded`, the cache lines are in this core's cache when it writes them. Otherwise a peer has
+    /// them.
     #[inline(always)]
     fn in_rounds(link: &Link, area: Area, longest: usize, width: usize, are_traded: bool) -> Self {
         let stores =
@@ -90,7 +92,7 @@ impl Staging {
         Self { area, width, rounds, stores, strip: None }
     }
 
-    /// What a round carries of a piece.
+    /// The part of `piece` that `round` carries.
     #[inline(always)]
     pub(super) fn cut<const W: bool>(self, piece: Span<'_, W>, round: usize) -> Span<'_, W> {
         piece.nth(round, self.width)
@@ -117,7 +119,7 @@ impl Staging {
         }
     }
 
-    /// Follows each step that has carried a round.
+    /// Must be called after each step that carried a round.
     #[inline(always)]
     pub(super) fn receive(self, link: &mut Link) {
         if self.area == Area::Mailboxes {
@@ -125,7 +127,7 @@ impl Staging {
         }
     }
 
-    /// What a peer will get in the next round. It may be the same bytes as its inbox.
+    /// Where to write the next round for `peer`. It may be the same memory as the inbox for that peer.
     #[inline(always)]
     pub(super) fn outbox(self, link: &Link, peer: usize) -> Target<'_> {
         match self.area {
@@ -136,7 +138,7 @@ impl Staging {
         }
     }
 
-    /// What has come from a peer in the last round.
+    /// The data that `peer` sent in the last round.
     #[inline(always)]
     pub(super) fn inbox(self, link: &Link, peer: usize) -> Source<'_> {
         match self.area {

@@ -1,6 +1,6 @@
-//! A large call is cut into *strips*, one for each thread. Each strip is a call of its own with staging of its
-//! own, but all take their steps together, on the caller's thread. So helpers never wait for a peer, and are at
-//! rest whenever a call can fail.
+//! A large call is cut into *strips*, one for each thread. Each strip runs like a separate call with its own
+//! staging, but the caller's thread takes the steps for all of them. Helper threads therefore never wait for
+//! a peer, and are idle whenever a call can fail.
 
 use super::{
     control::{AreaLayout, Protocol},
@@ -14,14 +14,14 @@ use crate::{
     threads::{MAX_THREADS, Team},
 };
 
-/// The bytes that a strip stages in one step. It is more than a lone thread's, since a step costs more.
+/// The bytes that a strip stages in one step. A single-threaded call stages less, since its steps cost less.
 const SLOT: usize = 512 << 10;
 
 /// How a call's pieces are cut.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Strips {
     count: usize,
-    /// What a strip has of the longest piece.
+    /// The length of one strip of the longest piece.
     pub(super) len: usize,
 }
 
@@ -45,7 +45,7 @@ impl Strips {
         self.count > 1
     }
 
-    /// What a strip has of a piece.
+    /// The part of `piece` that belongs to `strip`.
     #[inline(always)]
     pub(super) fn cut<M: Memory>(self, piece: M, strip: Strip) -> M {
         strip.map_or(piece, |number| piece.nth(number, self.len))
@@ -61,13 +61,13 @@ impl Strips {
     }
 }
 
-/// The staging of all ranks' strips. Each rank takes the memory for its own, so that lies on its NUMA node.
+/// The staging of all ranks' strips. Each rank allocates its own, so that the memory is on its NUMA node.
 #[derive(Debug)]
 pub(super) struct StripStaging {
     pub(super) layout: AreaLayout,
-    /// By rank, from the first call that has strips.
+    /// One mapping for each rank. Empty until the first call that has strips.
     mappings: Vec<Mapping>,
-    /// How many strips all ranks have room for, and how many they may ever get.
+    /// `room` is how many strips every rank has staging for, and `most` is the limit to which that may grow.
     pub(super) room: usize,
     pub(super) most: usize,
 }
@@ -83,7 +83,7 @@ impl StripStaging {
         self.mappings[rank].span().nth(strip, self.layout.len)
     }
 
-    /// Takes this rank's memory for that many strips.
+    /// Allocates this rank's staging for `strips` strips.
     pub(super) fn reserve(&mut self, member: &HostMember, strips: usize) -> Result<()> {
         if self.mappings.is_empty() {
             let all = (0..member.control.size()).map(|rank| member.heap.map_strips(rank));

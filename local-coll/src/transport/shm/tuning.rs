@@ -1,7 +1,7 @@
-//! The sizes at which one algorithm gives way to another. They change speed, never results.
+//! The sizes at which calls switch algorithms. They change speed, never results.
 //!
-//! All ranks must choose the same algorithm, so that depends on nothing but the call and the group's
-//! size. How a rank stores is its own affair.
+//! All ranks must choose the same algorithm, so the choice depends only on the call and the group's size.
+//! Each rank may choose its own kind of store instructions.
 
 use super::control::PAYLOAD;
 use crate::{
@@ -10,36 +10,37 @@ use crate::{
     memory::Memory,
 };
 
-/// Below this, staging costs less than the closing step of a call that skips it.
+/// Below this size, staging costs less than the extra final step that a call needs to skip staging.
 pub(super) const DIRECT_FROM: usize = 4 << 10;
 
 /// Below this, streaming stores cost more in latency than they gain.
 pub(crate) const LEAST_STREAMED: usize = 4 << 10;
 
-/// An output this long would only push everything else out of the caches.
+/// Outputs of this size or more use streaming stores, since they would only evict everything else from the
+/// caches.
 const STREAMING_FROM: usize = 16 << 20;
 
-/// Up to how many bytes each rank folds everything, which saves a step but reads more.
+/// The largest size in bytes at which each rank reduces the whole input, which saves a step but reads more.
 pub(super) fn whole_until(size: usize) -> usize {
     if size <= 2 { 32 << 10 } else { PAYLOAD.max((4 << 10) / size) }
 }
 
-/// The same for each of a call's strips, whose steps cost more.
+/// As `whole_until`, for each strip of a call that is cut into strips. Such a call's steps cost more.
 pub(super) fn whole_strips_until(size: usize) -> usize {
     if size <= 2 { 64 << 10 } else { 0 }
 }
 
-/// No strip has less of a piece.
+/// The fewest bytes of a piece that are worth a strip.
 pub(super) const LEAST_STRIP: usize = 2 << 10;
 
-/// Whether the kernel's one copy beats the two of staging, for pieces of that length. It has to
-/// pin each page first, and readers of one process contend for that.
+/// Whether one copy by the kernel is faster than the two copies of staging, for this move's pieces. The
+/// kernel has to pin each page first, and ranks that read from the same process contend for that.
 pub(super) fn is_single_copy_better(
     work: &Move<'_, impl Memory, impl Memory>,
     size: usize,
 ) -> bool {
     match work.call.kind {
-        // Staging would leave the root alone with half of all the copying.
+        // With staging, the root alone would do half of all the copying.
         Kind::Scatter => work.longest >= 64 << 10,
         _ => {
             work.is_personal()
@@ -49,13 +50,13 @@ pub(super) fn is_single_copy_better(
     }
 }
 
-/// How to write an output of that length. One that was the input is in the cache already.
+/// Chooses the stores for an output of `len` bytes. An in-place output is already in the cache.
 #[inline]
 pub(crate) fn stores(len: usize, is_in_place: bool) -> Stores {
     if len >= STREAMING_FROM && !is_in_place { Stores::Streaming } else { Stores::Cached }
 }
 
-/// How to stage into lines that another core has read.
+/// Chooses the stores for staging into cache lines that another core has read.
 ///
 /// Between two core complexes of a Zen 4, streaming is six times as fast, and within one a little
 /// faster. On a Xeon it is a fifth slower.
@@ -64,9 +65,9 @@ pub(super) fn overwriting(len: usize, is_amd: bool) -> Stores {
     if is_amd && len >= LEAST_STREAMED { Stores::Streaming } else { Stores::Cached }
 }
 
-/// How to write a part of that length into all ranks' buffers, unless it is streamed.
+/// Chooses the stores for writing a part of `len` bytes to all ranks' buffers, when it isn't streamed.
 ///
-/// A short one is over before fetching ahead pays. AMD's own prefetcher does better on a long one.
+/// Prefetching doesn't pay off on a short part. On a long one, AMD's hardware prefetcher does better.
 pub(super) fn spreading(len: usize, is_amd: bool) -> Stores {
     if len < 8 << 10 || is_amd && len > 512 << 10 { Stores::Cached } else { Stores::Claimed }
 }

@@ -16,7 +16,8 @@ pub(crate) struct AreaLayout {
 }
 
 impl AreaLayout {
-    /// For a group of that size, whose ranks stage `slot_len` in one step, in a slot or over all mailboxes.
+    /// The layout for `size` ranks that each stage `slot_len` bytes in a step, in a slot or over all
+    /// mailboxes.
     pub(crate) fn new(size: usize, slot_len: usize) -> Self {
         let mailbox_len = slot_len / size / LINE_PAIR * LINE_PAIR;
         let used = 2 * (slot_len + STAGGER) + size * (mailbox_len + STAGGER);

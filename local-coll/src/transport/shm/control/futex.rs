@@ -6,7 +6,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::Bell;
 
-/// A bell that stands alone.
+/// A `Bell` that is just one futex word.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Doorbell<'a>(pub(crate) &'a AtomicU32);
 

@@ -1,9 +1,9 @@
-//! A thread whose end the kernel reports, and which so stands for its rank's life.
+//! Detects a rank's death. Each rank runs a thread whose exit the kernel reports to the peers.
 //!
-//! A thread can give the kernel a list of *robust* futex words that hold its id. When the thread
-//! ends, however that happens, the kernel marks each and wakes one sleeper on it. That needs no
-//! process id, so it works across PID namespaces, and a forked child doesn't inherit it. It comes
-//! before the process's memory is torn down, which can take seconds.
+//! A thread can give the kernel a list of *robust* futex words that hold its id. When the thread ends, for
+//! any reason, the kernel marks each word and wakes one sleeper on it. This needs no process id, so it works
+//! across PID namespaces, and a forked child doesn't inherit the list. The kernel does it before it tears
+//! down the process's memory, which can take seconds.
 //!
 //! The thread itself sleeps on the word of the next rank that hasn't gone, and wakes all sleepers
 //! when that one dies.
@@ -32,7 +32,7 @@ const HAS_WAITERS: u32 = 1 << 31;
 #[repr(C)]
 struct RobustList {
     first: usize,
-    /// From an entry to its word.
+    /// The offset from an entry to its futex word.
     word_offset: usize,
     pending: usize,
     entry: usize,
@@ -43,12 +43,13 @@ pub(crate) struct Liveness {
     control: Control,
     is_leaving: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
-    /// Shared, since the out-of-memory killer may take private pages before the list is read.
+    /// A shared mapping, since the out-of-memory killer may free private pages before the kernel reads the
+    /// list.
     _list: Mapping,
 }
 
 impl Liveness {
-    /// Returns once the peers can see that the rank has come.
+    /// Starts the thread, and returns once the peers can see that this rank has joined.
     pub(crate) fn start(control: &Control) -> Result<Self> {
         let rank = control.rank();
         let list = Mapping::shared(size_of::<RobustList>()).map_err(failed("map a page"))?;
@@ -89,7 +90,7 @@ impl Liveness {
     }
 }
 
-/// With all peers gone, it is this rank itself.
+/// The rank to watch: the next peer that hasn't gone, or this rank itself if all have.
 fn next(control: &Control) -> usize {
     control.peers().find(|&peer| !control.has_gone(peer)).unwrap_or(control.rank())
 }
@@ -111,15 +112,16 @@ impl Drop for Liveness {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         if self.control.is_inherited() {
-            // The thread is the parent's.
+            // In a forked child, the thread exists only in the parent.
             return std::mem::forget(thread);
         }
         self.control.life(self.control.rank()).store(LEFT, Release);
         self.is_leaving.store(true, Release);
         self.control.alarm();
-        // The word that it sleeps on isn't ours to change, so a single wake could come too early.
+        // The thread sleeps on a peer's word, which we can't change. A single wake could come just before it
+        // sleeps, so repeat until it ends.
         loop {
-            // Its own too, whose watcher has to move on.
+            // Wake this rank's word too, so that the peer that watches it moves on to another rank.
             (0..self.control.size()).for_each(|rank| futex::wake_all(self.control.life(rank)));
             if thread.is_finished() {
                 break;

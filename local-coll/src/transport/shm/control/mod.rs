@@ -15,7 +15,7 @@ mod numa;
 mod patience;
 mod protocol;
 
-/// What `protocol.rs` is built on here. Its model check brings loom's instead.
+/// The atomics that `protocol.rs` uses. Its model check substitutes loom's.
 mod sync {
     pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 }
@@ -43,10 +43,10 @@ use crate::{
     threads::SharedCores,
 };
 
-/// `mlcoll` and the version of this layout and of all that is written in it.
+/// `mlcoll`, then the version of this layout and of everything that is written in it.
 const MAGIC: u64 = u64::from_le_bytes(*b"mlcoll\x02\0");
 
-/// The bytes that travel with a flag.
+/// The bytes of data that fit in a flag line.
 pub(crate) const PAYLOAD: usize = 112;
 
 /// The bytes that a rank can stage in one step, in a slot or over all its mailboxes. What a step
@@ -55,7 +55,7 @@ const SLOT: usize = 256 << 10;
 
 const PAGE: usize = 4096;
 
-/// Processors fetch cache lines in pairs, so what different ranks write lies this far apart.
+/// Processors fetch cache lines in pairs, so data that different ranks write is kept this far apart.
 const LINE_PAIR: usize = 128;
 
 #[repr(C)]
@@ -72,23 +72,24 @@ struct Header {
 
 const RECORDS: usize = 2 * LINE_PAIR;
 
-/// What a rank says about itself.
+/// The information that a rank publishes about itself.
 #[repr(C)]
 pub(crate) struct RankRecord {
     life: AtomicU32,
-    /// What its channels sleep on.
+    /// The futex word on which the rank's channels sleep.
     doorbell: AtomicU32,
     pub(crate) pid: AtomicU32,
     /// The inode of its PID namespace.
     pub(crate) namespace: AtomicU64,
-    /// Where its private memory holds the group's id.
+    /// The address of a token in its private memory, made from the group's id, for testing single-copy reads.
     pub(crate) token: AtomicUsize,
-    /// The timeout that ran out, if one did.
+    /// The rank's timeout in microseconds, if it expired.
     pub(crate) waited_us: AtomicU64,
     pub(crate) cores: SharedCores,
 }
 
-/// What a rank announces in a step. Its second cache line moves only if the payload reaches it.
+/// The flag line in which a rank announces a step. Its second cache line moves between cores only if the
+/// payload extends into it.
 #[repr(C, align(128))]
 struct Line {
     head: AtomicU64,
@@ -96,7 +97,7 @@ struct Line {
     payload: UnsafeCell<[u8; PAYLOAD]>,
 }
 
-/// One rank's view of it.
+/// One rank's view of the control memory.
 #[derive(Debug, Clone)]
 pub(crate) struct Control {
     segment: Segment,
@@ -224,7 +225,8 @@ impl Control {
 
     #[inline]
     fn whole(&self) -> Target<'_> {
-        // SAFETY: it is mapped while the control memory lives, and only parts behind no reference are used.
+        // SAFETY: it is mapped while the control memory lives, and callers use only parts that no reference
+        // covers.
         unsafe { Target::from_raw(self.start, self.layout.len) }
     }
 
@@ -233,7 +235,7 @@ impl Control {
         Doorbell(&self.record(rank).doorbell)
     }
 
-    /// Wakes whoever sleeps, in a collective or on a channel.
+    /// Wakes every thread that sleeps in a collective or on a channel.
     pub(crate) fn alarm(&self) {
         self.ring();
         (0..self.size).for_each(|rank| self.doorbell(rank).ring_if(WAITER));
@@ -269,7 +271,7 @@ impl Control {
     }
 }
 
-/// A rank as a [`Cause`] holds it.
+/// Converts a rank to the byte that a [`Cause`] stores.
 pub(crate) fn byte(rank: usize) -> u8 {
     u8::try_from(rank).unwrap_or(u8::MAX)
 }

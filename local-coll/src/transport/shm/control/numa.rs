@@ -1,7 +1,7 @@
 //! Puts shared pages on this thread's NUMA node.
 //!
-//! The kernel moves no page that another process has mapped. But it takes a page that is missing from the node
-//! of the thread that first touches it, unless the user has chosen another policy.
+//! The kernel won't migrate a page that another process has mapped. But it allocates a missing page on the
+//! node of the thread that first touches it, unless the user has chosen another policy.
 
 use std::{ffi::c_void, ptr};
 
@@ -10,7 +10,7 @@ use crate::memory::{Memory, span::Target};
 /// Flags of `get_mempolicy`, which together ask where a page lies.
 const NODE_OF_ADDRESS: usize = 1 | 2;
 
-/// Nobody may be using the bytes, whose values are lost.
+/// Moves the pages of `bytes` to this thread's node. Their contents are lost, so nothing may be using them.
 pub(super) fn bring_near(bytes: Target<'_>) {
     let middle = bytes.part(bytes.len() / 2, 1);
     if let (Some(there), Some(here)) = (node_of(middle), this_node())
@@ -42,12 +42,12 @@ fn node_of(byte: Target<'_>) -> Option<u32> {
     (result == 0).then_some(node)
 }
 
-/// Replaces the pages that lie wholly inside.
+/// Frees the pages that lie wholly inside `bytes`, and touches them to allocate them again.
 fn take_anew(bytes: Target<'_>) {
     let page = rustix::param::page_size();
     let inside = bytes.part(bytes.as_ptr().addr().wrapping_neg() % page, usize::MAX);
     let pages = inside.len() / page;
-    // SAFETY: they are mapped, behind no reference, and any values are valid for them.
+    // SAFETY: the pages are mapped, no reference covers them, and any values are valid for them.
     if unsafe { libc::madvise(inside.as_ptr().cast(), pages * page, libc::MADV_REMOVE) } == 0 {
         (0..pages).for_each(|number| inside.nth(number, page).set_word(0, 0));
     }

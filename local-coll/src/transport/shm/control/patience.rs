@@ -8,17 +8,17 @@ use std::{
 use super::{Pace, Pause};
 use crate::interrupt;
 
-/// Some ten microseconds.
+/// How many times a wait spins, which takes about ten microseconds in all.
 const SPINS: u32 = 400;
 
-/// A yield that takes longer has run another thread, so this core is shared.
+/// A yield that takes longer than this has run another thread, so this core is shared.
 const SWITCH: Duration = Duration::from_nanos(1500);
 
 /// How long a wait yields. Waking from a sleep takes about a tenth of it.
 const YIELDING: Duration = Duration::from_micros(500);
 
-/// A yield that takes longer has lost a whole time slice to a busy thread. A sleeper would have got
-/// the core back when it was woken, so this many waits don't yield.
+/// A yield that takes longer than `SLICE` has lost a whole time slice to a busy thread. A sleeping thread
+/// would have got the core back when it was woken, so the next `SHY_WAITS` waits sleep without yielding.
 const SLICE: Duration = Duration::from_millis(1);
 const SHY_WAITS: u32 = 16;
 
@@ -45,7 +45,7 @@ impl Patience {
         (self.timeout, self.call_began) = (timeout, None);
     }
 
-    /// For a call that has taken so long, and has been waiting for the last `waited` of that.
+    /// How much longer a call may wait, if it has run for `taken`, and its current wait has lasted `waited`.
     pub(crate) fn time_left(timeout: Duration, taken: Duration, waited: Duration) -> Duration {
         timeout.saturating_sub(taken).max(timeout.min(LEAST_WAIT).saturating_sub(waited))
     }

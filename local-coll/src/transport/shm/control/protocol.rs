@@ -1,20 +1,19 @@
-//! How ranks wait for each other, sleep, and hear of a failure. `tests/model.rs` checks this very
-//! file with loom.
+//! How ranks wait for each other, sleep, and learn of a failure. `tests/model.rs` checks this file with loom.
 //!
-//! Ranks go through numbered *steps*. In each, every rank *announces* the step's number in a line of its
-//! own, and waits until all others have. So no rank is more than one step ahead of another, and
-//! with two lines and two staging slots a rank, used in turn, nothing is overwritten while it is read.
+//! Ranks go through numbered *steps*. In each, every rank *announces* the step's number in its own flag line,
+//! and waits until all others have. No rank is therefore more than one step ahead of another. Each rank
+//! alternates between two lines and two staging slots, so nothing is overwritten while it is read.
 //!
-//! Reading a line that another core has written moves it to the reader's cache. So a rank never
-//! looks at its own line again, which would fetch it back. And two ranks alone trade lines: each
-//! announces in the one that it has just read, which halves the transfers.
+//! Reading a line that another core has written moves it to the reader's cache. So a rank never rereads its
+//! own line, which would fetch it back. In a group of two, the ranks swap lines: each announces in the one
+//! that it has just read, which halves the transfers.
 //!
-//! - A rank that is about to sleep marks the *bell*, and then looks at the words again. A rank that
-//!   finds a step complete looks at the bell, and rings it if it is marked. A fence lies between the
-//!   store and the load on both sides, so one sees the other.
-//! - A rank that fails publishes a *verdict* before it returns to its caller, and every rank looks
-//!   at the verdict after every step. So none reports a result that it read from memory whose owner
-//!   had left the call.
+//! - A rank that is about to sleep marks the *bell*, a futex word, and then checks the flags again. A rank
+//!   that finds a step complete checks the bell, and *rings* it (wakes the sleepers) if it is marked. Both
+//!   sides have a fence between their store and their load, so at least one sees the other's store.
+//! - A rank that fails publishes a *verdict*, the failing step and its cause, before it returns to its
+//!   caller. Every rank checks the verdict after every step, so none returns a result that it read from
+//!   memory whose owner had left the call.
 
 use std::{
     sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
@@ -23,15 +22,15 @@ use std::{
 
 use super::sync::{AtomicU32, AtomicU64, fence};
 
-/// The bell's marks. The bits above them count rings.
+/// The bits that a rank sets in the bell before it sleeps. The higher bits count how often it was rung.
 pub(crate) const WAITER: u32 = 1;
 const IDLER: u32 = 2;
 
-/// A life word is zero until its rank has come. The kernel writes `DIED`.
+/// Values of a rank's `life` word, which is zero until the rank has joined. The kernel writes `DIED`.
 pub(crate) const DIED: u32 = 0xc000_0000;
 pub(crate) const LEFT: u32 = 0x4000_0000;
 
-/// Why a group can't go on. Each starts with the rank that it is about.
+/// Why a group can't continue. A variant's first field is the rank that it is about.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cause {
     Died(u8),
@@ -79,15 +78,15 @@ pub(crate) enum Stop {
 }
 
 pub(crate) enum Pause {
-    /// Look again at once.
+    /// Check again at once.
     Over,
     Sleep(Duration),
     GiveUp,
 }
 
-/// How a rank passes the time. The protocol is right whatever it chooses.
+/// How a rank waits. The protocol is correct whatever this chooses.
 pub(crate) trait Pace {
-    /// Starts a wait. It may look for the end a few times, and says whether it has seen it.
+    /// Starts a wait. It may poll `is_over` a few times, and returns whether that became true.
     fn spin(&mut self, is_over: impl FnMut() -> bool) -> bool;
     fn pause(&mut self) -> Pause;
 }
@@ -113,8 +112,8 @@ pub(crate) trait Bell {
                 bell = self.bell().fetch_or(mark, AcqRel) | mark;
                 fence(SeqCst);
             }
-            // Read this before the step, since a rank that finished the step and then left doesn't fail
-            // it.
+            // Check for failures before checking the step: a rank that finished the step and then left must
+            // not make it fail.
             let trouble = trouble();
             if is_over() {
                 break;
@@ -145,65 +144,68 @@ pub(crate) trait Bell {
     }
 }
 
-/// The words that a group shares, and what is done with them.
+/// The atomic words that a group shares, and the protocol's operations on them.
 pub(crate) trait Protocol: Bell {
     fn size(&self) -> usize;
-    /// This rank, which only waits for the others.
+    /// This rank. It waits only for the others, never for its own line.
     fn rank(&self) -> usize;
-    /// A line's first word: a step's number above a tag. There are two lines for each rank.
+    /// A line's first word, with a step's number in the high half and a tag in the low. Each rank has two
+    /// lines.
     fn head(&self, line: usize) -> &AtomicU64;
     fn life(&self, rank: usize) -> &AtomicU32;
-    /// Zero, or the first step that fails above the cause.
+    /// Zero, or the first failing step in the high half and the cause in the low half.
     fn verdict(&self) -> &AtomicU64;
-    /// The other ranks, starting after this one, so that not all turn to the same at once.
+    /// The other ranks, starting after this one, so that the ranks don't all access the same peer at once.
     #[inline]
     fn peers(&self) -> Peers {
         Peers { last: self.rank(), rank: self.rank(), size: self.size() }
     }
 
-    /// Where a rank announces a step.
+    /// The index of the line in which `rank` announces `step`.
     #[inline]
     fn line_of(&self, step: u32, rank: usize) -> usize {
         let parity = (step & 1) as usize;
         if self.size() == 2 { rank ^ parity } else { parity * self.size() + rank }
     }
 
-    /// Whoever finds the step complete sees all that this rank wrote before.
+    /// Announces `step`. A rank that finds the step complete sees everything that this rank wrote before.
     #[inline]
     fn announce(&self, step: u32, tag: u32) {
         self.head(self.line_of(step, self.rank())).store(pack(step, tag), Release);
     }
 
-    /// The step and the tag that are now where a peer announces that step.
+    /// The step and the tag that are currently in the line that `peer` uses for `step`.
     #[inline]
     fn announced(&self, step: u32, peer: usize) -> (u32, u32) {
         unpack(self.head(self.line_of(step, peer)).load(Relaxed))
     }
 
-    /// No branch depends on a load, so their cache misses overlap.
+    /// Whether all peers have announced `step`. No branch depends on a load, so the loads' cache misses
+    /// overlap.
     #[inline]
     fn is_complete(&self, step: u32) -> bool {
         self.peers().fold(0, |odd, peer| odd | (self.announced(step, peer).0 ^ step)) == 0
     }
 
-    /// Waits until all have announced `step`, which this rank has.
+    /// Waits until all peers have announced `step`. This rank must have announced it already.
     #[inline]
     fn wait(&self, step: u32, pace: &mut impl Pace) -> Result<(), Stop> {
         if !pace.spin(|| self.is_complete(step)) {
-            // An idler waits for this rank's announcement alone, and not for the step to be complete.
+            // A rank in `idle` waits only for this rank's announcement, not for the step to be complete.
             self.ring_if(IDLER);
             self.wait_until(|| self.is_complete(step), || self.trouble(), WAITER, pace)?;
         }
         self.ring_if(WAITER | IDLER);
         match unpack(self.verdict().load(Relaxed)) {
             (0, 0) => Ok(()),
-            // It comes from a rank that is ahead: a step that it waits in, or has yet to announce.
+            // The verdict is for a later step, which a rank that is ahead is waiting in or has yet to
+            // announce.
             (first, _) if matches!(first.wrapping_sub(step), 1 | 2) => Ok(()),
             (_, code) => Err(Stop::Trouble(Cause::decode(code))),
         }
     }
 
-    /// Waits until `leader` has announced `step`, which this rank hasn't.
+    /// Waits until `leader` has announced `step`, which this rank hasn't announced yet.
     fn idle(&self, step: u32, leader: usize, pace: &mut impl Pace) -> Result<(), Stop> {
         let has_announced = || self.announced(step, leader).0 == step;
         if pace.spin(has_announced) {
@@ -213,7 +215,7 @@ pub(crate) trait Protocol: Bell {
         }
     }
 
-    /// The verdict, or else a rank that has died, or else one that has left.
+    /// Returns the verdict's cause, or else a rank that has died, or else one that has left.
     fn trouble(&self) -> Option<Cause> {
         let mut gone = None;
         for (rank, number) in (0..self.size()).zip(0..=u8::MAX) {
@@ -223,14 +225,15 @@ pub(crate) trait Protocol: Bell {
                 _ => {}
             }
         }
-        // Last, since a rank that fails gives its verdict and then leaves.
+        // Read the verdict last, since a failing rank publishes it and then leaves.
         match self.verdict().load(Acquire) {
             0 => gone,
             verdict => Some(Cause::decode(unpack(verdict).1)),
         }
     }
 
-    /// Makes `step` and all later ones fail. The first cause stands, and the earliest step.
+    /// Makes `step` and all later ones fail. Of several verdicts, the first cause and the earliest step are
+    /// kept.
     ///
     /// If a step isn't complete after this, no rank will ever pass it.
     fn publish(&self, step: u32, cause: Cause) {

@@ -10,15 +10,15 @@ use std::{
 use super::{HUGE_PAGE, Heap};
 use crate::{Error, Pod, Result, error::require};
 
-/// What every buffer is aligned to.
+/// The alignment of every buffer, in bytes.
 const ALIGNMENT: usize = 256;
 
-/// A reduction goes through all ranks' buffers at the same offset. Each rank starts its own a little
-/// further in, so that those bytes don't all fall into one set of a cache.
+/// The offset at which a rank's buffer starts in its allocation. A reduction reads all ranks' buffers at the
+/// same index, and different offsets keep those bytes from all falling into one cache set.
 ///
-/// The step is measured. One of a page or two has Intel's stride prefetcher take lines from the next
-/// rank's part, and one of 64 KiB and a few lines collides in AMD's first-level cache. Either
-/// doubles the time of some calls.
+/// The distance between ranks was chosen by measurement. With a page or two, Intel's stride prefetcher takes
+/// lines from the next rank's part. With 64 KiB plus a few lines, accesses collide in AMD's first-level
+/// cache. Either doubles the time of some calls.
 fn skew(rank: usize, bytes: usize) -> usize {
     rank % 16 * if bytes < HUGE_PAGE { 3 * ALIGNMENT } else { (64 << 10) + 9 * ALIGNMENT }
 }
@@ -76,7 +76,8 @@ impl<T> Deref for GroupBuffer<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: they are mapped, aligned and plain, and peers write only under a `&mut`.
+        // SAFETY: the elements are mapped, aligned and `Pod`. Peers write only while a call has a `&mut` to
+        // them.
         unsafe { self.elements.as_ref() }
     }
 }
@@ -84,7 +85,7 @@ impl<T> Deref for GroupBuffer<T> {
 impl<T> DerefMut for GroupBuffer<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and peers read only under another borrow.
+        // SAFETY: as above, and peers read only while a call borrows the buffer.
         unsafe { self.elements.as_mut() }
     }
 }

@@ -1,4 +1,4 @@
-//! A range of this process's addresses.
+//! Owned memory mappings.
 
 use std::{ffi::c_void, io, ops::Range, os::fd::BorrowedFd, ptr};
 
@@ -8,7 +8,7 @@ use crate::memory::span::Target;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
-/// Linux 6.1. Unlike `MADV_HUGEPAGE`, it doesn't need huge pages to be switched on for tmpfs.
+/// Needs Linux 6.1. Unlike `MADV_HUGEPAGE`, it doesn't need huge pages to be switched on for tmpfs.
 const MADV_COLLAPSE: i32 = 25;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -36,12 +36,12 @@ impl Mapping {
         Self { reserved: used.clone(), used }
     }
 
-    /// Replaces what is mapped at `address`. Mapping there in the first place could unmap it, and
-    /// only then be refused the memory.
+    /// Moves this mapping to `address`, replacing what is there. A direct `mmap` at that address could unmap
+    /// the old pages and then fail for lack of memory.
     ///
     /// # Safety
     ///
-    /// Those addresses are another mapping's of ours, whose users can do with these pages instead.
+    /// The target range must belong to another of our mappings, whose users can use these pages instead.
     unsafe fn move_to(self, address: usize) -> io::Result<()> {
         let (from, len) = (pointer(self.used.start), self.used.len());
         // SAFETY: the source is ours, and the caller vouches for the target.
@@ -69,7 +69,7 @@ impl Mapping {
         self.used.clone()
     }
 
-    /// Only for a mapping that no slice is made of.
+    /// The mapping as a span. Use it only if no Rust slice refers to the mapping.
     #[inline]
     pub(crate) fn span(&self) -> Target<'_> {
         // SAFETY: it is mapped while `self` lives.
@@ -94,15 +94,15 @@ impl Drop for Mapping {
     }
 }
 
-/// Puts private pages under `bytes`, which map `file` from `offset`, so that no write to the file
-/// shows there any more. Returns the part of the file that this process no longer needs.
+/// Replaces the pages of `bytes`, which map `file` from `offset`, with private ones, so that writes to the
+/// file are no longer visible there. Returns the part of the file that this process no longer needs.
 ///
 /// Whole pages become zeros, which takes no time. A page at either end is copied, because other
 /// threads may be using the rest of it, and none of their writes is lost.
 ///
 /// # Safety
 ///
-/// `bytes` lie in such a mapping of ours, and the caller alone in this process is using them.
+/// `bytes` must lie in our mapping of `file`, and nothing in this process but the caller may be using them.
 pub(super) unsafe fn make_private(
     bytes: Range<usize>,
     file: BorrowedFd<'_>,
@@ -121,8 +121,8 @@ pub(super) unsafe fn make_private(
     {
         let start = byte / page * page;
         if !whole.contains(&start) {
-            // SAFETY: the page keeps its contents, and the byte that is rewritten, to have the
-            // kernel make its copy now, is the caller's.
+            // SAFETY: the page keeps its contents. One byte is rewritten to make the kernel copy the page
+            // now, and that byte is the caller's.
             unsafe {
                 let copy = mm::mmap(ptr::null_mut(), page, ACCESS, PRIVATE, file, in_file(start))?;
                 Mapping::own(copy, page).move_to(start)?;

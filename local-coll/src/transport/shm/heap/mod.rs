@@ -1,7 +1,7 @@
 //! The memory of group buffers: one sparse file, in which each rank allocates from a share of its own.
 //!
-//! Every rank has had the file since it joined, so an offset is all that a peer needs to reach a
-//! buffer, and allocating is no collective.
+//! Every rank gets the file when it joins. A peer therefore needs only an offset to reach a buffer, and
+//! allocating isn't a collective operation.
 
 mod buffer;
 mod mapping;
@@ -39,14 +39,14 @@ use crate::{
 };
 use mapping::HUGE_PAGE;
 
-/// A rank's share of the file. Offsets cost nothing: only what is allocated takes memory.
+/// The size of a rank's share of the file. The file is sparse, so only allocated ranges use memory.
 const SHARE: u64 = 1 << 40;
 
-/// The end of a rank's second share, where its threads stage.
+/// The bytes at the end of a rank's second share that hold its threads' staging.
 const STRIPS: usize = 128 << 20;
 
-/// Each rank has a second share, for its channels and its threads' staging. What it has sent must outlast its
-/// death.
+/// The number of shares for `size` ranks. Each rank has a second share for its channels and its threads'
+/// staging, because the messages that it has sent must remain after it dies.
 fn shares(size: usize) -> u64 {
     2 * size as u64
 }
@@ -65,9 +65,9 @@ pub(crate) struct Heap {
 struct Books {
     /// Offsets within this rank's share.
     ranges: Ranges,
-    /// By their first address.
+    /// The allocations, keyed by their start address.
     regions: BTreeMap<usize, Allocation>,
-    /// A late peer may still write to the file, so nothing more is handed out.
+    /// Set once a late peer may still write to the file. Nothing more is allocated after that.
     is_closed: bool,
 }
 
@@ -135,25 +135,26 @@ impl Heap {
         mapping.map_err(failed("map a rank's staging"))
     }
 
-    /// Takes memory for the start of this rank's. Like a group buffer's, it comes from this thread's NUMA node.
+    /// Allocates the first `len` bytes of this rank's staging. As for a group buffer, the memory comes from
+    /// this thread's NUMA node.
     pub(crate) fn back_strips(&self, len: usize) -> Result<()> {
         let len = len.next_multiple_of(HUGE_PAGE).min(self.strips_len());
         self.back(self.start_of_strips(self.rank), len).map(drop)
     }
 
-    /// How much of it a rank has for its channels.
+    /// How much of its second share a rank has for its channels.
     pub(crate) fn rings_len(&self) -> u64 {
         self.share - self.strips_len() as u64
     }
 
-    /// Maps a part of that.
+    /// Maps a range of the memory that `rank` has for its channels.
     pub(crate) fn map_rings(&self, rank: usize, bytes: Range<usize>) -> Result<Mapping> {
         assert!(bytes.end as u64 <= self.rings_len());
         let offset = self.start_of(rank) + self.share + bytes.start as u64;
         Mapping::file(self.as_fd(), offset, bytes.len()).map_err(failed("map a rank's channels"))
     }
 
-    /// The address of `len` zeroed bytes, whose pages are reserved.
+    /// Allocates `len` zeroed bytes, reserves their pages, and returns their address.
     fn alloc(&self, len: usize) -> Result<usize> {
         let asked = len as u64;
         let extent = {
@@ -206,7 +207,8 @@ impl Heap {
 
     /// Unmaps what [`alloc`](Self::alloc) returned.
     fn free(&self, start: usize) {
-        // The memory is the parent's, and the lock may be held by a thread that isn't here.
+        // In a forked child, the memory belongs to the parent, and a thread of the parent may have held the
+        // lock.
         if self.birth.is_inherited() {
             return;
         }
@@ -220,7 +222,7 @@ impl Heap {
 
     fn release(&self, extent: Extent) {
         let start = self.start_of(self.rank) + extent.offset();
-        // Old bytes that can't be removed must not turn up in a new buffer.
+        // Reuse the range only if it was cleared, so that old bytes never appear in a new buffer.
         if self.discard(start..start + extent.len()) {
             self.books().ranges.free(extent);
         }
@@ -232,15 +234,15 @@ impl Heap {
         retry_on_intr(|| fs::fallocate(&self.file, flags, offsets.start, len)).is_ok()
     }
 
-    /// Gives back the memory of a rank that has died, which would else last as long as the file.
+    /// Frees the group buffers of a rank that has died, which would otherwise last as long as the file.
     pub(crate) fn discard_share(&self, rank: usize) {
         self.discard(self.start_of(rank)..self.start_of(rank) + self.share);
     }
 
-    /// Where those addresses lie in this rank's share, if they are in one of its buffers.
+    /// Returns the offset of `bytes` in this rank's share, if they are in one of its buffers.
     ///
-    /// Those that are registered with a device count as ordinary memory, which peers never write,
-    /// since they couldn't be [withdrawn](Self::withdraw).
+    /// Bytes that are registered with a device can't be [withdrawn](Self::withdraw), so they count as
+    /// ordinary memory, which peers never write.
     pub(crate) fn locate(&self, bytes: &Range<usize>) -> Option<usize> {
         if self.bytes() == 0 {
             return None;

@@ -21,7 +21,8 @@ impl Windows {
         Self { heap: heap.clone(), mappings: (0..size).map(|_| None).collect() }
     }
 
-    /// Makes [`share`](Self::share) reach `len` bytes at an offset that `rank` gave.
+    /// Grows the mapping that [`share`](Self::share) returns to cover `len` bytes at an offset that `rank`
+    /// sent.
     #[inline]
     pub(crate) fn reach(&mut self, rank: usize, offset: usize, len: usize) -> Result<()> {
         let end = offset.saturating_add(len);
@@ -38,7 +39,7 @@ impl Windows {
                 ),
             });
         }
-        // Doubling keeps the faults that follow each new mapping rare.
+        // Each new mapping causes page faults, so grow by doubling to remap rarely.
         let len = end.next_power_of_two().max(32 * HUGE_PAGE).min(share);
         let mapping = Mapping::file(self.heap.as_fd(), self.heap.start_of(rank), len);
         self.mappings[rank] = Some(mapping.map_err(failed("map a peer's group buffers"))?);

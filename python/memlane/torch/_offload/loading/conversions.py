@@ -17,14 +17,14 @@ from .transformers import intercept
 
 @dataclass
 class Converted:
-    """What the library has made of a checkpoint."""
+    """The result of converting a checkpoint with `transformers`."""
 
     targets: dict[str, str] = field(default_factory=dict)
-    """The name that each key leads to, or the first if it is split. The model may lack it."""
+    """Each key's name in the model, which may not exist there. A split key has its first name."""
     renamed: set[str] = field(default_factory=set)
-    """The keys that no conversion has touched."""
+    """The keys that were at most renamed, with no conversion applied."""
     values: dict[str, torch.Tensor] = field(default_factory=dict)
-    """The results by name, whether or not the model has a place of that name and shape."""
+    """The converted tensors by name, even those that match no name and shape in the model."""
     failures: dict[str, str] = field(default_factory=dict)
     """The cause, for each name whose conversion failed."""
     used: list[Any] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Converted:
 def convert(
     load: Load, twin: Any, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype
 ) -> Converted:
-    """`twin` is on the meta device, and is used up."""
+    """Converts `tensors` for `twin`, a meta-device copy of the model that can't be reused."""
     modeling = importlib.import_module("transformers.modeling_utils")
     loading = importlib.import_module("transformers.core_model_loading")
     found, sizes = Converted(), {name: it.nbytes for name, it in twin.state_dict().items()}
@@ -73,7 +73,7 @@ def convert(
 
 
 def _initialise(twin: Any, values: dict[str, torch.Tensor]) -> None:
-    """The library ends a load with the model's initialiser, and some change loaded values."""
+    """Runs the model's initialiser, as the library does after a load. Some change loaded values."""
     tables = {}
     for prefix, module in twin.named_modules():
         vars(module).pop("_is_hf_initialized", None)
@@ -86,7 +86,7 @@ def _initialise(twin: Any, values: dict[str, torch.Tensor]) -> None:
                     table[last] = torch.nn.Parameter(new, False) if is_parameter else new
                 if old is not None:
                     table[last]._is_hf_initialized = True
-    # It may look for a layer that the user has replaced.
+    # The initialiser may look for a layer that the user has replaced.
     with torch.random.fork_rng(devices=[]), contextlib.suppress(AttributeError):
         twin.initialize_weights()
     values.update({name: table[last].detach() for name, (table, last) in tables.items()})

@@ -1,4 +1,4 @@
-"""Where `diffusers` reads its files."""
+"""Replaces the functions through which `diffusers` reads its files."""
 
 import importlib
 import os

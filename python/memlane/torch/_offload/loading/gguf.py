@@ -1,4 +1,4 @@
-"""Where `transformers` and `diffusers` read GGUF files."""
+"""Replaces the functions through which `transformers` and `diffusers` read GGUF files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 from .lazy import Lazy
 from .load import Load
 
-# What is done to each reader that the library opens meanwhile.
+# While this is set, it is called with each `GGUFReader` that the library opens.
 _ON_OPEN: ContextVar[Callable[[Any], None] | None] = ContextVar("on_open", default=None)
 _DEQUANTIZING: ContextVar[_Dequantizing | None] = ContextVar("dequantizing", default=None)
 
@@ -25,7 +25,7 @@ def is_gguf(name: object) -> bool:
 
 
 def load_file(kind: Any, name: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
-    """Calls the loader that the class's library has for a GGUF file."""
+    """Loads a GGUF file with the loader of the library that the model class `kind` belongs to."""
     if not hasattr(kind, "from_single_file"):
         path = Path(name).expanduser()
         return kind.from_pretrained(str(path.parent), *args, gguf_file=path.name, **options)
@@ -37,7 +37,10 @@ def load_file(kind: Any, name: str | os.PathLike[str], *args: Any, **options: An
 
 
 def intercept_transformers(load: Load) -> None:
-    """Newer architectures go through its usual loader, and the others are dequantized before it."""
+    """Intercepts both ways in which `transformers` loads GGUF.
+
+    Newer architectures go through its usual loader, and the others are dequantized beforehand.
+    """
     try:
         quantizer = importlib.import_module("transformers.quantizers.quantizer_gguf")
     except ModuleNotFoundError:
@@ -55,7 +58,7 @@ def intercept_diffusers(load: Load) -> None:
 
 
 def _as(lazy: Lazy, dtype: torch.dtype) -> torch.Tensor:
-    """Libraries differ in whether they take bf16 for a type or for blocks of bytes."""
+    """Views `lazy` as `dtype`. Some libraries read bf16 as a dtype, and others as raw bytes."""
     return lazy if lazy.dtype == dtype else lazy.view(dtype)
 
 
@@ -72,7 +75,7 @@ def _with_readers(load: Load, on_open: Callable[[Any], None], call: Callable[[],
     try:
         load.replace(importlib.import_module("gguf"), "GGUFReader", _reader)
     except ModuleNotFoundError:
-        # The library says what to install.
+        # `gguf` is missing, and the library's own error says what to install.
         return call()
     token = _ON_OPEN.set(on_open)
     try:
@@ -91,7 +94,7 @@ def _reader(load: Load, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -
 def _parameters(
     load: Load, theirs: Callable[..., Any], path: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """`diffusers` goes through the file with every tensor emptied, and so copies none."""
+    """Runs the loader of `diffusers` on emptied tensors, so it copies none, then adds lazy ones."""
 
     def empty(reader: Any) -> None:
         reader.tensors = [it._replace(data=it.data[:0]) for it in reader.tensors]
@@ -105,7 +108,7 @@ def _parameters(
 
 
 class _Dequantizing:
-    """Puts away each tensor that `transformers` has dequantized, before it turns to the next."""
+    """Moves each tensor that `transformers` dequantizes to the store, before it starts the next."""
 
     def __init__(self, load: Load, path: str) -> None:
         self._load, self._in_file = load, load.open(path)[0]
@@ -134,11 +137,11 @@ class _Dequantizing:
             if not isinstance(tensor, Lazy):
                 tensors[name] = self._lazy(tensor, name)
         if self._mapping is not None:
-            # The pages that it has read would count as the process's, up to the whole file.
+            # Otherwise the pages read so far count as this process's memory, up to the whole file.
             self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def _lazy(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
-        """What has come out as it went in stays in the file."""
+        """Returns a lazy tensor. If the library left the tensor unchanged, it stays in the file."""
         last = self._last
         if (
             last is not None
@@ -168,7 +171,7 @@ def _dequantized(
 def _names(
     load: Load, theirs: Callable[..., Any], model: Any, processor: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """This is where the library shows the object that it hands each tensor to."""
+    """Hooks `processor`, to which the library hands each tensor. This call gives access to it."""
     if (work := _DEQUANTIZING.get()) is not None and not work.is_watching:
         work.watch(processor)
     return theirs(model, processor, *args, **kwargs)

@@ -1,7 +1,7 @@
 """The tensor that a library's loader gets in place of one that was read from a file.
 
-Views, copies, casts, moves and joins of it read nothing, and give other lazy tensors. Any other
-operation reads its elements, and gives ordinary ones.
+Views, copies, casts, moves and joins of it read nothing, and return other lazy tensors. Any other
+operation reads its elements, and returns ordinary tensors.
 """
 
 from __future__ import annotations
@@ -29,13 +29,13 @@ _NO_MEMORY = (
 
 
 class Lazy(torch.Tensor):
-    """It claims to be on whichever device the loader has sent it to."""
+    """A tensor with no memory. It reports whichever device the loader has moved it to."""
 
     stored: Stored
 
     @staticmethod
     def __new__(cls, stored: Stored, like: torch.Tensor, device: torch.device | str) -> Lazy:
-        """It lies in `stored` as `like` does in its own storage."""
+        """Makes a view of `stored` with the dtype, shape, strides and storage offset of `like`."""
         lazy: Lazy = torch.Tensor._make_wrapper_subclass(
             cls,
             like.shape,
@@ -46,7 +46,7 @@ class Lazy(torch.Tensor):
             storage_size=stored.count * stored.used_as.itemsize,
         )
         lazy.stored = stored
-        # An ordinary tensor that is given this as its `data` would follow a null pointer.
+        # An ordinary tensor whose `data` is set to this one would dereference a null pointer.
         torch._C._set_storage_data_ptr_access_error_msg(lazy.untyped_storage()._cdata, _NO_MEMORY)
         return lazy
 
@@ -61,14 +61,17 @@ class Lazy(torch.Tensor):
 
     @staticmethod
     def of_tensor(store: Store, tensor: torch.Tensor, name: str) -> Lazy:
-        """Copies it to the host or the spill. The layout is kept, since it chooses the kernels."""
+        """Copies `tensor` to the store's host memory or spill files.
+
+        The strides are kept, because they decide which kernels run.
+        """
         like = torch.empty_like(tensor, device="meta")
         dense = tensor if tensor.stride() == like.stride() else tensor.clone()
         flat = dense.detach().as_strided((tensor.numel(),), (1,))
         return Lazy(Stored.of(store, flat, name), like, tensor.device)
 
     def read(self) -> torch.Tensor:
-        """An ordinary tensor with its values and strides, on its device."""
+        """Returns an ordinary tensor with the same values, strides and device."""
         stored, shape, strides = self.stored, self.shape, self.stride()
         if self.dtype != stored.used_as:
             return self._within(stored.read(0, stored.count).to(self.device))
@@ -76,9 +79,9 @@ class Lazy(torch.Tensor):
         return data.to(self.device).as_strided(shape, strides)
 
     def in_files(self) -> Buffer | None:
-        """A new buffer of its elements, before their casts, if the files can give that.
+        """Returns a new buffer of the uncast elements, or `None` if the files can't back one.
 
-        They lie there as in `empty_like(self)`.
+        The buffer has the layout of `empty_like(self)`.
         """
         stored, offset = self._as_own_type(), int(self.storage_offset())
         if stored is None:
@@ -89,7 +92,7 @@ class Lazy(torch.Tensor):
         return stored.part(self.shape, self.stride(), offset) if like.is_contiguous() else None
 
     def _as_own_type(self) -> Stored | None:
-        """`None` if it reinterprets elements that are yet to be cast."""
+        """Returns `stored` as this dtype, or `None` if that reinterprets elements not yet cast."""
         if self.dtype == self.stored.used_as:
             return self.stored
         return None if self.stored.casts else dataclasses.replace(self.stored, dtype=self.dtype)
@@ -146,7 +149,8 @@ class Lazy(torch.Tensor):
         if torch.Tag.inplace_view in func.tags and func.overloadpacket not in _RESIZES:
             with no_dispatch():
                 return func(*args, **kwargs)
-        # Another subclass's dispatch passes on calls like `to`, which may or may not give a view.
+        # Another subclass's dispatch may forward composite operations such as `to`, which may or
+        # may not return a view, so decompose them first.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         lazily = _view if func.is_view else _LAZILY.get(func)
@@ -155,7 +159,7 @@ class Lazy(torch.Tensor):
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call's result with no elements, which has its shape, type and strides."""
+    """Runs the call on meta tensors, to get the result's shape, dtype and strides."""
     args, kwargs = mapped((args, kwargs), lambda it: it._meta() if isinstance(it, Lazy) else it)
     return func(*args, **kwargs)
 
@@ -193,7 +197,7 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
 
 
 def _pad(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """`transformers` pads the bias of every tied head, mostly by nothing."""
+    """Keeps a no-op pad lazy. `transformers` pads every tied head's bias, usually by 0 elements."""
     return None if any(args[1]) else _copy(aten.clone.default, args[:1], {})
 
 
@@ -228,7 +232,7 @@ def _join(func: Any, args: Any, kwargs: dict[str, Any]) -> Lazy | None:
 
 
 def _alike(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """A new tensor, for which only the old one's layout counts."""
+    """Runs an operation such as `empty_like`, which needs its input's layout but not its values."""
     result: torch.Tensor = _on_meta(
         func, args, kwargs | {"device": kwargs.get("device") or args[0].device}
     )

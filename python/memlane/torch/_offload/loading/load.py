@@ -22,16 +22,16 @@ from .quantizers import put_away_parts
 Opened = tuple[dict[str, Lazy], dict[str, Any]]
 
 _CURRENT: ContextVar[Load | None] = ContextVar("load", default=None)
-# Replacements that overlapped could be undone in the wrong order.
+# Loads run one at a time, since overlapping replacements could be undone in the wrong order.
 _TURN = threading.RLock()
 
 
 class Load:
-    """While it runs, other threads' calls of the libraries behave as ever."""
+    """One run of a loader. Calls to the libraries from other threads are unaffected by it."""
 
     def __init__(self, store: Store, device: torch.device) -> None:
         self.store, self.device = store, device
-        """Where the model will run."""
+        """The device on which the model will run."""
         self.keys: dict[str, str] = {}
         """The file of each tensor that the loader was given."""
         self._undo = ExitStack()
@@ -43,17 +43,17 @@ class Load:
             yield
 
     def join(self) -> None:
-        """Makes this thread, which must end with the load, a part of it."""
+        """Makes this thread use the load's replacements. The thread must end with the load."""
         _CURRENT.set(self)
 
     def enter(self, context: AbstractContextManager[None]) -> None:
-        """It lasts until the load ends."""
+        """Enters `context`, and exits it when the load ends."""
         self._undo.enter_context(context)
 
     def replace(self, owner: Any, name: str, ours: Callable[..., Any]) -> None:
         """Until the load ends, `owner.name(...)` calls `ours(load, theirs, ...)`.
 
-        Modules of the same package that have imported the function get the same.
+        The function is also replaced in the modules of the same package that have imported it.
         """
         theirs = getattr(owner, name)
 
@@ -79,7 +79,7 @@ class Load:
         return {key: made[it].detach() for key, it in buffers.items()}, buffers.metadata  # type: ignore[misc]
 
     def put_away(self, module: torch.nn.Module, name: str, full_name: str) -> None:
-        """Moves a parameter that the loader has worked out to the host or the spill."""
+        """Moves a parameter that the loader computed to the store's host memory or spill files."""
         put_away_parts(self, module, full_name.rpartition(".")[0])
         old = module._parameters.get(name)
         if old is None or isinstance(old, Lazy) or old.is_meta or not is_plain(old):
@@ -91,7 +91,7 @@ class Load:
 
 @functools.lru_cache(maxsize=4)
 def _modules_of(package: str, count: int) -> list[Any]:
-    """The answer holds for as long as the count of all imported modules is the same."""
+    """Lists a package's imported modules. `count` is `len(sys.modules)`, and keys the cache."""
     return [it for key, it in sys.modules.copy().items() if key.startswith(f"{package}.")]
 
 

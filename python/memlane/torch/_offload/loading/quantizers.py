@@ -1,4 +1,4 @@
-"""Lets quantizers make their tensors of lazy ones, and puts away what they work out."""
+"""Lets quantizers build their tensors from lazy ones, and moves their results to the store."""
 
 from __future__ import annotations
 
@@ -36,15 +36,15 @@ def intercept_diffusers(load: Load) -> None:
 
 
 def put_away_parts(load: Load, module: torch.nn.Module, prefix: str) -> None:
-    """Moves what a quantized module has in memory to the host or the spill."""
+    """Moves a quantized module's in-memory tensors to the store's host memory or spill files."""
     if is_quantized(module):
         _put_away(load, module, prefix)
 
 
 def unpickled(load: Load, error: DataError, read: Callable[[], Any]) -> Any:
-    """Has the library `read` a file that the store refused, as it does one of torchao's classes.
+    """Lets the library `read` a file that the store doesn't support, such as a torchao pickle.
 
-    The library maps a zip file, so its tensors pass through RAM one by one.
+    The library memory-maps a zip file, so its tensors pass through RAM one at a time.
     """
     if not getattr(error, "is_unsupported", False):
         raise error
@@ -74,7 +74,7 @@ def _read(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _lazy_subclasses() -> Iterator[None]:
-    """Classes such as `Params4bit` are made by `_make_subclass`, which takes no lazy tensor."""
+    """Patches `_make_subclass`, which creates tensors like `Params4bit`, to take lazy ones."""
 
     def make(kind: Any, data: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not isinstance(data, Lazy):
@@ -104,7 +104,7 @@ def _choose(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """A quantizer works on the model's device, since its kernels and layouts depend on that."""
+    """Runs the quantizer on the model's device, which decides its kernels and layouts."""
     if device_map is not None or kwargs.get("gguf_file"):
         return theirs(config, settings, device_map, *args, **kwargs)
     quantizer, config, device_map = theirs(config, settings, {"": load.device}, *args, **kwargs)
@@ -112,7 +112,7 @@ def _choose(
 
 
 class _OnElements:
-    """A step of quantization, which gets ordinary tensors, since its kernels may take addresses."""
+    """Gives a quantization step ordinary tensors, since its kernels may use raw pointers."""
 
     def __init__(self, step: Any) -> None:
         self._step = step
@@ -134,7 +134,7 @@ def _convert(
         values = theirs(mapping, name, *args, **kwargs)
     finally:
         mapping.quantization_operation = step
-    # Some steps set their results themselves.
+    # Some steps assign their results to the module themselves.
     prefix = name.rpartition(".")[0]
     module = kwargs["model"].get_submodule(prefix)
     load.put_away(module, name.rpartition(".")[2], name)
@@ -142,7 +142,7 @@ def _convert(
 
 
 class _Quantizer:
-    """One of `diffusers`, whose every result is put away."""
+    """Wraps a quantizer of `diffusers`, and moves each parameter that it creates to the store."""
 
     def __init__(self, load: Load, quantizer: Any) -> None:
         self._load, self._quantizer = load, quantizer
@@ -158,7 +158,8 @@ class _Quantizer:
         prefix, _, last = name.rpartition(".")
         module, place = model.get_submodule(prefix), torch.device(device)
         load.put_away(module, last, name)
-        # It was made where it will run, and the loader expects it beside the rest.
+        # The parameter was made on the device where it will run, but the loader expects it on the
+        # same device as the other parameters.
         if place.type != load.device.type:
             _move(module, place)
 
@@ -169,7 +170,7 @@ def _move(module: torch.nn.Module, device: torch.device) -> None:
     def moved(tensor: torch.Tensor, path: str) -> torch.Tensor:
         if tensor.is_meta or tensor.device.type == device.type:
             return tensor
-        # Aliases stay so.
+        # Tensors that alias each other still do after the move.
         place = tensor.stored if isinstance(tensor, Lazy) else path
         key = place, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
         return like(tensor, made.setdefault(key, bare(tensor).to(device)))

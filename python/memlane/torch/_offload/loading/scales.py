@@ -1,4 +1,4 @@
-"""Finds quantized weights that a loader has taken for plain numbers."""
+"""Detects quantized weights that a loader has mistaken for unquantized values."""
 
 from collections.abc import Iterable
 
@@ -9,9 +9,10 @@ from .lazy import Lazy
 
 
 def refuse_unscaled(models: Iterable[torch.nn.Module], files: dict[str, str]) -> None:
-    """`files` has the file of each tensor that the loader was given.
+    """Raises an error if a quantized weight was cast and its scale was left unused.
 
-    With no `quantization_config`, a library casts the codes, and only warns that scales are unused.
+    A library does that, with only a warning, when there is no `quantization_config`. `files` has
+    the file of each tensor that the loader was given.
     """
     held = [it for model in models for it in (*model.parameters(), *model.buffers())]
     storages = [it.stored for it in held if isinstance(it, Lazy)]

@@ -1,4 +1,4 @@
-"""The bytes behind lazy tensors, and the parts of them that can be had with no copy."""
+"""The bytes behind lazy tensors, and the slices of them that need no copy."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ import torch
 
 from ...._native import Buffer, Store, Weights
 
-# A buffer that is pieced together from shorter runs of a file would load too slowly.
+# A buffer made of contiguous runs of a file that are shorter than this many bytes loads too slowly.
 _LEAST_RUN = 32
 
 
 @dataclass(eq=False)
 class Stored:
-    """What a storage is to ordinary tensors: views share it, and a write shows in all of them."""
+    """The storage of lazy tensors. Views share it, and a write is visible in all of them."""
 
     store: Store
     buffer: Buffer
-    """Its layout is of no account."""
+    """Only its bytes are used. Its shape and strides are ignored."""
     dtype: torch.dtype
     is_in_files: bool
     casts: tuple[torch.dtype, ...] = ()
-    """The types that the elements are yet to go through. Each may round."""
+    """The dtypes that the elements have yet to be cast to, in order. Each cast may round."""
     keys: frozenset[str] = field(default_factory=frozenset)
-    """The checkpoint's tensors that it is made of."""
+    """The keys of the checkpoint's tensors that the bytes come from."""
 
     @staticmethod
     def of(store: Store, flat: torch.Tensor, name: str) -> Stored:
@@ -41,7 +41,7 @@ class Stored:
         return self.buffer.nbytes // self.dtype.itemsize
 
     def read(self, start: int, count: int) -> torch.Tensor:
-        """Those elements on the CPU, after their casts."""
+        """Reads `count` elements from `start` to the CPU, and applies the casts."""
         data = torch.empty(count * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
         if count:
             self.buffer.read_into(data, start * self.dtype.itemsize)
@@ -51,14 +51,15 @@ class Stored:
         return data
 
     def replace(self, flat: torch.Tensor) -> None:
-        """Other holders of the old buffer keep the old bytes."""
+        """Stores `flat` in a new buffer. Other holders of the old buffer keep the old bytes."""
         new = Stored.of(self.store, flat, min(self.keys, default="a converted tensor"))
         self.buffer, self.dtype, self.is_in_files, self.casts = new.buffer, new.dtype, False, ()
 
     def part(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> Buffer | None:
-        """A new buffer of that view's elements in a row, before their casts.
+        """Returns a new contiguous buffer of a view's elements, before their casts.
 
-        `None` unless they lie in files, and the view only narrows the dimensions of some shape.
+        Returns `None` unless the elements are in files, and the view can be made by reshaping the
+        buffer and slicing its dimensions.
         """
         dims = _merged(shape, strides)
         if not self.is_in_files or 0 in shape or not self._is_box(dims):

@@ -1,4 +1,4 @@
-"""Where `transformers` reads its files, and where it puts what it has made of them."""
+"""Replaces the functions through which `transformers` reads files and assigns parameters."""
 
 import importlib
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def intercept(load: Load) -> None:
     load.replace(modeling, "safe_open", _File)
     load.replace(modeling, "load_state_dict", _load_state_dict)
     load.replace(modeling, "caching_allocator_warmup", skip)
-    # Such a file would be read whole, to spare it a mapping.
+    # The library would read a file on such a mount whole, to avoid memory-mapping it.
     load.replace(modeling, "_is_on_hf_mount", lambda *_: False)
     load.replace(loading, "set_param_for_module", _set_param)
     quantizers.intercept_transformers(load)
@@ -30,7 +30,7 @@ def intercept(load: Load) -> None:
 
 
 class _File:
-    """What `safe_open` gives. Its own answers every question about the header."""
+    """Replaces the result of `safe_open`. Queries about the header go to the real one."""
 
     def __init__(
         self, load: Load, safe_open: Callable[..., Any], path: str, *args: Any, **kwargs: Any

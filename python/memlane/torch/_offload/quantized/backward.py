@@ -1,6 +1,7 @@
-"""Passes gradients through a quantized module, whose own graph would keep the tensors it is lent.
+"""Passes gradients through a quantized module by recomputing it.
 
-That graph is dropped. The backward pass lends the module its tensors again, and runs it once more.
+The module's own autograd graph would keep the lent tensors alive, so it is dropped. The backward
+pass lends the module its tensors again, and reruns it.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class LentCall(Protocol):
 
 @dataclass
 class _Call:
-    """All that it takes to repeat a call, but for the tensors that it was given."""
+    """Everything needed to repeat a call, except its input tensors."""
 
     run: LentCall
     arguments: tuple[Any, dict[str, Any]]
@@ -33,7 +34,7 @@ class _Call:
     random: list[torch.Tensor]
     autocast: torch.dtype | None
     places: list[int]
-    """Those among the result's leaves that have a gradient."""
+    """The indices of the result's leaves that require a gradient."""
     writes: list[tuple[Source, int]]
 
 
@@ -44,7 +45,10 @@ def recorded(
     parameters: list[torch.Tensor],
     device: torch.device,
 ) -> Any:
-    """`parameters` are the module's that require a gradient."""
+    """Runs the module, and records the call so that the backward pass can repeat it.
+
+    `parameters` are the module's parameters that require a gradient.
+    """
     inputs, sources = _each_once((args, kwargs)), list[Source]()
     random = [it.get_state() for it in _generators(device)]
 
@@ -81,7 +85,7 @@ def recorded(
 class _Again(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, outputs: list[torch.Tensor], *given: torch.Tensor) -> Any:
-        # In a list they are no inputs, so autograd doesn't make views of them.
+        # `outputs` is a list so that autograd doesn't treat them as inputs and return views.
         ctx.call = call
         ctx.save_for_backward(*given[: len(given) - len(call.parameters)])
         return tuple(outputs)
@@ -129,7 +133,7 @@ def _each_once(value: Any) -> list[torch.Tensor]:
 
 
 def _with(arguments: Any, others: list[torch.Tensor]) -> tuple[Any, dict[str, Any]]:
-    """The arguments, with `others` for `_each_once` of their tensors."""
+    """Returns the arguments with their tensors replaced by `others`, in `_each_once` order."""
     new = dict(zip(map(id, _each_once(arguments)), others, strict=True))
     call: tuple[Any, dict[str, Any]] = mapped(arguments, lambda it: new[id(it)])
     return call

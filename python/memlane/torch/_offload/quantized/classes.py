@@ -1,4 +1,4 @@
-"""A quantizer's own classes of tensor, such as `Params4bit`, over elements that are elsewhere."""
+"""Gives stand-ins and lazy tensors a quantizer's tensor class, such as `Params4bit`."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from ..weight import METADATA, Weight
 
 make_subclass = torch.Tensor._make_subclass
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-# These read no elements, or give views, through which a write must reach the weight.
+# These operations never run on a copy. They read no elements, or they return views, and a write
+# through a view must reach the weight.
 _NO_ELEMENTS = {*METADATA, *VIEWS, "__get__", "__set__", "__delete__", "detach"}
 _UNCHANGED = (torch._C._disabled_torch_function_impl, vars(torch.Tensor)["__torch_function__"])
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is made of other tensors, as those of torchao are."""
+    """Whether `tensor` wraps other tensors, as torchao's tensors do."""
     return hasattr(tensor, "__tensor_flatten__") and tensor.layout == torch.strided
 
 
 def class_of(tensor: torch.Tensor) -> type[torch.Tensor] | None:
-    """Its class, if that is another library's and has elements of its own."""
+    """Returns the tensor's class if it is another library's and holds its elements itself."""
     kind = type(tensor)
     if kind in _ORDINARY or isinstance(tensor, Weight | Lazy):
         return getattr(kind, "_memlane_class", None)
@@ -35,14 +36,14 @@ def class_of(tensor: torch.Tensor) -> type[torch.Tensor] | None:
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those that aren't ours."""
+    """Returns the tensor's Python attributes, except those that memlane set."""
     ours = ("_is_param", "stored") if isinstance(tensor, Lazy) else ("_is_param",)
     items = vars(tensor).items()
     return {key: it for key, it in items if key not in ours and not key.startswith("_memlane")}
 
 
 def bare(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements, without another library's class."""
+    """Returns a tensor with the same elements, but without another library's class."""
     if class_of(tensor) is None:
         return tensor
     if isinstance(tensor, Weight):
@@ -52,7 +53,7 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def in_class(kind: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """A tensor of that class over `data`, which may be a stand-in or lazy."""
+    """Returns a tensor of class `kind` that shares `data`, which may be a stand-in or lazy."""
     kind, data = getattr(kind, "_memlane_class", kind), bare(data)
     if not isinstance(data, Weight | Lazy):
         return make_subclass(kind, data, requires_grad)
@@ -79,7 +80,10 @@ def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _joined(kind: type[torch.Tensor], ours: type[torch.Tensor]) -> type[torch.Tensor]:
-    """It keeps the name, by which libraries such as peft know a quantizer's tensors."""
+    """Makes a subclass of both classes.
+
+    It has the name of `kind`, because libraries such as peft recognise a quantizer's tensors by it.
+    """
     fields = {"_memlane_class": kind, "__module__": kind.__module__}
     if issubclass(ours, Lazy):
         return type(kind.__name__, (kind, ours), fields | {"__repr__": ours.__repr__})
@@ -87,7 +91,7 @@ def _joined(kind: type[torch.Tensor], ours: type[torch.Tensor]) -> type[torch.Te
 
 
 class _Offloaded:
-    """What a stand-in does in place of its quantizer's methods, which need its memory."""
+    """Overrides the methods of a quantizer's class that need memory, which a stand-in lacks."""
 
     to = torch.Tensor.to
     cpu = torch.Tensor.cpu
@@ -109,7 +113,7 @@ class _Offloaded:
     def __torch_function__(
         cls: Any, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """A class that gives operations a meaning of its own gets to do so, on a copy."""
+        """If the quantizer's class has its own `__torch_function__`, runs that on a copy."""
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in _NO_ELEMENTS and _has_own_operations(cls._memlane_class):
             is_left = name in ("to", "data_ptr", "_has_compatible_shallow_copy_type")

@@ -1,6 +1,6 @@
-"""Lends a quantized module ordinary tensors for the length of its `forward`.
+"""Lends a quantized module ordinary tensors while its `forward` runs.
 
-Its kernels may then take addresses. What it writes or replaces meanwhile goes back to the store.
+Its kernels can then use raw pointers. Tensors that it writes or replaces go back to the store.
 """
 
 from __future__ import annotations
@@ -25,12 +25,15 @@ from .classes import bare, like
 from .loan import Loan
 from .state import Walk, is_quantized
 
-# Their layers write only by assignment or through PyTorch's operations, which both leave a trace.
+# These packages' layers write only by assignment or with PyTorch's operations. We can detect both.
 _TRUSTED = frozenset({"torch", "torchao", "bitsandbytes", "transformers", "diffusers", "memlane"})
 
 
 def has_weights_within(module: torch.nn.Module) -> bool:
-    """Such a module gets copies, since its leases would leave its children no room."""
+    """Whether a submodule has weights.
+
+    Such a module is lent copies, because its leases would leave no room for its submodules' leases.
+    """
     return any(it._parameters or is_quantized(it) for it in module.modules() if it is not module)
 
 
@@ -44,7 +47,7 @@ def refuse_addresses(name: str, walk: Walk) -> None:
 
 
 def _refuse_cpu_layout(name: str, module: torch.nn.Module) -> None:
-    """The GPU kernels of bitsandbytes would read such a weight as if it were in their own."""
+    """Refuses a weight that bitsandbytes repacked for the CPU, which its GPU kernels misread."""
     state = getattr(module._parameters.get("weight"), "quant_state", None)
     if getattr(state, "packing_format_for_cpu", False):
         raise UnsupportedError(
@@ -54,13 +57,13 @@ def _refuse_cpu_layout(name: str, module: torch.nn.Module) -> None:
 
 
 class Lending:
-    """The quantized modules of one model. It is made before any weight is replaced."""
+    """Manages one model's quantized modules. It is created before any weight is replaced."""
 
     def __init__(
         self, model: torch.nn.Module, holders: list[torch.nn.Module], lender: Lender
     ) -> None:
-        """`holders` are those modules, and the others that are tied to them."""
-        # One for all, since modules may share their state.
+        """`holders` are the quantized modules, and any other modules that are tied to them."""
+        # All modules use one lock, since they may share state.
         lock = threading.RLock()
         found = ((name, it) for name, it in model.named_modules() if is_quantized(it))
         self._forwards = [Forward(name, module, lock, lender.device) for name, module in found]
@@ -75,7 +78,7 @@ class Lending:
             vars(forward.module)["forward"] = forward
 
     def give_back(self, device: torch.device | None) -> None:
-        """Gives the modules ordinary tensors, on `device` or else where they were."""
+        """Gives the modules ordinary tensors again, on `device` or on their original devices."""
         copies: dict[Source, torch.Tensor] = {}
 
         def own(tensor: torch.Tensor, _: str) -> torch.Tensor:
@@ -108,7 +111,10 @@ def _device_of(module: torch.nn.Module) -> torch.device:
 
 
 class Forward:
-    """It takes the place of `forward`: hooks miss a direct call, and the end of one on Ctrl-C."""
+    """Replaces a quantized module's `forward`.
+
+    Hooks would miss a direct call of `forward`, and the end of a call that Ctrl-C interrupts.
+    """
 
     def __init__(
         self, name: str, module: torch.nn.Module, lock: threading.RLock, device: torch.device
@@ -118,7 +124,7 @@ class Forward:
         self._before = vars(module).get("forward")
         self._is_over = False
         self.is_exposed = False
-        """Whether all of its tensors are ordinary ones, which stay on the device."""
+        """Whether all the module's tensors are ordinary ones that stay on the device."""
         if isinstance(self._before, Forward) and not self._before._is_over:
             raise InvalidError("the model, or a part of it, is offloaded already")
         walk = Walk(lambda tensor, _: tensor).through(module)
@@ -131,7 +137,8 @@ class Forward:
         self._may_lease = not has_weights_within(module)
 
     def remove(self) -> None:
-        # If another library has wrapped it since, it stays and only passes calls on.
+        # If another library has since wrapped this object, it stays in place and only forwards
+        # calls.
         self._is_over = True
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
@@ -139,7 +146,7 @@ class Forward:
                 vars(self.module)["forward"] = self._before
 
     def __reduce__(self) -> Any:
-        """A copy of the module has ordinary tensors, and so its own `forward`."""
+        """Pickles as the original `forward`, since a copy of the module has ordinary tensors."""
         if self._before is not None:
             return functools.partial, (self._before,)
         return functools.partial, (type(self.module).forward, self.module)
@@ -161,10 +168,10 @@ class Forward:
             return self._lent(args, kwargs, None)
 
     def _tracked(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """It gives `NotImplemented` if autograd has nothing to record."""
+        """Runs the call under autograd, or returns `NotImplemented` if nothing needs a gradient."""
         has_input = any(it.requires_grad for it in tensors((args, kwargs)))
         if has_input and type(self.module).__module__.startswith("bitsandbytes."):
-            # Its kernels are all operators, in both passes, and so can be given stand-ins.
+            # Its forward and backward kernels are all PyTorch operators, which accept stand-ins.
             return self.__wrapped__(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             parameters = list[torch.Tensor](
@@ -181,7 +188,7 @@ class Forward:
             stand_ins = self._stand_ins()
             if not stand_ins and then is None:
                 return self.__wrapped__(*args, **kwargs)
-            # A graph can't wait for a comparison.
+            # Checking for writes waits for a comparison, which a graph capture can't do.
             lenders = (it._memlane_source.lender for it in stand_ins[:1])
             is_trusted = self._is_trusted or any(map(capture_of, lenders))
             loan = Loan(self.module, stand_ins, is_trusted=is_trusted, may_lease=self._may_lease)
@@ -189,7 +196,7 @@ class Forward:
                 loan.begin()
                 return (then or Loan.cut_off)(loan, self.__wrapped__(*args, **kwargs))
             except BaseException as error:
-                # Its frames would hold the leases for as long as anyone holds it.
+                # The traceback's frames would keep the leases for as long as the error lives.
                 traceback.clear_frames(error.__traceback__)
                 raise
             finally:
@@ -203,6 +210,6 @@ class Forward:
                 found.append(tensor)
             return tensor
 
-        # A kernel may take an address at its first call.
+        # Check on every call, since a kernel may store a pointer when it first runs.
         refuse_addresses(self.name, Walk(note).through(self.module))
         return found

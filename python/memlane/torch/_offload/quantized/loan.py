@@ -1,4 +1,4 @@
-"""The ordinary tensors that a quantized module has for one call, and what becomes of its writes."""
+"""Lends a quantized module ordinary tensors for one call, and stores what it writes to them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from .state import Walk
 
 
 class Loan:
-    """A module that isn't trusted to show its writes is lent copies, which are then compared."""
+    """The tensors that are lent for one call.
+
+    An untrusted module may write without PyTorch noticing. It is lent copies, which are compared
+    with the originals afterwards.
+    """
 
     def __init__(
         self, module: torch.nn.Module, stand_ins: list[Weight], *, is_trusted: bool, may_lease: bool
@@ -29,11 +33,11 @@ class Loan:
         self._by_address: dict[int, Source] = {}
         self._by_path: dict[str, Source] = {}
         self._lent: dict[int, tuple[torch.Tensor, int, Weight]] = {}
-        """Each tensor with its version, and the stand-in that it is lent for."""
+        """Each lent tensor, its version when it was lent, and the stand-in that it replaces."""
 
     def begin(self) -> None:
         sources = dict.fromkeys(it._memlane_source for it in self._stand_ins)
-        # A parameter is no inference tensor, and only others count their writes.
+        # Inference tensors can't be parameters, and have no version counter to show writes.
         with torch.inference_mode(False), torch.no_grad():
             found = leased(sources) if self._may_lease else {it: copied(it) for it in sources}
             if not self._is_trusted:
@@ -58,7 +62,7 @@ class Loan:
         return next((lent for lent, _, it in self._lent.values() if it is tensor), tensor)
 
     def cut_off(self, result: Any) -> Any:
-        """The result with no hold on the leases, by its memory or by its graph."""
+        """Returns `result` with no reference to the leases, through its memory or its graph."""
 
         def let_go(output: torch.Tensor) -> torch.Tensor:
             if self._source_under(output) is not None:
@@ -75,7 +79,7 @@ class Loan:
                 replaced = self._take_back()
                 written = {it: self._elements[it].clone() for it in self._written()}
             finally:
-                # The leases end first, to make room. Autocast would keep them through its casts.
+                # End the leases first, to make room. Autocast's cache of casts would keep them.
                 for table in (self._elements, self._before, self._lent):
                     table.clear()
                 if torch._C._is_any_autocast_enabled():
@@ -96,7 +100,7 @@ class Loan:
         }
 
     def _take_back(self) -> dict[str, int]:
-        """Gives the paths at which the module has put new tensors, with their addresses."""
+        """Puts the stand-ins back, and returns the path and address of each replaced tensor."""
         replaced = {}
 
         def change(tensor: torch.Tensor, path: str) -> torch.Tensor:
@@ -117,7 +121,7 @@ class Loan:
         return replaced
 
     def _offload_again(self, replaced: dict[str, int]) -> None:
-        """Takes what has the place of a lent tensor, as a weight that was packed anew does."""
+        """Offloads the tensors that the module put in place of lent ones, as in a repacking."""
         olds = {address: self._by_path[path] for path, address in replaced.items()}
         news: dict[int, Source] = {}
 

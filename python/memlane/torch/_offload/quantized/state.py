@@ -17,21 +17,22 @@ from .classes import attributes_of, class_of, is_wrapper
 
 Change = Callable[[torch.Tensor, str], torch.Tensor]
 
-# A quantizer's tables and single numbers are no larger, and aren't worth a move each.
+# Tensors of up to this many bytes, such as a quantizer's tables and scalars, aren't worth moving.
 SMALL_PART = 1024
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _OUR_MARK = "_memlane_offload"
 _PACKED = frozenset({torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32})
 _SCALARS = frozenset({bool, float, str, type(None), torch.dtype, torch.device, torch.Size})
 _DEPTH = 5
-# Where Linux and the GPUs' drivers place a process's memory.
+# The range of addresses in which Linux and GPU drivers place a process's memory.
 _ADDRESSES = range(1 << 33, 1 << 57)
-# A Python that is linked at a fixed address, as Debian's is, has its heap among the sizes.
+# A Python that is linked at a fixed address, as Debian's is, has its heap in this range. Sizes fall
+# in it too, so such a number counts as an address only if one of the tensors starts there.
 _LOW_ADDRESSES = range(1 << 22, 1 << 33)
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
-    """Whether it holds a tensor of another library's class, or saves a matrix of packed numbers."""
+    """Whether `module` has a tensor of another library's class, or saves a packed matrix."""
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is None or tensor.layout != torch.strided or tensor.is_nested:
             continue
@@ -40,14 +41,14 @@ def is_quantized(module: torch.nn.Module) -> bool:
         is_packed = tensor.dtype in _PACKED or (tensor.itemsize == 1 and tensor.is_floating_point())
         if not is_packed or tensor.dim() < 2 or name in module._non_persistent_buffers_set:
             continue
-        # In a module that has layers of its own, such a buffer is a mask or an index.
+        # In a module whose children have parameters, such a buffer is a mask or an index.
         if name in module._parameters or not any(list(it.parameters()) for it in module.children()):
             return True
     return False
 
 
 def is_part(tensor: torch.Tensor) -> bool:
-    """Whether it is only its bytes, apart from its class and attributes."""
+    """Whether `tensor` is fully described by its bytes, its class and its attributes."""
     is_known = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(
         tensor, Weight | Lazy
     )
@@ -64,9 +65,9 @@ def _has_elements(tensor: torch.Tensor) -> bool:
 
 
 class Walk:
-    """Gives each tensor of some modules to `change`, with its path, and puts the result there.
+    """Replaces each tensor of the visited modules with `change(tensor, path)`.
 
-    What is reached twice, as a tie is, is changed once.
+    A tensor that is reached twice, such as a tied weight, is changed once.
     """
 
     def __init__(self, change: Change) -> None:
@@ -76,7 +77,7 @@ class Walk:
         self.addresses: list[str] = []
         """The paths at which something that looks like a pointer is kept."""
         self.classes: set[type] = set()
-        """Those of the tensors that it has met."""
+        """The classes of the tensors that were visited."""
 
     def through(self, module: torch.nn.Module) -> Walk:
         # The quantizers' `__torch_function__` costs time, and has nothing to add.
@@ -103,7 +104,7 @@ class Walk:
 
     def _visit(self, value: Any, path: str, depth: int) -> Any:
         if isinstance(value, int):
-            # A GPU's addresses may be as small as sizes, which are round.
+            # Large sizes overlap with GPU addresses, so multiples of 1 GiB are taken for sizes.
             if int(value) in _ADDRESSES and value % (1 << 30):
                 self.addresses.append(path)
             elif int(value) in _LOW_ADDRESSES:
@@ -152,25 +153,29 @@ class Walk:
         devices = {it.device for it in inner.values() if isinstance(it, torch.Tensor)}
         if len(devices) != 1 or outer.device in devices:
             return outer  # type: ignore[no-any-return]
-        # It has its device from its parts, which have moved.
+        # The inner tensors have moved, so rebuild the wrapper to give it their device.
         with torch._C._EnableTorchFunction():
             moved = type(outer).__tensor_unflatten__(inner, context, outer.size(), outer.stride())
         vars(moved).update(vars(outer) | vars(moved))
         moved.requires_grad_(outer.requires_grad)
         with contextlib.suppress(RuntimeError):
-            # That keeps its ties, as `Module.to` does, unless something watches the tensor.
+            # Swapping keeps ties, as `Module.to` does. It fails if something watches the tensor.
             torch.utils.swap_tensors(outer, moved)
             return outer  # type: ignore[no-any-return]
         return moved  # type: ignore[no-any-return]
 
 
 def _is_python(tensor: torch.Tensor) -> bool:
-    """Stand-ins and wrappers have no memory of their own."""
+    """Whether `tensor` dispatches in Python, as stand-ins and wrappers do. Those have no memory."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_opaque(value: object) -> bool:
-    """Modules and functions hold nothing of this module's. Nor do settings, which are long."""
+    """Whether the walk skips `value`.
+
+    Other modules and functions hold none of this module's tensors. Nor do configurations, which are
+    also large.
+    """
     return (
         callable(value)
         or isinstance(value, ModuleType | enum.Enum)
@@ -179,7 +184,7 @@ def _is_opaque(value: object) -> bool:
 
 
 def parts_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Its tensors by their paths, with wrappers taken apart."""
+    """Returns the module's tensors by path, with each wrapper's inner tensors in its place."""
     found: dict[str, torch.Tensor] = {}
     Walk(lambda tensor, path: found.setdefault(path, tensor)).through(module)
     return found
