@@ -1,6 +1,7 @@
 //! The scheduler's lock, and the threads and streams that carry out what it decides.
 
 use std::{
+    collections::VecDeque,
     mem,
     sync::{Arc, Mutex, MutexGuard, Weak, atomic::AtomicU64},
     time::Instant,
@@ -34,6 +35,8 @@ pub(crate) struct Runtime {
     pub(crate) scheduler: Mutex<Scheduler>,
     /// Only the thread that pins locks it.
     pub(crate) backing: Mutex<Backing>,
+    /// The budgets asked for on a device that can't join pieces. The first is being applied.
+    pub(crate) whole_changes: Mutex<VecDeque<(u64, Box<dyn Reply>)>>,
     /// The bytes of device memory that the backing has.
     pub(crate) reserved: AtomicU64,
     pub(crate) worker: Worker,

@@ -48,10 +48,14 @@ impl Store {
         let ((pending, reply), bytes) = (reply_with(|_, _| Ok(())), footprint(bytes));
         let runtime = self.runtime().clone();
         self.runtime().pin_thread().run(move || {
-            let whole = lock(&runtime.backing).whole_len();
-            match whole.filter(|&len| len != bytes && bytes > 0) {
-                Some(len) => runtime.replace_whole(len, bytes, reply),
-                None => runtime.resize(bytes, reply),
+            if runtime.device.joins_pieces() {
+                return runtime.resize(bytes, reply);
+            }
+            let mut changes = lock(&runtime.whole_changes);
+            changes.push_back((bytes, reply));
+            if changes.len() == 1 {
+                drop(changes);
+                runtime.change_whole();
             }
         });
         pending
@@ -73,6 +77,22 @@ impl Runtime {
                 self.shrink();
                 reply.send(self, Err(error));
             }
+        }
+    }
+
+    /// Makes the first of the queued changes, and then the others. Each takes several steps, so one
+    /// that overlapped another could end last though it was asked for first.
+    fn change_whole(self: &Arc<Self>) {
+        let Some(&(bytes, _)) = lock(&self.whole_changes).front() else { return };
+        let reply = reply_to(|this, outcome| {
+            let ended = lock(&this.whole_changes).pop_front();
+            contain(|| ended.map(|(_, reply)| reply.send(this, outcome)));
+            this.change_whole();
+        });
+        let whole = lock(&self.backing).whole_len();
+        match whole.filter(|&len| len != bytes && bytes > 0) {
+            Some(len) => self.replace_whole(len, bytes, reply),
+            None => self.resize(bytes, reply),
         }
     }
 

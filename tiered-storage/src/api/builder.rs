@@ -257,6 +257,7 @@ impl StoreBuilder {
                 scheduler,
                 reserved: backing.len().into(),
                 backing: Mutex::new(backing),
+                whole_changes: Mutex::default(),
                 worker,
                 pin_thread,
                 pinner,

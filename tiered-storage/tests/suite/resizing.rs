@@ -164,6 +164,25 @@ fn without_virtual_memory_the_budget_is_replaced_as_a_whole() -> Outcome {
 }
 
 #[test]
+fn the_last_of_overlapping_changes_wins_without_virtual_memory() -> Outcome {
+    let (device, faults) = Faults::wrap(&Device::auto()?);
+    faults.hide(Ability::VirtualMemory);
+    let store = Store::builder(&device).device_budget(4 << 20).host_budget(4 << 20).build()?;
+    let (stream, buffer) = (device.stream()?, store.buffer(MIB)?);
+    for last in [4 << 20, 0] {
+        let lease = buffer.write(&stream)?;
+        let gate = Gate::hold(&stream)?;
+        drop(lease);
+        let changes = [8 << 20, 2 << 20, last].map(|it| store.set_device_budget(it));
+        assert!(!changes[0].wait_timeout(HEAD_START));
+        gate.open();
+        changes.into_iter().try_for_each(|it| it.wait())?;
+        assert_eq!([store.stats().budget(Tier::Device), faults.device_bytes() as u64], [last; 2]);
+    }
+    Ok(())
+}
+
+#[test]
 fn readers_get_the_right_bytes_while_the_budget_swings() {
     let it = Fixture::new(8 * MIB, 16 * MIB);
     if !is_in_pieces(&it) {
