@@ -117,25 +117,36 @@ impl Shared {
     }
 
     pub(super) fn resize(&self, slots: usize) -> Result<()> {
-        let (parts, mut turn) = (self.parts(), self.turn()?);
-        let (before, slots) = (turn.slots().count, slots.min(parts.shape.rows()));
-        if slots == before {
+        let parts = self.parts();
+        let slots = slots.min(parts.shape.rows());
+        if slots == self.turn()?.slots().count {
             return Ok(());
         }
+        self.replace_slots(None, slots)?;
+        match take_slots(&parts.store, parts.shape, slots)? {
+            None => Ok(()),
+            new => self.replace_slots(new, slots),
+        }
+    }
+
+    /// Taking or dropping the memory can run other requests' wakers, so the turn isn't locked for that.
+    fn replace_slots(&self, new: SlotMemory, asked: usize) -> Result<()> {
+        let mut turn = self.turn()?;
         if turn.was_captured {
             return Err(Error::Invalid(format!(
-                "a graph has captured this row cache's {before} slots, so it can't have {slots}; \
-                 make a new cache"
+                "a graph has captured this row cache's {} slots, so it can't have {asked}; make a \
+                 new cache",
+                turn.slots().count
             )));
         }
+        let (old, last) = (mem::replace(&mut turn.memory, new), turn.last.clone());
         turn.generation += 1;
-        self.slot_count.store(0, Relaxed);
-        match (turn.memory.take(), &turn.last) {
+        self.slot_count.store(turn.slots().count, Relaxed);
+        drop(turn);
+        match (old, last) {
             (Some(old), Some(last)) if !last.is_done() => last.after(|_| drop(old)),
             (old, _) => drop(old),
         }
-        turn.memory = take_slots(&parts.store, parts.shape, slots)?;
-        self.slot_count.store(slots, Relaxed);
         Ok(())
     }
 }
