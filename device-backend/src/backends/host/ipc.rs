@@ -14,11 +14,11 @@ use std::{
 
 use super::Host;
 use crate::{
-    DevicePtr, Error, Result,
+    DevicePtr, Error, MemoryInfo, Result,
     backend::{Ipc, RawIpcHandle},
     contract::ability::IPC,
     memory::mapping::Mapping,
-    process::limits::{file_size_limit, host_memory_info, out_of_memory, refused},
+    process::limits::{Commitment, file_size_limit, refused},
 };
 
 /// Where a memfd is held. Process ids and descriptors are reused, so its name has a random token.
@@ -78,10 +78,12 @@ fn check_file_limit(len: usize) -> Result<()> {
 
 fn create(token: u64, len: usize) -> Result<File> {
     // Reserving a memfd's pages has no limit but the out-of-memory killer.
-    let free = host_memory_info()?.free;
-    let size = i64::try_from(len).ok().filter(|_| len as u64 <= free);
-    let size = size.ok_or_else(|| out_of_memory(len))?;
-    check_file_limit(len)?;
+    let commitment = Commitment::new(len);
+    let no_memory = |it: MemoryInfo| Error::OutOfMemory {
+        kind: "host",
+        asked: len as u64,
+        free: Some(it.free),
+    };
     let failed = |call| Err(refused(call, len, &io::Error::last_os_error()));
     let name = CString::new(name(token)).unwrap_or_default();
     // SAFETY: the name ends in a NUL, and the new descriptor has no other owner.
@@ -91,9 +93,13 @@ fn create(token: u64, len: usize) -> Result<File> {
             return failed("memfd_create");
         }
         let file = File::from_raw_fd(fd);
-        while libc::fallocate(fd, 0, 0, size) != 0 {
-            if io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
-                return failed("fallocate");
+        while let Some(step) = commitment.next_step().map_err(no_memory)? {
+            check_file_limit(len)?;
+            let [at, by] = [step.start, step.len()].map(|it| (it as u64).cast_signed());
+            while libc::fallocate(fd, 0, at, by) != 0 {
+                if io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+                    return failed("fallocate");
+                }
             }
         }
         if libc::fcntl(fd, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW) != 0 {
