@@ -91,7 +91,8 @@ impl Stream {
     /// Until the capture has ended, nothing may record an event on any of its streams or wait for one
     /// of them, since that wouldn't cover the work that was queued before the capture. This rules out
     /// [`record`](Self::record), [`after`](Self::after), [`synchronize`](Self::synchronize), the safe
-    /// transfers, and dropping a pool's block on such a stream.
+    /// transfers, and dropping a pool's block on such a stream. No other thread may be queueing work on
+    /// the stream as the capture begins, since that work's check for a capture would come too early.
     pub unsafe fn begin_capture(&self) -> Result<Capturing<'_>> {
         let graphs = self.device().graphs()?;
         self.check_not_capturing("begin a capture")?;
