@@ -24,9 +24,13 @@ pub(crate) fn install() {
     let _ = tracing::subscriber::set_global_default(Collector);
 }
 
+/// Holds the buffer's lock until the result is dropped.
+pub(crate) fn pause() -> impl Sized {
+    lock(&KEPT)
+}
+
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
-    // A forked child may have inherited the lock held.
-    let kept = KEPT.try_lock().map(|mut kept| mem::take(&mut *kept)).unwrap_or_default();
+    let kept = mem::take(&mut *lock(&KEPT));
     for text in kept {
         let logger = py.import("logging")?.call_method1("getLogger", ("memlane",))?;
         logger.call_method1("warning", ("%s", text))?;

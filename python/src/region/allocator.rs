@@ -100,10 +100,12 @@ pub(crate) fn region_at(address: u64) -> Option<Arc<RegionState>> {
 /// Stops freeing memory, since the driver may be unloaded before the last tensor is dropped.
 pub(crate) fn begin_exit() {
     IS_EXITING.store(true, Relaxed);
-    // A forked child may have inherited the lock held.
-    if let Ok(registry) = REGISTRY.try_lock() {
-        registry.slots.values().for_each(|region| mem::forget(region.upgrade()));
-    }
+    lock(&REGISTRY).slots.values().for_each(|region| mem::forget(region.upgrade()));
+}
+
+/// Holds the registry's lock until the result is dropped.
+pub(crate) fn pause() -> impl Sized {
+    lock(&REGISTRY)
 }
 
 extern "C" fn allocate_for<const SLOT: usize>(len: usize, _: c_int, _: *mut c_void) -> *mut c_void {
