@@ -61,6 +61,20 @@ def test_the_call_that_meets_a_damaged_copy_raises(kind, way, device, damage):
             call(x + 100)
 
 
+def test_a_damaged_table_works_again_once_it_is_replaced(device, damage):
+    model = nn.Sequential(nn.Embedding(512, 1 << 14)).to(device, torch.bfloat16)
+    weight, x = model[0].weight.clone(), torch.arange(4, device=device)
+    offload(model, "6MiB", host_budget=HOST, coding="always", device=device)
+    model(x)
+    if x.is_cuda:
+        torch.cuda.synchronize()
+    damage()
+    with pytest.raises(memlane.DataError):
+        model(x + 100)
+    model[0].weight.data = weight.clone()
+    assert torch.equal(model(x + 100), weight[100:104])
+
+
 class Writer(nn.Linear):
     way = None
 

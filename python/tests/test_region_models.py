@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -81,6 +82,13 @@ def test_what_cannot_be_adopted_is_refused_before_anything_moves(device):
         with pytest.raises(memlane.InvalidError):
             region.adopt(model, thing)
     assert region.stats().size == 0
+
+
+def test_a_model_that_was_pickled_with_the_first_releases_hook_loads_and_runs():
+    model, batch = mlp(), torch.ones(2, 8)
+    expected = model(batch)
+    model.register_forward_pre_hook(pickle.loads(b"cmemlane.torch._region\n_Guard\n)R."))
+    assert torch.equal(model(batch), expected)
 
 
 def test_using_a_sleeping_model_is_an_error(device):
