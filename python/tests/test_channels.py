@@ -347,6 +347,7 @@ def many_lone_keys(rank, dir):
         assert [recv("half read", dir=dir) for _ in range(2)] == [4, 5]
 
 
+@pytest.mark.slow
 def test_lone_keys_are_closed_and_met_again_with_nothing_lost(tmp_path):
     with Ranks(2) as ranks:
         ranks.alone(many_lone_keys, tmp_path)

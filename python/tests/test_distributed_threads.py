@@ -74,6 +74,7 @@ def bound(rank, path):
     return share, cores
 
 
+@pytest.mark.slow
 def test_openmps_binding_leaves_a_rank_its_share_and_the_helpers_all_cores(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_PROC_BIND", "true")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch._inductor.config
 from models import llama, loaded, mixture, size_of, tokens
+from quantizers import some
 from torch import nn
 
 from memlane.torch import offload
@@ -31,7 +32,7 @@ def small(**changes):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
-@pytest.mark.parametrize("share", [0.3, 0.8, 2], ids=["tight", "most", "all"])
+@pytest.mark.parametrize("share", some([0.3, 0.8, 2], 0.3), ids=["tight", "most", "all"])
 def test_a_whole_graph_gives_the_resident_bits_and_holds_no_lease(backend, share, device):
     model = small(tie_word_embeddings=share == 0.8)
     resident = copy.deepcopy(model).to(device)
@@ -82,7 +83,7 @@ def test_compiled_code_sees_a_weight_that_was_written_and_is_whole_after_an_undo
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
-@pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("experts", some(["grouped_mm", "batched_mm"], "grouped_mm"))
 def test_a_compiled_mixture_takes_only_its_chosen_experts(backend, experts, device):
     model = mixture(torch.bfloat16, experts, num_hidden_layers=1)
     resident = copy.deepcopy(model).to(device)

@@ -69,7 +69,7 @@ def prepared(kind, habits, device):
 
 
 @pytest.mark.parametrize("habit", some(HABITS, "all"))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", some(KINDS, "lora after", "everything"))
 def test_twenty_steps_give_the_resident_bits(kind, habit, device):
     habits = HABITS[habit]
     resident = small_llama(tied=habits.tied).to(device)
@@ -85,7 +85,7 @@ def test_twenty_steps_give_the_resident_bits(kind, habit, device):
         saving.close()
 
 
-@pytest.mark.parametrize("budget", [None, 1.05, 1.5, 10, 0.25])
+@pytest.mark.parametrize("budget", some([None, 1.05, 1.5, 10, 0.25], None, 0.25))
 def test_everything_trains_under_any_budget_with_evaluations_between(budget, device, tmp_path):
     resident = small_llama(torch.bfloat16).to(device)
     resident.save_pretrained(tmp_path)
@@ -111,7 +111,7 @@ def test_everything_trains_under_any_budget_with_evaluations_between(budget, dev
     assert next(runs) == next(runs) and not differences(model, resident)
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("when", some(["before", "after"], "after"))
 @pytest.mark.parametrize(
     "kind", some(["nf4-nested", "int8", "fp4", "ao-int8", "ao-fp8"], "nf4-nested", "ao-int8")
 )
