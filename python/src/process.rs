@@ -28,9 +28,10 @@ pub(crate) fn watch_forks() {
         let _ = FORKING.try_with(RefCell::take);
     }
     static WATCHING: Once = Once::new();
-    // SAFETY: Python never unloads an extension.
-    WATCHING
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) });
+    WATCHING.call_once(|| {
+        // SAFETY: Python never unloads an extension.
+        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+    });
 }
 
 /// A value that a forked child can't use, and doesn't drop.
