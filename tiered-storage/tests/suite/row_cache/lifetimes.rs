@@ -1,5 +1,12 @@
 //! What a cache holds while it lives, and the order among its calls.
 
+use std::{
+    pin::Pin,
+    sync::{Arc, mpsc},
+    task::{Context, Wake},
+    time::Duration,
+};
+
 use super::*;
 
 #[test]
@@ -48,6 +55,44 @@ fn a_cache_takes_its_room_and_a_resize_gives_the_slots_back() -> Outcome {
             assert_eq!(rig.last(), [0, 2]);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_cache_can_grow_to_most_of_the_budget() -> Outcome {
+    let it = Fixture::new(8 * MIB, 16 * MIB);
+    let table = it.filled(7 * MIB, 1);
+    table.move_to(Tier::Host).wait()?;
+    let cache = it.store.row_cache(&table, MIB, 4)?;
+    cache.resize(7)?;
+    assert_eq!(cache.slots(), 7);
+    Ok(())
+}
+
+#[test]
+fn a_request_that_a_resize_wakes_may_use_the_cache() -> Outcome {
+    struct UsesCache(RowCache, mpsc::Sender<()>);
+    impl Wake for UsesCache {
+        fn wake(self: Arc<Self>) {
+            drop(self.0.idle());
+            let _ = self.1.send(());
+        }
+    }
+
+    let it = Fixture::new(8 * MIB, 16 * MIB);
+    let table = it.filled(4 * MIB, 1);
+    table.move_to(Tier::Host).wait()?;
+    let cache = it.store.row_cache(&table, MIB, 4)?;
+    let large = it.store.buffer(6 * MIB)?;
+    let mut waiting = large.write_async(&it.stream);
+    let (used, was_used) = mpsc::channel();
+    let waker = Arc::new(UsesCache(cache.clone(), used)).into();
+    assert!(Pin::new(&mut waiting).poll(&mut Context::from_waker(&waker)).is_pending());
+
+    let resize = thread::spawn(move || cache.resize(0));
+    was_used.recv_timeout(Duration::from_secs(20)).expect("the waker gets the cache's lock");
+    resize.join().unwrap()?;
+    waiting.wait()?;
     Ok(())
 }
 
