@@ -1,6 +1,7 @@
 //! A checkpoint under a budget: the layers that are made from it, and where their weights then live.
 
 use std::{
+    collections::HashMap,
     fmt,
     path::Path,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
@@ -8,7 +9,7 @@ use std::{
 
 use candle_core::{DType, Result, Tensor, bail};
 use tiered_storage::{
-    Buffer, Checkpoint, Device, Plan, RowCache, Store, Tensor as StoredTensor, Tier,
+    Buffer, BufferId, Checkpoint, Device, Plan, RowCache, Store, Tensor as StoredTensor, Tier,
 };
 
 use crate::{
@@ -108,6 +109,8 @@ pub(crate) struct Model {
 #[derive(Default)]
 struct Wanted {
     entries: Vec<(StoredTensor, Need)>,
+    /// The index in `entries`, by buffer and shape. Tied weights have several names and one entry.
+    indices: HashMap<(BufferId, Vec<usize>), usize>,
     /// The bytes of the tensors that the caller has loaded for good.
     loaded: u64,
 }
@@ -204,11 +207,9 @@ impl Model {
         if len == 0 {
             bail!("{} is empty", stored.name());
         }
-        let entries = &mut self.still_open(stored)?.entries;
-        let is_same = |it: &StoredTensor| {
-            it.buffer().id() == stored.buffer().id() && it.shape() == stored.shape()
-        };
-        let index = entries.iter().position(|it| is_same(&it.0)).unwrap_or_else(|| {
+        let Wanted { entries, indices, .. } = &mut *self.still_open(stored)?;
+        let key = (stored.buffer().id(), stored.shape().to_vec());
+        let index = *indices.entry(key).or_insert_with(|| {
             let converted = stored.shape().iter().product::<usize>() * dtype.size_in_bytes();
             entries.push((stored.clone(), Need { stored: len, converted, ..Need::default() }));
             entries.len() - 1
@@ -247,7 +248,7 @@ impl Model {
         }
     }
 
-    fn place(&self, Wanted { entries, loaded }: &Wanted) -> Result<Placed> {
+    fn place(&self, Wanted { entries, loaded, .. }: &Wanted) -> Result<Placed> {
         let (needs, budget) = (Vec::from_iter(entries.iter().map(|it| it.1)), self.budget);
         let Division { places, store } = match divide(&needs, budget.saturating_sub(*loaded)) {
             Ok(division) if *loaded <= budget => division,
