@@ -7,9 +7,10 @@ use pyo3::prelude::*;
 use tiered_storage::Tensor;
 
 use crate::{
+    buffer::Buffer,
     dlpack::{Import, Layout},
     error::{Result, invalid},
-    store::{Buffer, Store},
+    store::Store,
     wait, warnings,
 };
 

@@ -10,11 +10,12 @@ use pyo3::prelude::*;
 use tiered_storage::{Capture, Error as StoreError, Replay};
 
 use crate::{
+    buffer::Buffer,
     device::Place,
     error::{Result, invalid},
     lock,
     process::Local,
-    store::{Buffer, Store},
+    store::Store,
     wait::TICK,
     warnings,
 };

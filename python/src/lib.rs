@@ -3,6 +3,7 @@
 //! It knows nothing of PyTorch. Tensors come in and go out through DLPack, or as an address with an
 //! owner, and streams as their handles.
 
+mod buffer;
 mod cache;
 mod channel;
 mod checkpoint;

@@ -10,11 +10,11 @@ use pyo3::{
 use tiered_storage::{Gather, IndexType, RowReplay};
 
 use crate::{
+    buffer::Buffer,
     device::Place,
     error::{Result, invalid},
     lock,
     process::Local,
-    store::Buffer,
     wait, warnings,
 };
 

@@ -10,12 +10,13 @@ use pyo3::{prelude::*, types::PyCapsule};
 use tiered_storage::{Choice, Item};
 
 use crate::{
+    buffer::{Buffer, buffers_of},
     dlpack::{self, Export, Import, Layout},
     error::{Result, invalid},
     lease::{Stay, Uploads},
     process::Local,
     put::Preference,
-    store::{Buffer, Plan, Shared, Store, buffers_of},
+    store::{Plan, Shared, Store},
     wait::{self, wait},
 };
 
