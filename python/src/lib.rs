@@ -36,7 +36,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     warnings::install();
-    process::watch_forks();
+    region::allocator::watch_forks();
 
     store::register(module)?;
     cache::register(module)?;

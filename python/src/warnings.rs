@@ -6,9 +6,10 @@
 use std::{
     fmt::{self, Write},
     mem,
-    sync::Mutex,
+    sync::{Mutex, MutexGuard},
 };
 
+use device_backend::process::hold_across_forks;
 use pyo3::prelude::*;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, level_filters::LevelFilter, span};
 
@@ -21,12 +22,8 @@ static KEPT: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// This library has its own copy of `tracing`, so that touches no other extension's.
 pub(crate) fn install() {
+    hold_across_forks!(MutexGuard<'static, Vec<String>> = lock(&KEPT));
     let _ = tracing::subscriber::set_global_default(Collector);
-}
-
-/// Holds the buffer's lock until the result is dropped.
-pub(crate) fn pause() -> impl Sized {
-    lock(&KEPT)
 }
 
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {

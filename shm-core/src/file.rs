@@ -2,16 +2,18 @@
 
 use std::{
     fs::File,
-    io::{self, ErrorKind},
+    io::ErrorKind,
     mem,
-    ops::Range,
     os::{
-        fd::{AsRawFd, FromRawFd},
+        fd::{AsFd, AsRawFd, FromRawFd},
         unix::fs::{OpenOptionsExt, PermissionsExt},
     },
 };
 
-use device_backend::{MemoryInfo, process::Commitment};
+use device_backend::{
+    MemoryInfo,
+    process::{ReserveFailure, reserve_pages},
+};
 
 use crate::{
     Error, Result,
@@ -38,7 +40,7 @@ pub(crate) fn memfd() -> Result<File> {
 }
 
 pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
-    let (needed, limit) = (header.file_len(), device_backend::process::file_size_limit());
+    let needed = header.file_len();
     let short = |place, free, total, remedy| Error::NoSpace {
         asked: header.len as u64,
         place,
@@ -46,42 +48,27 @@ pub(crate) fn reserve(file: &File, header: &Header) -> Result<()> {
         total,
         remedy,
     };
-    let no_memory = |MemoryInfo { free, total, .. }| {
-        short("the host's memory", free, total, "ask for less, or raise a container's limit")
-    };
     // Check for room first. Trying without it would fill the memory for everyone else, or make the
     // kernel kill a process.
     if let Some(shortage) = mount(file, header, false) {
         return Err(shortage);
     }
-    let commitment = Commitment::new(needed);
-    while let Some(step) = commitment.next_step().map_err(no_memory)? {
-        if limit < needed as u64 {
-            return Err(short("the limit on a file's size", limit, limit, "raise `ulimit -f`"));
+    reserve_pages(file.as_fd(), 0, needed).map_err(|failure| match failure {
+        ReserveFailure::Memory(MemoryInfo { free, total, .. }) => {
+            short("the host's memory", free, total, "ask for less, or raise a container's limit")
         }
-        if let Err(error) = allocate(file, step) {
+        ReserveFailure::FileSizeLimit(limit) => {
+            short("the limit on a file's size", limit, limit, "raise `ulimit -f`")
+        }
+        ReserveFailure::System(error) => {
             // Another process has taken the room since. Free our part, so that the error's figures
             // leave it out.
             let _ = file.set_len(0);
             let is_full = error.kind() == ErrorKind::StorageFull;
             let shortage = is_full.then(|| mount(file, header, true)).flatten();
-            return Err(
-                shortage.unwrap_or_else(|| failed(format_args!("reserve {needed} bytes"))(error))
-            );
+            shortage.unwrap_or_else(|| failed(format_args!("reserve {needed} bytes"))(error))
         }
-    }
-    Ok(())
-}
-
-fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
-    let [at, by] = [bytes.start, bytes.len()].map(|bytes| (bytes as u64).cast_signed());
-    loop {
-        // SAFETY: the call takes no pointer.
-        match check(unsafe { libc::fallocate(file.as_raw_fd(), 0, at, by) }) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            result => return result.map(drop),
-        }
-    }
+    })
 }
 
 /// The error for a mount that is too small, or that `was_full` whatever it has now.

@@ -1,50 +1,28 @@
 //! Descriptors that a forked child doesn't keep.
 
 use std::{
-    cell::RefCell,
     collections::BTreeSet,
     io,
     os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
-    sync::{Mutex, MutexGuard, Once},
+    sync::{Mutex, MutexGuard},
 };
 
-use super::Birth;
+use super::{Birth, hold_across_forks};
 use crate::sync::lock;
 
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
-thread_local! {
-    /// The lock is held across a fork, so that the child finds the set consistent and can unlock it.
-    static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
-}
+type OpenSet = MutexGuard<'static, BTreeSet<RawFd>>;
 
-fn open_set() -> MutexGuard<'static, BTreeSet<RawFd>> {
+fn open_set() -> OpenSet {
     lock(&OPEN)
 }
 
-extern "C" fn before_fork() {
-    let _ = FORKING.try_with(|held| held.replace(Some(open_set())));
-}
-
-extern "C" fn in_parent() {
-    let _ = FORKING.try_with(RefCell::take);
-}
-
-extern "C" fn in_child() {
-    if let Ok(Some(mut open)) = FORKING.try_with(RefCell::take) {
-        // SAFETY: their owners find themselves inherited, and never use or close them again.
-        open.iter().for_each(|&fd| _ = unsafe { libc::close(fd) });
-        // The allocator may not be usable yet.
-        std::mem::forget(std::mem::take(&mut *open));
-    }
-}
-
-fn watch() {
-    static WATCHING: Once = Once::new();
-    WATCHING.call_once(|| {
-        // SAFETY: the handlers live as long as the process.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-    });
+fn close_in_child(mut open: OpenSet) {
+    // SAFETY: their owners find themselves inherited, and never use or close them again.
+    open.iter().for_each(|&fd| _ = unsafe { libc::close(fd) });
+    // The allocator may not be usable yet.
+    std::mem::forget(std::mem::take(&mut *open));
 }
 
 /// A descriptor that is closed in a forked child.
@@ -63,7 +41,7 @@ impl Unshared {
     /// so `open` must not block, fork, or make or drop another `Unshared`.
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
         let birth = Birth::now();
-        watch();
+        hold_across_forks!(OpenSet = open_set(), close_in_child);
         let mut all = open_set();
         let fd = open()?.into_raw_fd();
         all.insert(fd);

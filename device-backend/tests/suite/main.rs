@@ -10,6 +10,7 @@ mod faults;
 mod host_graphs;
 mod memory_limit;
 mod nccl;
+mod process;
 mod rocm;
 mod rocm_kernels;
 mod second_gpu;

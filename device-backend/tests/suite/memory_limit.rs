@@ -51,13 +51,17 @@ fn many_small_requests_end_in_an_error() {
 
 #[test]
 fn threads_that_each_fit_alone_are_not_killed_together() {
-    if !with_memory_limit(LIMIT) {
-        return;
+    if with_memory_limit(LIMIT) {
+        race_for_memory(|len| Device::host().pinned(len));
+        race_for_memory(|len| Device::host().alloc_exported(len));
     }
+}
+
+fn race_for_memory<T: Send>(take: fn(usize) -> Result<T>) {
     let (len, start) = (150 * MIB, Barrier::new(4));
     let ask = || {
         start.wait();
-        Device::host().pinned(len)
+        take(len)
     };
     for _ in 0..3 {
         let results = thread::scope(|scope| {

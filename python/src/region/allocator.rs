@@ -11,12 +11,15 @@ use std::{
     panic::catch_unwind,
     ptr,
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Mutex, MutexGuard, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
-use device_backend::{drop_later, process::Birth};
+use device_backend::{
+    drop_later,
+    process::{Birth, hold_across_forks},
+};
 use tiered_storage::Allocation;
 
 use crate::{
@@ -103,9 +106,9 @@ pub(crate) fn begin_exit() {
     lock(&REGISTRY).slots.values().for_each(|region| mem::forget(region.upgrade()));
 }
 
-/// Holds the registry's lock until the result is dropped.
-pub(crate) fn pause() -> impl Sized {
-    lock(&REGISTRY)
+/// Lets a forked child use the registry. Call it before the first region is made.
+pub(crate) fn watch_forks() {
+    hold_across_forks!(MutexGuard<'static, Registry> = lock(&REGISTRY));
 }
 
 extern "C" fn allocate_for<const SLOT: usize>(len: usize, _: c_int, _: *mut c_void) -> *mut c_void {

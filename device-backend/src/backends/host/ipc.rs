@@ -6,7 +6,7 @@ use std::{
     hash::{BuildHasher, RandomState},
     io,
     os::{
-        fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd},
+        fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, RawFd},
         unix::fs::OpenOptionsExt,
     },
     process, ptr,
@@ -14,11 +14,11 @@ use std::{
 
 use super::Host;
 use crate::{
-    DevicePtr, Error, MemoryInfo, Result,
+    DevicePtr, Error, Result,
     backend::{Ipc, RawIpcHandle},
     contract::ability::IPC,
     memory::mapping::Mapping,
-    process::limits::{Commitment, file_size_limit, refused},
+    process::limits::{ReserveFailure, refused, reserve_pages},
 };
 
 /// Where a memfd is held. Process ids and descriptors are reused, so its name has a random token.
@@ -66,24 +66,20 @@ fn name(token: u64) -> String {
     format!("memlane-ipc-{token:016x}")
 }
 
-/// Past `ulimit -f`, growing a file raises a signal that ends the process.
-fn check_file_limit(len: usize) -> Result<()> {
-    let limit = file_size_limit();
-    if len as u64 <= limit {
-        return Ok(());
+fn not_reserved(len: usize, failure: ReserveFailure) -> Error {
+    match failure {
+        ReserveFailure::Memory(memory) => {
+            Error::OutOfMemory { kind: "host", asked: len as u64, free: Some(memory.free) }
+        }
+        ReserveFailure::FileSizeLimit(limit) => {
+            let reason = format!("{len} bytes are more than `ulimit -f` allows: {limit}");
+            Error::Unsupported { ability: IPC, reason }
+        }
+        ReserveFailure::System(error) => refused("fallocate", len, &error),
     }
-    let reason = format!("{len} bytes are more than `ulimit -f` allows: {limit}");
-    Err(Error::Unsupported { ability: IPC, reason })
 }
 
 fn create(token: u64, len: usize) -> Result<File> {
-    // Reserving a memfd's pages has no limit but the out-of-memory killer.
-    let commitment = Commitment::new(len);
-    let no_memory = |it: MemoryInfo| Error::OutOfMemory {
-        kind: "host",
-        asked: len as u64,
-        free: Some(it.free),
-    };
     let failed = |call| Err(refused(call, len, &io::Error::last_os_error()));
     let name = CString::new(name(token)).unwrap_or_default();
     // SAFETY: the name ends in a NUL, and the new descriptor has no other owner.
@@ -93,15 +89,7 @@ fn create(token: u64, len: usize) -> Result<File> {
             return failed("memfd_create");
         }
         let file = File::from_raw_fd(fd);
-        while let Some(step) = commitment.next_step().map_err(no_memory)? {
-            check_file_limit(len)?;
-            let [at, by] = [step.start, step.len()].map(|it| (it as u64).cast_signed());
-            while libc::fallocate(fd, 0, at, by) != 0 {
-                if io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
-                    return failed("fallocate");
-                }
-            }
-        }
+        reserve_pages(file.as_fd(), 0, len).map_err(|it| not_reserved(len, it))?;
         if libc::fcntl(fd, libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW) != 0 {
             return failed("fcntl");
         }

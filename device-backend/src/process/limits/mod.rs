@@ -3,12 +3,14 @@
 mod cgroup;
 mod commitment;
 mod cpu;
+mod memory_file;
 
 use std::{fs, io, path::Path};
 
 pub(crate) use cgroup::Cgroup;
 pub use commitment::Commitment;
 pub use cpu::{CpuQuota, cpu_quotas};
+pub use memory_file::{ReserveFailure, reserve_pages};
 
 use crate::{Error, MemoryInfo, Result};
 

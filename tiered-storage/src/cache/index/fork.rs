@@ -2,15 +2,12 @@
 //! child inherits without the locks. So a fork waits until no thread is in SQLite, and a child closes
 //! its parent's connections before it opens one.
 
-use std::{
-    cell::RefCell,
-    sync::{
-        Arc, Mutex, Once, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
-        TryLockResult, Weak,
-    },
+use std::sync::{
+    Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
+    TryLockResult, Weak,
 };
 
-use device_backend::process::Birth;
+use device_backend::process::{Birth, hold_across_forks};
 use rusqlite::Connection;
 
 use super::{Fault, Outcome};
@@ -21,17 +18,8 @@ type Slot = Mutex<Option<Connection>>;
 static IN_SQLITE: RwLock<()> = RwLock::new(());
 static OPEN: Mutex<Vec<(Birth, Weak<Slot>)>> = Mutex::new(Vec::new());
 
-thread_local! {
-    static FORKING: RefCell<Option<RwLockWriteGuard<'static, ()>>> = const { RefCell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    let guard = IN_SQLITE.write().unwrap_or_else(PoisonError::into_inner);
-    let _ = FORKING.try_with(|it| it.replace(Some(guard)));
-}
-
-extern "C" fn after_fork() {
-    let _ = FORKING.try_with(RefCell::take);
+fn keep_out() -> RwLockWriteGuard<'static, ()> {
+    IN_SQLITE.write().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn enter() -> RwLockReadGuard<'static, ()> {
@@ -51,11 +39,7 @@ pub(super) struct Guarded(Arc<Slot>);
 
 impl Guarded {
     pub(super) fn open(open: impl FnOnce() -> Outcome<Connection>) -> Outcome<Self> {
-        static WATCH: Once = Once::new();
-        // SAFETY: the handlers take no argument, and don't unwind.
-        WATCH.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork));
-        });
+        hold_across_forks!(RwLockWriteGuard<'static, ()> = keep_out());
         let (birth, _entered) = (Birth::now(), enter());
         let mut all = lock(&OPEN);
         for (_, slot) in all.extract_if(.., |it| it.0.is_inherited() || it.1.strong_count() == 0) {

@@ -21,7 +21,7 @@ use std::{
 pub use buffer::GroupBuffer;
 use device_backend::{
     MemoryInfo,
-    process::{Birth, Commitment},
+    process::{Birth, ReserveFailure, reserve_pages},
 };
 pub(crate) use mapping::Mapping;
 use pool_alloc::{Extent, Ranges};
@@ -182,17 +182,13 @@ impl Heap {
         let refused = |error: io::Error| {
             failed(format_args!("reserve {len} bytes of a group's memory"))(error)
         };
-        let no_memory = |MemoryInfo { free, .. }| Error::OutOfMemory {
-            asked: len as u64,
-            place: "the host's memory",
-            free,
-        };
-        let commitment = Commitment::new(len);
-        while let Some(step) = commitment.next_step().map_err(no_memory)? {
-            let (at, by) = (offset + step.start as u64, step.len() as u64);
-            retry_on_intr(|| fs::fallocate(&self.file, FallocateFlags::empty(), at, by))
-                .map_err(|errno| refused(errno.into()))?;
-        }
+        reserve_pages(self.as_fd(), offset, len).map_err(|failure| match failure {
+            ReserveFailure::Memory(MemoryInfo { free, .. }) => {
+                Error::OutOfMemory { asked: len as u64, place: "the host's memory", free }
+            }
+            ReserveFailure::FileSizeLimit(_) => refused(io::ErrorKind::FileTooLarge.into()),
+            ReserveFailure::System(error) => refused(error),
+        })?;
         let mapping = Mapping::file(self.as_fd(), offset, len).map_err(refused)?;
         if len >= HUGE_PAGE
             && let Err(error) = mapping.collapse()
