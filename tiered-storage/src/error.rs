@@ -39,8 +39,8 @@ pub enum Error {
 
     /// Leases and pins left no room in a tier, and `lease_timeout` ran out.
     #[error(
-        "no room for {} in the {tier} budget of {} after {waited:?}: leases and pins hold {} \
-         ({holders}); drop some, or raise `{setting}`",
+        "no room for {} in one piece in the {tier} budget of {} after {waited:?}: leases and pins \
+         hold {} ({holders}); drop some, or raise `{setting}`",
         ByteSize(*asked), ByteSize(*budget), ByteSize(*held)
     )]
     #[non_exhaustive]

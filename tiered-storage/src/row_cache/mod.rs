@@ -66,11 +66,9 @@ impl Store {
         }
         let shape = Shape::new(len / row_len, row_len)?;
         let unchanging = Unchanging::new(table)?;
-        // The index never moves. If it lay after the slots, it would split the room that a resize frees.
-        let books = parts::take_books(self, shape)?;
-        // A lack of room shows before the host's copy is made, which takes long.
+        // First, since the host's copy takes long to make.
         let memory = parts::take_slots(self, shape, slots)?;
-        let parts = Parts::new(self, table, shape, books)?;
+        let parts = Parts::new(self, table, shape)?;
         Ok(RowCache(Arc::new(Shared::new(parts, unchanging, memory))))
     }
 }
@@ -112,8 +110,8 @@ impl RowCache {
     /// Changes the number of slots, which empties them unless it stays the same. The old memory goes
     /// back behind the queued work. With 0 slots the call doesn't wait for that.
     ///
-    /// The slots need one free range of the device budget, and other caches' memory doesn't move. To
-    /// divide a budget anew among several caches, make them all with 0 slots, and go back to 0 each time.
+    /// The slots need one free range of the device budget, and the cache's index stays where it is. Make
+    /// the cache with the most slots that it will need, or with none before anything else is on the device.
     ///
     /// # Errors
     ///

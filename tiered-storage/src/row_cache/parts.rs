@@ -59,10 +59,6 @@ fn take(store: &Store, len: usize, name: &str) -> Result<WriteLease> {
     Ok(lease)
 }
 
-pub(super) fn take_books(store: &Store, shape: Shape) -> Result<WriteLease> {
-    take(store, shape.books_len(), "a row cache's index")
-}
-
 /// So many slots and their memory, if any.
 pub(super) type SlotMemory = Option<(usize, WriteLease)>;
 
@@ -73,13 +69,9 @@ pub(super) fn take_slots(store: &Store, shape: Shape, slots: usize) -> Result<Sl
 }
 
 impl Parts {
-    pub(super) fn new(
-        store: &Store,
-        table: &Buffer,
-        shape: Shape,
-        books: WriteLease,
-    ) -> Result<Self> {
+    pub(super) fn new(store: &Store, table: &Buffer, shape: Shape) -> Result<Self> {
         let (runtime, table) = (store.runtime(), table.clone());
+        let books = take(store, shape.books_len(), "a row cache's index")?;
         let way = with_kernels(&table, shape, &books).or_else(|error| {
             let reason = reason_to_fall_back(error)?;
             runtime.disk.fallbacks.note(FallbackKind::RowsOnCpu, reason.clone());

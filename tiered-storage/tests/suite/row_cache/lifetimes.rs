@@ -59,13 +59,15 @@ fn a_cache_takes_its_room_and_a_resize_gives_the_slots_back() -> Outcome {
 }
 
 #[test]
-fn a_cache_can_grow_to_most_of_the_budget() -> Outcome {
+fn a_new_cache_may_take_most_of_the_budget_and_come_back_to_that_size() -> Outcome {
     let it = Fixture::new(8 * MIB, 16 * MIB);
     let table = it.filled(7 * MIB, 1);
     table.move_to(Tier::Host).wait()?;
-    let cache = it.store.row_cache(&table, MIB, 4)?;
-    cache.resize(7)?;
-    assert_eq!(cache.slots(), 7);
+    let _in_the_way = it.filled(4 * MIB, 2);
+    let cache = it.store.row_cache(&table, MIB, 6)?;
+    cache.resize(0)?;
+    cache.resize(6)?;
+    assert_eq!(cache.slots(), 6);
     Ok(())
 }
 
@@ -83,7 +85,7 @@ fn a_request_that_a_resize_wakes_may_use_the_cache() -> Outcome {
     let table = it.filled(4 * MIB, 1);
     table.move_to(Tier::Host).wait()?;
     let cache = it.store.row_cache(&table, MIB, 4)?;
-    let large = it.store.buffer(6 * MIB)?;
+    let large = it.store.buffer(4 * MIB)?;
     let mut waiting = large.write_async(&it.stream);
     let (used, was_used) = mpsc::channel();
     let waker = Arc::new(UsesCache(cache.clone(), used)).into();
