@@ -4,6 +4,7 @@
 mod locks;
 mod opening;
 mod settings;
+mod stripes;
 
 use std::{
     fs::{self, File},

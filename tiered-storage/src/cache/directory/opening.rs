@@ -12,7 +12,7 @@ use std::{
 
 use device_backend::{ByteSize, process::expand_home};
 
-use super::{Files, Locks, Settings, identity, open_private, watch};
+use super::{Files, Locks, Settings, identity, open_private, stripes, watch};
 use crate::{
     Error, Result, Store,
     cache::{
@@ -37,7 +37,7 @@ pub(super) fn inner(path: &Path) -> PathBuf {
     path.join(format!("v{FORMAT}"))
 }
 
-fn settings_file(path: &Path) -> PathBuf {
+pub(super) fn settings_file(path: &Path) -> PathBuf {
     inner(path).join("settings.json")
 }
 
@@ -72,7 +72,7 @@ pub(super) fn make(path: &Path, wish: &Wish) -> Result<PathBuf> {
     fs::canonicalize(&path).map_err(|error| Error::io("find", path, error))
 }
 
-fn make_private(path: &Path) -> Result<PathBuf> {
+pub(super) fn make_private(path: &Path) -> Result<PathBuf> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.and_then(|()| fs::canonicalize(path)).map_err(|error| Error::io("create", path, error))
 }
@@ -157,6 +157,7 @@ fn settle(path: &Path, locks: &Locks, wish: &Wish) -> Result<Settings> {
     if settings.stripes.len() >= MOST_DISKS {
         return Err(Error::Invalid(format!("a cache has at most {MOST_DISKS} directories")));
     }
+    settings.stripes.iter().try_for_each(|stripe| stripes::claim(stripe, path))?;
     if found.as_ref() != Some(&settings) {
         settings.write(&file).map_err(|error| Error::io("write", &file, error))?;
         sync_directory(&inner(path))?;

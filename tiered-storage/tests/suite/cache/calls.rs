@@ -123,10 +123,33 @@ fn stripes_share_the_pages_and_every_file_is_private() -> Outcome {
     fill(&builder(&first, 64).stripe(&second).open()?, 0..32, 1024 * KIB);
     let cache = Cache::builder(&Device::host(), &first).open()?;
     assert_eq!(count_right(&cache, 0..32, 1024 * KIB), 32);
-    assert_eq!(super::bytes_in(&second), 16 << 20);
+    let owner = first.canonicalize()?.as_os_str().len() as u64;
+    assert_eq!(super::bytes_in(&second), (16 << 20) + owner);
     for file in files(root.path()) {
         assert_eq!(fs::metadata(&file)?.permissions().mode() & 0o777, 0o600, "{file:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_striped_cache_can_be_moved_and_its_copy_leaves_its_pages_alone() -> Outcome {
+    let root = tempfile::tempdir()?;
+    let [first, moved, copy, disk] =
+        ["first", "moved", "copy", "disk"].map(|it| root.path().join(it));
+    let open = |path| Cache::builder(&Device::host(), path).open();
+    fill(&builder(&first, 64).stripe(&disk).open()?, 0..4, 1024 * KIB);
+    assert!(std::process::Command::new("cp").arg("-r").args([&first, &copy]).status()?.success());
+    fill(&open(&first)?, 4..32, 1024 * KIB);
+
+    let error = open(&copy).unwrap_err().to_string();
+    assert!(error.contains("first; a cache with stripes can be moved but not copied"), "{error}");
+    fs::rename(&first, &moved)?;
+    assert_eq!(count_right(&open(&moved)?, 0..32, 1024 * KIB), 32);
+    // A new cache in the old place would give its stripe the same name.
+    for refused in [open(&copy), builder(&first, 64).stripe(&disk).open()] {
+        assert!(refused.unwrap_err().to_string().contains("moved; a cache with stripes"));
+    }
+    assert_eq!(count_right(&open(&moved)?, 0..32, 1024 * KIB), 32);
     Ok(())
 }
 
