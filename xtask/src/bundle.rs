@@ -1,6 +1,7 @@
 //! An archive of stripped binaries and a `run` script, for a machine with no Rust and no network.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::OsString,
     fs, io,
@@ -17,8 +18,6 @@ pub(crate) const TESTS: &str = "tests";
 pub(crate) const EXAMPLES: &str = "examples";
 pub(crate) const MPI: &str = "mpi";
 pub(crate) const PYTHON: &str = "python";
-/// They stand in the bundle's folder only until they are packed.
-const FOLDERS: [&str; 6] = [BIN, LIB, TESTS, EXAMPLES, MPI, PYTHON];
 const ARCHIVE: &str = "files.tar.xz";
 /// The name of two scripts: the one beside the archive unpacks it, and calls the one inside.
 const SCRIPT: &str = "run";
@@ -29,7 +28,7 @@ const MIB: u64 = 1 << 20;
 pub(crate) struct Bundle {
     dir: PathBuf,
     limit: u64,
-    /// Where each binary goes, and where it is now.
+    /// Where each binary goes in the archive, and where it is now.
     binaries: Vec<(PathBuf, PathBuf)>,
     /// The same for folders.
     folders: Vec<(PathBuf, PathBuf)>,
@@ -51,12 +50,12 @@ impl Bundle {
     }
 
     pub(crate) fn add(&mut self, folder: &str, name: &str, binary: &Path) {
-        self.binaries.push((self.dir.join(folder).join(name), binary.to_owned()));
+        self.binaries.push((Path::new(folder).join(name), binary.to_owned()));
     }
 
     /// Adds a folder as it is, with nothing stripped.
     pub(crate) fn add_folder(&mut self, name: &str, folder: &Path) {
-        self.folders.push((self.dir.join(name), folder.to_owned()));
+        self.folders.push((name.into(), folder.to_owned()));
     }
 
     /// Writes the folder, with a copy of xtask that its script has run `command`.
@@ -73,63 +72,50 @@ impl Bundle {
                 println!("Bundled {size:.1} MiB. Start it with {}", script.display());
                 Ok(())
             }
-            Err(error) => {
-                // The first error is the one to report.
-                let _ = self.clear();
-                Err(format!("can't bundle into {}: {error}", self.dir.display()).into())
-            }
+            Err(error) => Err(format!("can't bundle into {}: {error}", self.dir.display()).into()),
         }
     }
 
+    /// Replaces only the archive and its script, so results that were saved beside them stay.
     fn fill(&self, program: &str, arguments: &[OsString]) -> Result<u64> {
-        fs::create_dir_all(&self.dir)?;
-        fs::write(self.dir.join(MARKER), "`cargo xtask` may replace the bundle in this folder.\n")?;
-        self.clear()?;
+        let scratch = tempfile::tempdir()?;
+        let (files, archive) = (scratch.path().join("files"), scratch.path().join(ARCHIVE));
+        fs::create_dir(&files)?;
         for (to, from) in &self.binaries {
+            let to = files.join(to);
             to.parent().map(fs::create_dir_all).transpose()?;
-            run(Command::new("strip").arg("-o").args([to, from]))?;
+            run(Command::new("strip").arg("-o").args([&to, from]))?;
         }
         for (to, from) in &self.folders {
-            run(Command::new("cp").args(["-RH", "--"]).args([from, to]))?;
+            run(Command::new("cp").args(["-RH", "--"]).args([from, &files.join(to)]))?;
         }
-        self.write_script(&script(program, arguments))?;
-        let size = self.pack()?;
+        write_script(&files, &script(program, arguments))?;
+        let size = pack(&files, &archive)?;
         if size >= self.limit {
             return Err(format!("it takes {size} bytes, and must be under {}", self.limit).into());
         }
-        self.write_script(include_bytes!("unpack.sh"))?;
+        fs::create_dir_all(&self.dir)?;
+        fs::write(self.dir.join(MARKER), "`cargo xtask` may replace the bundle in this folder.\n")?;
+        fs::copy(archive, self.dir.join(ARCHIVE))?;
+        write_script(&self.dir, include_bytes!("unpack.sh"))?;
         Ok(size)
     }
+}
 
-    fn write_script(&self, text: &[u8]) -> io::Result<()> {
-        let path = self.dir.join(SCRIPT);
-        fs::write(&path, text)?;
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o755))
-    }
+fn write_script(dir: &Path, text: &[u8]) -> io::Result<()> {
+    let path = dir.join(SCRIPT);
+    fs::write(&path, text)?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755))
+}
 
-    /// Moves the folders and the script into the archive, and returns its size.
-    fn pack(&self) -> Result<u64> {
-        let folders = FOLDERS.into_iter().filter(|name| self.dir.join(name).exists());
-        let mut tar = Command::new("tar");
-        // The binaries have much of their code in common, which a long dictionary finds.
-        tar.env("XZ_OPT", "--lzma2=preset=1,dict=32MiB");
-        run(tar.current_dir(&self.dir).args(["-cJf", ARCHIVE, SCRIPT]).args(folders))?;
-        self.remove(&[SCRIPT])?;
-        Ok(fs::metadata(self.dir.join(ARCHIVE))?.len())
-    }
-
-    /// Removes only what a bundle is made of: results that were saved beside it stay.
-    fn clear(&self) -> io::Result<()> {
-        self.remove(&[SCRIPT, ARCHIVE])
-    }
-
-    /// Removes the folders, and `files`.
-    fn remove(&self, files: &[&str]) -> io::Result<()> {
-        let folders = FOLDERS.map(|name| fs::remove_dir_all(self.dir.join(name)));
-        let files = files.iter().map(|name| fs::remove_file(self.dir.join(name)));
-        let mut errors = folders.into_iter().chain(files).filter_map(io::Result::err);
-        errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
-    }
+/// Packs what the folder holds, and returns the archive's size.
+fn pack(folder: &Path, archive: &Path) -> Result<u64> {
+    let names = fs::read_dir(folder)?.map(|entry| entry.map(|it| it.file_name()));
+    let mut tar = Command::new("tar");
+    // The binaries have much of their code in common, which a long dictionary finds.
+    tar.env("XZ_OPT", "--lzma2=preset=1,dict=32MiB").arg("-cJf").arg(archive).arg("-C").arg(folder);
+    run(tar.args(names.collect::<io::Result<BTreeSet<_>>>()?))?;
+    Ok(fs::metadata(archive)?.len())
 }
 
 /// The folder into which the bundle that holds this copy of xtask was unpacked.
@@ -225,12 +211,13 @@ mod tests {
         let mut first = shell_bundle(&dir);
         first.add(TESTS, "old", Path::new("/bin/sh"));
         first.write("sh", &[]).unwrap();
-        fs::write(dir.join("results.jsonl"), "{}").unwrap();
+        fs::create_dir(dir.join(PYTHON)).unwrap();
+        fs::write(dir.join("python/results.jsonl"), "{}").unwrap();
 
         shell_bundle(&dir).write("sh", &[]).unwrap();
         assert!(run_in(root.path(), &["--unpack", "kept"]).status.success());
         assert!(!root.path().join("kept").join(TESTS).exists());
-        assert!(dir.join("results.jsonl").exists());
+        assert!(dir.join("python/results.jsonl").exists());
     }
 
     #[test]
