@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::{
     Result,
-    backend::{Place, Settings},
+    backend::{Backend, Place, Settings},
     bundle,
     launch::Launch,
     mpi, options,
@@ -64,8 +64,12 @@ pub(crate) fn run(options: &Options) -> Result {
     if options::asks_for_help(rest) {
         options::print_help(NAME)?;
     }
+    let is_rocm = launch.backend == Some(Backend::Rocm);
+    if is_rocm && has(rest, &[TORCH]) {
+        return Err("the suite `torch` doesn't run through ROCm; leave `--backend rocm` out".into());
+    }
     let (mut bundle, place) = (launch.bundling.begin()?, launch.bundling.place());
-    let python = needs_python(rest)
+    let python = (needs_python(rest) && !is_rocm)
         .then(|| Installed::at(place, torch, "cuda")?.with_peers(place))
         .transpose()?;
     let rust = needs_rust(rest).then(|| launch.program("memlane-bench", NAME)).transpose()?;
