@@ -16,7 +16,7 @@ pub(crate) const LIBRARY: &str = "libamdhip64.so";
 pub(crate) const NO_HEADERS: &str =
     "found no HIP headers; install ROCm or Debian's libamdhip64-dev, or set HIP_PATH";
 
-const SOURCES: &str = "../integration-tests/hip";
+const SOURCES: &str = "integration-tests/hip";
 /// The libraries start threads, so they must never be unloaded.
 const SHARED: [&str; 7] =
     ["-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete"];
@@ -174,7 +174,7 @@ fn link(compiler: &mut Command, library: &Path) -> Result<PathBuf> {
 }
 
 fn source(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(SOURCES).join(name)
+    crate::tool::checkout().join(SOURCES).join(name)
 }
 
 fn folder(name: &str) -> Result<PathBuf> {

@@ -9,7 +9,7 @@ use crate::{
 
 /// The packages. Each has a folder of its name.
 const PACKAGES: [&str; 2] = ["openmpi", "mpich"];
-const SOURCE: &str = "../tools/bench/src/coll/mpi_rank.c";
+const SOURCE: &str = "tools/bench/src/coll/mpi_rank.c";
 /// MPICH's second copy of its library, for another ABI.
 const UNUSED: [&str; 2] = ["lib/libmpi_abi.so", "lib/libmpi_abi.so.1"];
 
@@ -55,7 +55,7 @@ fn build(prefix: &Path) -> Result {
     let program = prefix.join("bin/coll-rank");
     let draft = draft_of(&program);
     let mut mpicc = Command::new(prefix.join("bin/mpicc"));
-    mpicc.args(["-O3", "-Wall", "-Wextra"]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(SOURCE));
+    mpicc.args(["-O3", "-Wall", "-Wextra"]).arg(crate::tool::checkout().join(SOURCE));
     run(mpicc.arg("-o").arg(&draft))?;
     Ok(fs::rename(draft, program)?)
 }

@@ -1,16 +1,12 @@
 //! `cargo xtask ptx`: compiles each kernel's source to the PTX that is embedded beside it.
 
-use std::{
-    env, fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{env, fs, path::PathBuf, process::Command};
 
 use clap::Args;
 
-use crate::Result;
+use crate::{Result, tool::checkout};
 
-const KERNELS: &str = "../device-backend/src/kernels/gpu";
+const KERNELS: &str = "device-backend/src/kernels/gpu";
 
 /// A driver loads PTX from its own toolkit and from older ones, so this one is old on purpose.
 const RELEASE: &str = "12.1";
@@ -23,7 +19,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(KERNELS)
+    checkout().join(KERNELS)
 }
 
 /// The files that are compiled, each on its own.

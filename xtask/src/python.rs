@@ -1,12 +1,6 @@
 //! The Python package: its environment, its tests, its lints and its benchmarks.
 
-use std::{
-    env,
-    ffi::OsString,
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{env, ffi::OsString, fs, path::PathBuf, process::Command};
 
 use clap::Args;
 
@@ -29,7 +23,7 @@ const PEER: &str = "deepspeed==0.20.4";
 const COPIED: [&str; 4] = ["tests", "benchmarks", "examples", "pyproject.toml"];
 
 fn source() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("python")
+    tool::checkout().join("python")
 }
 
 #[derive(Args)]
@@ -180,17 +174,13 @@ fn environment(version: Option<&str>) -> Result<PathBuf> {
     }
     let folder = tool::target_folder(&format!("python/torch-{}", version.unwrap_or("latest")))?;
     let (python, requirements) = (folder.join("bin/python"), source().join(REQUIREMENTS));
-    // Written last, so it tells a whole environment from one whose making was interrupted.
-    let (record, wanted) = (folder.join(REQUIREMENTS), fs::read(&requirements)?);
-    if !fs::read(&record).is_ok_and(|installed| installed == wanted) {
+    tool::virtual_environment(&folder, &fs::read(&requirements)?, || {
         eprintln!("Installing PyTorch and the tools into {}", folder.display());
-        run(Command::new("python3").args(["-m", "venv"]).arg(&folder))?;
         // It takes a tenth of pip's time over PyTorch's wheels.
         run(tool::pip(&python).arg("uv"))?;
         let mut uv = Command::new(&python);
-        uv.args(["-m", "uv", "pip", "install", "--quiet", "--requirements"]).arg(requirements);
-        run(uv.args(version.map(|version| format!("torch=={version}.*"))))?;
-        fs::write(record, wanted)?;
-    }
+        uv.args(["-m", "uv", "pip", "install", "--quiet", "--requirements"]).arg(&requirements);
+        run(uv.args(version.map(|version| format!("torch=={version}.*"))))
+    })?;
     Ok(python)
 }

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsString,
+    fs,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::Command,
@@ -34,6 +35,23 @@ pub(crate) fn capture(command: &mut Command) -> Result<String> {
 pub(crate) fn checkout() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.parent().unwrap_or(xtask)
+}
+
+/// Makes a Python environment in `folder` and calls `install`, unless that was last done for the same
+/// `requirements`.
+pub(crate) fn virtual_environment(
+    folder: &Path,
+    requirements: &[u8],
+    install: impl FnOnce() -> Result,
+) -> Result {
+    // The record is written last, so an interrupted installation is repeated.
+    let record = folder.join("installed.txt");
+    if !fs::read(&record).is_ok_and(|installed| installed == requirements) {
+        run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+        install()?;
+        fs::write(record, requirements)?;
+    }
+    Ok(())
 }
 
 /// Becomes the tool, so that it has the user's working directory, signals and exit status.

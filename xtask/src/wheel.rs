@@ -1,7 +1,7 @@
 //! `cargo xtask wheel`: builds a manylinux wheel on any Linux, by linking with zig.
 
 use std::{
-    env, fs,
+    env,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -43,13 +43,10 @@ pub(crate) fn build(source: &Path, out: &Path) -> Result<Command> {
 /// A program of [`TOOLS`], which are installed with pip the first time.
 pub(crate) fn program(name: &str) -> Result<Command> {
     let folder = tool::target_folder("outside/wheel-tools")?;
-    // Written last, so an interrupted installation is repeated.
-    let (bin, record, wanted) = (folder.join("bin"), folder.join("tools.txt"), TOOLS.join("\n"));
-    if !fs::read_to_string(&record).is_ok_and(|installed| installed == wanted) {
-        capture(Command::new("python3").args(["-m", "venv"]).arg(&folder))?;
-        capture(tool::pip(bin.join("python")).args(TOOLS))?;
-        fs::write(record, wanted)?;
-    }
+    let bin = folder.join("bin");
+    tool::virtual_environment(&folder, TOOLS.join("\n").as_bytes(), || {
+        capture(tool::pip(bin.join("python")).args(TOOLS)).map(drop)
+    })?;
     let (mut program, path) =
         (Command::new(bin.join(name)), env::var_os("PATH").unwrap_or_default());
     // maturin finds zig through the first Python on the path.
