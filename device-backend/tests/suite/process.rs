@@ -1,7 +1,11 @@
 //! The helpers for forks and for the limit on a file's size, each in a process of its own.
 
 use std::{
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    fs::File,
+    os::{
+        fd::{AsFd, FromRawFd},
+        unix::fs::MetadataExt,
+    },
     sync::{Mutex, MutexGuard, mpsc},
     thread,
     time::Duration,
@@ -45,12 +49,21 @@ fn a_child_finds_a_lock_free_that_another_thread_held() {
     assert_eq!((libc::WEXITSTATUS(status), *VALUE.try_lock().unwrap()), (11, 1));
 }
 
+fn memfd() -> File {
+    // SAFETY: the name is a C string, and the new descriptor has no other owner.
+    unsafe {
+        let fd = libc::memfd_create(c"test".as_ptr(), 0);
+        assert!(fd >= 0);
+        File::from_raw_fd(fd)
+    }
+}
+
 #[test]
 fn growing_a_file_past_the_limit_is_an_error_and_filling_a_longer_one_is_not() {
     if !in_own_process(|_| ()) {
         return;
     }
-    let [empty, long] = [(); 2].map(|()| tempfile::tempfile_in("/dev/shm").unwrap());
+    let [empty, long] = [(); 2].map(|()| memfd());
     long.set_len(4 * MIB as u64).unwrap();
     let limit = libc::rlimit { rlim_cur: MIB as u64, rlim_max: MIB as u64 };
     // SAFETY: `limit` is readable.
