@@ -18,7 +18,6 @@ use crate::{
     cache::{
         deadline::Deadline,
         index::{Fault, Index, Outcome, is_later, repair, version},
-        key::{self, Namespace},
     },
 };
 
@@ -146,12 +145,10 @@ fn settle(path: &Path, locks: &Locks, wish: &Wish) -> Result<Settings> {
         }
         settings.disk_budget = budget;
     }
-    // Caches in other directories may stripe over the same disks.
-    let number = key::number_of(&Namespace::new("")?.hash(path.as_os_str().as_encoded_bytes()));
     for stripe in &wish.stripes {
         let stripe = make_private(&expand_home(stripe)?)?;
         if stripe != path && settings.stripes.iter().all(|it| it.parent() != Some(&stripe)) {
-            settings.stripes.push(stripe.join(format!("memlane-pages-{number:016x}")));
+            settings.stripes.push(stripes::name(&stripe, path)?);
         }
     }
     if settings.stripes.len() >= MOST_DISKS {

@@ -6,7 +6,10 @@
 use std::{
     ffi::OsString,
     fs,
-    io::{self, Write},
+    io::{
+        ErrorKind::{NotFound, QuotaExceeded, StorageFull},
+        Write,
+    },
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
 };
@@ -15,26 +18,41 @@ use super::{
     Settings, identity, open_private,
     opening::{make_private, settings_file},
 };
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    cache::key::{self, Namespace},
+};
+
+/// A path in `folder` for a new stripe of the cache in `path`.
+///
+/// The name depends on `path`, since other caches may use the same folder. A cache that is made again
+/// in the same place thus replaces the stripe that a removed one left.
+pub(super) fn name(folder: &Path, path: &Path) -> Result<PathBuf> {
+    let mut number = key::number_of(&Namespace::new("")?.hash(path.as_os_str().as_bytes()));
+    loop {
+        let stripe = folder.join(format!("memlane-pages-{number:016x}"));
+        match recorded_owner(&stripe)? {
+            Some(owner) if is_rival(&owner, &stripe, path)? => number = number.wrapping_add(1),
+            _ => return Ok(stripe),
+        }
+    }
+}
 
 /// Makes the cache in `path` the stripe's owner, unless another cache still uses it. That lets a
 /// directory be moved.
 pub(super) fn claim(stripe: &Path, path: &Path) -> Result<()> {
-    let record = stripe.with_extension("owner");
-    match fs::read(&record).map(|bytes| PathBuf::from(OsString::from_vec(bytes))) {
-        Ok(owner) if owner == path => return Ok(()),
-        Ok(owner) if lists(&owner, stripe)? && identity(&owner)? != identity(path)? => {
+    match recorded_owner(stripe)? {
+        Some(owner) if owner == path => return Ok(()),
+        Some(owner) if is_rival(&owner, stripe, path)? => {
             let [path, owner, stripe] = [path, &owner, stripe].map(Path::display);
             return Err(Error::Invalid(format!(
                 "{path} can't use the stripe {stripe}, which belongs to the cache in {owner}; a cache \
                  with stripes can be moved but not copied, so remove one of the two"
             )));
         }
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            return Err(Error::io("read", record, error));
-        }
         _ => {}
     }
+    let record = record_of(stripe);
     record.parent().map(make_private).transpose()?;
     let write = || {
         let mut file = open_private(&record)?;
@@ -42,13 +60,31 @@ pub(super) fn claim(stripe: &Path, path: &Path) -> Result<()> {
         file.write_all(path.as_os_str().as_bytes())?;
         file.sync_all()
     };
-    write().map_err(|error| Error::io("write", &record, error))
+    match write() {
+        // The cache works on a full disk, and a later open writes the record.
+        Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => Ok(()),
+        outcome => outcome.map_err(|error| Error::io("write", &record, error)),
+    }
 }
 
-/// Whether `owner` holds a cache with that stripe. A damaged record may be no usable path at all.
-fn lists(owner: &Path, stripe: &Path) -> Result<bool> {
+fn record_of(stripe: &Path) -> PathBuf {
+    stripe.with_extension("owner")
+}
+
+fn recorded_owner(stripe: &Path) -> Result<Option<PathBuf>> {
+    let record = record_of(stripe);
+    match fs::read(&record) {
+        Ok(bytes) => Ok(Some(OsString::from_vec(bytes).into())),
+        Err(error) if error.kind() == NotFound => Ok(None),
+        Err(error) => Err(Error::io("read", record, error)),
+    }
+}
+
+/// Whether `owner` is another directory than `path`, and holds a cache with that stripe.
+fn is_rival(owner: &Path, stripe: &Path, path: &Path) -> Result<bool> {
     let file = settings_file(owner);
-    if !owner.is_absolute() || !file.exists() {
+    // A damaged record may be no usable path at all.
+    if !owner.is_absolute() || !file.exists() || identity(owner)? == identity(path)? {
         return Ok(false);
     }
     let settings = Settings::read(&file).map_err(|error| Error::io("read", &file, error))?;

@@ -145,10 +145,8 @@ fn a_striped_cache_can_be_moved_and_its_copy_leaves_its_pages_alone() -> Outcome
     assert!(error.contains("first; a cache with stripes can be moved but not copied"), "{error}");
     fs::rename(&first, &moved)?;
     assert_eq!(count_right(&open(&moved)?, 0..32, 1024 * KIB), 32);
-    // A new cache in the old place would give its stripe the same name.
-    for refused in [open(&copy), builder(&first, 64).stripe(&disk).open()] {
-        assert!(refused.unwrap_err().to_string().contains("moved; a cache with stripes"));
-    }
+    assert!(open(&copy).unwrap_err().to_string().contains("moved; a cache with stripes"));
+    fill(&builder(&first, 64).stripe(&disk).open()?, 32..40, 1024 * KIB);
     assert_eq!(count_right(&open(&moved)?, 0..32, 1024 * KIB), 32);
     Ok(())
 }
