@@ -82,6 +82,7 @@ impl Buffers {
     pub(super) fn lease(
         &mut self,
         stream: &Stream,
+        is_faulty: bool,
         rng: &mut Rng,
     ) -> Result<(ReadLease, Contents)> {
         let entry = &mut self.entries[rng.usize(..BUFFERS)];
@@ -92,7 +93,7 @@ impl Buffers {
                     Err(error) => entry.excuse(Err(error.into()))?,
                 }
             }
-            entry.rewrite(&self.store, stream, true, rng)?;
+            entry.rewrite(&self.store, stream, is_faulty, rng)?;
         }
     }
 

@@ -27,10 +27,11 @@ impl Ends {
         buffers: &mut Buffers,
         blocks: &Blocks,
         stream: &Stream,
+        is_faulty: bool,
         rng: &mut Rng,
     ) -> Result {
         let spec = |contents: Contents| TensorSpec::new(DType::U8, &[contents.len]);
-        let (lease, ours) = buffers.lease(stream, rng)?;
+        let (lease, ours) = buffers.lease(stream, is_faulty, rng)?;
         let is_blocking = rng.bool();
         let send = || -> Result {
             self.sender.send(&TensorSpec::new(DType::U64, &[2])?, &ours.to_words())?;

@@ -136,7 +136,7 @@ impl Worker<'_> {
         }
         let (what, outcome) = self.long_step(is_faulty);
         is_whole &= injector.judge(what, outcome)?;
-        Ok(injector.judge("the group", self.with_peers(input))? && is_whole)
+        Ok(injector.judge("the group", self.with_peers(is_faulty, input))? && is_whole)
     }
 
     /// Does one of the steps that take too long for every round, and returns its name and outcome.
@@ -160,7 +160,7 @@ impl Worker<'_> {
     }
 
     /// A failure drops the group, which tells the peers, and the next round joins a new one.
-    fn with_peers(&mut self, input: &JoinHandle<()>) -> Result {
+    fn with_peers(&mut self, is_faulty: bool, input: &JoinHandle<()>) -> Result {
         let (assignment, stream) = (self.assignment, &self.streams[self.rng.usize(..2)]);
         let mut group = match self.group.take() {
             Some(group) => group,
@@ -188,7 +188,7 @@ impl Worker<'_> {
         Work::SharedBlocks.count();
         let key = format!("key {}", agreed.u16(..));
         let ends = channels::Ends::new(&group, assignment, &key)?;
-        let passed = ends.pass(&mut self.buffers, &self.blocks, stream, &mut self.rng);
+        let passed = ends.pass(&mut self.buffers, &self.blocks, stream, is_faulty, &mut self.rng);
         // A send that is still in flight would keep this rank in the group.
         passed.inspect_err(|_| group.abort_handle().abort())?;
         Work::Messages.count();

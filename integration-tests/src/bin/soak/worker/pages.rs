@@ -113,7 +113,7 @@ fn body_len(key: Key) -> usize {
 }
 
 fn blank(key: Key) -> Vec<u8> {
-    vec![0; HEADER + body_len(key)]
+    vec![0xA5; HEADER + body_len(key)]
 }
 
 fn page(key: Key, header: &[u8]) -> Vec<u8> {

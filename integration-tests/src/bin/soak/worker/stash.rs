@@ -27,7 +27,8 @@ pub(super) fn step(store: &Store, blocks: &Blocks, stream: &Stream, rng: &mut Rn
             saved.push((stash.push(&blocks.upload(&contents.bytes(), stream)?, stream)?, contents));
         }
         for (stashed, contents) in order.iter().map(|&index| &saved[index]) {
-            let mut block = blocks.alloc(contents.len, stream)?;
+            // A new block may be the one that was pushed, with the right bytes still in it.
+            let mut block = blocks.upload(&vec![0; contents.len], stream)?;
             stashed.read(&mut block, stream)?;
             contents.verify_on("a stashed copy", &block, stream)?;
             Work::StashedCopies.count();
