@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 import memlane
 from memlane.torch import cache_prefixes, offload
+from memlane.torch._prefix.identity import _of_stored
 from memlane.torch._prefix.pages import Pages
 
 PAGE = 8
@@ -240,6 +241,30 @@ def test_an_offloaded_model_shares_the_resident_ones_pages_until_a_write(cache, 
         assert (handle.stats().restored_tokens, restored_by(handle, model, second)) == (24, 32)
         write(model)
         assert [restored_by(handle, model, second) for _ in range(2)] == [0, 32]
+
+
+def test_a_write_to_a_weight_whose_stay_fails_to_end_changes_its_fingerprint(device):
+    class Failing:
+        def __init__(self, stay):
+            self.stay = stay
+
+        def __getattr__(self, name):
+            return getattr(self.stay, name)
+
+        def end(self):
+            self.stay.end()
+            raise memlane.NoRoomError("no room", "NoRoom")
+
+    model = torch.nn.Linear(64, 64, bias=False)
+    residence = offload(model, "1MiB", device=device)._lender.residence
+    (source,) = residence._sources()
+    before = _of_stored(source)
+    model.weight.data[3, 5] += 1
+    source.stay = Failing(source.stay)
+    residence._conceal(may_be_in_use=False)
+    with pytest.raises(memlane.NoRoomError):
+        residence._let_go()
+    assert _of_stored(source) != before
 
 
 def test_each_state_of_the_adapters_has_its_own_pages(cache, device):

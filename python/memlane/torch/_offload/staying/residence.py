@@ -310,8 +310,7 @@ class Residence(OfLender):
             try:
                 if not stay.is_shared:
                     if stay.end():
-                        source.is_own, source.pickled, lender.was_written = True, None, True
-                        source.fingerprints = None
+                        _note_written(source)
                     source.stay = None
                     exposure.ADDRESSES.pop(address, None)
             finally:
@@ -319,7 +318,8 @@ class Residence(OfLender):
                     _take_flat(source)
                 except InvalidError:
                     # It was written and its end has failed, so the store never evicts it.
-                    source.stay, source.is_own, lender.was_written = None, True, True
+                    source.stay = None
+                    _note_written(source)
         lender.measure_room()
 
     def _expose(self, *, while_tracing: bool = False) -> None:
@@ -385,6 +385,12 @@ def _offload_new_data(exposed: exposure.Exposed) -> None:
 
 def _stays(source: Source) -> bool:
     return source.flat is not None and source.loan is None
+
+
+def _note_written(source: Source) -> None:
+    """The weight was written while it stayed, so nothing that was derived from its buffer holds."""
+    source.is_own = source.lender.was_written = True
+    source.pickled = source.fingerprints = None
 
 
 def _take_flat(source: Source) -> None:
