@@ -7,7 +7,7 @@ import importlib.metadata
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from ._native import Cache
 
 # The releases whose interfaces the plug-ins are written for. A shorter one stands for its patches.
 SUPPORTED = {"vllm": "0.36", "sglang": "1.0.1"}
+
+# For each page, the address and length of each of its pieces.
+Spans = list[list[tuple[int, int]]]
 
 _OPTIONS = ("directory", "disk_budget", "host_budget", "namespace", "stripes", "coding", "timeout")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -89,6 +92,13 @@ def weights_of(model: str, revision: str | None, download_dir: str | None) -> ob
 def _stamp(file: Path, folder: Path) -> tuple[str, int, int]:
     status = file.stat()
     return str(file.relative_to(folder)), status.st_size, status.st_mtime_ns
+
+
+def put_absent(is_there: list[bool], put: Callable[[list[int]], list[bool]]) -> list[bool]:
+    """Calls `put` with the places of the absent pages, if any. Says which pages are there now."""
+    absent = [at for at, it in enumerate(is_there) if not it]
+    stored = dict(zip(absent, put(absent) if absent else [], strict=True))
+    return [it or stored[at] for at, it in enumerate(is_there)]
 
 
 def open_cache(engine: str, model: str, facts: object, options: Mapping[str, Any]) -> Cache:

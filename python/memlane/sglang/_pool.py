@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
-from .._engines import digest
+from .._engines import Spans, digest, put_absent
 from .._errors import InvalidError
 from .._native import Cache
-
-_Spans = list[list[tuple[int, int]]]
 
 
 class Pool:
@@ -36,22 +34,16 @@ class Pool:
 
     def put(self, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
         starts, names = self._starts(keys, indices), self.names(keys)
-        outcomes = self._cache.contains(names)
-        new = [at for at, is_there in enumerate(outcomes) if not is_there]
-        if not new:
-            return outcomes
-        names = [names[at] for at in new]
-        if self._is_in_place:
+
+        def put(places: list[int]) -> list[bool]:
+            new = [names[at] for at in places]
+            if not self._is_in_place:
+                pages = [as_page(self._host.get_data_page(starts[at])) for at in places]
+                return self._cache.put_pages(new, pages)
             spans = self._spans(indices)
-            stored = self._cache.put_spans(
-                names, [spans[at] for at in new], owner=self._host
-            ).wait()
-        else:
-            pages = [as_page(self._host.get_data_page(starts[at])) for at in new]
-            stored = self._cache.put_pages(names, pages)
-        for at, is_stored in zip(new, stored, strict=True):
-            outcomes[at] = is_stored
-        return outcomes
+            return self._cache.put_spans(new, [spans[at] for at in places], owner=self._host).wait()
+
+        return put_absent(self._cache.contains(names), put)
 
     def load(self, keys: Sequence[str], indices: torch.Tensor) -> list[bool]:
         starts, names = self._starts(keys, indices), self.names(keys)
@@ -82,7 +74,7 @@ class Pool:
             return None
         return [length for _, length in self._spans(first)[0]]
 
-    def _spans(self, indices: torch.Tensor) -> _Spans:
+    def _spans(self, indices: torch.Tensor) -> Spans:
         addresses, lengths = self._host.get_page_buffer_meta(indices)
         pieces = list(zip(_flatten(addresses), _flatten(lengths), strict=True))
         each = len(pieces) // (len(indices) // self._slots)

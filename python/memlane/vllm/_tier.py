@@ -11,7 +11,7 @@ from vllm.logger import init_logger
 from vllm.v1.kv_offload.base import Locality, LookupResult, Medium, ReqContext
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
-from .._engines import open_cache
+from .._engines import Spans, open_cache, put_absent
 from .._errors import Error
 from ._identity import facts_of
 
@@ -21,8 +21,6 @@ _log = init_logger(f"vllm.{__name__}")
 _LOADS_AT_ONCE = 4
 # The seconds that the scheduler waits for a request's lookup, which usually spares it a step.
 _LOOKUP_WAIT = 0.002
-
-_Spans = list[list[tuple[int, int]]]
 
 
 @dataclass
@@ -118,7 +116,7 @@ class MemlaneTier(SecondaryTierManager):
     def _submit(
         self,
         threads: ThreadPoolExecutor,
-        move: Callable[[list[bytes], _Spans], tuple[list[bool], int]],
+        move: Callable[[list[bytes], Spans], tuple[list[bool], int]],
         job: TransferJob,
     ) -> None:
         future: Future[JobResult]
@@ -131,7 +129,7 @@ class MemlaneTier(SecondaryTierManager):
         self._jobs.append((job, future))
 
     def _run(
-        self, move: Callable[[list[bytes], _Spans], tuple[list[bool], int]], job: TransferJob
+        self, move: Callable[[list[bytes], Spans], tuple[list[bool], int]], job: TransferJob
     ) -> JobResult:
         keys, size, start = list(job.keys), self.block_size_bytes, time.monotonic()
         spans = [[(self._address + int(chunk) * size, size)] for chunk in job.chunk_ids]
@@ -158,16 +156,16 @@ class MemlaneTier(SecondaryTierManager):
             _log.warning_once("A lookup has failed, and counts as a miss: %s", str(error))
             return dict.fromkeys(keys, False)
 
-    def _store(self, keys: list[bytes], spans: _Spans) -> tuple[list[bool], int]:
-        outcomes = self.cache.contains(keys)
-        new = [at for at, is_there in enumerate(outcomes) if not is_there]
-        keys, spans = [keys[at] for at in new], [spans[at] for at in new]
-        stored = self.cache.put_spans(keys, spans, owner=self._memory).wait()
-        for at, is_stored in zip(new, stored, strict=True):
-            outcomes[at] = is_stored
-        return outcomes, sum(stored)
+    def _store(self, keys: list[bytes], spans: Spans) -> tuple[list[bool], int]:
+        def put(places: list[int]) -> list[bool]:
+            new = [keys[at] for at in places], [spans[at] for at in places]
+            return self.cache.put_spans(*new, owner=self._memory).wait()
 
-    def _load(self, keys: list[bytes], spans: _Spans) -> tuple[list[bool], int]:
+        before = self.cache.contains(keys)
+        after = put_absent(before, put)
+        return after, sum(after) - sum(before)
+
+    def _load(self, keys: list[bytes], spans: Spans) -> tuple[list[bool], int]:
         loaded = self.cache.load_spans(keys, spans, owner=self._memory).wait()
         return loaded, sum(loaded)
 
