@@ -271,6 +271,19 @@ def test_an_ordinary_tensor_that_takes_a_weight_as_data_raises(device, tmp_path)
         other + 1
 
 
+def test_a_pickle_sees_a_write_while_an_earlier_one_is_still_held(device):
+    model = nn.Linear(WIDTH, WIDTH, bias=False)
+    residence = offload(model, 4 * LAYER, device=device)._lender.residence
+    # The traceback of a failed save holds its data in this way.
+    held, alias = [], model.weight.data
+    residence._conceal(may_be_in_use=False)
+    for value in (1, 2):
+        alias.fill_(value)
+        held.append(model.weight.__reduce_ex__(2))
+        torch.save(model.state_dict(), saved := io.BytesIO())
+        assert torch.load(io.BytesIO(saved.getvalue()))["weight"].eq(value).all()
+
+
 def test_a_pickle_keeps_ties_and_sees_writes(device, tmp_path):
     model, resident, _ = pair("another type", device, tmp_path)
     for _ in range(2):

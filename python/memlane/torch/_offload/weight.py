@@ -154,11 +154,7 @@ class Weight(torch.Tensor):
         return _as_parameter_if(self, self.detach().clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        source, flat = self._memlane_source, torch.empty(0, dtype=torch.uint8, device="cpu")
-        if (storage := source.pickled and source.pickled()) is None:
-            storage = read_elements(source, 0, source.count).untyped_storage()
-            source.pickled = weakref.ref(storage)
-        copy = self._memlane_view.within(flat.set_(storage))
+        copy = self._memlane_view.within(_bytes_to_pickle(self._memlane_source))
         return _as_parameter_if(self, copy).__reduce_ex__(protocol)
 
     @classmethod
@@ -243,6 +239,23 @@ def _is_simple(x: Any, weight: Any = None, bias: Any = None) -> bool:
 def _needs_only_autograd(args: Any) -> bool:
     is_plain = all(type(it) in _PLAIN_TYPES or not isinstance(it, torch.Tensor) for it in args)
     return is_plain and torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled()
+
+
+def _bytes_to_pickle(source: Source) -> torch.Tensor:
+    """A copy on the CPU. Tied weights share it while a pickler holds it, and so stay tied."""
+
+    def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+    earlier = source.pickled and source.pickled()
+    # A weight that is on the device may have been written unnoticed, so its bytes are compared.
+    if earlier is not None and source.flat is None:
+        return bytes_of(earlier)
+    storage = read_elements(source, 0, source.count).untyped_storage()
+    if earlier is not None and torch.equal(bytes_of(earlier), bytes_of(storage)):
+        return bytes_of(earlier)
+    source.pickled = weakref.ref(storage)
+    return bytes_of(storage)
 
 
 def _as_parameter_if(weight: Weight, copy: torch.Tensor) -> torch.Tensor:
