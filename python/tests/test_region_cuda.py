@@ -247,3 +247,14 @@ def test_driver_memory_that_is_short_fails_a_wake_until_there_is_room(gpu):
     # It is in PyTorch's cache now.
     region.wake()
     assert all(tensor.eq(n).all() for n, tensor in enumerate(tensors))
+
+
+def test_a_sleep_seals_the_gradients_of_a_model_outside_the_region(gpu):
+    region, model = Region(gpu), torch.nn.Linear(64, 64, device=gpu)
+    with region:
+        model(torch.ones(4, 64, device=gpu)).sum().backward()
+    region.sleep()
+    with pytest.raises(RuntimeError, match="asleep"):
+        model.weight.grad.sum().item()
+    region.wake()
+    assert model.weight.grad.eq(4).all()

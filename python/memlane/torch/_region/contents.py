@@ -76,6 +76,7 @@ class Contents:
         # Not `isinstance`, which would wake lazy proxies up.
         is_wanted = map(issubclass, map(type, everything), repeat((Tensor, Module)))
         wanted = list(compress(everything, is_wanted))
+        wanted += _gradients_of(wanted)
         inside = {id(it): it for it in wanted if isinstance(it, Tensor) and self.holds(it)}
         for module in wanted:
             if isinstance(module, Module) and _lies_in(module, inside):
@@ -104,6 +105,12 @@ class Contents:
             and not any(_covers(it, tensor) for it in saved[tensor.untyped_storage()])
         }
         return sorted(spans)
+
+
+def _gradients_of(things: list[Any]) -> list[Tensor]:
+    """A gradient that autograd has made is no Python object until it is first read."""
+    leaves = (it for it in things if isinstance(it, Tensor) and it.is_leaf)
+    return [grad for it in leaves if (grad := it.grad) is not None]
 
 
 def _lies_in(module: Module, inside: dict[int, Tensor]) -> bool:
