@@ -137,7 +137,9 @@ fn another_user_can_neither_attach_nor_plant_a_segment() -> Outcome {
         return Ok(());
     }
     let segment = Segment::builder(1).name(name()).expect_peers(1).create()?;
-    if let Err(error) = chown(path(&name()), Some(NOBODY), None) {
+    // The first call fails for every user but root, including the one who is `NOBODY`.
+    if let Err(error) = [0, NOBODY].iter().try_for_each(|&it| chown(path(&name()), Some(it), None))
+    {
         skip(format_args!("acting as another user needs root: {error}"));
         return Ok(());
     }
